@@ -1,0 +1,1 @@
+"""Text drawn as pages."""
