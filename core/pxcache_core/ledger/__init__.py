@@ -1,0 +1,1 @@
+"""What was sent, remembered so that it can be sent again."""

@@ -1,0 +1,45 @@
+"""The storage seam of the ledger: three calls over bytes, narrow enough for a networked store."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+
+class LedgerError(Exception):
+    """The store cannot be read or written. The message names the cause."""
+
+
+class Ledger(Protocol):
+    """Keys are global. A scope groups records that are pruned together; each write marks its scope as in use."""
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        """The records that exist."""
+
+    def add(self, scope: bytes, records: Mapping[bytes, bytes]) -> bool:
+        """Store all of the records, or none and return False if one of the keys exists."""
+
+    def put(self, scope: bytes, records: Mapping[bytes, bytes]) -> None:
+        """Store all of the records, replacing what is there."""
+
+
+class MemoryLedger:
+    """A ledger that lasts as long as the object does, and is never pruned."""
+
+    def __init__(self) -> None:
+        self._records: dict[bytes, bytes] = {}
+        self._lock = threading.Lock()
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        with self._lock:
+            return {key: self._records[key] for key in keys if key in self._records}
+
+    def add(self, scope: bytes, records: Mapping[bytes, bytes]) -> bool:
+        with self._lock:
+            if any(key in self._records for key in records):
+                return False
+            self._records.update(records)
+            return True
+
+    def put(self, scope: bytes, records: Mapping[bytes, bytes]) -> None:
+        with self._lock:
+            self._records.update(records)

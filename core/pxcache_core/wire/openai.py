@@ -1,0 +1,40 @@
+"""What OpenAI's two formats have in common: content parts and error bodies."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pxcache_core.jsonio import Json, as_text
+from pxcache_core.prompt import Block, Image, Kind
+from pxcache_core.wire import base
+
+CACHE_SETTINGS = ("prompt_cache_key", "service_tier", "tool_choice")
+
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
+
+
+def read_content(content: Any, role: str, message: int | None) -> Iterator[Block]:
+    if isinstance(content, str):
+        yield base.text_block(content, role, message)
+        return
+    for part in base.listed(content):
+        if part.get("type") in _TEXT_TYPES:
+            yield base.text_block(part, role, message)
+        elif part.get("type") in ("image_url", "input_image"):
+            url = base.dig(part, "image_url", "url") or part.get("image_url") or as_text(part.get("file_id"))
+            yield Block(Kind.IMAGE, role, "", part, message, images=(_image(url),), marker=base.marker_of(part))
+        else:
+            yield base.unknown_block(part, role, message)
+
+
+def _image(url: Any) -> Image:
+    header, _, data = base.string(url).partition(";base64,")
+    return Image(data, header.removeprefix("data:")) if data else Image(url, "")
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
+
+
+def error_name(holder: Json) -> str:
+    error = holder.get("error")
+    return base.word(base.dig(error, "code")) or base.word(base.dig(error, "type")) or ("error" if error else "")

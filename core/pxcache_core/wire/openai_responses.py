@@ -1,0 +1,126 @@
+"""OpenAI Responses, over HTTP and as WebSocket frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pxcache_core.jsonio import Json
+from pxcache_core.prompt import Block, Call, Image, Kind, Prompt, opaque
+from pxcache_core.usage import Reply, Usage
+from pxcache_core.wire import base, openai
+from pxcache_core.wire.base import dig, word
+
+_CALL_ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}
+_OUTPUTS = frozenset({"function_call_output", "custom_tool_call_output"})
+_COUNTED_FIELDS = ("model", "input", "instructions", "tools", "tool_choice", "reasoning", "text")
+_LEAST_OUTPUT_TOKENS = 16
+
+
+class OpenAIResponses(base.Wire):
+    name = "responses"
+    messages_key = "input"
+
+    def read(self, body: Json) -> Prompt:
+        blocks = [base.tool_block(tool) for tool in base.listed(body.get("tools") or [])]
+        if instructions := body.get("instructions"):
+            blocks.append(base.text_block(base.string(instructions), "system", None))
+        for index, item in enumerate(self._messages(body)):
+            blocks += list(self._read_item(item, index)) or [opaque(item, str(item.get("role")), index)]
+        conversation = dig(body, "conversation", "id") or body.get("conversation")
+        return Prompt(
+            body,
+            base.mark_leading_system(blocks),
+            model=word(body.get("model")),
+            settings=base.settings_of(body, *openai.CACHE_SETTINGS, "reasoning.effort", "text"),
+            continues=word(body.get("previous_response_id") or conversation),
+            structured=dig(body, "text", "format", "type") in ("json_schema", "json_object"),
+            trimmed=body.get("truncation") == "auto" or bool(body.get("context_management")),
+        )
+
+    def _messages(self, body: Json) -> list[Any]:
+        items = body.get("input") or []
+        return [{"role": "user", "content": items}] if isinstance(items, str) else base.listed(items)
+
+    def _read_item(self, item: Json, index: int) -> Iterator[Block]:
+        kind = base.string(item.get("type") or ("message" if "role" in item else "item_reference"))
+        if kind == "message":
+            yield from openai.read_content(item.get("content") or [], base.string(item["role"]), index)
+        elif kind in _CALL_ARGUMENTS:
+            call, ident = _call(item), base.string(item.get("call_id") or "")
+            yield Block(Kind.CALL, "assistant", call.source, item, index, call.name, ident, call)
+        elif kind in _OUTPUTS:
+            result = Block(Kind.RESULT, "user", "", item, index, kind, base.string(item.get("call_id") or ""))
+            yield base.merged(openai.read_content(item.get("output") or [], "user", index), result)
+        elif kind == "reasoning":
+            text = "\n".join(str(part.get("text")) for part in base.objects(item.get("summary")))
+            ident = base.string(item.get("encrypted_content") or item.get("id") or "")
+            yield Block(Kind.THINKING, "assistant", text, item, index, ident=ident, fixed=True)
+        elif kind == "additional_tools":
+            for tool in base.listed(item["tools"]):
+                members = base.objects(tool.get("tools"))  # of a namespace
+                yield base.tool_block({k: v for k, v in tool.items() if k != "tools"}, index, fixed=True)
+                yield from (base.tool_block(member, index, fixed=True) for member in members)
+        else:
+            yield opaque(item, "assistant" if kind.endswith("_call") else "user", index, kind)
+
+    def text_part(self, text: str) -> Json:
+        return {"type": "input_text", "text": text}
+
+    def image_part(self, image: Image) -> Json:
+        return {"type": "input_image", "image_url": openai.data_url(image), "detail": "high"}
+
+    def _tool_part(self, block: Block) -> Json:
+        node: Json = block.node
+        if block.kind is Kind.CALL:
+            return node | {_CALL_ARGUMENTS[node["type"]]: block.text}
+        return node | {"output": self._content(block, node.get("output"), block.marker)}
+
+    def _write_message(self, original: Json, blocks: list[Block]) -> Json:
+        return super()._write_message(original, blocks) if "role" in original else self._tool_part(blocks[0])
+
+    def _write_system(self, body: Json, blocks: list[Block]) -> None:
+        body["instructions"] = "\n\n".join(block.text for block in blocks)
+
+    def shortest_reply(self, body: Json) -> Json:
+        return body | {"stream": False, "store": False, "max_output_tokens": _LEAST_OUTPUT_TOKENS}
+
+    def count_request(self, path: str, body: Json) -> tuple[str, Json] | None:
+        return f"{path}/input_tokens", {field: body[field] for field in _COUNTED_FIELDS if field in body}
+
+    def hear(self, event: Json, reply: Reply) -> None:
+        response = event["response"] if isinstance(event.get("response"), dict) else event
+        reply.id = word(response.get("id")) or reply.id
+        reply.model = word(response.get("model")) or reply.model
+        reply.error = openai.error_name(response) or ("error" if event.get("type") == "error" else reply.error)
+        if response.get("status") in ("completed", "incomplete", "failed"):
+            reply.stop = word(dig(response, "incomplete_details", "reason")) or response["status"]
+            reply.refused |= reply.stop == "content_filter"
+        reply.diagnosis = word(dig(response, "prompt_cache_diagnostics", "reason")) or reply.diagnosis
+        # Some backends leave the items out of the last event, others repeat them there.
+        if event.get("type") == "response.output_item.done":
+            _hear_items(base.objects([event.get("item")]), reply)
+        elif reply.stop and not (reply.idents or reply.text):
+            _hear_items(base.objects(response.get("output")), reply)
+        if isinstance(usage := response.get("usage"), dict):
+            reply.usage = _usage(usage)
+
+
+def _call(item: Json) -> Call:
+    return Call(base.string(item["name"]), base.string(item.get(_CALL_ARGUMENTS[item["type"]]) or ""))
+
+
+def _hear_items(items: list[Json], reply: Reply) -> None:
+    for item in items:
+        if item.get("type") in _CALL_ARGUMENTS and (ident := word(item.get("call_id"))):
+            reply.idents.append(ident)
+            reply.calls[ident] = _call(item)
+        elif item.get("type") == "message":
+            parts = base.objects(item.get("content"))
+            reply.refused |= any(part.get("type") == "refusal" for part in parts)
+            reply.text += (part["text"] for part in parts if isinstance(part.get("text"), str))
+
+
+def _usage(usage: Json) -> Usage:
+    details = usage.get("input_tokens_details")
+    lifetimes = {ttl: dig(details, "cache_write_tokens_details", f"ttl_{ttl}_tokens") for ttl in ("30m", "12h")}
+    read, written = dig(details, "cached_tokens"), dig(details, "cache_write_tokens")
+    return Usage.of_total(usage.get("input_tokens"), read, written, lifetimes, usage.get("output_tokens"))

@@ -1,0 +1,89 @@
+"""Reads a reply in whatever pieces it arrives: server-sent events, one JSON value, or AWS event frames.
+
+The framing is told from the first bytes, since some backends send no content type and errors to a streamed
+request are plain JSON.
+"""
+
+import base64
+import binascii
+import contextlib
+import re
+from collections.abc import Callable
+
+from pxcache_core.jsonio import try_parse
+from pxcache_core.usage import Reply
+from pxcache_core.wire import SHAPE_ERRORS
+from pxcache_core.wire.base import Wire, dig, objects
+
+MAX_EVENT_BYTES = 64 * 2**20
+
+_LINE_END = re.compile(rb"\r\n|\n|\r")
+_PADDING = b"\xef\xbb\xbf \t\r\n"
+_FRAME_PRELUDE, _FRAME_CHECKSUM = 12, 4
+
+
+class ReplyReader:
+    def __init__(self, wire: Wire) -> None:
+        self.reply = Reply()
+        self.overflowed = False
+        self._wire = wire
+        self._pending = bytearray()
+        self._data: list[bytes] = []
+        self._data_size = 0
+        self._after_carriage_return = False
+        self._take: Callable[[bytes], None] | None = None
+
+    def feed(self, chunk: bytes) -> None:
+        if self._take is None:
+            chunk = chunk.lstrip(_PADDING)
+            if not chunk:
+                return
+            framings = {b"{": self._take_json, b"[": self._take_json, b"\0": self._take_frames}
+            self._take = framings.get(chunk[:1], self._take_events)
+        if chunk and not self.overflowed:
+            self._take(chunk)
+        if len(self._pending) + self._data_size > MAX_EVENT_BYTES:
+            self.overflowed = True
+            self._pending, self._data, self._data_size = bytearray(), [], 0
+
+    def close(self) -> Reply:
+        if self._take == self._take_json:
+            self._hear(bytes(self._pending))
+        elif self._take == self._take_events:
+            self._take_events(b"\n\n\n")
+        self._pending.clear()
+        return self.reply
+
+    def _take_json(self, chunk: bytes) -> None:
+        self._pending += chunk
+
+    def _take_events(self, chunk: bytes) -> None:
+        completes_line_end = self._after_carriage_return and chunk.startswith(b"\n")
+        self._after_carriage_return = chunk.endswith(b"\r")
+        *lines, rest = _LINE_END.split(chunk[completes_line_end:])
+        if lines:
+            lines[0] = bytes(self._pending) + lines[0]
+            self._pending.clear()
+        self._pending += rest
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:])
+                self._data_size += len(line)
+            elif not line and self._data:
+                self._hear(b"\n".join(self._data))
+                self._data, self._data_size = [], 0
+
+    def _take_frames(self, chunk: bytes) -> None:
+        pending = self._pending
+        pending += chunk
+        while _FRAME_PRELUDE <= (size := int.from_bytes(pending[:4])) <= len(pending):
+            payload = pending[_FRAME_PRELUDE + int.from_bytes(pending[4:8]) : size - _FRAME_CHECKSUM]
+            del pending[:size]
+            with contextlib.suppress(binascii.Error, TypeError, ValueError):
+                self._hear(base64.b64decode(dig(try_parse(bytes(payload)), "bytes")))
+
+    def _hear(self, data: bytes) -> None:
+        value = try_parse(data)
+        for event in objects(value if isinstance(value, list) else [value]):
+            with contextlib.suppress(*SHAPE_ERRORS):  # one odd event must not cost the usage in the next
+                self._wire.hear(event, self.reply)
