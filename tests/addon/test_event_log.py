@@ -1,0 +1,106 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pxcache_addon.event_log import EventLog, read_log, read_log_backwards
+from pxcache_addon.files import UnreadableFile
+
+EVENTS = [{"n": n, "tool": "café", "parts": [{"a": 1}]} for n in range(3)]
+LINES = "".join(json.dumps(event, ensure_ascii=False) + "\n" for event in EVENTS)
+
+
+def assert_holds(folder, events):
+    assert list(read_log(folder)) == events
+    assert list(read_log_backwards(folder)) == events[::-1]
+
+
+def test_no_log_has_no_events(tmp_path):
+    assert_holds(tmp_path / "absent", [])
+
+
+def test_rotation_keeps_the_newest_files(tmp_path):
+    log = EventLog(tmp_path, max_bytes=20, keep=2)
+    for n in range(10, 34):
+        log.append(b'{"n":%d}' % n)
+    assert_holds(tmp_path, [{"n": n} for n in range(28, 34)])
+
+
+def test_rotation_does_not_disturb_a_reader(tmp_path):
+    log = EventLog(tmp_path, max_bytes=1)
+    for n in range(3):
+        log.append(b'{"n":%d}' % n)
+    reader = read_log(tmp_path)
+    first = next(reader)
+    log.append(b'{"n":3}')
+    assert [event["n"] for event in (first, *reader)][:3] == [0, 1, 2]
+
+
+def test_lines_longer_than_a_block(tmp_path):
+    events = [{"text": "x" * size} for size in (10, 200_000, 65_523, 10)]
+    for event in events:
+        EventLog(tmp_path).append(json.dumps(event).encode())
+    assert_holds(tmp_path, events)
+
+
+def test_a_line_torn_anywhere_is_skipped(tmp_path):
+    line = '{"a":"é\\u00e9\\n","b":[true,-1.5e3,{}]}'.encode()
+    for torn in [*(line[:cut] for cut in range(len(line))), line[:7] + b"\0" * 9]:
+        (tmp_path / "events.jsonl").write_bytes(b'{"n":1}\n' + torn)
+        assert_holds(tmp_path, [{"n": 1}])
+        EventLog(tmp_path).append(b'{"n":2}')
+        assert_holds(tmp_path, [{"n": 1}, {"n": 2}])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(LINES.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be")),
+        LINES.replace("\n", "\r\n\r\n").encode(),
+        "\n".join(json.dumps(event, indent=2) for event in EVENTS).encode(),
+    ],
+    ids=["mark", "utf-16", "utf-16-be", "crlf", "pretty"],
+)
+def test_a_log_saved_by_an_editor(tmp_path, data):
+    (tmp_path / "events.jsonl").write_bytes(data)
+    assert_holds(tmp_path, EVENTS)
+
+
+@pytest.mark.parametrize("damage", ["oops", "[1]"])
+def test_other_damage_is_named_once_it_is_reached(tmp_path, damage):
+    (tmp_path / "events.jsonl").write_text(f'{{}}\n{damage}\n{{"n":1}}\n')
+    backwards = read_log_backwards(tmp_path)
+    assert next(backwards) == {"n": 1}
+    for reader in (backwards, read_log(tmp_path)):
+        with pytest.raises(UnreadableFile, match=r"events\.jsonl, line 2"):
+            list(reader)
+
+
+def test_processes_append_and_rotate_at_once(tmp_path):
+    program = """
+import pathlib, sys
+from pxcache_addon.event_log import EventLog
+log = EventLog(pathlib.Path(sys.argv[1]), max_bytes=500, keep=100)
+for n in range(200):
+    log.append(b'{"writer":%d,"n":%d}' % (int(sys.argv[2]), n))
+"""
+    writers = [subprocess.Popen([sys.executable, "-c", program, tmp_path, str(writer)]) for writer in range(3)]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    events = list(read_log(tmp_path))
+    for writer in range(3):
+        assert [event["n"] for event in events if event["writer"] == writer] == list(range(200))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_only_the_owner_has_access(tmp_path):
+    folder = tmp_path / "state"
+    EventLog(folder).append(b"{}")
+    assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
+
+
+def test_failure_is_an_os_error(tmp_path):
+    (tmp_path / "events.jsonl").mkdir()
+    with pytest.raises(OSError, match=r"events\.jsonl"):
+        EventLog(tmp_path).append(b"{}")
