@@ -1,0 +1,40 @@
+"""Requests from an HTTP Archive, as browsers and proxies export it."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+from pxcache_addon.files import UnreadableFile
+from pxcache_addon.recordings.recorded import Recorded, is_billed_post, is_request_frame, member, seconds, sent_to
+from pxcache_core.jsonio import Json
+
+
+def is_har(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("log"), dict) and "entries" in value["log"]
+
+
+def read_har(archive: Json, name: str) -> Iterator[Recorded]:
+    for number, entry in enumerate(member(archive["log"], "entries", list), 1):
+        try:
+            yield from _requests(entry, f"{name}:entry {number}")
+        except ValueError as error:
+            raise UnreadableFile(name, str(error), f"entry {number}") from error
+
+
+def _requests(entry: Any, source: str) -> Iterator[Recorded]:
+    request = member(entry, "request", dict)
+    url = member(request, "url", str)
+    posted = member(request, "postData", dict, {})
+    text = member(posted, "text", str, "")
+    body = base64.b64decode(text) if posted.get("encoding") == "base64" else _as_sent(text)
+    status = member(member(entry, "response", dict, {}), "status", int, 0)
+    if is_billed_post(member(request, "method", str), status, body):
+        yield sent_to(url, body, seconds(entry.get("startedDateTime")), source)
+    for number, frame in enumerate(member(entry, "_webSocketMessages", list, []), 1):
+        data = _as_sent(member(frame, "data", str, ""))
+        if frame.get("type") == "send" and is_request_frame(data):
+            yield sent_to(url, data, seconds(frame.get("time")), f"{source}:frame {number}")
+
+
+def _as_sent(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
