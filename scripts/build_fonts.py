@@ -53,6 +53,11 @@ SIGNS_5X8 = {
     OPEN: "####. ##... ##... ##... ##... ##... ##... ####.",
     CLOSE: "####. ..##. ..##. ..##. ..##. ..##. ..##. ####.",
 }
+SIGNS_14PX = {
+    NEWLINE: "......# ......# ......# ......# ..#...# .##...# ####### .##.... ..#....",
+    TAB: "....... ......# ...#..# ...##.# ####### ...##.# ...#..# ......# .......",
+    FOUR_SPACES: "....... ..#.... ..##... ..###.. ..####. ..###.. ..##... ..#.... .......",
+}
 
 
 def rasterise(path: Path, size: int, baseline: int, codes: Iterable[int], mode: str) -> Iterator[tuple[str, Pixels]]:
@@ -85,6 +90,7 @@ def from_art(art: str) -> Pixels:
 def small_face() -> dict[str, Pixels]:
     """Spleen stops at ASCII. Misc Fixed adds letters and symbols that would otherwise double a row's height."""
     drawn = dict(rasterise(MISC_FIXED, 8, 7, (*LATIN_GREEK_CYRILLIC, *SYMBOLS), "1"))
+    del drawn["▹"]  # one pixel from the sign for four spaces
     drawn |= rasterise(SPLEEN, 8, 7, (*ASCII, *BOXES), "1")
     glyphs = {char: crop(glyph, 5, 8).clip(0, 1) for char, glyph in drawn.items()}
     return glyphs | {char: from_art(art) for char, art in (REDRAWN_5X8 | SIGNS_5X8).items()}
@@ -97,9 +103,10 @@ def large_face() -> dict[str, Pixels]:
         cell = crop(glyph, 9, 16)
         if char.isascii() or ord(char) in BOXES or cell.sum() >= 0.97 * glyph.sum():
             glyphs[char] = np.rint(cell / 85).astype(np.uint8)
-    # The small signs at twice the size are bold enough not to be taken for J or a bracket.
-    for char, art in SIGNS_5X8.items():
-        glyphs[char] = 3 * from_art(art).repeat(2, axis=0).repeat(2, axis=1)[:, :9]
+    for char in (OPEN, CLOSE):  # doubled, they are too bold to be taken for square brackets
+        glyphs[char] = 3 * from_art(SIGNS_5X8[char]).repeat(2, axis=0).repeat(2, axis=1)[:, :9]
+    for char, art in SIGNS_14PX.items():
+        glyphs[char] = np.pad(3 * from_art(art), ((4, 3), (1, 1)))
     return glyphs
 
 

@@ -1,9 +1,9 @@
 """The strings that an agent must copy exactly, to send as text beside pages that it might misread."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from math import log2
+from math import log2, sqrt
 
 _LONGEST_FACT = 200
 _SHORTEST_FACT = 3
@@ -26,18 +26,18 @@ _KINDS = {
     "id": (6.0, r"(?=(?:\D*+\d++){3})(?=[^a-zA-Z]*+[a-zA-Z])[\w+-]{8,}+|[A-Z]{2,}+-\d[\d-]*+"),
     "dotted": (3.5, r"[@\w-]{2,}+(?:\.[\w-]++)++"),
     "snake": (4.0, r"(?=_*+[^_])[^\W_]*+_[\w-]*+"),
-    "camel": (4.0, r"[A-Z]*+[a-z\d]++[A-Z]\w*+|[A-Z]{2,}+[a-z]{2}\w*+"),
+    "camel": (4.5, r"[A-Z]*+[a-z\d]++[A-Z]\w*+|[A-Z]{2,}+[a-z]{2}\w*+"),
     "code": (2.5, r"[a-zA-Z-]++\d[\w-]*+"),
     "kebab": (1.5, r"\w++(?:-\w++){2,}+"),
-    "constant": (1.0, r"[A-Z]{4,}+"),
+    "constant": (2.0, r"[A-Z]{4,}+"),
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, (_, pattern) in _KINDS.items()))
 _URL_WEIGHT = 3.0
-_PLAIN_NAME_WEIGHT = 1.5
-_DEFINED_FACTOR = 2.0
+_DEFINED_WEIGHT = 4.0
+_CROWD = 10
 
 _URL = re.compile(r"https?://[^\s\"'`<>()\[\]{}\\]+")
-_WINDOWS_PATH = re.compile(r"[A-Za-z]:\\[\w.\\-]+")
+_WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\[\w.\\-]+")
 _GUTTER = re.compile(r"\n *+\d++(?:[\t→:]|-(?!\d)| \|)")
 _GREP_GUTTER = re.compile(r":(?<=[a-z]:)(?<!localhost:)\d++:")
 _ESCAPE = re.compile(r"\\[nrt]|\x1b\[[0-9;]{0,64}m")
@@ -49,23 +49,25 @@ _WORD = re.compile(r"[\w./@~+-]{3,}")
 
 
 def fragile_strings(text: str) -> list[str]:
-    """The distinct strings of `text` that must be exact, best first; equals keep the order of the text."""
+    """The distinct strings of `text` that must be exact, best first."""
     text = _GREP_GUTTER.sub(" ", _GUTTER.sub("\n", "\n" + text))
     urls = Counter(url.rstrip(".,;:!?") for url in _URL.findall(text))
     scores = {url: _score(_URL_WEIGHT, count) for url, count in urls.most_common(_MOST_URLS)}
     if urls:
         text = _URL.sub(" ", text)
     if ":\\" in text:
-        paths = Counter(path.rstrip(".") for path in _WINDOWS_PATH.findall(text) if path.count("\\") > 1)
+        paths = Counter(path.rstrip(".") for path in _WINDOWS_PATH.findall(text))
         scores |= {path: _score(_KINDS["path"][0], count) for path, count in paths.items()}
+        text = _WINDOWS_PATH.sub(" ", text)
     defined = set(_DEFINITION.findall(text))
-    for word, count in _words(_ESCAPE.sub(" ", text), defined).items():
-        kind = _KIND.fullmatch(word)
-        weight = _KINDS[kind.lastgroup][0] if kind and kind.lastgroup else 0.0
-        if word in defined:
-            weight = max(weight, _PLAIN_NAME_WEIGHT) * _DEFINED_FACTOR
-        if weight:
-            scores[word] = _score(weight, count)
+    for kind, words in _by_kind(_words(_ESCAPE.sub(" ", text), defined)).items():
+        # Any one path in a long listing is unlikely to be needed, and must not crowd out the other kinds.
+        weight = _KINDS[kind][0] / sqrt(1 + len(words) / _CROWD) if kind else 0.0
+        for word, count in words.items():
+            if word in defined:
+                scores[word] = _score(weight + _DEFINED_WEIGHT, count)
+            elif weight:
+                scores[word] = _score(weight, count)
     return [fact for fact in sorted(scores, key=scores.__getitem__, reverse=True) if len(fact) <= _LONGEST_FACT]
 
 
@@ -97,6 +99,14 @@ def _words(text: str, defined: set[str]) -> dict[str, int]:
         if _SHORTEST_FACT <= len(word) <= _LONGEST_FACT:
             words[word] = words.get(word, 0) + count
     return words
+
+
+def _by_kind(words: dict[str, int]) -> dict[str | None, dict[str, int]]:
+    kinds: dict[str | None, dict[str, int]] = defaultdict(dict)
+    for word, count in words.items():
+        match = _KIND.fullmatch(word)
+        kinds[match.lastgroup if match else None][word] = count
+    return kinds
 
 
 def _score(weight: float, count: int) -> float:

@@ -23,10 +23,10 @@ class Face:
     """Bits per pixel."""
     scanlines: Pixels
     """Indexed by y, glyph and x, so that one gather yields whole lines of a page. Glyph 0 is blank."""
-    glyph_of: NDArray[np.uint16]
+    glyph_of: NDArray[np.intp]
     """Indexed by code point; the last entry stands for all beyond it."""
 
-    def glyphs(self, codes: CodePoints) -> NDArray[np.uint16]:
+    def glyphs(self, codes: CodePoints) -> NDArray[np.intp]:
         """The glyph number of each code point, 0 where this face has none."""
         return self.glyph_of.take(codes, mode="clip")
 
@@ -57,7 +57,7 @@ def code_points(text: str) -> CodePoints:
 def face(font: Font) -> Face:
     with files("pxcache_core").joinpath(f"data/fonts/{font}.npz").open("rb") as file, np.load(file) as atlas:
         codes, bitmaps = atlas["codes"], atlas["bitmaps"]
-    glyph_of = np.zeros(int(codes.max()) + 2, np.uint16)
+    glyph_of = np.zeros(int(codes.max()) + 2, np.intp)
     glyph_of[codes] = np.arange(1, len(codes) + 1)
     scanlines = np.concatenate([np.zeros_like(bitmaps[:1]), bitmaps]).transpose(1, 0, 2).copy()
     return Face(frozenset(map(chr, codes.tolist())), int(bitmaps.max()).bit_length(), scanlines, glyph_of)

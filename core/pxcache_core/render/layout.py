@@ -10,7 +10,7 @@ from pxcache_core.render.style import FALLBACK_SIZE, GUTTER, MARGIN, NARROWEST_R
 _WIDEST_ASPECT = 8
 _TALLEST_ASPECT = 2
 _SHORTEST_SIDE = 28
-_WIDTHS_TRIED = 64
+_HEIGHTS_TRIED = 64
 
 
 @dataclass(frozen=True)
@@ -116,19 +116,20 @@ def _candidates(cells: str, style: PageStyle) -> list[tuple[tuple[bool, int, int
     """Row lengths worth trying, each after the least that its page can cost, cheapest first."""
     if style.wrap or not style.reflow:
         return [((False, 0, 0), style.row_length(style.width))]  # where rows end is the user's choice
-    step = style.patch * ceil(style.width / style.patch / _WIDTHS_TRIED)
+    step = style.patch * ceil(style.height / style.patch / _HEIGHTS_TRIED)
+    longest = style.row_length(style.width)
     candidates = []
-    for width in range(style.width, 0, -step):
-        row_length = min(style.row_length(width), len(cells))
-        if row_length < NARROWEST_ROW:
-            break
-        rows = ceil(len(cells) / row_length)
-        height = ceil(rows / style.columns) * style.cell[1]
-        if height > style.column_height:
-            break
-        odd, area, narrowness = _cost(_size(min(rows, style.columns), row_length, height, style))
+    for height in range(style.column_height % step, style.column_height + 1, step):
+        rows = height // style.cell[1]
+        needed = max(ceil(len(cells) / (rows * style.columns)), NARROWEST_ROW) if rows else longest + 1
+        if needed > longest:
+            continue
+        size = _size(style.columns, needed, rows * style.cell[1], style)
+        odd, area, narrowness = _cost(size)
         # Large glyphs make a page taller than this estimate, which may mend its shape.
-        candidates.append(((odd and COVERED not in cells, area, narrowness), row_length))
+        candidates.append(((odd and COVERED not in cells, area, narrowness), style.row_length(size[0])))
+        if size[1] > _TALLEST_ASPECT * size[0]:
+            break
     return sorted(candidates)
 
 

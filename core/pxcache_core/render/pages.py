@@ -11,7 +11,11 @@ from pxcache_core.render.glyphs import CodePoints, Pixels, code_points, face, fa
 from pxcache_core.render.layout import Layout, Page, row_height
 from pxcache_core.render.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
 
-_DEFLATE_LEVEL = 1  # level 6 takes three times as long to save 7%
+_LARGE_PAGE = 500_000
+"""Pixels. Large dense pages are what fills a request, so they get twice the compression time to save 5%."""
+_REPEATING_LINES = (1, 4, 5)
+"""Lines of a 5x8 cell that mostly repeat the line above. Storing their difference from it saves 3%."""
+_FILTER_UP = 2
 
 
 def draw(layout: Layout) -> tuple[bytes, ...]:
@@ -63,9 +67,13 @@ def _png(ink: Pixels, depth: int) -> bytes:
     packed = np.packbits(ink, axis=1) if depth == 1 else _pack_two_bits(ink)
     lines = np.zeros((height, 1 + packed.shape[1]), np.uint8)  # the leading 0 of a line means "not filtered"
     np.invert(packed, out=lines[:, 1:])
+    if depth == 1:
+        repeating = np.array([top + y for top in range(MARGIN, height - 8, 8) for y in _REPEATING_LINES], np.intp)
+        lines[repeating] -= lines[repeating - 1]
+        lines[repeating, 0] = _FILTER_UP
     chunks = (
         b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, 0, 0, 0, 0),
-        b"IDAT" + zlib.compress(lines.data, _DEFLATE_LEVEL),
+        b"IDAT" + zlib.compress(lines.data, 5 if depth == 1 and ink.size > _LARGE_PAGE else 1),
         b"IEND",
     )
     return b"\x89PNG\r\n\x1a\n" + b"".join(
