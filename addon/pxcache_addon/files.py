@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NoReturn, cast
 
 import orjson
 
@@ -25,7 +25,7 @@ _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _HUGE_INTEGER = b"0" * 19
 _GAP = re.compile(r"[\s\ufeff]*")
 _CUT_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|[eE][+-]?|\\|\\?u[0-9a-fA-F]{0,4})?\s*")
-_DECODER = json.JSONDecoder()
+_NOT_JSON = {"//": "a comment", "/*": "a comment", "#": "a comment", "```": "a Markdown fence"}
 
 
 class UnreadableFile(Exception):
@@ -155,6 +155,24 @@ def _plain(text: str) -> str:
     return text.lstrip(_BYTE_ORDER_MARK).replace("\r\n", "\n").replace("\r", "\n")
 
 
+class _NotANumber(Exception):
+    """NaN or Infinity, which the standard decoder would let through."""
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise _NotANumber(f"not valid JSON ({name} is not a number)")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def _complaint(error: json.JSONDecodeError) -> str:
+    for start, what in _NOT_JSON.items():
+        if error.doc.startswith(start, error.pos):
+            return f"this is {what}; remove it"
+    return error.msg.removesuffix(" at")
+
+
 def _ran_out(error: json.JSONDecodeError) -> bool:
     """Whether the text is good JSON as far as it goes."""
     return error.msg.startswith("Unterminated string") or _CUT_TOKEN.fullmatch(error.doc, error.pos) is not None
@@ -200,6 +218,8 @@ class _JsonValues:
             except json.JSONDecodeError as error:
                 text, position = self._recover(error, start)
                 continue
+            except _NotANumber as error:
+                raise UnreadableFile(self._name, str(error), f"line {self._line}") from error
             except RecursionError as error:
                 raise UnreadableFile(self._name, "the JSON is nested too deeply", f"line {self._line}") from error
             except ValueError as error:
@@ -214,14 +234,14 @@ class _JsonValues:
         unfinished = text[start:]
         if not _ran_out(error) or unfinished[0] not in "{[":
             line = self._line + text.count("\n", start, error.pos)
-            cause = f"not valid JSON ({error.msg.removesuffix(' at')})"
+            cause = f"not valid JSON ({_complaint(error)})"
             raise UnreadableFile(self._name, cause, f"line {line}, column {error.colno}") from error
         is_one_line = "\n" not in unfinished.rstrip()
         if self._skip_torn and is_one_line and not self._next_line_continues():
             self._line += unfinished.count("\n")
             return "", 0
-        # Doubling what is held keeps the repeated parsing of a long value linear.
-        if more := b"".join(self._stream.readlines(len(unfinished))):
+        # Multiplying what is held keeps the repeated parsing of a long value linear.
+        if more := self._stream.read(7 * len(unfinished)) + self._stream.readline():
             line_start = text.rfind("\n", 0, start) + 1
             return text[line_start:] + self._text(more, self._line + unfinished.count("\n")), start - line_start
         if self._may_end_torn and self._has_read_a_value and is_one_line:

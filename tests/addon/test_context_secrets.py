@@ -33,6 +33,7 @@ def test_secrets_are_hidden(text):
     [
         'authors = ["Team"]\nkeywords = ["cache"]',
         '"tokenizers": "^0.15"',
+        '"tiktoken>=0.8",',
         "Basic configuration needs a token and a password.",
         "https://example.test/@scope/package",
         "class AbstractConnectionFactoryBuilder",

@@ -71,6 +71,8 @@ def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
         (b'{}\n{"a": "torn\n{}\n', "line 2, column 12: not valid JSON"),
         (b'{}\n{"a":\n{}\n', "line 2: the file ends in the middle"),
         (b'{"only": "val', "line 1: the file ends in the middle"),
+        (b"{}\n[NaN]", "line 2: .*NaN is not a number"),
+        (b"// note\n{}", "line 1, column 1: .*a comment"),
         (b"{}\nhello", "line 2, column 1: not valid JSON"),
         (b'{}\n["caf\xe9"]\n', "line 2: byte 0xe9 is not UTF-8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),

@@ -35,6 +35,9 @@ def read_conversation(conversation: Json, source: str) -> Iterator[Recorded]:
 
 def _message(message: Any, number: int) -> Json:
     try:
-        return {"role": member(message, "role", str), "content": as_blocks(message.get("content"))}
+        role = member(message, "role", str)
+        if role not in ("user", "assistant", "system"):
+            raise Malformed(f'the role {role!r:.40} is not "user", "assistant" or "system"')
+        return {"role": role, "content": as_blocks(message.get("content"))}
     except Malformed as error:
         raise Malformed(f"in message {number}, {error}") from None

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from pxcache_addon.files import UnreadableFile
-from pxcache_addon.recordings.recorded import Recorded, is_billed_post, is_request_frame, member, seconds, sent_to
+from pxcache_addon.recordings.recorded import (
+    Malformed,
+    Recorded,
+    is_billed_post,
+    is_request_frame,
+    member,
+    seconds,
+    sent_to,
+)
 from pxcache_core.jsonio import Json
 
 
@@ -27,13 +35,20 @@ def _requests(entry: Any, source: str) -> Iterator[Recorded]:
     posted = member(request, "postData", dict, {})
     text = member(posted, "text", str, "")
     body = base64.b64decode(text) if posted.get("encoding") == "base64" else _as_sent(text)
-    status = member(member(entry, "response", dict, {}), "status", int, 0)
+    status = _status(member(entry, "response", dict, {}))
     if is_billed_post(member(request, "method", str), status, body):
         yield sent_to(url, body, seconds(entry.get("startedDateTime")), source)
     for number, frame in enumerate(member(entry, "_webSocketMessages", list, []), 1):
         data = _as_sent(member(frame, "data", str, ""))
         if frame.get("type") == "send" and is_request_frame(data):
             yield sent_to(url, data, seconds(frame.get("time")), f"{source}:frame {number}")
+
+
+def _status(response: Json) -> int:
+    try:
+        return int(response.get("status") or 0)
+    except (TypeError, ValueError, OverflowError):
+        raise Malformed('"status" must be a number') from None
 
 
 def _as_sent(text: str) -> bytes:

@@ -1,6 +1,8 @@
 """One recorded request, and the rules that all readers share in making one."""
 
 import json
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -11,6 +13,7 @@ import orjson
 from pxcache_core.jsonio import Json, try_parse
 
 _PROMPT_FIELDS = {"messages": (list,), "contents": (list, dict), "input": (list, str)}
+_KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,9 @@ def seconds(time: Any) -> float | None:
     """Read a time given as a number of seconds or in ISO 8601, where no zone means UTC."""
     if time is None or time == "":
         return None
-    try:
-        return float(time)
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(float(time)):
+            return float(time)
     try:
         moment = datetime.fromisoformat(time)
     except (TypeError, ValueError):
@@ -85,6 +87,5 @@ def member(record: Any, name: str, kind: type, default: Any = None) -> Any:
         raise Malformed(f'expected an object with "{name}"')
     value = default if record.get(name) is None else record[name]
     if not isinstance(value, kind):
-        expected = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}[kind]
-        raise Malformed(f'"{name}" must be {expected}')
+        raise Malformed(f'"{name}" must be {_KIND_NAMES[kind]}')
     return value

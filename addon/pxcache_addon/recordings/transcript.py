@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pxcache_addon.recordings.rebuilt import as_blocks, mark_newest
-from pxcache_addon.recordings.recorded import Recorded, encode, member, seconds
+from pxcache_addon.recordings.recorded import Malformed, Recorded, encode, member, seconds
 from pxcache_core.jsonio import Json
 
 _ENTRY_IDS = {"parentUuid", "sessionId", "leafUuid", "messageId"}
@@ -55,6 +55,8 @@ class Transcript:
         uuid = member(entry, "uuid", str, "")
         if not uuid or uuid in self._positions:  # Resuming can write old entries again.
             return
+        if entry["type"] not in ("user", "assistant") and isinstance(entry.get("message"), dict):
+            raise Malformed(f'an entry with a message must be of type "user" or "assistant", not {entry["type"]!r:.40}')
         agent = str(entry.get("agentId", "unnamed")) if entry.get("isSidechain") else ""
         parent = self._parent(entry, agent)
         at = seconds(entry.get("timestamp"))

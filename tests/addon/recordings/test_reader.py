@@ -83,7 +83,7 @@ def test_har(read):
     entries = [
         entry({"text": body}),
         entry({"text": body}, status=429),
-        entry({"text": "a=b"}),
+        entry({"text": "a=b"}, status="200"),
         entry({"text": base64.b64encode(body.encode()).decode(), "encoding": "base64"}),
         {"request": {"method": "GET", "url": "wss://llm.test/ws"}, "_webSocketMessages": frames},
     ]
@@ -102,6 +102,9 @@ def test_har(read):
         ([{"input": ""}, 3], "line 1, item 2: expected a request body"),
         ({"log": {"entries": [{}]}}, 'entry 1: "request" must be an object'),
         ({"system": "", "messages": [{"role": "user", "content": 3}]}, 'in message 1, "content" must be'),
+        ({"system": "", "messages": [{"role": "User", "content": "a"}]}, "the role 'User' is not"),
+        ({"type": "User", "uuid": "u", "parentUuid": None, "message": {}}, "or \"assistant\", not 'User'"),
+        ({"messages": [{"role": "user", "content": "a"}], "times": ["nan"]}, "the time 'nan' is neither"),
         ({"messages": [], "times": [1]}, "each of the 0 user messages, but has 1"),
         ({"messages": [{"role": "user", "content": "a"}], "times": ["1/2/24"]}, "the time '1/2/24' is neither"),
         ({"type": "user", "uuid": "u", "parentUuid": None}, 'line 1: "message" must be an object'),
