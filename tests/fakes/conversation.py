@@ -8,6 +8,8 @@ growing = [render(step, "gemini") for step in talk.steps()]  # each request that
 import json
 from dataclasses import dataclass, replace
 
+from pxcache_addon.simulator import Call
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -18,13 +20,6 @@ class Tool:
     @property
     def schema(self):
         return {"type": "object", "properties": {name: {"type": "string"} for name in self.arguments}}
-
-
-@dataclass(frozen=True)
-class Call:
-    id: str
-    name: str
-    arguments: dict
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,159 @@
+"""A real mitmdump with the addon loaded, in a process of its own."""
+
+import json
+import os
+import re
+import shutil
+import ssl
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from mitmproxy.certs import CertStore
+
+from tests.fakes.script import PATIENCE
+
+ADDON = Path(__file__).parents[2] / "addon" / "pxcache.py"
+MITMDUMP = Path(os.environ.get("PXCACHE_TEST_MITMDUMP") or Path(sys.executable).with_name("mitmdump"))
+_ANNOUNCER = Path(__file__).with_name("announce_ready.py")
+_READY = r"ready on port (\d+)"
+
+
+def create_mitmproxy_ca(folder):
+    """Generating the key takes a while, so proxies copy this folder."""
+    CertStore.create_store(folder, "mitmproxy", key_size=2048)
+    return folder
+
+
+class Proxy:
+    """Runs for the length of a `with` block. Further keywords are mitmproxy options; a list sets one several times.
+
+    `mode` is as for `--mode`: "regular", f"upstream:{other.url}" or f"reverse:{provider.url}".
+    `script=None` gives a bare mitmdump. Proxies given the same `pxcache_dir` share a ledger.
+    """
+
+    def __init__(self, folder, *, ca_folder=None, trust=(), mode="regular", script=ADDON, env=None, **options):
+        self._confdir = Path(folder, "mitmproxy")
+        self._confdir.mkdir(parents=True)
+        if ca_folder:
+            shutil.copytree(ca_folder, self._confdir, dirs_exist_ok=True)
+        self.ca_file = self._confdir / "mitmproxy-ca-cert.pem"
+        self.mode, self.script, self.env = mode, script, env or {}
+        self.options = {"confdir": self._confdir}
+        if script == ADDON:
+            self.options |= {"pxcache_dir": Path(folder, "state"), "pxcache_hosts": "localhost"}
+        if trust:
+            bundle = self.options["ssl_verify_upstream_trusted_ca"] = self._confdir / "trusted.pem"
+            bundle.write_bytes(b"".join(Path(certificate).read_bytes() for certificate in trust))
+        self.options |= options
+        self.port = 0
+        self.process = None
+        self._lines = []
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def state_dir(self):
+        return Path(self.options["pxcache_dir"])
+
+    @property
+    def ssl_context(self):
+        """For a client that trusts this proxy alone."""
+        return ssl.create_default_context(cafile=self.ca_file)
+
+    @property
+    def console(self):
+        """All that it has printed, across restarts."""
+        return "".join(self._lines)
+
+    def start(self):
+        """Returns once every addon is running. If it exits instead, raises ProxyExited with what it printed."""
+        earlier = len(self.console)
+        self.process = subprocess.Popen(
+            self._command(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **self.env},
+        )
+        self._reader = threading.Thread(target=self._capture, args=(self.process.stdout,), daemon=True)
+        self._reader.start()
+        try:
+            self.port = int(self._wait(lambda: re.search(_READY, self.console[earlier:]), "readiness")[1])
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def _command(self):
+        command = [MITMDUMP, "--listen-host", "127.0.0.1", "--listen-port", str(self.port), "--mode", self.mode]
+        command += ["-s", self.script] if self.script else []
+        command += ["-s", _ANNOUNCER]
+        for name, values in self.options.items():
+            for value in values if isinstance(values, list) else [values]:
+                command += ["--set", f"{name}={str(value).lower() if isinstance(value, bool) else value}"]
+        return command
+
+    def _capture(self, output):
+        with output:
+            for line in output:
+                self._lines.append(line)
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            self.kill()
+
+    def kill(self):
+        """`kill -9`."""
+        self.process.kill()
+        self.process.wait()
+        self._reader.join()
+
+    def restart(self, **options):
+        """`kill -9`, then start on the same port and state with these options changed."""
+        self.kill()
+        self.options |= options
+        return self.start()
+
+    def events(self, at_least=0):
+        """Every line of events.jsonl, parsed, as soon as there are `at_least`."""
+        self._wait(lambda: len(self._event_lines()) >= at_least, f"{at_least} events")
+        return [json.loads(line) for line in self._event_lines()]
+
+    def _event_lines(self):
+        log = self.state_dir / "events.jsonl"
+        return log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+
+    def wait_for_console(self, pattern):
+        return self._wait(lambda: re.search(pattern, self.console), f"{pattern!r} on the console")
+
+    def _wait(self, probe, wanted):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            exited = not self._reader.is_alive()  # before probing, so that its last words are seen
+            if found := probe():
+                return found
+            if exited:
+                raise ProxyExited(f"mitmdump exited with {self.process.wait()} before {wanted}:\n{self.console}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"gave up waiting for {wanted}:\n{self.console}")
+            time.sleep(0.01)
+
+
+class ProxyExited(Exception):
+    pass
