@@ -2,8 +2,8 @@ from math import ceil
 
 import pytest
 
-from pxcache_core.render.layout import lay_out, legend
-from pxcache_core.render.style import PageStyle
+from pxcache_core.typeset.layout import lay_out, legend
+from pxcache_core.typeset.style import PageStyle
 
 DENSE = PageStyle()
 

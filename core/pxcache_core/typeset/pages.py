@@ -6,10 +6,10 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from pxcache_core.render.cells import COVERED
-from pxcache_core.render.glyphs import CodePoints, Pixels, code_points, face, fallback
-from pxcache_core.render.layout import Layout, Page, row_height
-from pxcache_core.render.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
+from pxcache_core.typeset.cells import COVERED
+from pxcache_core.typeset.glyphs import CodePoints, Pixels, code_points, face, fallback
+from pxcache_core.typeset.layout import Layout, Page, row_height
+from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
 
 _LARGE_PAGE = 500_000
 """Pixels. Large dense pages are what fills a request, so they get twice the compression time to save 5%."""

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
-from pxcache_core.render.cells import COVERED, FILLER, FOUR_SPACES, NEWLINE, TAB, to_cells
-from pxcache_core.render.style import FALLBACK_SIZE, GUTTER, MARGIN, NARROWEST_ROW, PageStyle
+from pxcache_core.typeset.cells import COVERED, FILLER, FOUR_SPACES, NEWLINE, TAB, to_cells
+from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, NARROWEST_ROW, PageStyle
 
 _WIDEST_ASPECT = 8
 _TALLEST_ASPECT = 2

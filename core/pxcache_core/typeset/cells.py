@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from pxcache_core.render.glyphs import code_points, face, fallback
-from pxcache_core.render.style import PageStyle
+from pxcache_core.typeset.glyphs import code_points, face, fallback
+from pxcache_core.typeset.style import PageStyle
 
 NEWLINE = "↵"
 TAB = "⇥"

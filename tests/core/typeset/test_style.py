@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pxcache_core.render.style import PageStyle
+from pxcache_core.typeset.style import PageStyle
 
 
 @pytest.mark.parametrize(
@@ -27,5 +27,5 @@ def test_impossible_values_are_refused(fields, message):
 
 
 def test_a_style_costs_no_heavy_import():
-    check = "import sys, pxcache_core.render.style; sys.exit(bool({'numpy', 'PIL'} & set(sys.modules)))"
+    check = "import sys, pxcache_core.typeset.style; sys.exit(bool({'numpy', 'PIL'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
