@@ -41,11 +41,12 @@ class Marker(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    """Base64 data, or a reference to a file elsewhere. Only the pages that pxcache draws state their size."""
+    """Base64 data, or a reference to a file elsewhere. Only pxcache's own pages state size and hash."""
 
     data: str
     media_type: str = "image/png"
     size: tuple[int, int] | None = None
+    sha: str = ""
 
     def measure(self) -> tuple[int, int] | None:
         if self.size:
@@ -80,7 +81,7 @@ class Block(Struct, gc=False):
     text: str
     node: Any = None  # the JSON that it was read from; None for a block that pxcache adds
     message: int | None = None  # index of the message that holds it, if one does
-    name: str = ""  # a tool's name, or the type of an opaque block
+    name: str = ""  # a tool's name, or the format's type for a result or an opaque block
     ident: str = ""  # the id of a call, or the signature of reasoning
     call: Call | None = None  # of a call, and of the result that answers it
     images: tuple[Image, ...] = ()
@@ -99,7 +100,8 @@ class Block(Struct, gc=False):
         """Fill in the digest, which for plain text is the SHA-256 of that text."""
         digest = sha256(self.text.encode())
         if self.extra or self.error or self.images:
-            digest.update("\0".join(["", self.extra, "error" * self.error, *(i.data for i in self.images)]).encode())
+            images = (image.sha or image.data for image in self.images)
+            digest.update("\0".join(["", self.extra, "error" * self.error, *images]).encode())
         self.digest = digest.digest()
         return self
 
@@ -116,8 +118,9 @@ class Block(Struct, gc=False):
         return self.kind in _CHAINED
 
     @property
-    def from_assistant(self) -> bool:
-        return self.role == "assistant"
+    def is_tool_part(self) -> bool:
+        """A call or result in the format's own shape, as opposed to one that is spelled out as text."""
+        return bool(self.name) and self.kind in (Kind.CALL, Kind.RESULT)
 
     @property
     def section(self) -> str:

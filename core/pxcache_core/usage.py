@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from pxcache_core.jsonio import Json
-from pxcache_core.prompt import Call
+from pxcache_core.prompt import Block, Call
 
 
 class Usage(Struct, frozen=True):
@@ -44,6 +44,7 @@ class Reply(Struct):
     text: list[str] = []
     idents: list[str] = []  # call ids and reasoning signatures, by which a later request is known to hold this reply
     calls: dict[str, Call] = {}
+    blocks: list[Block] = []  # the reply as a later request would hold it, where the format tells
     reported: Json = {}  # usage fields so far, for formats that spread them over events
 
 

@@ -54,6 +54,11 @@ _PATHS: list[tuple[str, Wire, Purpose]] = [
     (r"(?:/models/(?P<model>[^/:]+)|/v1internal):countTokens$", GEMINI, Purpose.COUNT),
 ]
 _USUAL_PATHS = {ANTHROPIC: "/v1/messages", CHAT: "/v1/chat/completions", RESPONSES: "/v1/responses"}
+_WHOLE_REPLY_PATHS = {
+    ":streamGenerateContent": ":generateContent",
+    ":streamRawPredict": ":rawPredict",
+    "/invoke-with-response-stream": "/invoke",
+}
 _ANTHROPIC_PARTS = frozenset({"tool_use", "tool_result", "thinking", "image"})
 
 
@@ -64,6 +69,15 @@ def route(path: str) -> Route | None:
         if found := re.search(pattern, path):
             return Route(wire, purpose, word(found.groupdict().get("model")))
     return None
+
+
+def unstreamed(path: str) -> str:
+    """The path that takes the same request for a whole reply, on hosts where the path decides that."""
+    path, _, query = path.partition("?")
+    for streamed, whole in _WHOLE_REPLY_PATHS.items():
+        path = path.replace(streamed, whole)
+    query = "&".join(pair for pair in query.split("&") if pair != "alt=sse")
+    return f"{path}?{query}" if query else path
 
 
 def usual_path(body: Any) -> str:
@@ -79,6 +93,12 @@ def usual_path(body: Any) -> str:
     if "input" in body:
         return _USUAL_PATHS[RESPONSES]
     raise Unreadable("not a request body: it has no `messages`, `input` or `contents`")
+
+
+def guess_route(body: Any) -> Route:
+    found = route(usual_path(body))
+    assert found is not None
+    return found
 
 
 def _is_anthropic(body: dict[str, Any]) -> bool:

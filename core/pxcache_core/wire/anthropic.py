@@ -104,6 +104,9 @@ class Anthropic(base.Wire):
             return None
         return f"{path}/count_tokens", {field: body[field] for field in _COUNTED_FIELDS if field in body}
 
+    def stores_responses(self, body: Json) -> bool:
+        return "thread" in body
+
     def with_context_editing(self, body: Json, keep: int, exclude: tuple[str, ...]) -> tuple[Json, str]:
         """`body`, asking the provider to clear old results itself, and the beta that this needs."""
         edit: Json = {"type": _CLEAR_TOOL_USES, "keep": {"type": "tool_uses", "value": keep}}

@@ -54,6 +54,10 @@ class Wire(ABC):
         """The path and body that have the provider count this request's tokens, if it can."""
         return None
 
+    def stores_responses(self, body: Json) -> bool:
+        """Whether a later request may continue the reply to this one by its id."""
+        return False
+
     def write(self, prompt: Prompt, blocks: list[Block]) -> Json:
         """The body that holds `blocks`. It shares with the client's all that did not change."""
         body = dict(prompt.body)
@@ -69,7 +73,7 @@ class Wire(ABC):
 
     def has_room_after(self, block: Block) -> bool:
         """Whether user text and images may join the message that holds `block`."""
-        return block.role == "user" and (self.results_in_user_messages or not block.name)
+        return block.role == "user" and (self.results_in_user_messages or not block.is_tool_part)
 
     def _messages(self, body: Json) -> list[Any]:
         messages: list[Any] = body[self.messages_key]
@@ -105,7 +109,7 @@ class Wire(ABC):
             part = parse(block.text.encode()).value
         elif block.fixed:
             part = block.node
-        elif block.kind in (Kind.CALL, Kind.RESULT) and block.name:
+        elif block.is_tool_part:
             return self._tool_part(block)
         elif block.kind is Kind.IMAGE and block.images:
             part = block.node or self.image_part(block.images[0])
@@ -145,7 +149,16 @@ def tool_block(node: Json, message: int | None = None, *, fixed: bool = False) -
     name = definition(node).get("name") or node.get("type") or next(iter(node), "")
     text, hidden = as_text(unmarked(node)), node.get("defer_loading") is True
     return Block(
-        Kind.TOOL, "tool", text, node, message, str(name), marker=marker_of(node), static=True, fixed=fixed, hidden=hidden
+        Kind.TOOL,
+        "tool",
+        text,
+        node,
+        message,
+        str(name),
+        marker=marker_of(node),
+        static=True,
+        fixed=fixed,
+        hidden=hidden,
     )
 
 

@@ -12,7 +12,6 @@ from pxcache_core.wire.base import dig, word
 class OpenAIChat(base.Wire):
     name = "chat"
     images_in_results = False
-    takes_markers = True
 
     def read(self, body: Json) -> Prompt:
         blocks = [base.tool_block(tool) for tool in base.listed(body.get("tools") or [])]

@@ -45,7 +45,8 @@ class OpenAIResponses(base.Wire):
         if kind == "message":
             yield from openai.read_content(item.get("content") or [], base.string(item["role"]), index)
         elif kind in _CALL_ARGUMENTS:
-            call, ident = _call(item), base.string(item.get("call_id") or "")
+            call = Call(base.string(item["name"]), base.string(item.get(_CALL_ARGUMENTS[kind]) or ""))
+            ident = base.string(item.get("call_id") or "")
             yield Block(Kind.CALL, "assistant", call.source, item, index, call.name, ident, call)
         elif kind in _OUTPUTS:
             result = Block(Kind.RESULT, "user", "", item, index, kind, base.string(item.get("call_id") or ""))
@@ -86,6 +87,9 @@ class OpenAIResponses(base.Wire):
     def count_request(self, path: str, body: Json) -> tuple[str, Json] | None:
         return f"{path}/input_tokens", {field: body[field] for field in _COUNTED_FIELDS if field in body}
 
+    def stores_responses(self, body: Json) -> bool:
+        return True  # on a WebSocket, even with `store` off
+
     def hear(self, event: Json, reply: Reply) -> None:
         response = event["response"] if isinstance(event.get("response"), dict) else event
         reply.id = word(response.get("id")) or reply.id
@@ -95,28 +99,25 @@ class OpenAIResponses(base.Wire):
             reply.stop = word(dig(response, "incomplete_details", "reason")) or response["status"]
             reply.refused |= reply.stop == "content_filter"
         reply.diagnosis = word(dig(response, "prompt_cache_diagnostics", "reason")) or reply.diagnosis
-        # Some backends leave the items out of the last event, others repeat them there.
-        if event.get("type") == "response.output_item.done":
-            _hear_items(base.objects([event.get("item")]), reply)
-        elif reply.stop and not (reply.idents or reply.text):
-            _hear_items(base.objects(response.get("output")), reply)
         if isinstance(usage := response.get("usage"), dict):
             reply.usage = _usage(usage)
+        # Some backends leave the items out of the last event, others repeat them there.
+        if event.get("type") == "response.output_item.done":
+            self._hear_item(event["item"], reply)
+        elif reply.stop and not reply.blocks:
+            for item in base.objects(response.get("output")):
+                self._hear_item(item, reply)
 
-
-def _call(item: Json) -> Call:
-    return Call(base.string(item["name"]), base.string(item.get(_CALL_ARGUMENTS[item["type"]]) or ""))
-
-
-def _hear_items(items: list[Json], reply: Reply) -> None:
-    for item in items:
-        if item.get("type") in _CALL_ARGUMENTS and (ident := word(item.get("call_id"))):
-            reply.idents.append(ident)
-            reply.calls[ident] = _call(item)
-        elif item.get("type") == "message":
-            parts = base.objects(item.get("content"))
-            reply.refused |= any(part.get("type") == "refusal" for part in parts)
-            reply.text += (part["text"] for part in parts if isinstance(part.get("text"), str))
+    def _hear_item(self, item: Json, reply: Reply) -> None:
+        position = (reply.blocks[-1].message or 0) + 1 if reply.blocks else 0
+        for block in self._read_item(item, position):
+            reply.blocks.append(block.seal())
+            reply.refused |= block.kind is Kind.OPAQUE and block.name == "refusal"
+            if block.kind is Kind.REPLY:
+                reply.text.append(block.text)
+            elif block.call:
+                reply.idents.append(block.ident)
+                reply.calls[block.ident] = block.call
 
 
 def _usage(usage: Json) -> Usage:
