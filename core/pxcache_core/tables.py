@@ -1,0 +1,38 @@
+"""Reads the TOML tables that ship with the core, with a user's own merged over them."""
+
+import tomllib
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+
+from pxcache_core.jsonio import Json
+
+T = TypeVar("T")
+
+
+class TableError(ValueError):
+    """A table is not valid. The message names the entry and the cause."""
+
+
+def load(name: str, overrides: str = "") -> Json:
+    shipped = tomllib.loads(files("pxcache_core").joinpath("data", name).read_text(encoding="utf-8"))
+    try:
+        table = merge(shipped, tomllib.loads(overrides))
+    except tomllib.TOMLDecodeError as error:
+        raise TableError(f"not TOML: {error}") from None
+    if unknown := table.keys() - shipped.keys():
+        raise TableError(f"unknown section {min(unknown)!r}; the sections are {', '.join(shipped)}")
+    return table
+
+
+def merge(below: Json, above: Json) -> Json:
+    both = {k: merge(below[k], v) for k, v in above.items() if isinstance(v, dict) and isinstance(below.get(k), dict)}
+    return below | above | both
+
+
+def typed(entry: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(entry, kind)
+    except msgspec.ValidationError as error:
+        raise TableError(f"{where}: {error}") from None

@@ -1,0 +1,133 @@
+"""What a tool call does, from the table of known agents and, failing that, from its name and arguments."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from pxcache_core import shell, tables
+from pxcache_core.jsonio import Json, as_text, try_parse
+from pxcache_core.prompt import Call
+
+_USUAL_TARGETS = ("file_path", "filePath", "path", "command", "cmd", "pattern", "query", "url")
+_USUAL_PARTS = ("offset", "limit", "start_line", "end_line", "view_range", "range", "head", "tail")
+_UNNAMED = frozenset({"description", "timeout", "security_risk", "task_progress"})  # vary without changing the call
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
+_SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|`[^`]{0,4000}`)""")
+_LABEL_CHARS = 100
+_LABEL_ARGUMENTS = 3
+
+
+class Action(StrEnum):
+    READ = "read"
+    SEARCH = "search"
+    WRITE = "write"
+    EDIT = "edit"
+    SHELL = "shell"
+    SCRIPT = "script"
+    WORDS = "words"
+    OTHER = "other"
+
+
+_NAME_HINTS = {
+    Action.WORDS: {"skill", "ask", "instructions"},
+    Action.EDIT: {"write", "edit", "replace", "patch", "create", "insert", "update", "delete"},
+    Action.READ: {"read", "view", "cat", "open", "contents", "file"},
+    Action.SEARCH: {"search", "grep", "glob", "find", "list"},
+}
+
+
+class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    does: Action
+    target: str = ""
+    part: tuple[str, ...] = _USUAL_PARTS
+    modes: dict[str, dict[str, Action]] = {}  # argument -> its value -> what the tool then does
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call, understood."""
+
+    name: str
+    action: Action
+    target: str  # its command, path or query
+    label: str  # how a note in the prompt names it
+    identity: int  # equal for calls that ask for the same thing
+    paths: tuple[str, ...] = ()
+    prints_files: bool = False
+    whole_file: bool = False  # reads or writes all of its one file
+    harmless: bool = False  # may be made again
+
+    @property
+    def changes_files(self) -> bool:
+        return self.action in (Action.WRITE, Action.EDIT)
+
+
+class Toolbook:
+    def __init__(self, overrides: str = "") -> None:
+        agents = tables.typed(tables.load("tools.toml", overrides)["agents"], dict[str, Json], "agents")
+        self._tools: defaultdict[str, list[_Tool]] = defaultdict(list)
+        for agent, tools in reversed(agents.items()):  # a user's own agent comes last, and wins
+            for name, tool in tools.items():
+                self._tools[name].append(tables.typed(tool, _Tool, f"agents.{agent}.{name}"))
+
+    def use(self, call: Call) -> Use:
+        arguments = {name: value for name, value in call.arguments.items() if name not in _UNNAMED}
+        tool = self._find(call.name, arguments)
+        key = tool.target if tool.target in arguments else next((k for k in _USUAL_TARGETS if k in arguments), "")
+        target = _plain(arguments[key]) if key else ""
+        action = next((m[v] for k, m in tool.modes.items() if (v := str(arguments.get(k))) in m), tool.does)
+        identity = hash((call.name, as_text(arguments)))
+        if action in (Action.SHELL, Action.SCRIPT):
+            commands = [target] if action is Action.SHELL else _scripted_commands(target)
+            does = shell.effects("\n".join(commands))
+            # A script that cannot be read may print a file, and is protected as if it did.
+            prints, harmless = does.prints_files or not commands, does.harmless and action is Action.SHELL
+            target = "; ".join(commands) or target
+            label = _label(call.name, {key: target})
+            return Use(call.name, action, target, label, identity, does.paths, prints, harmless=harmless)
+        on_file = action in (Action.READ, Action.WRITE, Action.EDIT) and bool(target)
+        part = {name: arguments[name] for name in tool.part if arguments.get(name) is not None}
+        return Use(
+            call.name,
+            action,
+            target,
+            _label(call.name, {key: arguments[key]} | part if key else arguments),
+            identity,
+            paths=(target,) if on_file else (),
+            prints_files=action is Action.READ,
+            whole_file=on_file and action is not Action.EDIT and not part,
+            harmless=action in (Action.READ, Action.SEARCH) and call.name in self._tools,
+        )
+
+    def _find(self, name: str, arguments: Json) -> _Tool:
+        if known := self._tools.get(name):
+            return next((tool for tool in known if tool.target in arguments), known[0])
+        words = {word.lower() for word in _NAME_WORD.findall(name)}
+        if action := next((action for action, hints in _NAME_HINTS.items() if words & hints), None):
+            return _Tool(action)
+        return _Tool(Action.SHELL if "command" in arguments or "cmd" in arguments else Action.OTHER)
+
+
+def _scripted_commands(source: str) -> list[str]:
+    return [try_parse(literal) or literal[1:-1] for literal in _SCRIPTED_COMMAND.findall(source)]
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_plain, value))
+    return value if isinstance(value, str) else as_text(value)
+
+
+def _label(name: str, arguments: Json) -> str:
+    shown = list(arguments.items())[:_LABEL_ARGUMENTS]
+    return f"{name}({', '.join(f'{shorten(key)}={shorten(as_text(value))}' for key, value in shown)})"
+
+
+def shorten(text: str) -> str:
+    """One short line that keeps both ends: a path's end and a command's start say the most."""
+    half = _LABEL_CHARS // 2
+    return (text if len(text) <= _LABEL_CHARS else f"{text[:half]}…{text[-half:]}").replace("\n", " ")
