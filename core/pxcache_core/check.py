@@ -1,0 +1,88 @@
+"""The last look at a rewritten request: would the provider refuse it, or the model be misled?"""
+
+from collections.abc import Iterator, Sequence
+
+from pxcache_core.assemble import View
+from pxcache_core.cache.breakpoints import free_slots
+from pxcache_core.ledger.chain import Chain
+from pxcache_core.models import Model
+from pxcache_core.prompt import Block, Kind, Prompt
+
+
+def problems(prompt: Prompt, model: Model) -> set[str]:
+    """What is wrong with a prompt. The client's own may have faults too, so callers compare the two."""
+    return {
+        *_pairing(prompt.blocks),
+        *_content(prompt.blocks),
+        *_markers(prompt, model),
+        *image_problems(prompt.blocks, model),
+    }
+
+
+def _pairing(blocks: Sequence[Block]) -> Iterator[str]:
+    waiting: list[str] = []
+    asked: set[str] = set()
+    for block in blocks:
+        if block.kind is Kind.CALL:
+            waiting.append(block.ident)
+            asked.add(block.ident)
+        elif block.kind is Kind.RESULT and block.is_tool_part:
+            if block.ident in waiting:
+                waiting.remove(block.ident)
+            elif block.ident not in asked:
+                yield "a result has no call"
+        elif waiting and block.role != "assistant":
+            yield "other content stands between a call and its result"
+            waiting = []
+    if waiting:
+        yield "a call has no result"
+
+
+def _content(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        if block.kind in (Kind.TEXT, Kind.SYSTEM, Kind.REPLY) and (not block.text or block.text.isspace()):
+            yield "a text block is empty"
+        elif block.images and block.error:
+            yield "an error result holds an image"
+
+
+def _markers(prompt: Prompt, model: Model) -> Iterator[str]:
+    if model.cache.kind != "explicit":
+        return
+    if free_slots(prompt.blocks, prompt.marker) < 0:
+        yield "too many cache markers"
+    markers = [marker for marker in (*(block.marker for block in prompt.blocks), prompt.marker) if marker]
+    lifetimes = [model.cache.seconds(marker.lifetime) for marker in markers]
+    if lifetimes != sorted(lifetimes, reverse=True):
+        yield "a cache marker outlives an earlier one"
+    if any(block.marker and (block.kind is Kind.THINKING or block.hidden) for block in prompt.blocks):
+        yield "a cache marker is on a block that cannot take one"
+
+
+def image_problems(blocks: Sequence[Block], model: Model) -> Iterator[str]:
+    images = [image for block in blocks for image in block.images]
+    if not images:
+        return
+    if (limits := model.vision) is None:
+        yield f"{len(images)} images for a model without vision"
+        return
+    if len(images) > limits.max_images:
+        yield f"{len(images)} images are too many"
+    if (size := sum(len(image.data) for image in images)) > limits.max_bytes:
+        yield f"{size} bytes of images are too many"
+    if len(images) > limits.few_images and any(max(image.measure() or [0]) > limits.max_side for image in images):
+        yield f"an image is too large for a request with {len(images)}"
+
+
+def pointer_problems(blocks: Sequence[Block], chain: Chain, seen: View) -> Iterator[str]:
+    """Each pointer's target must go out as text, in the form that it had when it was pointed at."""
+    holders = [(index, form) for index, form in seen.forms.items() if form.pointers and index not in seen.collapsed]
+    if not holders:
+        return
+    present = {block.index for block in blocks if block.node is not None}
+    indexes = {key: index for index, key in chain.keys.items()}
+    for index, form in holders:
+        for pointer in form.pointers:
+            target = indexes.get(pointer.target, index)
+            if target >= index or target not in present or pointer in seen.lost:
+                yield "a pointer's target is not there as text"

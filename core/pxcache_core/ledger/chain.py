@@ -1,0 +1,51 @@
+"""Keys from content: a hash chain over what the user and the tools said.
+
+System, tools, markers, call ids and reasoning stay out, so that forks, retries and a changed system prompt meet
+the same keys, while an edited history gets new ones from the edit on.
+"""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+from pxcache_core.prompt import Block
+
+_OPENING = 8
+
+
+def digest(*parts: bytes | str) -> bytes:
+    """A key for a sequence of values."""
+    hashed = sha256()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        hashed.update(len(data).to_bytes(8))
+        hashed.update(data)
+    return hashed.digest()
+
+
+@dataclass(frozen=True)
+class Chain:
+    keys: dict[int, bytes]  # by block index, in order
+    tip: bytes
+    length: int
+    # The keys at which a ledger scope begins, with their depth. Every user of a record passes the start of its
+    # scope, so none is pruned while in use, and conversations that only open alike do not keep each other alive.
+    scopes: tuple[tuple[int, bytes], ...]
+
+    @classmethod
+    def of(
+        cls, blocks: list[Block], tip: bytes = b"", length: int = 0, scopes: tuple[tuple[int, bytes], ...] = ()
+    ) -> "Chain":
+        keys = {}
+        for block in blocks:
+            if block.in_chain:
+                asked = f"{block.call.name}\0{block.call.source}" if block.call else ""
+                keys[block.index] = tip = sha256(tip + block.digest + asked.encode()).digest()
+                length += 1
+                if length <= _OPENING or length.bit_count() == 1:
+                    scopes += ((length, tip),)
+        return cls(keys, tip, length, scopes)
+
+    def scope(self, newest: int = 1) -> bytes:
+        """Where to store records about the `newest` links."""
+        first = self.length - max(newest, 1) + 1
+        return next((key for depth, key in reversed(self.scopes) if depth <= first), self.tip)

@@ -1,0 +1,111 @@
+"""Typed records over a ledger, with a copy in memory that carries on when the ledger fails."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from pxcache_core.ledger.store import Ledger, LedgerError
+from pxcache_core.lru import Lru
+
+T = TypeVar("T")
+
+SHARED_SCOPE = b"shared"
+
+_COPY_BYTES = 32 * 2**20
+_RECORD_OVERHEAD = 400  # what Python needs to hold even the smallest record
+_MOST_OWED = 256
+
+
+class Table(Generic[T]):
+    """One kind of record. Another process may replace a mutable one, so the copy in memory is only its fallback."""
+
+    def __init__(self, prefix: bytes, kind: type[T], *, mutable: bool = False) -> None:
+        self.prefix, self.mutable = prefix, mutable
+        self.decoder = msgspec.msgpack.Decoder(kind)
+
+    def record(self, key: bytes, value: T) -> dict[bytes, Any]:
+        return {self.prefix + key: value}
+
+
+class Memory:
+    """A ledger and its copy, shared by all requests."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.copy: Lru[bytes, Any] = Lru(_COPY_BYTES)
+        self.owed: deque[tuple[bytes, dict[bytes, bytes]]] = deque(maxlen=_MOST_OWED)
+        self.repaying = threading.Lock()
+
+
+class Session:
+    """One request's use of the memory. It never raises for the ledger: `fault` says what went wrong."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.fault = ""
+        self.blind = False  # something may be stored that could not be read
+
+    def get(self, table: Table[T], key: bytes) -> T | None:
+        return self.get_many(table, [key]).get(key)
+
+    def get_many(self, table: Table[T], keys: Iterable[bytes]) -> dict[bytes, T]:
+        full = [table.prefix + key for key in keys]
+        found: dict[bytes, T] = self._memory.copy.get_many(full)
+        if wanted := full if table.mutable else [key for key in full if key not in found]:
+            try:
+                for key, data in self._memory.ledger.read(wanted).items():
+                    found[key] = table.decoder.decode(data)
+                    self._keep(key, found[key], data)
+            except LedgerError as error:
+                self.fault, self.blind = str(error), True
+            except msgspec.DecodeError:
+                self.fault, self.blind = "the ledger holds a damaged record; `pxcache purge` starts afresh", True
+        return {key[1:]: value for key, value in found.items()}
+
+    def add(self, scope: bytes, records: Mapping[bytes, Any]) -> bool:
+        """Whether the records were stored. If not and there is no `fault`, another request stored one of them first."""
+        encoded = _encode(records)
+        try:
+            self._repay()
+            if not self._memory.ledger.add(scope, encoded):
+                return False
+        except LedgerError as error:
+            self.fault = str(error)
+            return False
+        self._keep_all(records, encoded)
+        return True
+
+    def put(self, scope: bytes, records: Mapping[bytes, Any]) -> None:
+        """Replace records; in memory alone, if the ledger fails."""
+        encoded = _encode(records)
+        self._keep_all(records, encoded)
+        try:
+            self._memory.ledger.put(scope, encoded)
+        except LedgerError as error:
+            self.fault = str(error)
+
+    def owe(self, scope: bytes, records: Mapping[bytes, Any]) -> None:
+        """Hold records in memory, and store them once the ledger works again."""
+        encoded = _encode(records)
+        self._keep_all(records, encoded)
+        self._memory.owed.append((scope, encoded))
+
+    def _repay(self) -> None:
+        with self._memory.repaying:
+            while self._memory.owed:
+                self._memory.ledger.add(*self._memory.owed[0])
+                self._memory.owed.popleft()
+
+    def _keep_all(self, records: Mapping[bytes, Any], encoded: dict[bytes, bytes]) -> None:
+        for key, value in records.items():
+            self._keep(key, value, encoded[key])
+
+    def _keep(self, key: bytes, value: Any, data: bytes) -> None:
+        self._memory.copy.put(key, value, len(data) + _RECORD_OVERHEAD)
+
+
+def _encode(records: Mapping[bytes, Any]) -> dict[bytes, bytes]:
+    return {key: msgspec.msgpack.encode(value) for key, value in records.items()}
