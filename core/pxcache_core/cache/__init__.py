@@ -1,0 +1,1 @@
+"""A cost model of the providers' prompt caches, and the decisions that rest on it."""

@@ -1,0 +1,75 @@
+"""Decides whether to begin an epoch, and from where."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from pxcache_core.cache.model import Horizon, Shape
+
+_LEAST_SAVING = 500  # tokens; less is not worth what it hides from the model
+_NEARLY_FULL = 0.85
+_LEAST_RELIEF = 0.05
+_PATIENCE = 1.0
+
+
+class Saving(NamedTuple):
+    """Tokens that an edit of the client's block `origin` would remove, and for how many turns it could have."""
+
+    origin: int
+    tokens: int
+    waited: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    trigger: str  # cold, pays or window
+    start: int  # the prefix that stays as it is, in layers
+
+
+@dataclass(frozen=True)
+class Planner:
+    shape: Shape
+    entries: Sequence[int]  # the warm prefixes that a request could still read, in layers, ascending
+    horizon: Horizon
+    window: int
+
+    def choose(self, savings: Sequence[Saving]) -> Choice | None:
+        savings = sorted(savings)
+        origins = [saving.origin for saving in savings]
+        removed = _sums_from([saving.tokens for saving in savings])
+        if removed[0] < _LEAST_SAVING:
+            return None
+        if not self.entries:
+            return Choice("cold", 0)
+        if self.shape.tokens > _NEARLY_FULL * self.window and removed[0] > _LEAST_RELIEF * self.shape.tokens:
+            return Choice("window", max((at for at in self.entries if self.first_origin(at) <= origins[0]), default=0))
+        carried = _sums_from([saving.tokens * saving.waited for saving in savings])
+        gains = []
+        for start in (0, *self.entries[:-1]):
+            first = bisect_left(origins, self.first_origin(start))
+            # Each epoch pays for a rewrite of the recent turns, so the first moment at which one would pay is too
+            # early. Waiting until the dead weight has cost as much as the rewrite spaces them about right.
+            overdue = carried[first] * self.horizon.read >= _PATIENCE * self._rewrite(start, removed[first])
+            if overdue and removed[first] >= _LEAST_SAVING:
+                gains.append((self.gain(start, removed[first]), start))
+        gain, start = max(gains, default=(0.0, 0))
+        return Choice("pays", start) if gain > 0 else None
+
+    def gain(self, start: int, removed: int) -> float:
+        """What is saved over the horizon by removing tokens after `start`, net of the warm cache that it burns."""
+        warm = self.shape.sums[self.entries[-1]] - self.shape.sums[start]
+        return self.horizon.cost(warm, warm=True) - self.horizon.cost(warm - removed)
+
+    def first_origin(self, start: int) -> int:
+        """The first of the client's blocks that may change if `start` layers stay."""
+        return self.shape.layers[start - 1].origin + 1 if start else 0
+
+    def _rewrite(self, start: int, removed: int) -> float:
+        rewritten = self.shape.sums[self.entries[-1]] - self.shape.sums[start] - removed
+        return rewritten * (self.horizon.write - self.horizon.read)
+
+
+def _sums_from(values: list[int]) -> list[int]:
+    return [*accumulate(reversed(values), initial=0)][::-1]

@@ -1,0 +1,1 @@
+"""The way of a request: recall, decide, plan, check, store."""

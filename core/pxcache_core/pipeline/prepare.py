@@ -1,0 +1,172 @@
+"""From a client's bytes to the bytes that go out, falling back whenever anything is in doubt."""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from pxcache_core import wire
+from pxcache_core.assemble import View
+from pxcache_core.cache.model import WARMTHS
+from pxcache_core.jsonio import Document, Unreadable, parse
+from pxcache_core.ledger import records
+from pxcache_core.ledger.records import Turn
+from pxcache_core.ledger.session import Session
+from pxcache_core.ledger.thread import Forms, open_thread, recall
+from pxcache_core.pipeline.blocks import keep_past, unrecorded
+from pxcache_core.pipeline.draft import Draft
+from pxcache_core.pipeline.job import Job, Request, Workshop
+from pxcache_core.pipeline.rewrite import CheckFailed, Rewrite, records_of, repeat, rewrite, turn_of
+from pxcache_core.pipeline.side import is_side_request
+from pxcache_core.settings import Settings, Step
+from pxcache_core.wire import Purpose
+
+_ATTEMPTS = 3
+_EVERY_REQUEST = frozenset({Step.REPAIR, Step.BREAKPOINTS, Step.CONTEXT_EDITING})
+_FORMS_LOST = "earlier forms could not be read, so the original was sent: the cache and any bound thinking are lost"
+
+
+class Role(StrEnum):
+    """What a request is to its conversation."""
+
+    TURN = "turn"
+    SIDE = "side"
+    COUNT = "count"
+
+
+@dataclass
+class Exchange:
+    """A request as it goes out, with all that is needed to account for its reply."""
+
+    job: Job
+    document: Document
+    role: Role
+    rewrite: Rewrite
+    turn: Turn | None = None  # as the ledger has it
+    body: bytes = b""
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        edited = self.rewrite.body
+        self.body = self.job.request.body if edited is None else self.document.encode(edited)
+
+    @property
+    def changed(self) -> bool:
+        return self.rewrite.body is not None
+
+
+def prepare(shop: Workshop, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
+    """A `trial` stores nothing. Raises Unreadable for a body that is no request in a known format."""
+    job, document = _open(shop, request, settings)
+    purpose, prompt = job.route.purpose, job.prompt
+    side = request.auxiliary or purpose is Purpose.COMPACT or is_side_request(prompt)
+    role = Role.COUNT if purpose is Purpose.COUNT else Role.SIDE if side else Role.TURN
+    # A side request that has the agent's tools shares its prefix, and needs the same forms to hit its cache.
+    if request.signed or not job.thread.chain.tip or (side and not prompt.tools and purpose is not Purpose.COMPACT):
+        reason = "signed" if request.signed else "side request" if side else "no conversation"
+        return Exchange(job, document, role, _untouched(job, reason))
+    for _ in range(_ATTEMPTS):
+        attempt = _recalled(job)
+        if side or not job.thread.chain.keys:
+            return Exchange(attempt, document, role, repeat(_restricted(attempt), "side request"))
+        done = _decide(attempt, trial or role is Role.COUNT)
+        if trial or role is Role.COUNT:
+            return Exchange(attempt, document, role, done)
+        if exchange := _stored(attempt, document, done):
+            return exchange
+    return _unstored(_recalled(job), document, "other requests kept changing the ledger")
+
+
+def retract(exchange: Exchange, status: int) -> Exchange | None:
+    """After a refusal, the same request without what pxcache newly did to it; None if it did nothing new."""
+    turn, job = exchange.turn, exchange.job
+    if turn is None or turn.retracted or not exchange.changed:
+        return None
+    if job.session.get(WARMTHS, job.thread.key) is not None:  # these very forms were accepted before
+        return None
+    dropped = turn.tried - (turn.accepted & _EVERY_REQUEST)
+    # A subscription answers a system prompt that it does not expect with a bare 429.
+    reshaped_head = turn.head == job.thread.key and not dropped.isdisjoint(
+        {Step.IMAGE, Step.MOVE_ENVIRONMENT, Step.CONTEXT_PACK}
+    )
+    if not dropped or (status == 429 and not reshaped_head):
+        return None
+    again = _recalled(job, forget_turn=True)
+    done = repeat(_restricted(again, keep=_EVERY_REQUEST - dropped), "refused by the provider")
+    replacement = turn_of(again, done.draft, retracted=dropped - turn.accepted or dropped)
+    again.session.put(job.thread.chain.scope(len(done.draft.fresh)), records_of(again, done.draft, replacement))
+    warning = f"the provider refused a request after new {', '.join(sorted(dropped))}; it was sent again without"
+    return Exchange(again, exchange.document, exchange.role, done, replacement, warnings=[warning])
+
+
+def _open(shop: Workshop, request: Request, settings: Settings) -> tuple[Job, Document]:
+    route = wire.route(request.path)
+    if route is None:
+        raise Unreadable("the path is not that of an LLM call")
+    document = parse(request.body)
+    prompt = route.read(document.value)
+    session = Session(shop.memory)
+    model = shop.models.find(request.host, prompt.model)
+    return Job(shop, session, request, route, prompt, open_thread(session, prompt), model, settings), document
+
+
+def _recalled(job: Job, *, forget_turn: bool = False) -> Job:
+    """A fresh job with what the ledger holds now, and without the steps that this conversation must avoid."""
+    thread = recall(job.session, job.prompt, job.thread, forget_turn=forget_turn)
+    avoided: set[Step] = set()
+    if turn := thread.turn or thread.parent:
+        avoided |= turn.avoided | turn.retracted
+        if job.session.get(records.REFUSALS, turn.conversation):
+            avoided.add(Step.IMAGE)
+    return replace(job, thread=thread, settings=job.settings.without(avoided))
+
+
+def _restricted(job: Job, keep: frozenset[Step] = frozenset()) -> Job:
+    return replace(job, settings=job.settings.without(set(Step) - keep))
+
+
+def _untouched(job: Job, reason: str) -> Rewrite:
+    draft = Draft(Forms(dict.fromkeys(job.thread.chain.keys, records.Form(reason=reason))), no_epoch=reason)
+    return Rewrite(draft, View(draft.forms.blocks), job.prompt.blocks)
+
+
+def _decide(job: Job, trial: bool) -> Rewrite:
+    if job.request.bypass or job.settings.is_passive:
+        return repeat(_restricted(job), "switched off")
+    if job.session.blind:
+        return repeat(_restricted(job), "ledger fault")
+    if job.prompt.pinned:
+        return repeat(_restricted(job, keep=_EVERY_REQUEST), "must match an earlier request")
+    try:
+        return rewrite(job, trial=trial)
+    except CheckFailed as error:
+        reason, warning = "check failed", f"the check failed ({error})"
+    except Exception as error:  # whatever a step does, the request must still go out
+        reason, warning = "step failed", f"a step raised {type(error).__name__}"
+    done = repeat(_restricted(job, keep=frozenset({Step.REPAIR})), reason)
+    done.warnings.append(f"{warning}, so new blocks went as they came")
+    return done
+
+
+def _stored(job: Job, document: Document, done: Rewrite) -> Exchange | None:
+    """None if another request got there first, and its forms must be used."""
+    session, draft = job.session, done.draft
+    turn = job.thread.turn or turn_of(job, draft)
+    exchange = Exchange(job, document, Role.TURN, done, turn, warnings=done.warnings)
+    stored, scope = records_of(job, draft, turn), job.thread.chain.scope(len(draft.fresh))
+    if job.settings.keep_originals and draft.originals:
+        originals = [records.ORIGINALS.record(name.encode(), text) for name, text in draft.originals.items()]
+        session.put(scope, {key: text for record in originals for key, text in record.items()})
+    if not session.fault and (not stored or session.add(scope, stored)):
+        keep_past(job, draft)
+        return exchange
+    return _unstored(job, document, session.fault) if session.fault else None
+
+
+def _unstored(job: Job, document: Document, fault: str) -> Exchange:
+    """No form goes out that could not be stored."""
+    newest = job.prompt.blocks[-1].turn
+    forgotten = any(job.prompt.blocks[index].turn < newest for index in unrecorded(job, Draft(job.thread.sent)))
+    done = repeat(_restricted(job, keep=frozenset({Step.BREAKPOINTS})), "ledger fault")
+    turn = job.thread.turn or turn_of(job, done.draft)
+    job.session.owe(job.thread.chain.scope(len(done.draft.fresh)), records_of(job, done.draft, turn))
+    warnings = [f"{fault}; new blocks go as they came", *[_FORMS_LOST] * (job.session.blind and forgotten)]
+    return Exchange(job, document, Role.TURN, done, turn, warnings=warnings)

@@ -1,0 +1,91 @@
+"""Draws runs of old, closed rounds as frozen chunks of pages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from pxcache_core.assemble import chunk_digest
+from pxcache_core.content import Bucket
+from pxcache_core.jsonio import as_text
+from pxcache_core.ledger.chain import Chain
+from pxcache_core.ledger.records import Chunk, Form
+from pxcache_core.prompt import Block, Kind
+from pxcache_core.steps import imaging
+from pxcache_core.steps.imaging import Painter
+from pxcache_core.steps.words import Words
+
+_SHORTEST_CHUNK = 1500
+_DRAWABLE = frozenset({Kind.REPLY, Kind.THINKING, Kind.CALL, Kind.RESULT})
+
+
+def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
+    """The part of a round that pages can stand for: the assistant's turn and its results, if that is all there is.
+
+    What the user typed after them stays. A system message may only follow the user's turn and precede the
+    assistant's, so the round after one stays too.
+    """
+    last = max((at for at, block in enumerate(round_) if block.kind is Kind.RESULT), default=-1)
+    held = list(round_[: last + 1])
+    if not held or held[0].role != "assistant" or any(block.kind not in _DRAWABLE for block in held):
+        return []
+    return held if blocks[held[0].index - 1].in_chain else []
+
+
+def transcript(blocks: Sequence[Block], forms: Mapping[int, Form]) -> str:
+    return "\n".join(line for block in blocks for line in _lines(block, forms.get(block.index)))
+
+
+def _lines(block: Block, form: Form | None) -> Iterator[str]:
+    if block.kind is Kind.REPLY:
+        yield f"<turn {block.turn} assistant> {block.text}"
+    elif block.kind is Kind.CALL and block.call:
+        yield f"<turn {block.turn} call {block.name}>"
+        for name, value in block.call.arguments.items():
+            yield f"{name}: {value if isinstance(value, str) else as_text(value)}"
+    elif block.kind is Kind.RESULT:
+        text = form.text if form and form.text and not form.pointers else block.text
+        yield f"<turn {block.turn} {'error' if block.error else 'result'}> {text}"
+
+
+def chunks(
+    spans: Sequence[Sequence[Block]],
+    chain: Chain,
+    forms: Mapping[int, Form],
+    tokens: Mapping[int, int],
+    painter: Painter,
+    words: Words,
+) -> tuple[list[Chunk], str]:
+    """Chunks for the spans that pay, under one caption and fact sheet, and all of their text.
+
+    `tokens` is what each block would cost otherwise, and `words` what stays as text.
+    """
+    kept = []
+    room = painter.room.images
+    for run in _adjoining(spans):
+        text = transcript(run, forms)
+        if len(text) >= _SHORTEST_CHUNK and not painter.is_pinned("", text):
+            sketch = painter.sketch(text, "", replaces=sum(tokens[block.index] for block in run), bucket=Bucket.HISTORY)
+            if sketch.gate.verdict == imaging.IMAGED and len(sketch.layout.sizes) <= room:
+                room -= len(sketch.layout.sizes)
+                kept.append((run, text, sketch))
+    if not kept:
+        return [], ""
+    whole = "\n".join(text for _, text, _ in kept)
+    what = f"earlier turns ({kept[0][0][0].turn} to {kept[-1][0][-1].turn}) of this conversation"
+    caption = painter.caption(
+        what, whole, whole, words.__contains__, " They are history: read a file again before editing it."
+    )
+    made: list[Chunk] = []
+    for run, _, sketch in kept:
+        drawing = painter.draw(replace(sketch, caption="" if made else caption), whole)
+        after, last = chain.keys[run[0].index - 1], chain.keys[run[-1].index]
+        made.append(Chunk(after, last, chunk_digest(run), drawing, run[-1].turn - run[0].turn + 1))
+    return made, whole
+
+
+def _adjoining(spans: Sequence[Sequence[Block]]) -> list[list[Block]]:
+    runs: list[list[Block]] = []
+    for blocks in spans:
+        if not runs or runs[-1][-1].index + 1 != blocks[0].index:
+            runs.append([])
+        runs[-1] += blocks
+    return runs

@@ -1,0 +1,160 @@
+"""Sends a repeated result, or a repeated run of lines, as a pointer to the copy that the model already has."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pxcache_core.ledger.records import Pointer
+from pxcache_core.prompt import SIGNATURE
+
+_GUTTER = re.compile(r"( {0,9}\d{1,9})(\t|→| \| ?|: ?|-)")
+_SHORTEST_ANCHOR = 8  # shorter lines are everywhere, and only ever extend a run
+_PLACES_KEPT = 6
+_LEAST_GAIN = 120  # characters beyond the pointer's own length
+
+
+class Lines(NamedTuple):
+    """A text's lines, and the same lines without their line-number gutters."""
+
+    whole: list[str]
+    bare: list[str]
+    numbers: list[int | None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Text that pointers may name."""
+
+    pointer: Pointer
+    what: str  # with `{call}` where the call is to be named
+    call: str  # the call's label
+    occurrence: int  # among the calls with that label
+    bare: list[str]
+    numbers: list[int | None]
+
+
+class Run(NamedTuple):
+    start: int
+    length: int
+    source: Source
+    at: int
+
+
+@dataclass
+class LineIndex:
+    places: dict[str, tuple[tuple[Source, int], ...]] = field(default_factory=dict)
+    wholes: dict[int, Source] = field(default_factory=dict)  # by the hash of the text
+    calls: Counter[str] = field(default_factory=Counter)
+
+    def copy(self) -> "LineIndex":
+        return LineIndex(dict(self.places), dict(self.wholes), self.calls.copy())
+
+    def add(self, text: str, pointer: Pointer, what: str, call: str = "") -> None:
+        lines, places = split(text), self.places
+        source = Source(pointer, what, call, self.calls[call], lines.bare, lines.numbers)
+        self.wholes[hash(text)] = source
+        for at, line in enumerate(lines.bare):
+            if len(line) >= _SHORTEST_ANCHOR:
+                earlier = places.get(line)
+                places[line] = ((source, at), *earlier[: _PLACES_KEPT - 1]) if earlier else ((source, at),)
+
+    def name(self, source: Source, asking: str) -> str:
+        """Calls are counted backwards from the pointer, which stays true whatever happens to older turns."""
+        back = self.calls[source.call] - source.occurrence + (source.call != asking)
+        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}", 1)
+
+
+def split(text: str) -> Lines:
+    whole = text.split("\n")
+    gutters = [_GUTTER.match(line) for line in whole]
+    numbered = [gutter for gutter in gutters if gutter]
+    if 2 * len(numbered) < len(whole):
+        return Lines(whole, whole, [None] * len(whole))
+    # `12: x` is a gutter with a space; in grep's `12:    x` the space is the line's own.
+    tight = any(g[2] == "-" or (g[2] == ":" and g.end() < len(g.string)) for g in numbered)
+    bare = [line[g.end() - (tight and g[2] == ": ") :] if g else line for line, g in zip(whole, gutters, strict=True)]
+    return Lines(whole, bare, [int(gutter[1]) if gutter else None for gutter in gutters])
+
+
+def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointer, ...]] | None:
+    """`text`, the result of the call labelled `asking`, with pointers for what `index` holds."""
+    lines = split(text)
+    source = index.wholes.get(hash(text))
+    if source and (source.bare, source.numbers) == (lines.bare, lines.numbers):
+        return f"{SIGNATURE}: this result is identical to {index.name(source, asking)}]", (source.pointer,)
+    pieces: list[str] = []
+    pointers: dict[Pointer, None] = {}
+    done = 0
+    for run in _runs(lines, index):
+        # The run's first line stays, so that the model can find the place without counting.
+        rest = Run(run.start + 1, run.length - 1, run.source, run.at + 1)
+        note = _note(rest, lines, index.name(run.source, asking))
+        if sum(map(len, lines.whole[rest.start : rest.start + rest.length])) >= len(note) + _LEAST_GAIN:
+            pieces += [*lines.whole[done : rest.start], note]
+            pointers[run.source.pointer] = None
+            done = rest.start + rest.length
+    return ("\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)) if pointers else None
+
+
+def _runs(lines: Lines, index: LineIndex) -> Iterator[Run]:
+    """The longest run from each line on, without overlap."""
+    floor = at = 0
+    while at < len(lines.bare):
+        runs = (_grow(lines, at, floor, *place) for place in index.places.get(lines.bare[at], ()))
+        run = max(runs, key=lambda run: run.length, default=None)
+        if run and sum(map(len, lines.whole[run.start : run.start + run.length])) > 2 * _LEAST_GAIN:
+            yield run
+            floor = at = run.start + run.length
+        else:
+            at += 1
+            floor = max(floor, at - _SHORTEST_ANCHOR)
+
+
+def _grow(lines: Lines, at: int, floor: int, source: Source, there: int) -> Run:
+    bare, other = lines.bare, source.bare
+    shift = there - at
+
+    def joins(line: int) -> bool:
+        """Whether both texts go on from the line before, so that the pointer's numbers say everything."""
+        return _follows(lines, line) and _counts_on(source.numbers, line + shift)
+
+    start, end, limit = at, at + 1, min(len(bare), len(other) - shift)
+    while start > max(floor, -shift) and bare[start - 1] == other[start - 1 + shift] and joins(start):
+        start -= 1
+    while end < limit and bare[end] == other[end + shift] and joins(end):
+        end += 1
+    return Run(start, end - start, source, start + shift)
+
+
+def _counts_on(numbers: list[int | None], at: int) -> bool:
+    previous = numbers[at - 1]
+    return numbers[at] == (None if previous is None else previous + 1)
+
+
+def _follows(lines: Lines, at: int) -> bool:
+    """Whether this line's gutter is the one before it, counted on by one."""
+    number = lines.numbers[at]
+    if not _counts_on(lines.numbers, at):
+        return False
+    if number is None:
+        return True
+    before = lines.whole[at - 1][: len(lines.whole[at - 1]) - len(lines.bare[at - 1])]
+    digits, _, separator = before.partition(str(number - 1))
+    return lines.whole[at] == f"{number:>{len(digits) + len(str(number - 1))}}{separator}{lines.bare[at]}"
+
+
+def _note(run: Run, lines: Lines, source: str) -> str:
+    own, theirs = lines.numbers[run.start - 1], run.source.numbers[run.at - 1]
+    here = f"the next {run.length} lines" if own is None else f"lines {own + 1}-{own + run.length}"
+    there = f"lines {run.at + 1}-{run.at + run.length}"
+    if theirs is not None:
+        there = f"those numbered {theirs + 1}-{theirs + run.length}"
+    return f"{SIGNATURE}: {here} are the same as {there} in {source}]"
+
+
+def _ordinal(back: int) -> str:
+    if back <= 1:
+        return ""
+    return f"{back}{'th' if 11 <= back % 100 <= 13 else {1: 'st', 2: 'nd', 3: 'rd'}.get(back % 10, 'th')} "
