@@ -1,14 +1,10 @@
 """An event in words, for the console and for a flow's comment."""
 
+from pxcache_addon.inert import inert
 from pxcache_core.diagnose.diff import Break
 from pxcache_core.diagnose.event import Event
 
 _HASH_CHARS = 8
-
-
-def inert(text: str) -> str:
-    """`text` on one line, with nothing in it that a terminal would act on."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def tokens(count: int | None) -> str:

@@ -1,0 +1,73 @@
+"""The `pxcache` command. A subcommand's module is imported only when it runs, so that each starts fast."""
+
+import importlib
+from typing import Any
+
+import click
+
+from pxcache_addon.inert import inert
+
+# Each name is a module of this package that defines `command`. `pxcache --help` lists them in this order.
+COMMANDS = {
+    "inspect": "Explain one request: its layers, its cache miss and what pxcache did.",
+    "report": "Show the net saving, the hit rate and the dearest misses.",
+    "diff": "Find where one request breaks another's cached prefix.",
+    "replay": "Work out what each profile would have cost on recorded traffic.",
+    "export": "Draw files as the pages that a model would be sent.",
+    "legibility": "Measure how exactly a model reads each page style.",
+    "warmup": "Prime the provider's cache with a request's static prefix.",
+    "recover": "Print the original text of an imaged or cut block.",
+    "purge": "Empty the ledger.",
+}
+
+
+class Failure(click.ClickException):
+    """Ends a command with a message and exit status 2. Status 1 is kept for a command's own verdict."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return inert(self.message)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            raise Failure(": ".join(map(str, filter(None, (error.filename, error.strerror or error))))) from error
+        except Exception as error:
+            if isinstance(error, _faults_of_input()):
+                raise Failure(str(error)) from error
+            raise
+
+
+def _faults_of_input() -> tuple[type[Exception], ...]:
+    """The errors whose messages are written for users. Unreadable is a ValueError."""
+    from pxcache_addon.files import UnreadableFile
+    from pxcache_core import LedgerError
+
+    return UnreadableFile, LedgerError, ValueError
+
+
+@click.group(
+    "pxcache", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="pxcache", prog_name="pxcache")
+def main() -> None:
+    """Lower the bill of LLM tools, and explain every prompt-cache miss."""

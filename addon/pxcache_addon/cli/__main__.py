@@ -1,0 +1,3 @@
+from pxcache_addon.cli import main
+
+main(prog_name="pxcache")
