@@ -1,0 +1,169 @@
+"""An agent, the engine and the judge in one process, on a clock that moves only when told to.
+
+driver = Driver("chat", "max", mask_window=3)
+sent = driver.play(talk)  # each request of `talk` that has not been sent yet; or driver.send(talk) for the last
+sent[-1].results, sent[-1].event, sent[-1].body
+driver.clock.advance(HOUR); driver.restart(); driver.configure("observe")
+"""
+
+import json
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from pxcache_addon.simulator import thinking
+from pxcache_core.diagnose.event import Event
+from pxcache_core.engine import Ended, Engine
+from pxcache_core.ledger.store import MemoryLedger
+from pxcache_core.models import ModelTable
+from pxcache_core.pipeline.job import Request
+from pxcache_core.pipeline.prepare import Exchange
+from pxcache_core.settings import Settings
+from pxcache_core.wire.stream import ReplyReader
+from tests.fakes import judge
+from tests.fakes.conversation import Assistant, render
+from tests.fakes.script import DEFAULT_REPLY, Reply
+
+HOUR = 3600
+DAY = 24 * HOUR
+BOUND = "claude-fable-5-1"  # signs its thinking against all that precedes it
+
+_SECONDS_A_TURN = 5
+
+
+@dataclass
+class Sent:
+    """One request, as the engine prepared it and as the provider saw it."""
+
+    exchange: Exchange
+    seen: judge.Exchange
+    event: Event
+
+    @property
+    def body(self):
+        return self.seen.body
+
+    @property
+    def blocks(self):
+        return self.seen.blocks
+
+    @property
+    def results(self):
+        return self.seen.results
+
+    @property
+    def pictures(self):
+        return [picture for block in self.blocks for picture in block.pictures]
+
+    @property
+    def text(self):
+        return "\n".join(block.text for block in self.blocks)
+
+    @property
+    def untouched(self):
+        return self.seen.raw == self.exchange.job.request.body
+
+    def extends(self, earlier):
+        """Cache markers aside."""
+        return self.blocks[: len(earlier.blocks)] == earlier.blocks
+
+
+class Driver:
+    """`edit(body)` changes each request in place before the engine gets it; `models` is TOML for the model table."""
+
+    def __init__(
+        self,
+        wire_format="anthropic",
+        profile="balanced",
+        *,
+        ledger=None,
+        model=None,
+        host=None,
+        markers=False,
+        edit=None,
+        models="",
+        **options,
+    ):
+        self.wire_format, self.model, self.host, self.markers, self.edit = wire_format, model, host, markers, edit
+        self.ledger = MemoryLedger() if ledger is None else ledger
+        self.judge = judge.Judge()
+        self.clock = self.judge.clock
+        self._models = ModelTable(models)
+        self._prompts = {}  # the turns so far -> what the provider last saw for them
+        self._signatures = {}
+        self.configure(profile, **options)
+        self.restart()
+
+    def configure(self, profile, **options):
+        self.settings = Settings.of(profile, **options)
+
+    def restart(self):
+        """Lose all that is not in the ledger."""
+        self.engine = Engine(self.ledger, self._models)
+
+    def play(self, talk):
+        """Send each step that is new, and have the model answer as `talk` goes on."""
+        sent, keys = [], _keys(talk)
+        for step in talk.steps():
+            if keys[len(step.turns)] not in self._prompts:
+                turn = next(iter(talk.turns[len(step.turns) :]), None)
+                reply = Reply(turn.text, turn.calls, turn.thinking) if isinstance(turn, Assistant) else DEFAULT_REPLY
+                sent.append(self.send(step, reply))
+        return sent
+
+    def send(self, talk, action=DEFAULT_REPLY, **how):
+        """One request, which the provider must find valid. `how` is as for `prepare`."""
+        sent = self.deliver(self.prepare(talk, **how), action)
+        self._prompts[_keys(talk)[-1]] = sent.seen.prompt
+        return sent
+
+    def prepare(self, talk, *, path=None, signed=False, auxiliary=False, bypass=False, **options):
+        """`options` are for the format's renderer."""
+        self.clock.advance(_SECONDS_A_TURN)
+        own = self.request(talk, **options)
+        request = Request(own.host, path or own.path, own.raw, self.clock(), signed, auxiliary, bypass)
+        return self.engine.prepare(request, self.settings)
+
+    def deliver(self, exchange, action=DEFAULT_REPLY):
+        self.judge.script = lambda _: action
+        seen = self.judge.ask(exchange.job.request.path, exchange.body)
+        assert seen.refusal is None, seen.refusal
+        reader = ReplyReader(exchange.job.route.wire)
+        reader.feed(json.dumps(seen.response).encode())
+        ended = Ended(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
+        return Sent(exchange, seen, self.engine.settle(exchange, ended).event)
+
+    def request(self, talk, **options):
+        """The client's own request."""
+        return self._rendered(self._signed(talk), **options)
+
+    def _rendered(self, talk, *, edit=None, **options):
+        defaults = {"markers": self.markers} | ({"model": self.model} if self.model else {})
+        request = render(talk, self.wire_format, **defaults | options)
+        for change in filter(None, (self.edit, edit)):
+            change(request.body)
+        return replace(request, host=self.host or request.host)
+
+    def _signed(self, talk):
+        """Thinking is signed against what the provider saw: the client's own request, if the engine never did."""
+        if self.wire_format != "anthropic":
+            return talk
+        turns, keys = list(talk.turns), _keys(talk)
+        for at, turn in enumerate(turns):
+            if isinstance(turn, Assistant) and turn.thinking is not None:
+                if keys[at + 1] not in self._signatures:
+                    prompt = self._prompts.get(keys[at]) or self._direct(replace(talk, turns=tuple(turns[:at])))
+                    self._signatures[keys[at + 1]] = thinking.sign(turn.thinking, prompt)
+                turns[at] = replace(turn, signature=self._signatures[keys[at + 1]])
+        return replace(talk, turns=tuple(turns))
+
+    def _direct(self, talk):
+        request = self._rendered(talk)
+        return judge.Judge().ask(request.path, request.raw).prompt
+
+
+def _keys(talk):
+    """One for each number of turns, from none to all."""
+    keys = [b""]
+    for turn in talk.turns:
+        keys.append(sha256(keys[-1] + ascii(turn).encode()).digest())
+    return keys

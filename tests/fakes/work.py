@@ -1,0 +1,58 @@
+"""Repeatable text of the kinds that tools return, and conversations made of it."""
+
+import base64
+import io
+import random
+
+from PIL import Image
+
+from tests.fakes.conversation import Conversation
+
+_WORDS = ("order", "cache", "parse", "render", "token", "queue", "index", "batch", "route", "merge", "state", "limit")
+
+START = Conversation().user("Fix the failing test.")
+
+
+def source(seed, lines=60):
+    """About 50 characters a line, no two alike."""
+    pick = random.Random(f"source {seed}")
+    return "\n".join(
+        f"    {'_'.join(pick.sample(_WORDS, 2))} = {pick.choice(_WORDS)}({pick.choice(_WORDS)}, {pick.random():.12f})"
+        for _ in range(lines)
+    )
+
+
+def log(seed, lines=60):
+    """About 60 characters a line, no two alike."""
+    pick = random.Random(f"log {seed}")
+    return "\n".join(
+        f"12:{at // 60 % 60:02}:{at % 60:02} INFO {' '.join(pick.sample(_WORDS, 4))} job={pick.getrandbits(48):012x} ok"
+        for at in range(lines)
+    )
+
+
+def numbered(text, gutter="{}\t"):
+    return "\n".join(gutter.format(number) + line for number, line in enumerate(text.split("\n"), 1))
+
+
+def read(talk, path, text, **turn):
+    return talk.tool("Read", {"file_path": path}, numbered(text), **turn)
+
+
+def run(talk, command, output, **turn):
+    return talk.tool("Bash", {"command": command}, output, **turn)
+
+
+def busy(talk, turns, lines=25, *, thinks=False):
+    """`turns` more turns, each with a command and an output of its own."""
+    for _ in range(turns):
+        at = len(talk.turns)
+        talk = run(talk, f"make step{at}", log(at, lines), thinking=f"Step {at} is next." if thinks else None)
+    return talk
+
+
+def png(width=40, height=40):
+    """In base64."""
+    file = io.BytesIO()
+    Image.new("1", (width, height)).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
