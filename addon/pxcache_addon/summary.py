@@ -1,6 +1,9 @@
-"""An event in words, for the console and for a flow's comment."""
+"""Figures and events in words, for the console and for a flow's comment."""
+
+from datetime import datetime
 
 from pxcache_addon.inert import inert
+from pxcache_addon.totals import Amount
 from pxcache_core.diagnose.diff import Break
 from pxcache_core.diagnose.event import Event
 
@@ -10,8 +13,8 @@ _HASH_CHARS = 8
 def tokens(count: int | None) -> str:
     if count is None:
         return "?"
-    size = abs(count)
-    return str(count) if size < 1000 else f"{count / 1e3:.1f}k" if size < 999_950 else f"{count / 1e6:.2f}M"
+    magnitude = abs(count)
+    return str(count) if magnitude < 1000 else f"{count / 1e3:.1f}k" if magnitude < 999_950 else f"{count / 1e6:.2f}M"
 
 
 def dollars(amount: float | None) -> str:
@@ -21,21 +24,48 @@ def dollars(amount: float | None) -> str:
     return f"{'-' if amount < 0 and digits.strip('0.') else ''}${digits}"
 
 
+def money(amount: Amount) -> str:
+    """Says so where some of the requests have no price."""
+    return dollars(amount.usd) + " + unknown" * (0 < amount.unpriced < amount.requests)
+
+
+def percent(share: float | None) -> str:
+    return "unknown" if share is None else f"{share:z.0%}"
+
+
+def size(count: int) -> str:
+    """Of bytes."""
+    return f"{count} bytes" if count < 1000 else f"{count / 1e3:.0f} KB" if count < 999_500 else f"{count / 1e6:.1f} MB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def moment(at: float) -> str:
+    """In local time."""
+    return datetime.fromtimestamp(at).isoformat(" ", "seconds")
+
+
+def role_of(role: str, name: str) -> str:
+    return f"{role}-{name}" if name else role
+
+
 def place(found: Break) -> str:
-    who = "-".join(filter(None, (found.role, found.name)))
     offset = "" if found.offset is None else f", char {found.offset}{'' if found.exact else '+'}"
-    return f"{found.section}[{found.index}] ({who}{offset})"
+    return f"{found.section}[{found.index}] ({role_of(found.role, found.name)}{offset})"
 
 
 def one_line(event: Event) -> str:
     if event.kind == "skipped":
         return inert(f"{event.id} {event.host} | passed on unread: {event.skipped}")
     what = f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-")
-    parts = (_ending(event), _usage(event), _saving(event), _prefix(event), _miss(event))
+    parts = (ending(event), _usage(event), _saving(event), _prefix(event), _miss(event))
     return inert(" | ".join([f"{event.id} {event.model or event.host} {what}", *filter(None, parts)]))
 
 
-def _ending(event: Event) -> str:
+def ending(event: Event) -> str:
+    """Empty for a request that went well."""
     if event.outcome == "ok":
         return ""
     return " ".join(filter(None, (event.outcome, str(event.status) * (event.outcome == "rejected"), event.error)))
@@ -45,10 +75,9 @@ def _usage(event: Event) -> str:
     usage = event.usage
     if usage.input is None:
         return "usage unknown" if event.outcome == "ok" and event.kind != "count" else ""
-    hit = "unknown" if event.hit_rate is None else f"{event.hit_rate:.0%}"
     counts = {"read": usage.read, "written": usage.written, "fresh": usage.fresh}
     split = ", ".join(f"{name} {tokens(count)}" for name, count in counts.items() if count is not None)
-    return f"in {tokens(usage.input)}, hit {hit}{f' ({split})' if split else ''}"
+    return f"in {tokens(usage.input)}, hit {percent(event.hit_rate)}{f' ({split})' if split else ''}"
 
 
 def _saving(event: Event) -> str:
@@ -56,8 +85,8 @@ def _saving(event: Event) -> str:
     if event.bill is None or event.bill.direct_basis == "unchanged":
         return steps.strip()
     about = "~" if "estimated" in (event.bill.direct_basis, event.bill.billed_basis) else ""
-    money = "price unknown" if event.bill.saved_usd is None else dollars(event.bill.saved_usd)
-    return f"saved {about}{tokens(event.bill.saved_tokens)} tokens, {money}{steps}"
+    price = "price unknown" if event.bill.saved_usd is None else dollars(event.bill.saved_usd)
+    return f"saved {about}{tokens(event.bill.saved_tokens)} tokens, {price}{steps}"
 
 
 def _prefix(event: Event) -> str:
@@ -72,6 +101,6 @@ def _miss(event: Event) -> str:
     if (miss := event.miss) is None:
         return ""
     detail = f" ({miss.detail})" if miss.detail else ""
-    money = "" if miss.lost_usd is None else f", {dollars(miss.lost_usd)}"
+    price = "" if miss.lost_usd is None else f", {dollars(miss.lost_usd)}"
     provider = f"; the provider says {event.provider_diagnosis}" if event.provider_diagnosis else ""
-    return f"MISS: {miss.cause}{detail}, lost {tokens(miss.lost_tokens)} tokens{money}{provider}"
+    return f"MISS: {miss.cause}{detail}, lost {tokens(miss.lost_tokens)} tokens{price}{provider}"
