@@ -1,7 +1,9 @@
 """A deterministic, bounded summary of a workspace: its tree, key config files and the start of its README."""
 
+import math
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +22,7 @@ _MAX_ENTRIES_READ = 2000
 _MAX_ENTRIES_SHOWN = 40
 _MAX_FILE_BYTES = 1 << 16
 _MAX_EXCERPT_CHARS = 3000
+_FRESH_FOR_S = 60
 
 _NEVER_SHOWN = {".git", ".hg", ".svn", ".DS_Store", ".venv", "__pycache__", "node_modules"}
 _README = re.compile(r"readme(\.(md|markdown|rst|txt|adoc))?", re.IGNORECASE)
@@ -44,6 +47,19 @@ class _Folder:
     folders: list[str]
     ignore_files: tuple[_IgnoreFile, ...]
     is_too_large: bool = False
+
+
+class RecentPack:
+    """Gives a folder's summary, built again once it is a minute old: an agent may open many conversations at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._built, self._text = -math.inf, ""
+
+    def __call__(self) -> str:
+        if time.monotonic() - self._built > _FRESH_FOR_S:
+            self._text, self._built = build_pack(self._folder), time.monotonic()
+        return self._text
 
 
 def build_pack(folder: Path, max_chars: int = 12_000) -> str:

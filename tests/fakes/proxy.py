@@ -16,7 +16,8 @@ from mitmproxy.certs import CertStore
 from tests.fakes.script import PATIENCE
 
 ADDON = Path(__file__).parents[2] / "addon" / "pxcache.py"
-MITMDUMP = Path(os.environ.get("PXCACHE_TEST_MITMDUMP") or Path(sys.executable).with_name("mitmdump"))
+# scripts/test keeps the SDKs in a layer above the environment that users get, and the proxy runs in that one.
+MITMDUMP = Path(re.sub(r"(\.venv[-.\d]*)-test$", r"\1-run", sys.prefix), "bin", "mitmdump")
 _ANNOUNCER = Path(__file__).with_name("announce_ready.py")
 _READY = r"ready on port (\d+)"
 

@@ -1,0 +1,1 @@
+"""The mitmproxy side: hooks, options and threads around the engine."""

@@ -1,0 +1,31 @@
+"""Who is served, and what is decrypted."""
+
+from mitmproxy import connection, tls
+from mitmproxy.proxy import mode_specs
+
+from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.proxy.service import Service
+
+# Their clients are programs on this machine or holders of a key, whatever address they show.
+_SELF_GUARDED = (mode_specs.LocalMode, mode_specs.WireGuardMode)
+
+
+class Access:
+    name = "pxcache-access"
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def client_connected(self, client: connection.Client) -> None:
+        peer = client.peername[0]
+        if not (is_loopback(peer) or self._service.config.allow_remote or isinstance(client.proxy_mode, _SELF_GUARDED)):
+            client.error = "pxcache serves only this machine"
+            self._service.console.warn_once(f"refused {peer}; pxcache_allow_remote=true serves other machines")
+
+    def tls_clienthello(self, data: tls.ClientHelloData) -> None:
+        target = data.context.server.address
+        if target is None:  # the client speaks TLS to the proxy itself
+            return
+        hosts = filter(None, (data.client_hello.sni, target[0]))
+        if not any(self._service.is_llm_host(data.context.client, host, target[1]) for host in hosts):
+            data.ignore_connection = True

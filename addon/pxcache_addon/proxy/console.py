@@ -1,0 +1,51 @@
+"""What pxcache says on mitmproxy's console."""
+
+import logging
+import re
+
+from mitmproxy import ctx
+
+from pxcache_addon.inert import inert
+from pxcache_addon.summary import one_line
+from pxcache_core.diagnose.event import Event
+from pxcache_core.lru import Lru
+
+_logger = logging.getLogger("pxcache")
+_CONNECTION_LOGGERS = ("mitmproxy.proxy.server", "mitmproxy.addons.clientplayback")
+_ROUTINE = re.compile(r"(?:\[replay\] )?(?:(?:client|server) (?:dis)?connect\b|Streaming re)")
+
+
+class Console:
+    def __init__(self) -> None:
+        self._warned: Lru[str, bool] = Lru(256)
+
+    def take_over(self) -> None:
+        """Silence mitmdump's line for each flow, which shows keys in the URL, and those for each connection."""
+        if "flow_detail" in ctx.options and not ctx.options.has_changed("flow_detail"):
+            ctx.options.update(flow_detail=0)
+        for name in _CONNECTION_LOGGERS:
+            logging.getLogger(name).addFilter(_is_worth_showing)
+
+    def hand_back(self) -> None:
+        for name in _CONNECTION_LOGGERS:
+            logging.getLogger(name).removeFilter(_is_worth_showing)
+
+    def say(self, text: str) -> None:
+        _logger.info("pxcache %s", inert(text))
+
+    def show(self, event: Event) -> None:
+        self.say(one_line(event))
+
+    def warn_once(self, text: str) -> None:
+        if not self._warned.get(text):
+            self._warned.put(text, True)
+            _logger.warning("pxcache warning: %s", inert(text))
+
+    def refuse(self, text: str) -> None:
+        """An error logged while mitmproxy starts makes it exit."""
+        _logger.error("pxcache: %s", inert(text))
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    is_routine = _ROUTINE.match(record.getMessage())
+    return not is_routine or getattr(ctx.options, "termlog_verbosity", "debug") == "debug"

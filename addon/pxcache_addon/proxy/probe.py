@@ -1,0 +1,33 @@
+"""The provider's own count of the client's request, fetched while the real request is being answered."""
+
+import asyncio
+
+from mitmproxy import http
+
+from pxcache_addon.proxy import outbound
+from pxcache_addon.proxy.service import Service
+from pxcache_core.diagnose.billing import Counted
+from pxcache_core.errands import counted_tokens, probes
+from pxcache_core.jsonio import Unreadable
+from pxcache_core.pipeline.prepare import Exchange
+
+_GRACE_S = 2  # after the reply has ended; the client's next request waits this long at most
+
+
+class Probe:
+    def __init__(self, service: Service, flow: http.HTTPFlow, exchange: Exchange) -> None:
+        self._counting = asyncio.create_task(_count(service, outbound.like(flow), exchange))
+
+    async def result(self) -> Counted | None:
+        try:
+            return await asyncio.wait_for(self._counting, _GRACE_S)
+        except (TimeoutError, Unreadable):
+            return None
+
+
+async def _count(service: Service, flow: http.HTTPFlow, exchange: Exchange) -> Counted | None:
+    errands = await service.account(lambda: probes(exchange))
+    replies = await asyncio.gather(*(outbound.run_errand(flow, errand) for errand in errands))
+    answers = [reply.get_content(strict=False) for reply in replies if reply and reply.status_code == 200]
+    counts = [count for answer in answers if (count := counted_tokens(answer or b""))]
+    return Counted(counts[0], counts[-1]) if errands and len(counts) == len(errands) else None

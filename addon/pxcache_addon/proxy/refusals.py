@@ -1,0 +1,50 @@
+"""When a refusal may be pxcache's doing, and how the request then goes out once more."""
+
+import re
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from mitmproxy import http
+
+from pxcache_core.jsonio import Unreadable
+from pxcache_core.pipeline import prepare
+
+T = TypeVar("T")
+
+REFUSALS = (400, 413, 422)
+
+# SDKs that follow a 307 with their body and credentials, even with retries off.
+_FOLLOWERS = re.compile(r"(?:Async)?(?:Anthropic|OpenAI)/Python|google-genai-sdk/\S+ gl-python")
+
+
+def may_be_ours(response: http.Response) -> bool:
+    """A real rate limit says when to come back."""
+    return response.status_code in REFUSALS or (response.status_code == 429 and "retry-after" not in response.headers)
+
+
+def retract(refused: prepare.Exchange, status: int) -> prepare.Exchange | None:
+    """The warning goes into the refusal's event, since after a redirect the second request is a stranger."""
+    if again := prepare.retract(refused, status):
+        refused.warnings, again.warnings = refused.warnings + again.warnings, []
+    return again
+
+
+def follows_redirects(request: http.Request) -> bool:
+    """Such a client sends the request again itself, so its reply can stream. For any other, pxcache has to."""
+    return bool(_FOLLOWERS.match(request.headers.get("user-agent", ""))) and not request.path.startswith("//")
+
+
+def redirect(request: http.Request) -> http.Response:
+    return http.Response.make(307, headers=[(b"location", request.data.path)])
+
+
+def unanswered() -> http.Response:
+    """A status that clients retry, since the refusal that it replaces was not their fault."""
+    return http.Response.make(502, "pxcache sent the request again and got no reply", {"content-type": "text/plain"})
+
+
+async def unless_it_fails(retraction: Awaitable[T | None]) -> T | None:
+    try:
+        return await retraction
+    except Unreadable:
+        return None

@@ -1,0 +1,170 @@
+"""The engine behind worker threads, and the way of each event to the log, the console and the listeners."""
+
+import asyncio
+import secrets
+import time
+import traceback
+from collections.abc import Callable, Coroutine
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from mitmproxy import connection, http
+from mitmproxy.proxy import mode_specs
+
+from pxcache_addon.proxy.console import Console
+from pxcache_addon.proxy.options import Config
+from pxcache_addon.state import State, state_folder
+from pxcache_core import wire
+from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnose.examiner import Findings
+from pxcache_core.engine import Ended, Engine
+from pxcache_core.jsonio import Unreadable
+from pxcache_core.pipeline.prepare import Exchange
+
+T = TypeVar("T")
+
+_REWRITERS = 2  # more only take the interpreter from the event loop
+_LAST_WORDS_S = 5
+
+
+@dataclass(frozen=True)
+class Report:
+    """An event, with what is known of its request. A skipped request or an errand has only the event."""
+
+    event: Event
+    flow: http.HTTPFlow
+    exchange: Exchange | None = None
+    findings: Findings | None = None
+
+
+def new_id() -> str:
+    return secrets.token_hex(5)
+
+
+class Service:
+    """Its methods are for the event loop."""
+
+    def __init__(self) -> None:
+        self.config = Config()
+        self.console = Console()
+        self.listeners: list[Callable[[Report], None]] = []
+        self.state = State()
+        self._engine: Engine | None = None
+        self._host_patterns = self.config.host_patterns
+        self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
+        self._reporter = ThreadPoolExecutor(1, "pxcache-report")
+        self._settling: set[asyncio.Task[None]] = set()
+
+    @property
+    def engine(self) -> Engine:
+        self._engine = self._engine or Engine(self.state.ledger)
+        return self._engine
+
+    def configure(self, config: Config) -> None:
+        """Raises UnreadableFile if one of the user's tables is not valid."""
+        if self._engine is None or state_folder(config.dir) != self.state.folder:
+            state = State(config.dir)
+            self._engine, self.state = state.engine(), state
+        self.config, self._host_patterns = config, config.host_patterns
+
+    def close(self) -> None:
+        """Waits for the events under way to reach the log."""
+        futures.wait([self._reporter.submit(self.state.ledger.close)], _LAST_WORDS_S)
+
+    def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
+        if isinstance(client.proxy_mode, mode_specs.ReverseMode) or self.engine.shop.models.knows_host(host):
+            return True
+        return any(pattern.matches(host, port) for pattern in self._host_patterns)
+
+    def route(self, flow: http.HTTPFlow) -> wire.Route | None:
+        """None unless the flow's URL is that of an LLM call."""
+        is_ours = self.is_llm_host(flow.client_conn, host_of(flow), flow.request.port)
+        return wire.route(flow.request.path) if is_ours else None
+
+    async def rewrite(self, work: Callable[[], T]) -> T:
+        """Run `work` off the event loop, once the ledger knows every reply so far. Raises only Unreadable."""
+        if self._settling:
+            await asyncio.wait(self._settling)
+        return await self._run(self._rewriters, work)
+
+    async def account(self, work: Callable[[], T]) -> T:
+        """Run `work` off the event loop, in the order of asking. Raises only Unreadable."""
+        return await self._run(self._reporter, work)
+
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, _contained, work)
+        except _Fault as fault:
+            self.console.warn_once(str(fault))
+            raise
+
+    def in_background(self, accounting: Coroutine[Any, Any, None]) -> None:
+        """The client does not wait for `accounting`, but its next request does."""
+        task = asyncio.create_task(accounting)
+        self._settling.add(task)
+        task.add_done_callback(self._settling.discard)
+
+    async def settle(self, flow: http.HTTPFlow, exchange: Exchange, ending: Callable[[], Ended]) -> None:
+        engine = self.engine
+
+        def examine() -> Report:
+            findings = engine.settle(exchange, ending())
+            return Report(findings.event, flow, exchange, findings)
+
+        try:
+            await self.publish(examine)
+        except Unreadable as error:
+            self.skip(flow, str(error))
+
+    def skip(self, flow: http.HTTPFlow, reason: str) -> None:
+        """Log a request that was passed on unread."""
+        profile = self.config.settings.profile
+        event = Event(
+            id=new_id(), time=time.time(), kind="skipped", host=host_of(flow), profile=profile, skipped=reason
+        )
+        self.in_background(self.publish(lambda: Report(event, flow)))
+
+    async def publish(self, make: Callable[[], Report]) -> None:
+        log = self.state.log
+
+        def write() -> tuple[Report, str]:
+            report = make()
+            try:
+                log.append(msgspec.json.encode(report.event))
+            except OSError as error:
+                return report, f"{log.path} cannot be written ({error.strerror or 'it is locked'}); events are not kept"
+            return report, ""
+
+        report, problem = await self.account(write)
+        # A folder that takes no events takes no ledger either, and one warning is enough.
+        for warning in report.event.warnings or filter(None, [problem]):
+            self.console.warn_once(warning)
+        self.console.show(report.event)
+        for listener in self.listeners:
+            listener(report)
+
+
+def host_of(flow: http.HTTPFlow) -> str:
+    """In transparent modes the connection has only an address, and in reverse mode the header may name the proxy."""
+    is_reverse = isinstance(flow.client_conn.proxy_mode, mode_specs.ReverseMode)
+    return flow.request.host if is_reverse else flow.request.pretty_host
+
+
+class _Fault(Unreadable):
+    """A fault of pxcache's own. Its message says where, and leaves out the error's, which may quote a prompt."""
+
+
+def _contained(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except Unreadable:
+        raise
+    except BaseException as error:  # a panic in a Rust library is no Exception, and would leave the request hanging
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise _Fault(
+            f"pxcache failed with {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+        ) from None
