@@ -1,6 +1,9 @@
 """The `pxcache` command. A subcommand's module is imported only when it runs, so that each starts fast."""
 
 import importlib
+import io
+import os
+import sys
 from typing import Any
 
 import click
@@ -19,6 +22,8 @@ COMMANDS = {
     "recover": "Print the original text of an imaged or cut block.",
     "purge": "Empty the ledger.",
 }
+
+_CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
 
 
 class Failure(click.ClickException):
@@ -45,10 +50,13 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # click ends quietly
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
+            ctx.exit(_CLOSED_PIPE)
         except OSError as error:
             raise Failure(": ".join(map(str, filter(None, (error.filename, error.strerror or error))))) from error
         except Exception as error:

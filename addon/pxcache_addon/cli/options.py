@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+DEFAULT_MODEL = "claude-fable-5"
+
 dir_option = click.option(
     "--dir",
     "folder",
@@ -12,3 +14,20 @@ dir_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 show_text_option = click.option("--show-text", is_flag=True, help="Print prompt text too.")
+set_option = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Set one of the proxy's options, as in --set pxcache_mask_window=8. May be repeated.",
+)
+base_url_option = click.option(
+    "--base-url", default="", metavar="URL", help="The API's address, if not the vendor's own."
+)
+key_env_option = click.option(
+    "--key-env",
+    "key_variable",
+    default="",
+    metavar="NAME",
+    help="The variable that holds the API key, if not the usual one.",
+)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_addon.recordings.rebuilt import as_blocks, mark_last, mark_newest
+from pxcache_addon.recordings.rebuilt import MESSAGES_PATH, as_blocks, mark_last, mark_newest
 from pxcache_addon.recordings.recorded import Malformed, Recorded, encode, member, seconds
 from pxcache_core.jsonio import Json
 
@@ -30,7 +30,7 @@ def read_conversation(conversation: Json, source: str) -> Iterator[Recorded]:
     prefix = {name: value for name, value in prefix.items() if value}
     for end, time in zip(ends, times, strict=True):
         body = encode(prefix | {"messages": mark_newest(messages[:end])})
-        yield Recorded("", "", body, seconds(time), f"{source}:message {end}")
+        yield Recorded("", MESSAGES_PATH, body, seconds(time), f"{source}:message {end}")
 
 
 def _message(message: Any, number: int) -> Json:

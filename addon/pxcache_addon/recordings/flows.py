@@ -37,7 +37,7 @@ def _requests(flow: HTTPFlow, source: str) -> Iterator[Recorded]:
     status = flow.response.status_code if flow.response else None
     frames = flow.websocket.messages if flow.websocket else []
     # The client's own request is wanted, not what an addon made of it.
-    flow.revert()  # type: ignore[no-untyped-call]
+    flow.revert()  # type: ignore[no-untyped-call, unused-ignore]
     request = flow.request
     body = request.get_content(strict=False) or b""
     if is_billed_post(request.method, status, body):

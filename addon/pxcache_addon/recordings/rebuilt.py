@@ -5,6 +5,8 @@ from typing import Any
 from pxcache_addon.recordings.recorded import Malformed
 from pxcache_core.jsonio import Json
 
+MESSAGES_PATH = "/v1/messages"  # a first request may hold nothing else that tells its format
+
 _MARKER = "cache_control"
 
 

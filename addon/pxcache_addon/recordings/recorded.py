@@ -1,7 +1,6 @@
 """One recorded request, and the rules that all readers share in making one."""
 
 import json
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +12,7 @@ import orjson
 from pxcache_core.jsonio import Json, try_parse
 
 _PROMPT_FIELDS = {"messages": (list,), "contents": (list, dict), "input": (list, str)}
+_LATEST_S = 1e11  # beyond the year 5000, so a larger time is in milliseconds
 _KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -21,7 +21,7 @@ class Recorded:
     host: str
     """Empty if the file names none."""
     path: str
-    """The URL's path without its query, which may hold a key. Empty if the file names none."""
+    """The URL's path without its query, which may hold a key. Empty if the file does not tell."""
     body: bytes
     at: float | None
     """Seconds since the epoch. A conversation file may count from its own start."""
@@ -68,12 +68,12 @@ def encode(body: Json) -> bytes:
 
 
 def seconds(time: Any) -> float | None:
-    """Read a time given as a number of seconds or in ISO 8601, where no zone means UTC."""
+    """Read a time given as a number of seconds or milliseconds, or in ISO 8601, where no zone means UTC."""
     if time is None or time == "":
         return None
     with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(float(time)):
-            return float(time)
+        if 0 <= float(time) < 1000 * _LATEST_S:
+            return float(time) / (1 if float(time) < _LATEST_S else 1000)
     try:
         moment = datetime.fromisoformat(time)
     except (TypeError, ValueError):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pxcache_addon.recordings.rebuilt import as_blocks, mark_newest
+from pxcache_addon.recordings.rebuilt import MESSAGES_PATH, as_blocks, mark_newest
 from pxcache_addon.recordings.recorded import Malformed, Recorded, encode, member, seconds
 from pxcache_core.jsonio import Json
 
@@ -66,7 +66,7 @@ class Transcript:
             reply_id = member(message, "id", str, uuid)
             if reply_id not in self._replies:
                 if turn and message.get("model") != _CLIENT_MADE:
-                    yield Recorded("", "", _request(message, turn), parent.at or at, source)
+                    yield Recorded("", MESSAGES_PATH, _request(message, turn), parent.at or at, source)
                 turn = self._replies[reply_id] = _Turn(turn, "assistant", [])
             self._extend_reply(self._replies[reply_id], as_blocks(message.get("content")))
         elif entry["type"] == "user":

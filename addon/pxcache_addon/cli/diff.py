@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import click
+from msgspec import structs
+
+from pxcache_addon.cli.options import json_option, show_text_option
+from pxcache_addon.cli.output import print_json, print_sections
+from pxcache_addon.diff_text import diff_text
+from pxcache_addon.files import UnreadableFile, name_of, read_json
+from pxcache_addon.recordings.recorded import encode
+from pxcache_core.diagnose.diff import diff, read_any
+from pxcache_core.jsonio import Unreadable
+
+
+@click.command("diff")
+@click.argument("a", type=Path)
+@click.argument("b", type=Path)
+@click.option("--all", "every_pair", is_flag=True, help="List every pair; runs of identical ones are otherwise folded.")
+@show_text_option
+@json_option
+@click.pass_context
+def command(context: click.Context, a: Path, b: Path, every_pair: bool, show_text: bool, as_json: bool) -> None:
+    """Find where request B breaks the prefix that request A left in the cache.
+
+    Each file holds a request body (Messages, Chat Completions, Responses or Gemini) or OpenTelemetry GenAI input
+    messages; - is standard input. The exit status is 0 for an intact prefix, 1 for a break and 2 for unreadable input.
+    """
+    found = diff(_request_in(a), _request_in(b))
+    if as_json:
+        print_json(found if show_text else structs.replace(found, excerpt=None))
+    else:
+        print_sections(diff_text(found, show_text=show_text, every_pair=every_pair))
+    context.exit(0 if found.intact else 1)
+
+
+def _request_in(path: Path) -> bytes:
+    body = encode(read_json(path))
+    try:
+        read_any(body)
+    except Unreadable as error:
+        raise UnreadableFile(name_of(path), str(error)) from None
+    return body
