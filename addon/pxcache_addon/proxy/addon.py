@@ -14,15 +14,20 @@ from pxcache_addon.proxy.housekeeping import Housekeeping
 from pxcache_addon.proxy.keep_alive import KeepAlive
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.proxy.sockets import Sockets
+from pxcache_addon.web.explorer import Explorer
+from pxcache_addon.web.status import Status
 
 
 class Pxcache:
     def __init__(self) -> None:
         service = self._service = Service()
         keep_alive = KeepAlive(service)
+        status = Status(service)
         self._is_running = False
         self.addons = [
             Access(service),
+            status,
+            Explorer(status),
             Calls(service, keep_alive),
             Sockets(service),
             keep_alive,

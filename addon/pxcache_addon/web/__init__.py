@@ -1,0 +1,1 @@
+"""The live page, served on the proxy's own port."""

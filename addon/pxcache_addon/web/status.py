@@ -1,0 +1,71 @@
+"""What the running proxy says of itself, for `pxcache doctor` and for the page's hints."""
+
+import os
+import time
+from collections import Counter
+from importlib import metadata
+
+from mitmproxy import tls, version
+
+from pxcache_addon.proxy.service import Report, Service
+from pxcache_core.jsonio import Json
+
+_MOST_HOSTS = 50
+_LONGEST_NAME = 253
+
+
+class RecentHosts(dict[str, int]):
+    """How often each host was met, the latest last."""
+
+    def add(self, host: str) -> None:
+        name = host[:_LONGEST_NAME]
+        self[name] = self.pop(name, 0) + 1
+        if len(self) > _MOST_HOSTS:
+            del self[next(iter(self))]
+
+
+class Status:
+    """Its hooks must run after those of Access, which decides what is decrypted."""
+
+    name = "pxcache-status"
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.started = time.time()
+        self.refused, self.tunnelled = RecentHosts(), RecentHosts()
+        self._events: Counter[str] = Counter()
+        self._last_event: float | None = None
+        service.listeners.append(self._count)
+
+    def _count(self, report: Report) -> None:
+        self._events[report.event.kind] += 1
+        self._last_event = report.event.time
+
+    def tls_clienthello(self, data: tls.ClientHelloData) -> None:
+        if data.ignore_connection and (target := data.context.server.address):
+            self.tunnelled.add(data.client_hello.sni or target[0])
+
+    def tls_failed_client(self, data: tls.TlsData) -> None:
+        if target := data.context.server.address:
+            self.refused.add(data.conn.sni or target[0])
+
+    def as_json(self) -> Json:
+        return {
+            "version": _version(),
+            "mitmproxy_version": version.VERSION,
+            "profile": self._service.config.settings.profile,
+            "state_folder": str(self._service.state.folder),
+            "process_id": os.getpid(),
+            "start_time": self.started,
+            "events_by_kind": dict(self._events),
+            "last_event_time": self._last_event,
+            "certificate_refused_hosts": list(self.refused),
+            "tunnelled_hosts": list(self.tunnelled),
+        }
+
+
+def _version() -> str:
+    try:
+        return metadata.version("pxcache")
+    except metadata.PackageNotFoundError:  # run from a checkout, with only the dependencies installed
+        return "unknown"
