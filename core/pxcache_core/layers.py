@@ -1,5 +1,6 @@
 """A prompt without its text: what caches key on, and all that is kept to compare one request with the next."""
 
+import re
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from zlib import crc32
@@ -7,6 +8,9 @@ from zlib import crc32
 from msgspec import Struct
 
 from pxcache_core.prompt import Block, Kind
+
+_LONGEST_NAME = 128  # the most that any provider allows a tool
+_NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 
 
 class Layer(Struct, frozen=True, array_like=True, gc=False):
@@ -18,7 +22,7 @@ class Layer(Struct, frozen=True, array_like=True, gc=False):
     kind: Kind
     name: str  # of the tool that it defines, calls or answers for
     digest: bytes
-    ident: int  # a checksum of the call id or signature
+    ident: int  # a checksum of what the cache keys on beside the content: role, call id and name, signature
     chars: int
     tokens: int
     turn: int  # -1 for the tools, the system prompt and what stands in for them
@@ -27,54 +31,68 @@ class Layer(Struct, frozen=True, array_like=True, gc=False):
     held: bool  # by a message, so that a stored response holds it too
 
     @property
-    def identity(self) -> tuple[bytes, int, str]:
-        return self.digest, self.ident, self.role
+    def identity(self) -> tuple[bytes, int]:
+        return self.digest, self.ident
 
 
 def layers_of(blocks: Sequence[Block], tokens: Iterable[int]) -> list[Layer]:
     layers = []
     counts = {"tools": 0, "system": 0}
+    labels: dict[str, str] = {}
     message = 0
     for block, size in zip(blocks, tokens, strict=True):
-        section = block.section
-        if block.static:
+        kind, role, static = block.kind, block.role, block.static
+        if static:
+            section = block.section
             index = counts[section]
             counts[section] += 1
         else:
+            section = "messages"
             index = message = message if block.message is None else block.message
         if block.hidden:
             continue
-        kind = block.kind
         name = block.call.name if block.call else block.name if kind is Kind.TOOL else ""
-        ident = crc32(block.ident.encode()) if block.ident else 0
-        turn = -1 if block.static else block.turn
-        marker = block.marker.lifetime if block.marker else None
-        held = block.message is not None or not block.static
+        if name not in labels or role not in labels:
+            labels |= {name: label(name), role: label(role)}
         layers.append(
             Layer(
                 section,
                 index,
-                block.role,
+                labels[role],
                 kind,
-                name,
+                labels[name],
                 block.digest,
-                ident,
+                crc32(f"{role} {block.ident} {name if kind is Kind.CALL else ''}".encode()),
                 len(block.text),
                 size,
-                turn,
+                -1 if static else block.turn,
                 block.index,
-                marker,
-                held,
+                block.marker.lifetime if block.marker else None,
+                block.message is not None or not static,
             )
         )
     return layers
 
 
-def prefix_hashes(layers: Sequence[Layer]) -> list[bytes]:
-    """The hash of the first n layers, for each n from none to all."""
-    hashes = [prefix := sha256().digest()]
-    for layer in layers:
-        hashes.append(prefix := sha256(b"%b%b%d%b" % (prefix, layer.digest, layer.ident, layer.role.encode())).digest())
+def label(name: str) -> str:
+    """A name from a request, fit for a log. One that could be prose gives way to its hash."""
+    return name if len(name) <= _LONGEST_NAME and _NAME.fullmatch(name) else masked(name)
+
+
+def masked(name: str) -> str:
+    return f"#{sha256(name.encode()).hexdigest()[:8]}"
+
+
+def fingerprints(layers: Iterable[Layer]) -> list[bytes]:
+    """Each layer's identity as bytes, all of one length."""
+    return [layer.digest + layer.ident.to_bytes(4) for layer in layers]
+
+
+def prefix_hashes(layers: Sequence[Layer], known: Sequence[bytes] = ()) -> list[bytes]:
+    """The hash of the first n layers, for each n from none to all. `known` are the first of them."""
+    hashes = [*known] or [sha256().digest()]
+    for fingerprint in fingerprints(layers[len(hashes) - 1 :]):
+        hashes.append(sha256(hashes[-1] + fingerprint).digest())
     return hashes
 
 
@@ -82,8 +100,16 @@ def static_length(layers: Sequence[Layer]) -> int:
     return next((at for at, layer in enumerate(layers) if layer.turn >= 0), len(layers))
 
 
+def messages_of(layers: Sequence[Layer]) -> Sequence[Layer]:
+    return layers[static_length(layers) :]
+
+
 def shared_length(earlier: Sequence[Layer], later: Sequence[Layer]) -> int:
     for at, (one, other) in enumerate(zip(earlier, later, strict=False)):
-        if one.digest != other.digest or one.ident != other.ident or one.role != other.role:
+        if one.digest != other.digest or one.ident != other.ident:
             return at
     return min(len(earlier), len(later))
+
+
+def same_layers(one: Sequence[Layer], other: Sequence[Layer]) -> bool:
+    return len(one) == len(other) == shared_length(one, other)

@@ -1,26 +1,19 @@
 """Finds the earlier request to compare with, among all the conversations that pass through at once."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from hashlib import sha256
 from typing import Any
 
 from msgspec import Struct
 
 from pxcache_core.cache.model import Warmth
-from pxcache_core.layers import Layer, prefix_hashes, shared_length, static_length
-from pxcache_core.ledger.chain import digest
+from pxcache_core.layers import Layer, fingerprints, messages_of, same_layers, shared_length, static_length
 from pxcache_core.ledger.session import Session, Table
 
-_SUMMARY = re.compile(
-    r"continued from a previous conversation|summary of (?:the|our) (?:conversation|chat)|<state_snapshot>"
-    r"|produced a summary of its thinking|conversation history before this point was compacted",
-    re.IGNORECASE,
-)
-_SUMMARY_CHARS = 600
-_LEAST_OVERLAP = 3
-_NEWEST_ENDS = 4
+_LEAST_OVERLAP = 2
+_MOST_CANDIDATES = 4
 
 
 class Relation(StrEnum):
@@ -49,13 +42,15 @@ class Branch(Struct, frozen=True):
     billing_line: bytes
     tags: dict[str, bytes]
     rewritten: bool  # whether any request of the conversation was
+    epochs: int = 0
+    counted: int | None = None  # the client's request up to its last marker, if the provider counted it
 
 
 class Ending(Struct, frozen=True):
     """A stored response: the request that it answered, and its own layers."""
 
     branch: bytes
-    client_length: int
+    client_length: int  # in layers that the provider holds
     sent_length: int
     reply: list[Layer]
 
@@ -72,69 +67,93 @@ class Kinship:
     summarised: bool = False
 
 
-def holds_summary(texts: Sequence[str]) -> bool:
-    return any(_SUMMARY.search(text, 0, _SUMMARY_CHARS) for text in texts)
-
-
 class Anchors:
     """The keys under which a request can be found again."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        self.layers, self._static = layers, static_length(layers)
-        self.head = prefix_hashes(layers[: self._static])[-1]
-        self.messages = layers[self._static :]
-        self._prefixes = prefix_hashes(self.messages)
+        static = static_length(layers)
+        self.layers, self.messages = layers, layers[static:]
+        self.head = _key(b"head", *fingerprints(layers[:static]))
+        self._fingerprints = fingerprints(self.messages)
+        # The lengths at which a request may have ended, longest first: it would have done so on the user's side.
+        self.ends = [at for at, layer in enumerate(self.messages, 1) if layer.role != "assistant"][::-1]
 
     def at(self, end: int) -> list[bytes]:
         """For a request with the first `end` messages: with its head, without, and by its last exchange alone."""
-        last = prefix_hashes(self.messages[max(end - 2, 0) : end])[-1]
-        return [digest(self.head, self._prefixes[end]), self._prefixes[end], digest(last)]
+        messages = _key(b"messages", *self._fingerprints[:end])
+        return [_key(self.head, messages), messages, _key(b"last", *self._fingerprints[max(end - 2, 0) : end])]
 
     def records(self, branch: bytes) -> dict[bytes, Any]:
-        keys = [self.head, *self.at(len(self.messages))]
+        keys = [self.head, *(self.at(self.ends[0]) if self.ends else ())]
         return {name: value for key in keys for name, value in ANCHORS.record(key, branch).items()}
 
 
-def find_kin(session: Session, anchors: Anchors, now: float, *, has_summary: bool) -> Kinship:
-    messages = anchors.messages
-    # Any earlier request ended on the user's side.
-    ends = [at for at in range(len(messages), 0, -1) if messages[at - 1].role != "assistant"]
-    best = None
-    for batch in (ends[:_NEWEST_ENDS], ends[_NEWEST_ENDS:]):
-        keys = [key for end in batch for key in anchors.at(end)]
-        found = session.get_many(ANCHORS, keys)
-        names = list(dict.fromkeys(found[key] for key in keys if key in found))[:_NEWEST_ENDS]
-        if best := _closest(list(session.get_many(BRANCHES, names).values()), anchors):
+def _key(*parts: bytes) -> bytes:
+    return sha256(b"".join(parts)).digest()
+
+
+def find_kin(
+    session: Session, anchors: Anchors, now: float, summary: bytes | None, same_agent: Callable[[Branch], bool]
+) -> Kinship:
+    """`summary` is the digest of a message that stands for a compacted history."""
+    newest = anchors.messages[-1].turn
+    recent = sum(anchors.messages[end - 1].turn >= newest - 1 for end in anchors.ends)
+    for ends in (anchors.ends[:recent], anchors.ends[recent:]):
+        if best := _closest(_candidates(session, anchors, ends), anchors):
+            if _was_summarised(best, anchors, summary):
+                return Kinship(Relation.DIVERGES, best, summarised=True)
+            relation = _relation(best, anchors)
+            # Two conversations may open with the same words. Only one agent's opening, sent again soon, is the same.
+            if newest > 0 or relation is not Relation.DIVERGES or _reopens(best, anchors, now, same_agent):
+                return Kinship(relation, best)
             break
-    if best and (relation := _relation(best, anchors, now)) is not Relation.NEW:
-        return Kinship(relation, best, has_summary and len(anchors.layers) < len(best.client))
-    if has_summary and (key := session.get(ANCHORS, anchors.head)) and (branch := session.get(BRANCHES, key)):
+    key = session.get(ANCHORS, anchors.head) if summary else None
+    if key and (branch := session.get(BRANCHES, key)) and _was_summarised(branch, anchors, summary):
         return Kinship(Relation.DIVERGES, branch, summarised=True)
     return Kinship(Relation.NEW)
+
+
+def _candidates(session: Session, anchors: Anchors, ends: list[int]) -> list[Branch]:
+    """A few for each kind of anchor, so that chance matches of one kind crowd out none of another."""
+    by_kind = list(zip(*map(anchors.at, ends), strict=True))
+    found = session.get_many(ANCHORS, (key for kind in by_kind for key in kind))
+    names = (list(dict.fromkeys(found[key] for key in kind if key in found))[:_MOST_CANDIDATES] for kind in by_kind)
+    return list(session.get_many(BRANCHES, dict.fromkeys(name for kind in names for name in kind)).values())
 
 
 def _closest(branches: list[Branch], anchors: Anchors) -> Branch | None:
     ranked = []
     for branch in branches:
-        theirs = branch.client[static_length(branch.client) :]
+        theirs = messages_of(branch.client)
         shared = overlap = shared_length(theirs, anchors.messages)
         if shared < len(theirs):
-            mine = {layer.identity for layer in anchors.messages}
-            overlap = sum(layer.identity in mine for layer in theirs)
-        if shared or overlap >= _LEAST_OVERLAP:
-            whole = shared_length(branch.client, anchors.layers)
-            ranked.append(((whole == len(branch.client), shared, overlap, whole, branch.at), branch))
+            mine, others = ({layer.identity for layer in layers} for layers in (anchors.messages, theirs))
+            overlap = len(mine & others)
+            if not shared and overlap < max(_LEAST_OVERLAP, min(len(mine), len(others)) / 2):
+                continue
+        whole = shared_length(branch.client, anchors.layers)
+        ranked.append(((whole == len(branch.client), shared, overlap, whole, branch.at), branch))
     return max(ranked, key=lambda entry: entry[0])[1] if ranked else None
 
 
-def _relation(branch: Branch, anchors: Anchors, now: float) -> Relation:
+def _was_summarised(branch: Branch, anchors: Anchors, summary: bytes | None) -> bool:
+    if summary is None or any(layer.digest == summary for layer in branch.client):
+        return False
+    return len(anchors.messages) < len(messages_of(branch.client))
+
+
+def _reopens(branch: Branch, anchors: Anchors, now: float, same_agent: Callable[[Branch], bool]) -> bool:
+    soon = now <= branch.sent_warmth.expires
+    return soon and same_layers(messages_of(branch.client), anchors.messages) and same_agent(branch)
+
+
+def _relation(branch: Branch, anchors: Anchors) -> Relation:
     layers, earlier = anchors.layers, branch.client
     shared = shared_length(earlier, layers)
     if shared == len(earlier):
         return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
     if layers[-1].turn <= 0:
-        # Two conversations may open with the same words. Only the same opening, sent again soon, is one conversation.
-        theirs = earlier[static_length(earlier) :]
-        same = len(theirs) == len(anchors.messages) == shared_length(theirs, anchors.messages)
-        return Relation.DIVERGES if same and now <= branch.sent_warmth.expires else Relation.NEW
-    return Relation.FORK if shared == len(layers) or layers[shared].turn == layers[-1].turn else Relation.DIVERGES
+        return Relation.DIVERGES
+    completes_prefill = all(layer.role == "assistant" for layer in earlier[shared:])
+    forks = shared == len(layers) or layers[shared].turn == layers[-1].turn or completes_prefill
+    return Relation.FORK if forks else Relation.DIVERGES

@@ -1,15 +1,17 @@
 """Why a request read less from the cache than it had sent before, and what that cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from pxcache_core.diagnose.billing import Account
-from pxcache_core.diagnose.branches import Branch, Kinship, Relation
-from pxcache_core.diagnose.diff import Break, tool_changes
-from pxcache_core.layers import Layer, static_length
+from pxcache_core.diagnose.branches import Branch
+from pxcache_core.diagnose.diff import Break, first_break, tool_changes
+from pxcache_core.diagnose.traces import Change
+from pxcache_core.layers import messages_of, same_layers, static_length
 from pxcache_core.models import Model
 
 
@@ -55,6 +57,8 @@ ADVICE = {
     Cause.UNEXPLAINED: "The prefix held and was fresh: the provider evicted it or served it from another machine.",
 }
 _RECOUNT_ERROR = 0.01
+_LEAST_LOSS = 128  # tokens
+_MOST_TOOLS_NAMED = 5
 
 
 class Miss(Struct, frozen=True):
@@ -64,133 +68,157 @@ class Miss(Struct, frozen=True):
     lost_usd: float | None
     basis: str  # reported, or estimated where the provider gave no cache figure
     advice: str
+    place: Break | None = None  # the change to blame: in the client's request, or in the sent one if it is pxcache's
 
 
 @dataclass(frozen=True)
 class Evidence:
-    kin: Kinship
+    """A request, against the earlier one that it was compared with."""
+
+    branch: Branch
     account: Account
-    found: Break | None  # in the client's request
-    only_clock: bool
+    change_from: Callable[[str], Change | None]  # the client's first divergence in a section or after it
     settings: list[str]  # that changed
-    began_epoch: bool
+    forks: bool
+    summarised: bool
+    repaired: bool  # what the client changed in its head was undone
+    other_epochs: bool
     billing_line_changed: bool  # on a host where that line is part of the prompt
+
+
+class _Verdict(NamedTuple):
+    cause: Cause
+    detail: str = ""
+    place: Break | None = None
 
 
 def explain(evidence: Evidence, model: Model, at: float) -> Miss | None:
     """None where the request read all that it could have."""
-    account, branch = evidence.account, evidence.kin.branch
-    if branch is None or not (lost := _lost_tokens(evidence, branch)):
-        return None
-    cause, detail = _cause(evidence, branch, at)
-    rules, shape = model.cache, account.sent.shape
-    repaid = rules.write_price(shape.writes[max(shape.writes)]) if shape.writes else 1.0
-    money = model.dollars(lost * (repaid - rules.read), shape.tokens, at)
-    return Miss(cause, detail, lost, money, "estimated" if account.usage.read is None else "reported", ADVICE[cause])
-
-
-def _lost_tokens(evidence: Evidence, branch: Branch) -> int:
-    account, relation = evidence.account, evidence.kin.relation
-    sent, client = account.sent, account.client
-    if sent.shared == len(branch.sent) and branch.reported and account.usage.read is not None:
-        resent = min(branch.reported, sent.shape.tokens)
-        slack = sent.shape.rules.step + _RECOUNT_ERROR * resent
-    else:
-        layers = sent.shape.layers
-        everything = evidence.kin.summarised or layers[-1].turn <= 0 or relation is Relation.RETRY
-        turn = layers[-1].turn + 1 if everything else layers[-1].turn
-        if relation is not Relation.DIVERGES and client.shared < len(client.shape.layers):
-            turn = min(turn, client.shape.layers[client.shared].turn)
-        resent = sent.shape.sums[next((at for at, layer in enumerate(layers) if layer.turn >= turn), len(layers))]
-        slack = (
-            account.slack(resent)
-            if sent.shared == len(branch.sent) or relation is Relation.FORK
-            else sent.shape.rules.step
-        )
-    return resent - account.read if resent - account.read > slack else 0
-
-
-def _cause(evidence: Evidence, branch: Branch, now: float) -> tuple[Cause, str]:
-    account, sent = evidence.account, evidence.account.sent
-    rules, idle = sent.shape.rules, now - branch.at
-    if "model" in evidence.settings:
-        return Cause.MODEL, f"was {branch.model}"
-    if branch.sent_warmth.entries and now > sent.warmth.expires and not evidence.settings:
-        return Cause.EXPIRED, f"idle for {idle / 60:.0f} min"
-    if sent.shared < min(len(branch.sent), len(sent.shape.layers)):
-        broke_at = sent.shape.layers[sent.shared]
-        if evidence.found and evidence.kin.relation is Relation.DIVERGES and not _repaired(evidence, broke_at.turn):
-            return _client_cause(evidence, evidence.found, branch)
-        if evidence.began_epoch:
-            return Cause.EPOCH, ""
-        if evidence.kin.relation is not Relation.FORK:
-            return Cause.OWN_FAULT, f"at {broke_at.section}[{broke_at.index}]"
-    if evidence.settings:
-        return Cause.SETTING, ", ".join(evidence.settings)
-    if (branch.reported or sum(layer.tokens for layer in branch.sent)) < rules.minimum:
-        return Cause.TOO_SHORT, f"the minimum is {rules.minimum:,} tokens"
-    if not account.missed_prediction:
-        if rules.kind == "explicit":
-            return _marker_cause(evidence)
-        if evidence.kin.relation is Relation.FORK and not sent.hit:
-            return Cause.EXPIRED, "no entry is left where this fork begins"
-    if evidence.billing_line_changed:
-        return Cause.CLOCK, "the client's billing line, which this host does not strip"
-    return Cause.UNEXPLAINED, ""
-
-
-def _repaired(evidence: Evidence, sent_turn: int) -> bool:
-    """Whether the client broke only its head, which was repaired: then the cause is not the client's."""
-    client = evidence.account.client
-    if evidence.found is None or evidence.found.section == "messages" or sent_turn < 0:
-        return False
-    return (
-        evidence.began_epoch
-        or _messages(client.earlier) == _messages(client.shape.layers)[: len(_messages(client.earlier))]
-    )
-
-
-def _messages(layers: Sequence[Layer]) -> list[tuple[bytes, int, str]]:
-    return [layer.identity for layer in layers[static_length(layers) :]]
-
-
-def _marker_cause(evidence: Evidence) -> tuple[Cause, str]:
-    sent = evidence.account.sent
-    beyond = [at for at in sent.shape.live_entries(sent.warmth, sent.now) if at > sent.hit]
-    if beyond and max(sent.shape.writes, default=0) >= beyond[0]:
-        return Cause.LOOKBACK, ""
-    if (
-        evidence.kin.relation is Relation.FORK
-        and sent.shape.writes
-        and any(layer.marker is not None for layer in sent.earlier)
-    ):
-        return Cause.EXPIRED, "no entry is left where this fork begins"
-    return Cause.NO_BREAKPOINT, ""
-
-
-def _client_cause(evidence: Evidence, found: Break, branch: Branch) -> tuple[Cause, str]:
     account = evidence.account
-    layers = account.client.shape.layers
-    head_held = account.sent.shared >= static_length(account.sent.shape.layers) == static_length(branch.sent)
-    if found.section != "messages" and not head_held:
-        tools = tool_changes(branch.client, layers)
-        tools_held = account.sent.shape.layers[account.sent.shared].section != "tools" and not (
-            tools.added or tools.removed
-        )
+    resent, slack = _resent(evidence)
+    if (lost := resent - account.read) <= slack:
+        return None
+    cause, detail, place = _before_sending(evidence, at) or _broken_prefix(evidence) or _whole_prefix(evidence, resent)
+    money = model.dollars(account.surcharge(lost), account.sent.shape.tokens, at)
+    basis = "estimated" if account.usage.read is None else "reported"
+    return Miss(cause, detail, lost, money, basis, ADVICE[cause], place)
+
+
+def _resent(evidence: Evidence) -> tuple[int, float]:
+    """The tokens that stand for what the earlier request held, and how many may go unread with nothing wrong."""
+    account, branch, sent = evidence.account, evidence.branch, evidence.account.sent
+    extends = sent.shared == len(branch.sent)
+    if extends and branch.reported and account.usage.input and "model" not in evidence.settings:
+        resent = min(branch.reported, sent.shape.tokens)
+        slack = account.slack(resent) if account.usage.read is None else sent.shape.rules.step + _RECOUNT_ERROR * resent
+    else:
+        turns = _turns_resent(evidence)
+        resent = sent.shape.sums[sum(layer.turn < turns for layer in sent.shape.layers)]
+        slack = account.slack(resent)
+    # A coarse cache may leave much unread, but a loss that the request itself makes certain counts at any size.
+    certain = resent - sent.shared_tokens if not extends else 0 if account.read or account.predicted else resent
+    return resent, _LEAST_LOSS if certain > _LEAST_LOSS else slack
+
+
+def _turns_resent(evidence: Evidence) -> int:
+    client, earlier = evidence.account.client, evidence.branch.client
+    layers = client.shape.layers
+    newest = layers[-1].turn
+    if evidence.summarised or same_layers(messages_of(earlier), messages_of(layers)):
+        return newest + 1
+    if evidence.forks:
+        return layers[min(client.shared, len(layers) - 1)].turn
+    # Turns may have been put in or taken out, so look for where the earlier request's end is now.
+    moved = (layer.turn for layer in reversed(layers) if layer.identity == earlier[-1].identity and layer.turn < newest)
+    return min(next(moved, earlier[-1].turn) + 1, newest)
+
+
+def _before_sending(evidence: Evidence, now: float) -> _Verdict | None:
+    """The causes that would have lost the entry whatever the request held."""
+    branch = evidence.branch
+    if "model" in evidence.settings:
+        return _Verdict(Cause.MODEL, f"was {branch.model}")
+    if branch.sent_warmth.entries and now > max(branch.sent_warmth.expires, evidence.account.sent.warmth.expires):
+        return _Verdict(Cause.EXPIRED, f"idle for {(now - branch.at) / 60:.0f} min")
+    return None
+
+
+def _broken_prefix(evidence: Evidence) -> _Verdict | None:
+    """Who changed what went out, if it changed."""
+    sent = evidence.account.sent
+    broke = first_break(sent.earlier, sent.shape.layers)
+    head = _head_verdict(evidence, broke) if broke else None
+    if head and not evidence.repaired and sent.shared <= static_length(sent.earlier):
+        return head
+    if evidence.settings:
+        return _Verdict(Cause.SETTING, ", ".join(evidence.settings))
+    if broke is None:
+        return None
+    if change := evidence.change_from("messages"):
+        return _history_verdict(evidence, change)
+    if evidence.other_epochs:
+        return _Verdict(Cause.EPOCH, place=broke)
+    return head or (None if evidence.forks else _Verdict(Cause.OWN_FAULT, place=broke))
+
+
+def _head_verdict(evidence: Evidence, broke: Break) -> _Verdict | None:
+    """What the client changed ahead of its messages. The order of the tools is no cause if theirs held as sent."""
+    client = evidence.account.client
+    change = evidence.change_from("tools")
+    if change and change.found.section == "tools":
+        tools = tool_changes(client.earlier, client.shape.layers)
         for cause, names in {
             Cause.TOOLS_ADDED: tools.added,
             Cause.TOOLS_REMOVED: tools.removed,
-            Cause.TOOLS_CHANGED: tools.changed,
-            Cause.TOOLS_REORDERED: tools.moved,
+            Cause.TOOLS_CHANGED: tools.changed if broke.section == "tools" else (),
+            Cause.TOOLS_REORDERED: tools.moved if broke.section == "tools" else (),
         }.items():
-            if names and not tools_held:
-                return cause, ", ".join(names[:5])
-        return Cause.CLOCK if evidence.only_clock and found.section == "system" else Cause.SYSTEM, ""
-    if evidence.only_clock and found.section == "messages":
-        return Cause.CLOCK, ""
-    before, now = _messages(branch.client), _messages(layers)
-    remaining = iter(now)
-    if all(identity in remaining for identity in before):
-        return Cause.HISTORY_INSERTED, ""
-    shrunk = evidence.kin.summarised or (len(now) < len(before) and layers[-1].turn < branch.client[-1].turn)
-    return Cause.HISTORY_COMPACTED if shrunk else Cause.HISTORY_EDITED, ""
+            if names:
+                more = f" and {len(names) - _MOST_TOOLS_NAMED} more" if len(names) > _MOST_TOOLS_NAMED else ""
+                return _Verdict(cause, ", ".join(names[:_MOST_TOOLS_NAMED]) + more, change.found)
+        change = evidence.change_from("system")
+    if change and change.found.section == "system":
+        return _Verdict(Cause.CLOCK if change.only_clock else Cause.SYSTEM, place=change.found)
+    return None
+
+
+def _history_verdict(evidence: Evidence, change: Change) -> _Verdict:
+    client = evidence.account.client
+    before, now = messages_of(client.earlier), messages_of(client.shape.layers)
+    remaining = (layer.identity for layer in now)
+    if change.only_clock:
+        cause = Cause.CLOCK
+    elif all(layer.identity in remaining for layer in before):
+        cause = Cause.HISTORY_INSERTED
+    elif evidence.summarised or (len(now) < len(before) and now[-1].turn < before[-1].turn):
+        cause = Cause.HISTORY_COMPACTED
+    else:
+        cause = Cause.HISTORY_EDITED
+    return _Verdict(cause, place=change.found)
+
+
+def _whole_prefix(evidence: Evidence, resent: int) -> _Verdict:
+    """Why a prefix that went out unchanged was not read."""
+    account, branch, sent = evidence.account, evidence.branch, evidence.account.sent
+    rules = sent.shape.rules
+    if resent < rules.minimum:
+        return _Verdict(Cause.TOO_SHORT, f"the minimum is {rules.minimum:,} tokens")
+    foreseen = 2 * (resent - account.predicted) >= resent - account.read
+    if foreseen and (verdict := _no_entry(evidence)):
+        return verdict
+    if evidence.billing_line_changed:
+        return _Verdict(Cause.CLOCK, "the client's billing line, which this host does not strip")
+    if not evidence.forks and (account.usage.input or 0) < (branch.reported or 0) * (1 - _RECOUNT_ERROR):
+        return _Verdict(Cause.HISTORY_COMPACTED, "by the provider, which counted fewer tokens than before")
+    return _Verdict(Cause.UNEXPLAINED)
+
+
+def _no_entry(evidence: Evidence) -> _Verdict | None:
+    sent = evidence.account.sent
+    shape, explicit = sent.shape, sent.shape.rules.kind == "explicit"
+    last_marker = max(shape.writes, default=0)
+    if explicit and any(sent.hit < at <= last_marker for at in shape.live_entries(sent.warmth, sent.now)):
+        return _Verdict(Cause.LOOKBACK)
+    if evidence.forks and last_marker and shape.layers[last_marker - 1].turn >= 0:
+        return _Verdict(Cause.EXPIRED, "no entry is left where this fork begins")
+    return _Verdict(Cause.NO_BREAKPOINT) if explicit else None

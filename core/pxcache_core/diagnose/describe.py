@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
+from pxcache_core.content import Bucket
 from pxcache_core.diagnose.event import EpochReport, Event, LayerReport, Pages, Prefixes, Removed
-from pxcache_core.layers import Layer, static_length
+from pxcache_core.layers import Layer, label, static_length
 from pxcache_core.ledger.records import Drawing, Epoch, Form, HeadPart
 from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.prompt import SIGNATURE, Block, Image
@@ -30,14 +32,13 @@ def describe(event: Event, exchange: Exchange, own: Sequence[Layer]) -> None:
         event.epoch = EpochReport(epoch.trigger, _removed([epoch]), tuple(c.digest.hex() for c in epoch.chunks), why)
     pages = [image for block in exchange.rewrite.blocks for image in block.images if image.size]
     event.pages = _pages(pages) if pages else None
-    chars: Counter[str] = Counter()
-    tokens: Counter[str] = Counter()
+    chars, tokens = dict.fromkeys(Bucket, 0), dict.fromkeys(Bucket, 0)
     for block, (base_tokens, bucket) in zip(job.prompt.blocks, job.estimator.measure(job.prompt.blocks), strict=True):
         chars[bucket] += len(block.text)
         tokens[bucket] += base_tokens
-    event.chars_by_bucket = dict(chars)
+    event.chars_by_bucket = {bucket.value: size for bucket, size in chars.items() if size}
     event.chars_per_token = {
-        b: round(chars[b] / tokens[b] / scale, 2) for b, scale in job.estimator.scales.items() if tokens[b]
+        b.value: round(chars[b] / tokens[b] / scale, 2) for b, scale in job.estimator.scales.items() if tokens[b]
     }
     event.warnings = [*exchange.warnings, *_warnings(exchange, own)]
 
@@ -63,14 +64,20 @@ def _layers(exchange: Exchange, own: Sequence[Layer]) -> Iterator[LayerReport]:
         stability = "static" if layer.turn < 0 else "dynamic" if layer.turn == newest else "history"
         drawing = form.drawing
         yield LayerReport(
-            *(layer.section, layer.index, layer.role, layer.kind, stability, layer.digest.hex(), layer.chars),
-            sent_chars=len(out.text) if out else 0,
-            name=layer.name,
-            steps=form.steps,
-            reason=form.reason,
-            id=drawing.id if drawing else recovery_id(blocks[index].text) if Step.BUDGET in form.steps else "",
-            gate=drawing.gate if drawing else form.gate,
-            pages=_pages(drawing.pages, drawing) if drawing else None,
+            layer.section,
+            layer.index,
+            layer.role,
+            layer.kind,
+            stability,
+            layer.digest.hex(),
+            layer.chars,
+            len(out.text) if out else 0,
+            layer.name,
+            form.steps,
+            form.reason,
+            drawing.id if drawing else recovery_id(blocks[index].text) if Step.BUDGET in form.steps else "",
+            drawing.gate if drawing else form.gate,
+            _pages(drawing.pages, drawing) if drawing else None,
         )
 
 
@@ -125,9 +132,9 @@ def _removed(epochs: Iterable[Epoch]) -> Removed:
 
 def _warnings(exchange: Exchange, own: Sequence[Layer]) -> Iterator[str]:
     job = exchange.job
-    newest = (job.prompt.blocks[layer.origin] for layer in own if layer.turn == own[-1].turn)
-    for call in {block.call.name for block in newest if block.call and _holds_marker(block.call.source)}:
-        yield f"the model copied a pxcache marker into a call of {call}: check what it wrote"
+    newest = takewhile(lambda block: block.turn == job.prompt.blocks[-1].turn, reversed(job.prompt.blocks))
+    for name in sorted({block.call.name for block in newest if block.call and _holds_marker(block.call.source)}):
+        yield f"the model copied a pxcache marker into a call of {label(name)}: check what it wrote"
     if exchange.changed and sum(layer.tokens for layer in own) > _NEARLY_FULL * job.model.window:
         yield "the client's own history nearly fills the context window, and would not fit for long without pxcache"
 

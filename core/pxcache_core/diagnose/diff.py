@@ -1,19 +1,23 @@
 """Compares any two requests the way a prompt cache would."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 from enum import StrEnum
 from itertools import groupby, repeat, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
 from pxcache_core import wire
-from pxcache_core.jsonio import parse
-from pxcache_core.layers import Layer, layers_of, shared_length
+from pxcache_core.jsonio import Unreadable, dumps, parse
+from pxcache_core.layers import Layer, layers_of, same_layers, shared_length
 from pxcache_core.prompt import Kind, Prompt
 from pxcache_core.wire import otel
 from pxcache_core.wire.linking import link
+
+SECTIONS = ("tools", "system", "messages")  # in the order in which they are cached
 
 _EXCERPT_CHARS = 60
 
@@ -46,6 +50,14 @@ class Break(Struct, frozen=True):
     name: str
     offset: int | None = None  # in characters, into that layer
     exact: bool = True  # if not, the change lies shortly after `offset`
+
+
+class Split(NamedTuple):
+    """A break, and the layer that each request has there. It has no offset yet if only their texts can tell."""
+
+    found: Break
+    old: Layer
+    new: Layer
 
 
 class Excerpt(Struct, frozen=True):
@@ -84,27 +96,43 @@ def diff(a: Any, b: Any) -> Diff:
 
 def read_any(body: Any, path: str = "") -> Prompt:
     """Without a `path`, the format is told from the body's shape."""
-    value = parse(body.encode() if isinstance(body, str) else body).value if isinstance(body, bytes | str) else body
+    value = parse(_encoded(body)).value
     prompt = otel.read(value) if otel.is_trace(value) else (wire.route(path) or wire.guess_route(value)).read(value)
     link(prompt.blocks)
     return prompt
 
 
+def _encoded(body: Any) -> bytes:
+    if isinstance(body, bytes):
+        return body
+    if isinstance(body, str):
+        return body.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+    try:
+        return dumps(body)
+    except TypeError:
+        pass
+    try:
+        return json.dumps(body).encode()  # which also takes lone surrogates and huge integers
+    except (TypeError, ValueError):
+        raise Unreadable("not a request body: it holds a value that JSON cannot") from None
+
+
 def diff_prompts(a: Prompt, b: Prompt) -> Diff:
     old, new = layers_of(a.blocks, repeat(0, len(a.blocks))), layers_of(b.blocks, repeat(0, len(b.blocks)))
-    if b.continues and not a.continues:  # the provider holds A's messages
-        old = [layer for layer in old if not layer.held]
-    elif b.continues != a.continues and a.continues:
-        old, new = ([layer for layer in layers if layer.section != "messages"] for layers in (old, new))
+    if b.continues == a.continues:
+        split, parted = split_from(old, new), split_from(old, new, "messages")
+    else:  # the provider holds messages that only one of the two shows, so only the heads can be compared
+        old, held = [layer for layer in old if not layer.held], [layer for layer in new if layer.held]
+        split, parted = split_from([*old, *held], new), None
     settings = changed_settings(a.model, a.settings, b.model, b.settings)
     pairs = signature(old, new)
-    found, excerpt = first_break(old, new), None
-    if found and _same_place(old[found.layer], new[found.layer]):
-        one, other = a.blocks[old[found.layer].origin].text, b.blocks[new[found.layer].origin].text
-        found = structs.replace(found, offset=first_difference(one, other))
-        excerpt = excerpt_at(one, other, found.offset or 0)
-    drifting = {pair.section for pair in pairs if pair.match in (Match.CONTENT_DRIFT, Match.LENGTH_CHANGE)}
-    drifting |= {pair.section for pair in pairs if pair.match is not Match.IDENTICAL and pair.section != "messages"}
+    found, excerpt = split.found if split else None, None
+    if split and split.old.section == split.new.section:
+        one, other = a.blocks[split.old.origin].text, b.blocks[split.new.origin].text
+        offset = first_difference(one, other) if split.found.offset is None else split.found.offset
+        found, excerpt = structs.replace(split.found, offset=offset), excerpt_at(one, other, offset)
+    drifting = {pair.section for pair in pairs if pair.match is not Match.IDENTICAL} - {"messages"}
+    drifting |= {"messages"} if parted else set()
     return Diff(
         intact=found is None and not settings,
         first_break=found,
@@ -123,16 +151,29 @@ def changed_settings(model_a: str, a: Mapping[str, object], model_b: str, b: Map
 
 def first_break(old: Sequence[Layer], new: Sequence[Layer]) -> Break | None:
     """None if either is a prefix of the other."""
+    split = split_from(old, new)
+    return split.found if split else None
+
+
+def split_from(old: Sequence[Layer], new: Sequence[Layer], section: str = "tools") -> Split | None:
+    """The first break in `section` or after it."""
+    start = _start(new, section)
+    old, new = old[_start(old, section) :], new[start:]
     at = shared_length(old, new)
     if at == min(len(old), len(new)):
         return None
+    one, other = old[at], new[at]
     # Where a section has grown or shrunk, the break is in that section and not in the one that moved.
-    layer = min(new[at], old[at], key=lambda layer: ("tools", "system", "messages").index(layer.section))
-    return Break(at, layer.section, layer.index, layer.role, layer.name, None if _same_place(old[at], new[at]) else 0)
+    layer = min(other, one, key=lambda layer: SECTIONS.index(layer.section))
+    edited = (one.section, one.kind, one.name, one.ident) == (other.section, other.kind, other.name, other.ident)
+    return Split(
+        Break(start + at, layer.section, layer.index, layer.role, layer.name, None if edited else 0), one, other
+    )
 
 
-def _same_place(one: Layer, other: Layer) -> bool:
-    return one.section == other.section
+def _start(layers: Sequence[Layer], section: str) -> int:
+    ahead = SECTIONS[: SECTIONS.index(section)]
+    return next((at for at, layer in enumerate(layers) if layer.section not in ahead), len(layers))
 
 
 def first_difference(one: str, other: str) -> int:
@@ -151,7 +192,7 @@ def excerpt_at(one: str, other: str, offset: int) -> Excerpt:
 def signature(old: Sequence[Layer], new: Sequence[Layer]) -> list[Pair]:
     """Tools, system blocks and messages, each paired by position."""
     pairs = []
-    for section in ("tools", "system", "messages"):
+    for section in SECTIONS:
         for one, other in zip_longest(_units(old, section), _units(new, section)):
             labels = [_label(unit) if unit else None for unit in (one, other)]
             pairs.append(Pair(section, (other or one)[0].index, _match(one, other), *labels))
@@ -172,18 +213,31 @@ def _label(unit: list[Layer]) -> str:
 def _match(one: list[Layer] | None, other: list[Layer] | None) -> Match:
     if one is None or other is None:
         return Match.ONLY_IN_B if one is None else Match.ONLY_IN_A
-    if [layer.identity for layer in one] == [layer.identity for layer in other]:
+    if same_layers(one, other):
         return Match.IDENTICAL
     same_size = sum(layer.chars for layer in one) == sum(layer.chars for layer in other)
     return Match.CONTENT_DRIFT if same_size else Match.LENGTH_CHANGE
 
 
 def tool_changes(old: Sequence[Layer], new: Sequence[Layer]) -> ToolChanges:
-    before, after = ({layer.name: layer.digest for layer in layers if layer.kind is Kind.TOOL} for layers in (old, new))
-    kept, order = [name for name in after if name in before], [name for name in before if name in after]
+    before, after = _tools(old), _tools(new)
+    was, now = [key for key in before if key in after], [key for key in after if key in before]
+    runs = SequenceMatcher(None, was, now, autojunk=False).get_matching_blocks()
+    in_place = {key for run in runs for key in now[run.b : run.b + run.size]}
     return ToolChanges(
-        added=tuple(name for name in after if name not in before),
-        removed=tuple(name for name in before if name not in after),
-        changed=tuple(name for name in kept if before[name] != after[name]),
-        moved=tuple(name for name, was in zip(kept, order, strict=True) if name != was),
+        added=tuple(key[0] for key in after if key not in before),
+        removed=tuple(key[0] for key in before if key not in after),
+        changed=tuple(key[0] for key in now if before[key] != after[key]),
+        moved=tuple(key[0] for key in now if key not in in_place),
     )
+
+
+def _tools(layers: Sequence[Layer]) -> dict[tuple[str, int], bytes]:
+    """Digests by name and occurrence, since two namespaces may each have a tool of one name."""
+    tools = {}
+    seen: Counter[str] = Counter()
+    for layer in layers:
+        if layer.kind is Kind.TOOL:
+            seen[layer.name] += 1
+            tools[layer.name, seen[layer.name]] = layer.digest
+    return tools

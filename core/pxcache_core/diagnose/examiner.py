@@ -4,24 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from pxcache_core.cache.model import WARMTHS, Shape
-from pxcache_core.diagnose import branches, landmarks
+from pxcache_core.diagnose import branches, deltas, landmarks
 from pxcache_core.diagnose.billing import Account, Counted
 from pxcache_core.diagnose.branches import Anchors, Branch, Ending, Kinship, Relation
 from pxcache_core.diagnose.causes import Evidence, explain
 from pxcache_core.diagnose.describe import describe, prefixes
-from pxcache_core.diagnose.diff import Excerpt, changed_settings, first_break
+from pxcache_core.diagnose.diff import Excerpt, changed_settings, split_from
 from pxcache_core.diagnose.event import Event
-from pxcache_core.diagnose.traces import Traces
+from pxcache_core.diagnose.traces import Change, Traces
 from pxcache_core.environment import Environment, describe_environment
-from pxcache_core.layers import Layer, layers_of, shared_length, static_length
+from pxcache_core.layers import Layer, layers_of, messages_of, prefix_hashes, same_layers, shared_length, static_length
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Table
+from pxcache_core.lru import Lru
 from pxcache_core.pipeline.prepare import Exchange, Role
 from pxcache_core.prompt import Block, Kind
+from pxcache_core.settings import Step
 from pxcache_core.usage import Reply
+
+_LAYERS_IN_MEMORY = 20_000
 
 
 class Detail(Struct, frozen=True, omit_defaults=True):
@@ -45,80 +49,117 @@ class Findings:
 
 class Examiner:
     def __init__(self) -> None:
-        self._traces = Traces()
+        self.traces = Traces()
+        self._hashed: Lru[str, tuple[Sequence[Layer], list[bytes]]] = Lru(_LAYERS_IN_MEMORY)
 
     def examine(self, exchange: Exchange, reply: Reply, event: Event, counted: Counted | None) -> Findings:
-        """Fill in `event`, which says so far only how the exchange ended."""
-        case = _Case(exchange, reply, event, self._traces)
-        if exchange.role is not Role.COUNT:
+        """Fill in `event`, which says so far only how the exchange ended. Its id must be unique in the ledger."""
+        case = _Case(self, exchange, reply, event)
+        if exchange.role is Role.TURN:
             case.compare()
-            if event.outcome == "ok" or reply.usage.input is not None:
-                case.settle(counted)
-        return Findings(
-            event, case.detail, case.kin.branch.client if case.kin.branch else [], case.client.layers, case.stored_as
-        )
+        if exchange.role is not Role.COUNT and case.taken:
+            case.settle(counted)
+        earlier = case.kin.branch.client if case.kin.branch else []
+        return Findings(event, case.detail, earlier, case.client.layers, case.stored_as)
+
+    def hashes(self, layers: Sequence[Layer], line: str) -> list[bytes]:
+        """The prefix hashes, working out only those that the last request on this `line` did not have."""
+        earlier, known = self._hashed.get(line) or ([], [])
+        hashes = prefix_hashes(layers, known[: shared_length(earlier, layers) + 1])
+        self._hashed.put(line, (layers, hashes), len(hashes))
+        return hashes
 
 
 class _Case:
-    def __init__(self, exchange: Exchange, reply: Reply, event: Event, traces: Traces) -> None:
-        self.exchange, self.job, self.reply, self.event, self.traces = exchange, exchange.job, reply, event, traces
+    def __init__(self, examiner: Examiner, exchange: Exchange, reply: Reply, event: Event) -> None:
+        self.exchange, self.job, self.reply, self.event = exchange, exchange.job, reply, event
+        self.traces, self.detail, self.stored_as = examiner.traces, Detail(), b""
+        self.taken = event.outcome == "ok" or reply.usage.input is not None
         job, prompt = self.job, self.job.prompt
-        self.own = self._layers(prompt.blocks)
-        client, sent = self.own, self._layers(exchange.rewrite.blocks) if exchange.changed else self.own
-        self.kin = Kinship(Relation.CONTINUES if prompt.continues else Relation.NEW)
-        ending = job.session.get(branches.ENDINGS, prompt.continues.encode()) if prompt.continues else None
-        if ending and (branch := job.session.get(branches.BRANCHES, ending.branch)):
-            self.kin = Kinship(Relation.CONTINUES, branch)
-            client = _continued(branch.client[: ending.client_length], ending, client)
-            sent = _continued(branch.sent[: ending.sent_length], ending, sent)
+        self.opening, self.tags = landmarks.opening(prompt.blocks), landmarks.tagged_blocks(prompt.system)
+        self._changes: dict[str, Change | None] = {}
+        client = self._layers(prompt.blocks)
+        describe(event, exchange, client)
+        sent = self._layers(exchange.rewrite.blocks) if exchange.changed else client
+        self.kin = Kinship(Relation.NEW)
+        if prompt.continues:
+            self.kin, client, sent = self._continue(client, sent)
+        self.anchors = Anchors(client)
+        if not prompt.continues and self.anchors.messages and exchange.role is not Role.COUNT:
+            summary = landmarks.summary_hash(self.opening)
+            self.kin = branches.find_kin(job.session, self.anchors, job.request.at, summary, self._same_agent)
+        opens = exchange.role is Role.TURN and self.taken
+        event.conversation = self.kin.branch.conversation if self.kin.branch else event.id if opens else ""
         marker = prompt.marker.lifetime if prompt.marker else None
         self.client, self.sent = Shape(client, job.model.cache, marker), Shape(sent, job.model.cache, marker)
-        self.anchors = Anchors(client)
-        self.opening = landmarks.opening(prompt.blocks)
-        self.tags = landmarks.tagged_blocks(prompt.system)
-        self.detail, self.only_clock = Detail(), False
-        self.stored_as = b""
-        describe(event, exchange, self.own)
-        event.client = prefixes(client, self.client.prefixes, prompt.blocks, len(job.request.body))
-        event.sent = prefixes(sent, self.sent.prefixes, exchange.rewrite.blocks, len(exchange.body))
-        event.instructions_sha256 = landmarks.instructions_hash(self.opening)
-        event.first_message_sha256 = landmarks.first_message_hash(self.opening)
-        event.unknown_tags = landmarks.unknown_tags(self.tags)
-        event.turn = prompt.blocks[-1].turn + 1 if prompt.blocks else 0
+        self.client.prefixes = examiner.hashes(client, f"client {event.conversation}")
+        self.sent.prefixes = (
+            self.client.prefixes if sent is client else examiner.hashes(sent, f"sent {event.conversation}")
+        )
+        self._identify()
 
     def _layers(self, blocks: Sequence[Block]) -> list[Layer]:
         return layers_of(blocks, self.job.estimator.blocks(blocks))
 
+    def _continue(self, client: list[Layer], sent: list[Layer]) -> tuple[Kinship, list[Layer], list[Layer]]:
+        session, response = self.job.session, self.job.prompt.continues
+        ending = session.get(branches.ENDINGS, response.encode())
+        if ending and (branch := session.get(branches.BRANCHES, ending.branch)):
+            client = deltas.continued(branch.client, ending.client_length, ending.reply, client)
+            sent = deltas.continued(branch.sent, ending.sent_length, ending.reply, sent)
+            return Kinship(Relation.CONTINUES, branch), client, sent
+        unseen = max((self.reply.usage.input or 0) - sum(layer.tokens for layer in sent), 0)
+        client, sent = (deltas.after_unknown(response, unseen, layers) for layers in (client, sent))
+        return Kinship(Relation.CONTINUES), client, sent
+
+    def _same_agent(self, branch: Branch) -> bool:
+        def tools(layers: Sequence[Layer]) -> list[str]:
+            return [layer.name for layer in layers if layer.kind is Kind.TOOL]
+
+        system = (layer for layer in branch.client if layer.section == "system")
+        theirs = "\n".join(self.traces.text(self.job.session, layer.digest) or "" for layer in system)
+        mine = "\n".join(block.text for block in self.job.prompt.system)
+        return landmarks.same_agent(tools(branch.client), theirs, tools(self.anchors.layers), mine)
+
+    def _identify(self) -> None:
+        event, exchange, blocks = self.event, self.exchange, self.job.prompt.blocks
+        event.client = prefixes(self.client.layers, self.client.prefixes, blocks, len(self.job.request.body))
+        event.sent = prefixes(self.sent.layers, self.sent.prefixes, exchange.rewrite.blocks, len(exchange.body))
+        event.instructions_sha256 = landmarks.instructions_hash(self.opening)
+        event.first_message_sha256 = landmarks.first_message_hash(self.opening)
+        event.unknown_tags = landmarks.unknown_tags(self.tags)
+        event.turn = blocks[-1].turn + 1 if blocks else 0
+
     def compare(self) -> None:
-        job, event, layers = self.job, self.event, self.client.layers
-        if not job.prompt.continues and self.anchors.messages:
-            summary = branches.holds_summary([block.text for block in self.opening if block.kind is Kind.TEXT])
-            self.kin = branches.find_kin(job.session, self.anchors, job.request.at, has_summary=summary)
-        branch = self.kin.branch
-        event.conversation = branch.conversation if branch else event.id
-        if self.exchange.role is Role.SIDE:
-            return
+        event, branch, layers = self.event, self.kin.branch, self.client.layers
         event.relation = self.kin.relation
         if branch is None:
             self.detail = Detail(environment=describe_environment("\n".join(block.text for block in self.opening)))
-            event.static_prefix_held = True if job.session.get(branches.ANCHORS, self.anchors.head) else None
+            event.static_prefix_held = True if self.job.session.get(branches.ANCHORS, self.anchors.head) else None
             return
         event.compared_with = branch.event
-        static = static_length(layers)
-        event.static_prefix_held = static == static_length(branch.client) <= shared_length(branch.client, layers)
-        event.changed_tags = [tag for tag, value in self.tags.items() if branch.tags.get(tag, value) != value]
-        found = first_break(branch.client, layers)
-        if (
-            found is None
-            or self.kin.relation is Relation.FORK
-            or (job.prompt.continues and found.section == "messages")
-        ):
-            return
-        if found.offset is None and (origin := layers[found.layer].origin) >= 0:
-            earlier = branch.client[found.layer].digest
-            found, excerpt, self.only_clock = self.traces.locate(job.session, found, earlier, job.prompt.blocks[origin])
-            self.detail = Detail(excerpt)
-        event.divergence = found
+        before = branch.client
+        event.static_prefix_held = same_layers(before[: static_length(before)], layers[: static_length(layers)])
+        event.changed_tags = landmarks.changed_tags(branch.tags, self.tags)
+        if change := self._change_from("tools"):
+            event.divergence, self.detail = change.found, Detail(change.excerpt)
+
+    def _change_from(self, section: str) -> Change | None:
+        """The client's first divergence in `section` or after it."""
+        if section not in self._changes:
+            self._changes[section] = self._find_change(section)
+        return self._changes[section]
+
+    def _find_change(self, section: str) -> Change | None:
+        branch, continues = self.kin.branch, self.kin.relation is Relation.CONTINUES
+        if branch is None or not (continues or self.kin.relation is Relation.DIVERGES):
+            return None
+        split = split_from(branch.client, self.client.layers, section)
+        if split is None or (continues and split.found.section == "messages"):
+            return None
+        if split.new.origin < 0:
+            return Change(split.found)
+        return self.traces.locate(self.job.session, split, self.job.prompt.blocks[split.new.origin])
 
     def settle(self, counted: Counted | None) -> None:
         """For a request that the provider took: the bill, the miss, and what the next request needs to know."""
@@ -126,27 +167,22 @@ class _Case:
         settings = {name: digest(value)[:8] for name, value in job.prompt.settings.items()}
         changes = changed_settings(branch.model, branch.settings, job.model.name, settings) if branch else []
         changed = self.exchange.changed or bool(branch and branch.rewritten)
+        offset = event.divergence.offset or 0 if event.divergence else 0
         account = Account.of(
-            self.client, self.sent, branch, self.reply.usage, at, voided=bool(changes), changed=changed, counted=counted
+            *(self.client, self.sent, branch, self.reply.usage, at),
+            voided=bool(changes),
+            changed=changed,
+            counted=counted,
+            offset=offset,
         )
         event.bill = account.bill(job.model, at)
         if self.exchange.role is Role.SIDE:
             return
-        billing_line = digest(
-            *(block.text for block in job.prompt.blocks if block.hidden and block.kind is Kind.SYSTEM)
-        )
-        nonce_counts = bool(branch and branch.billing_line != billing_line) and not job.model.host.strips_billing_line
-        kin = Kinship(Relation.DIVERGES, branch, self.kin.summarised) if event.divergence else self.kin
-        evidence = Evidence(
-            kin, account, event.divergence, self.only_clock, changes, event.epoch is not None, nonce_counts
-        )
-        event.miss = explain(evidence, job.model, at)
         missed = account.missed_prediction
         rewritten = 2 * (self.reply.usage.written or 0) >= account.predicted - account.read
-        sent_warmth = account.sent.warmth_after(job.model.name, missed=missed, rewritten=rewritten)
-        event.cache_expires = sent_warmth.expires or None
+        carries_on = branch is not None and _holds_all_of(branch, self.anchors.messages)
         mine = Branch(
-            key=branch.key if branch and self._carries_on(branch) else event.id.encode(),
+            key=branch.key if branch and carries_on else event.id.encode(),
             conversation=event.conversation,
             event=event.id,
             at=at,
@@ -155,18 +191,28 @@ class _Case:
             client=list(self.client.layers),
             sent=list(self.sent.layers),
             client_warmth=account.client.warmth_after(job.model.name, missed=missed),
-            sent_warmth=sent_warmth,
+            sent_warmth=account.sent.warmth_after(job.model.name, missed=missed, rewritten=rewritten),
             reported=self.reply.usage.input,
-            billing_line=billing_line,
+            billing_line=digest(*(block.text for block in self.opening if block.hidden)),
             tags=self.tags,
             rewritten=changed,
+            epochs=len(self.exchange.rewrite.draft.forms.epochs),
+            counted=counted.cacheable if counted else None,
         )
+        event.cache_expires = mine.sent_warmth.expires or None
+        if branch:
+            turn, relation = self.exchange.turn, self.kin.relation
+            evidence = Evidence(
+                *(branch, account, self._change_from, changes),
+                forks=relation is Relation.FORK or (relation is Relation.CONTINUES and not carries_on),
+                summarised=self.kin.summarised,
+                repaired=turn is not None and Step.REPAIR in turn.tried,
+                other_epochs=mine.epochs != branch.epochs,
+                billing_line_changed=mine.billing_line != branch.billing_line
+                and not job.model.host.strips_billing_line,
+            )
+            event.miss = explain(evidence, job.model, at)
         self._store(mine)
-
-    def _carries_on(self, branch: Branch) -> bool:
-        """Whether this request holds all of the branch's messages, and so can take its place."""
-        theirs = branch.client[static_length(branch.client) :]
-        return shared_length(theirs, self.anchors.messages) == len(theirs)
 
     def _store(self, mine: Branch) -> None:
         job, reply = self.job, self.reply
@@ -180,22 +226,13 @@ class _Case:
         if self.detail != Detail():
             stored |= DETAILS.record(self.event.id.encode(), self.detail)
         if reply.id and job.route.wire.stores_responses(job.prompt.body):
-            ending = Ending(mine.key, len(mine.client), len(mine.sent), self._layers(reply.blocks))
-            stored |= branches.ENDINGS.record(reply.id.encode(), ending)
+            lengths = deltas.held_length(mine.client), deltas.held_length(mine.sent)
+            stored |= branches.ENDINGS.record(reply.id.encode(), Ending(mine.key, *lengths, self._layers(reply.blocks)))
         job.session.put(job.thread.chain.scope(), stored)
         self.stored_as = mine.key
 
 
-def _continued(earlier: Sequence[Layer], ending: Ending, own: Sequence[Layer]) -> list[Layer]:
-    """All that the provider sees of a delta: its own head, the stored turns and their reply, then the new items.
-
-    Stored layers have no block in this request, which an origin of -1 says.
-    """
-    head = [layer for layer in own if not layer.held]
-    stored = [structs.replace(layer, origin=-1, marker=None) for layer in earlier if layer.held]
-    first = max((layer.index + 1 for layer in stored if layer.turn >= 0), default=0)
-    turn = max((layer.turn for layer in stored), default=-1) + 1
-    reply = [structs.replace(layer, index=first + layer.index, turn=turn, origin=-1) for layer in ending.reply]
-    first = reply[-1].index + 1 if reply else first
-    new = [layer if layer.turn < 0 else structs.replace(layer, index=first + layer.index) for layer in own[len(head) :]]
-    return [*head, *stored, *reply, *new]
+def _holds_all_of(branch: Branch, messages: Sequence[Layer]) -> bool:
+    """Whether a request with these messages can take the branch's place."""
+    theirs = messages_of(branch.client)
+    return shared_length(theirs, messages) == len(theirs)

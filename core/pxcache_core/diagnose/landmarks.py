@@ -1,12 +1,14 @@
-"""The parts of a prompt that reports name: project instructions, the first message, and tagged blocks."""
+"""The parts of a prompt that reports name, and those that tell one conversation from another."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import takewhile
 
 from pxcache_core.content import REMINDER
-from pxcache_core.environment import ENVIRONMENT_TAGS
+from pxcache_core.environment import ENVIRONMENT_TAGS, describe_environment, steady
+from pxcache_core.layers import masked
 from pxcache_core.prompt import Block, Kind
 
 _INSTRUCTION_FILES = ("CLAUDE.md", "AGENTS.md", "GEMINI.md")
@@ -25,7 +27,15 @@ _KNOWN_TAGS = {
     *("available_skills", "available_subagents", "skill", "skills_instructions", "collaboration_mode"),
     *("instructions", "project_instructions", "user_instructions", "loaded_context"),
 }
+_MARKUP_NAME = re.compile(r"[a-z]{1,16}(?:[_-][a-z]{1,16}){0,2}")
 _MOST_TAGS = 100
+_MOST_REPORTED = 16
+_SUMMARY = re.compile(
+    r"continued from a previous conversation|summary of (?:the|our) (?:conversation|chat)|<state_snapshot>"
+    r"|produced a summary of its thinking|conversation history before this point was compacted",
+    re.IGNORECASE,
+)
+_SUMMARY_CHARS = 600
 
 
 def opening(blocks: Sequence[Block]) -> list[Block]:
@@ -51,6 +61,25 @@ def first_message_hash(blocks: Sequence[Block]) -> str | None:
     return (typed or texts)[0].digest.hex() if texts else None
 
 
+def summary_hash(blocks: Sequence[Block]) -> bytes | None:
+    """Of the message that stands for a compacted history."""
+    texts = (block for block in blocks if block.kind is Kind.TEXT)
+    return next((block.digest for block in texts if _SUMMARY.search(block.text, 0, _SUMMARY_CHARS)), None)
+
+
+def same_agent(tools: Sequence[str], system: str, other_tools: Sequence[str], other_system: str) -> bool:
+    """Whether two heads are mostly alike, and name the same folder. Tools are given by name."""
+    return (
+        _mostly_same(tools, other_tools)
+        and _mostly_same(steady(system).split(), steady(other_system).split())
+        and describe_environment(system).folder == describe_environment(other_system).folder
+    )
+
+
+def _mostly_same(one: Sequence[str], other: Sequence[str]) -> bool:
+    return 2 * (Counter(one) & Counter(other)).total() >= max(len(one), len(other))
+
+
 def tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:
     """A digest of each outermost tagged block, by tag."""
     tags: dict[str, bytes] = {}
@@ -68,4 +97,14 @@ def tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:
 
 def unknown_tags(tags: dict[str, bytes]) -> list[str]:
     """These may change from turn to turn for all that pxcache knows, and it would not repair them."""
-    return [tag for tag in tags if tag.lower() not in _KNOWN_TAGS]
+    return _reported([tag for tag in tags if tag.lower() not in _KNOWN_TAGS])
+
+
+def changed_tags(before: dict[str, bytes], now: dict[str, bytes]) -> list[str]:
+    return _reported([tag for tag, value in now.items() if before.get(tag, value) != value])
+
+
+def _reported(tags: list[str]) -> list[str]:
+    """Anything in angle brackets passes for a tag, a key or a person's name too; only plain markup is named."""
+    named = (tag if tag.lower() in _KNOWN_TAGS or _MARKUP_NAME.fullmatch(tag) else masked(tag) for tag in tags)
+    return list(named)[:_MOST_REPORTED]

@@ -5,12 +5,12 @@ within one piece; for the tools and the system prompt, which it holds anyway, it
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from msgspec import Struct, structs
 
-from pxcache_core.diagnose.diff import Break, Excerpt, excerpt_at, first_difference
+from pxcache_core.diagnose.diff import Break, Excerpt, Split, excerpt_at, first_difference
 from pxcache_core.environment import steady
 from pxcache_core.ledger.session import Session, Table
 from pxcache_core.lru import Lru
@@ -26,6 +26,12 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     text: str | None = None
     pieces: bytes = b""
     steady: int = 0  # a checksum of the text without its dates, times and ids
+
+
+class Change(NamedTuple):
+    found: Break
+    excerpt: Excerpt | None = None
+    only_clock: bool = False  # nothing but a date, time or id changed in that layer
 
 
 TRACES = Table(b"p", Trace, mutable=True)  # by layer digest
@@ -44,21 +50,25 @@ class Traces:
             stored |= TRACES.record(block.digest, trace)
         return stored
 
-    def locate(
-        self, session: Session, found: Break, earlier: bytes, block: Block
-    ) -> tuple[Break, Excerpt | None, bool]:
-        """The break with its offset, the text around it, and whether only a date, time or id changed."""
-        trace = session.get(TRACES, earlier) or Trace()
-        text = self._texts.get(earlier) or trace.text
+    def text(self, session: Session, digest: bytes) -> str | None:
+        text = self._texts.get(digest)
+        return (session.get(TRACES, digest) or Trace()).text if text is None else text
+
+    def locate(self, session: Session, split: Split, block: Block) -> Change:
+        """`block` is the one that the later request has at the split."""
+        found, earlier = split.found, split.old.digest
+        text = self.text(session, earlier) if split.old.section == split.new.section else None
+        if found.offset is not None:
+            return Change(found, None if text is None else excerpt_at(text, block.text, found.offset))
         if text is not None:
             offset = first_difference(text, block.text)
-            only_clock = text != block.text and drift([text], [block.text]) is not None
-            return structs.replace(found, offset=offset), excerpt_at(text, block.text, offset), only_clock
-        if not trace.pieces:
-            return found, None, False
+            only_clock = _may_be_dated(block) and text != block.text and drift([text], [block.text]) is not None
+            return Change(structs.replace(found, offset=offset), excerpt_at(text, block.text, offset), only_clock)
+        if (trace := session.get(TRACES, earlier)) is None:
+            return Change(found)
         same = first_difference(trace.pieces.decode("latin-1"), _pieces(block.text).decode("latin-1")) // 4
         offset = min(same * _PIECE_CHARS, len(block.text))
-        return structs.replace(found, offset=offset, exact=False), None, 0 != trace.steady == _steady(block)
+        return Change(structs.replace(found, offset=offset, exact=False), None, 0 != trace.steady == _steady(block))
 
 
 def _pieces(text: str) -> bytes:
@@ -67,7 +77,10 @@ def _pieces(text: str) -> bytes:
     )
 
 
-def _steady(block: Block) -> int:
+def _may_be_dated(block: Block) -> bool:
     """Clients regenerate the dates in their own text, never in a tool's output."""
-    dated = block.kind in (Kind.TEXT, Kind.SYSTEM) and len(block.text) <= _LONGEST_DATED
-    return crc32(steady(block.text).encode()) if dated else 0
+    return block.kind in (Kind.TEXT, Kind.SYSTEM)
+
+
+def _steady(block: Block) -> int:
+    return crc32(steady(block.text).encode()) if _may_be_dated(block) and len(block.text) <= _LONGEST_DATED else 0
