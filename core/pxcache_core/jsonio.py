@@ -18,7 +18,7 @@ MAX_DEPTH = 512
 
 _STAND_IN_OFFSET = 0x10F800 - 0xD800
 _STAND_IN = re.compile("[\U0010f800-\U0010ffff]")
-_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|\\u((?i:d[89a-f][0-9a-f]{2}))")
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
@@ -53,7 +53,9 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
     try:
         return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
     except orjson.JSONEncodeError:  # orjson stops at 254 levels
-        return _dumps_deep(value, 0)
+        written = bytearray()
+        _write_deep(value, written, sort_keys, 1)
+        return bytes(written)
 
 
 def as_text(value: Any) -> str:
@@ -66,7 +68,7 @@ def try_parse(text: str | bytes) -> Any:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         try:
-            return _parse_exactly(text.encode() if isinstance(text, str) else text).value
+            return _parse_exactly(text.encode(errors="surrogatepass") if isinstance(text, str) else text).value
         except Unreadable:
             return None
 
@@ -84,7 +86,7 @@ def _parse_exactly(data: bytes) -> Document:
         raise Unreadable(f"not JSON: {error.msg.lower()} (line {error.lineno}, column {error.colno})") from None
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None
-    written = dumps(value)
+    written = dumps(value)  # also where the limit on nesting is enforced
     if text == source:
         return Document(value)
     lone = sum(1 for found in _ESCAPE.finditer(source) if found[1])
@@ -116,16 +118,15 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
-def _dumps_deep(value: Any, depth: int) -> bytes:
+def _write_deep(value: Any, written: bytearray, sort_keys: bool, depth: int) -> None:
+    if not isinstance(value, dict | list):
+        written += orjson.dumps(value)
+        return
     if depth > MAX_DEPTH:
         raise Unreadable(_TOO_DEEP)
-    members = []  # plain loops: a comprehension would cost a second stack frame for each level
-    if isinstance(value, dict):
-        for key, item in value.items():
-            members.append(orjson.dumps(key) + b":" + _dumps_deep(item, depth + 1))
-        return b"{" + b",".join(members) + b"}"
-    if isinstance(value, list):
-        for item in value:
-            members.append(_dumps_deep(item, depth + 1))
-        return b"[" + b",".join(members) + b"]"
-    return orjson.dumps(value)
+    is_object = isinstance(value, dict)
+    written += b"{" if is_object else b"["
+    for at, item in enumerate(sorted(value) if is_object and sort_keys else value):
+        written += b"," * bool(at) + (orjson.dumps(item) + b":" if is_object else b"")
+        _write_deep(value[item] if is_object else item, written, sort_keys, depth + 1)
+    written += b"}" if is_object else b"]"

@@ -1,6 +1,7 @@
 """The provider-neutral view of a request: blocks in the order in which the provider caches them."""
 
 import base64
+import contextlib
 import io
 from enum import StrEnum
 from hashlib import sha256
@@ -8,12 +9,13 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from pxcache_core.jsonio import Json, as_text, try_parse
+from pxcache_core.jsonio import Json, Unreadable, as_text, parse
 
 # Every note that pxcache writes into a prompt starts with this, so that a model can tell who is speaking.
 SIGNATURE = "[pxcache"
 
 _IMAGE_HEADER_CHARS = 200_000  # a JPEG states its size only after its metadata
+_IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")  # all that providers take
 
 
 class Kind(StrEnum):
@@ -54,7 +56,8 @@ class Image(Struct, frozen=True):
         import PIL.Image  # slow to load, and most conversations hold no image
 
         try:
-            with PIL.Image.open(io.BytesIO(base64.b64decode(self.data[:_IMAGE_HEADER_CHARS]))) as image:
+            header = io.BytesIO(base64.b64decode(self.data[:_IMAGE_HEADER_CHARS]))
+            with PIL.Image.open(header, formats=_IMAGE_FORMATS) as image:
                 return image.size
         except (OSError, ValueError, PIL.Image.DecompressionBombError):
             return None
@@ -71,8 +74,11 @@ class Call(Struct, frozen=True):
     def arguments(self) -> Json:
         if self.parsed is not None:
             return self.parsed
-        value = try_parse(self.source) if self.source.lstrip().startswith("{") else None
-        return value if isinstance(value, dict) else {"input": self.source}
+        if self.source.lstrip().startswith("{"):
+            with contextlib.suppress(Unreadable):
+                value: Json = parse(self.source.encode()).value
+                return value
+        return {"input": self.source}
 
 
 class Block(Struct, gc=False):
@@ -91,7 +97,8 @@ class Block(Struct, gc=False):
     static: bool = False  # part of the tools or the leading system prompt
     fixed: bool = False  # holds something that a rewrite would damage
     hidden: bool = False  # in the body, but not in the prompt that the provider caches
-    edited: bool = False
+    edited: bool = False  # differs from its node, if only by its marker
+    new_content: bool = False  # its text or images differ from its node's
     index: int = 0  # its place among the client's blocks; for an added block, that of the block it goes with
     turn: int = 0  # how many assistant turns have begun up to here
     digest: bytes = b""
@@ -107,7 +114,7 @@ class Block(Struct, gc=False):
 
     def rewritten(self, text: str, images: tuple[Image, ...] | None = None) -> "Block":
         images = self.images if images is None else images
-        return structs.replace(self, text=text, images=images, edited=True).seal()
+        return structs.replace(self, text=text, images=images, edited=True, new_content=True).seal()
 
     def marked(self, marker: Marker | None) -> "Block":
         return self if marker == self.marker else structs.replace(self, marker=marker, edited=True)

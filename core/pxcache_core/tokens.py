@@ -26,6 +26,8 @@ CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
 _FALLBACK_CHARS_PER_TOKEN = 3.5
 _LEAST_TO_LEARN_FROM = 500
+_SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
+_MOST_SEALED_SHARE = 0.1
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 # The split that belongs to the vocabulary, under the same licence.
@@ -115,7 +117,9 @@ class Estimator:
         text_tokens = shares.total()
         # The client's images and files are a guess, and would teach the wrong thing.
         guessed = any(b.kind is Kind.OPAQUE or not all(image.size for image in b.images) for b in blocks)
-        if guessed or text_tokens < _LEAST_TO_LEARN_FROM:
+        # So would reasoning that the provider counts in full, but that the request holds only in sealed form.
+        sealed = sum(len(b.ident) for b in blocks if b.kind is Kind.THINKING) / _SEALED_CHARS_PER_TOKEN
+        if guessed or text_tokens < _LEAST_TO_LEARN_FROM or sealed > _MOST_SEALED_SHARE * text_tokens:
             return None
         error = min(max((reported - sum(self.blocks(blocks)) + text_tokens) / text_tokens, 0.5), 2.0)
         prior = self._model.tokenizer

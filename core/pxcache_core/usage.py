@@ -45,7 +45,13 @@ class Reply(Struct):
     idents: list[str] = []  # call ids and reasoning signatures, by which a later request is known to hold this reply
     calls: dict[str, Call] = {}
     blocks: list[Block] = []  # the reply as a later request would hold it, where the format tells
-    reported: Json = {}  # usage fields so far, for formats that spread them over events
+    reported: Json = {}  # usage fields so far
+    unfinished_input: list[str] = []  # the pieces of the call that is being streamed
+
+    def report(self, usage: Json) -> Json:
+        """Counts are cumulative, so the later value wins; a field left out keeps the earlier one."""
+        self.reported |= {field: value for field, value in usage.items() if value is not None}
+        return self.reported
 
 
 def count(value: Any) -> int | None:

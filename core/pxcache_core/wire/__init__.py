@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.prompt import Prompt
 from pxcache_core.wire.anthropic import Anthropic
-from pxcache_core.wire.base import Wire, objects, word
+from pxcache_core.wire.base import Wire, dig, objects, word
 from pxcache_core.wire.gemini import Gemini
 from pxcache_core.wire.openai_chat import OpenAIChat
 from pxcache_core.wire.openai_responses import OpenAIResponses
@@ -50,8 +50,8 @@ _PATHS: list[tuple[str, Wire, Purpose]] = [
     (r"/responses$", RESPONSES, Purpose.GENERATE),
     (r"/responses/input_tokens$", RESPONSES, Purpose.COUNT),
     (r"/responses/compact$", RESPONSES, Purpose.COMPACT),
-    (r"(?:/models/(?P<model>[^/:]+)|/v1internal):(?:streamG|g)enerateContent$", GEMINI, Purpose.GENERATE),
-    (r"(?:/models/(?P<model>[^/:]+)|/v1internal):countTokens$", GEMINI, Purpose.COUNT),
+    (r"(?:/models/(?P<model>[^/:]+))?:(?:streamG|g)enerateContent$", GEMINI, Purpose.GENERATE),
+    (r"(?:/models/(?P<model>[^/:]+))?:countTokens$", GEMINI, Purpose.COUNT),
 ]
 _USUAL_PATHS = {ANTHROPIC: "/v1/messages", CHAT: "/v1/chat/completions", RESPONSES: "/v1/responses"}
 _WHOLE_REPLY_PATHS = {
@@ -84,7 +84,7 @@ def usual_path(body: Any) -> str:
     """The path that a body would be sent to, told from its shape: for requests that come without one."""
     if not isinstance(body, dict):
         raise Unreadable("not a request body: expected a JSON object")
-    if "request" in body:
+    if dig(body, "request", "contents") is not None:
         return "/v1internal:generateContent"
     if "contents" in body:
         return f"/v1beta/models/{word(body.get('model')).rpartition('/')[2] or 'unknown'}:generateContent"

@@ -38,7 +38,7 @@ class Anthropic(base.Wire):
                 body, "tool_choice", "thinking.type", "thinking.budget_tokens", "output_config.effort", "speed"
             ),
             marker=base.marker_of(body),
-            continues=word(dig(body, "thread", "previous_message_id")),
+            continues=base.identifier(dig(body, "thread", "previous_message_id")),
             structured=bool(dig(body, "output_config", "format")),
             pinned=bool(dig(body, "resumption", "token") or body.get("fallback_credit_token")),
             trimmed="compaction" in body or any(not edit.startswith("clear_thinking") for edit in edits),
@@ -117,19 +117,19 @@ class Anthropic(base.Wire):
 
     def hear(self, event: Json, reply: Reply) -> None:
         message = event["message"] if isinstance(event.get("message"), dict) else event
-        reply.id = word(message.get("id")) or reply.id
+        reply.id = base.identifier(message.get("id")) or reply.id
         reply.model = word(message.get("model")) or reply.model
-        reply.error = word(dig(event, "error", "type")) or reply.error
+        reply.error = base.error_name(event) or reply.error
         for holder in (message, event.get("delta")):
             reply.stop = word(dig(holder, "stop_reason")) or reply.stop
             reply.diagnosis = word(dig(holder, "diagnostics", "cache_miss_reason", "type")) or reply.diagnosis
         reply.refused = reply.stop == "refusal"
         for part in base.objects(message.get("content") or [event.get("content_block"), event.get("delta")]):
             _hear_part(part, reply)
+        if event.get("type") == "content_block_stop":
+            _finish_call(reply)
         if isinstance(usage := message.get("usage"), dict):
-            # Counts are cumulative, so the later value wins; a field left out keeps the earlier one.
-            reply.reported |= {field: value for field, value in usage.items() if value is not None}
-            reply.usage = _usage(reply.reported)
+            reply.usage = _usage(reply.report(usage))
 
 
 def _hear_part(part: Json, reply: Reply) -> None:
@@ -138,10 +138,16 @@ def _hear_part(part: Json, reply: Reply) -> None:
     elif isinstance(ident := part.get("id") or part.get("signature"), str) and ident:
         reply.idents.append(ident)
         if part.get("type") == "tool_use":
-            reply.calls[ident] = Call(word(part.get("name")), as_text(part["input"]) if part.get("input") else "")
-    elif reply.calls and reply.idents[-1] in reply.calls and isinstance(more := part.get("partial_json"), str):
-        call = reply.calls[reply.idents[-1]]
-        reply.calls[reply.idents[-1]] = Call(call.name, call.source + more)
+            reply.calls[ident] = Call(word(part.get("name")), as_text(part.get("input") or {}))
+    elif isinstance(piece := part.get("partial_json"), str):
+        reply.unfinished_input.append(piece)
+
+
+def _finish_call(reply: Reply) -> None:
+    """Spell a streamed call's input as `read` will, so that a delta and a full resend meet on the same keys."""
+    source, reply.unfinished_input = "".join(reply.unfinished_input), []
+    if source and (call := reply.calls.get(ident := reply.idents[-1])):
+        reply.calls[ident] = Call(call.name, as_text(parse(source.encode()).value))
 
 
 def _usage(fields: Json) -> Usage:

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -64,7 +65,10 @@ class Wire(ABC):
         loose = [block for block in blocks if block.static and block.message is None]
         tools = [block for block in loose if block.kind is Kind.TOOL]
         system = [block for block in loose if block.kind is not Kind.TOOL]
-        body[self.messages_key] = list(self._write_messages(prompt, blocks))
+        originals = self._messages(body)
+        messages = list(self._write_messages(originals, prompt, blocks))
+        if list(map(id, messages)) != list(map(id, originals)):
+            body[self.messages_key] = messages
         if any(block.edited for block in tools):
             self._write_tools(body, [self._part(block) for block in tools])
         if any(block.edited for block in system):
@@ -79,8 +83,7 @@ class Wire(ABC):
         messages: list[Any] = body[self.messages_key]
         return messages
 
-    def _write_messages(self, prompt: Prompt, blocks: list[Block]) -> Iterator[Any]:
-        originals = self._messages(prompt.body)
+    def _write_messages(self, originals: list[Any], prompt: Prompt, blocks: list[Block]) -> Iterator[Any]:
         sizes = [0] * len(originals)
         for block in prompt.blocks:
             if block.message is not None:
@@ -107,10 +110,10 @@ class Wire(ABC):
             return block.node
         if block.kind is Kind.TOOL:
             part = parse(block.text.encode()).value
-        elif block.fixed:
-            part = block.node
         elif block.is_tool_part:
             return self._tool_part(block)
+        elif block.fixed:
+            part = block.node
         elif block.kind is Kind.IMAGE and block.images:
             part = block.node or self.image_part(block.images[0])
         elif isinstance(block.node, dict) and "text" in block.node:
@@ -120,14 +123,20 @@ class Wire(ABC):
         return with_marker(part, block.marker)
 
     def _content(self, block: Block, original: Any, marker: Marker | None = None) -> Any:
-        """An edited result's text and images, as a bare string if it came as one and still can be."""
-        if not (block.images or marker or isinstance(original, list)):
-            return block.text
-        own = [p for p in original if "text" not in p] if isinstance(original, list) else []
-        # The client's own image parts keep their settings; only pxcache's pages state their size.
-        images = [self.image_part(image) if image.size else own.pop(0) for image in block.images]
-        *parts, last = [self.text_part(block.text)] * bool(block.text) + [unmarked(image) for image in images]
-        return [*parts, with_marker(last, marker)]
+        """An edited result's content, with `marker` on its last part; a bare string if it came as one and can be."""
+        if not isinstance(original, list):
+            if not (block.images or (marker and block.text.strip())):
+                return block.text if block.new_content else original
+            original = [self.text_part(block.text)]
+        parts = [unmarked(part) for part in original]
+        # Where only a marker came or went, the parts must stay as they are, or the prefix would change with it.
+        if block.new_content:
+            text = next((part for part in parts if "text" in part), self.text_part("")) | {"text": block.text}
+            # The client's own image parts keep their settings; only pxcache's pages state their size.
+            own = (part for part in parts if "text" not in part)
+            images = [self.image_part(image) if image.size else next(own) for image in block.images]
+            parts = [text] * bool(block.text) + images
+        return parts[:-1] + [with_marker(last, marker) for last in parts[-1:]]
 
 
 def marker_of(node: Json) -> Marker | None:
@@ -199,11 +208,10 @@ def merged(parts: Iterable[Block], result: Block) -> Block:
 
 
 def mark_leading_system(blocks: list[Block]) -> list[Block]:
-    """System messages ahead of the conversation are the system prompt."""
+    """System messages ahead of the conversation are the system prompt; tools added after it are history."""
+    leading = True
     for block in blocks:
-        if not (block.static or block.kind is Kind.SYSTEM):
-            break
-        block.static = True
+        block.static = leading = leading and (block.static or block.kind is Kind.SYSTEM)
     return blocks
 
 
@@ -237,3 +245,15 @@ def listed(value: Any) -> list[Any]:
 def word(value: Any) -> str:
     """An id, a model or a status from a reply. Prose is dropped: it goes into logs, and may quote the prompt."""
     return value if isinstance(value, str) and _NAME.fullmatch(value) else ""
+
+
+def identifier(value: Any) -> str:
+    """A stored response's id. Some gateways pack their state into long ones, which a hash stands in for."""
+    return word(value) or (sha256(value.encode()).hexdigest() if value and isinstance(value, str) else "")
+
+
+def error_name(holder: Json) -> str:
+    """The provider's name for the error that `holder` reports; empty if it reports none."""
+    error = holder.get("error")
+    names = (word(dig(error, field)) for field in ("code", "type", "status"))
+    return next(filter(None, names), "error" if error else "")

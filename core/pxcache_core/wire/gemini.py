@@ -91,10 +91,11 @@ class Gemini(base.Wire):
         body[key] = (body.get(key) or {}) | {"parts": [self._part(block) for block in blocks]}
 
     def _write_tools(self, body: Json, tools: list[Json]) -> None:
-        remaining, groups = iter(tools), []
+        functions, built_in = (tool for tool in tools if "name" in tool), (tool for tool in tools if "name" not in tool)
+        groups = []
         for group in _many(body["tools"]):
             key = _key(group, "functionDeclarations")
-            groups.append(group | {key: [next(remaining) for _ in group[key]]} if group.get(key) else next(remaining))
+            groups.append(group | {key: [next(functions) for _ in group[key]]} if group.get(key) else next(built_in))
         body["tools"] = groups
 
     def shortest_reply(self, body: Json) -> Json:
@@ -114,7 +115,7 @@ class Gemini(base.Wire):
         event = event["response"] if isinstance(event.get("response"), dict) else event
         reply.id = word(event.get("responseId")) or reply.id
         reply.model = word(event.get("modelVersion")) or reply.model
-        reply.error = word(dig(event, "error", "status")) or reply.error
+        reply.error = base.error_name(event) or reply.error
         for candidate in base.objects(event.get("candidates"))[:1]:
             reply.stop = word(candidate.get("finishReason")) or reply.stop
             for part in base.objects(dig(candidate, "content", "parts")):

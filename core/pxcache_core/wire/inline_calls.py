@@ -9,6 +9,7 @@ import re
 from pxcache_core.prompt import Block, Call
 
 _OBSERVATION = re.compile(r"<returncode>-?\d+</returncode>|OBSERVATION:|Observation:|EXECUTION RESULT of \[")
+_SHELL_PROMPT = "\nbash-$"  # ends each of SWE-agent's observations
 _CLINE_HEADER = re.compile(r"\[(\w{1,60})(?: [^\n]{0,2000})?\] Result:")
 _CLINE_TYPED = ("<feedback>", "<user_message>", "<answer>")
 _FUNCTION = re.compile(r"<function=([\w.-]{1,60})>")
@@ -20,7 +21,9 @@ def answered(reply: str, previous: Block | None, block: Block) -> Call | None:
     """The call in `reply` whose output `block` is, if it is one's."""
     text = block.text
     if _OBSERVATION.match(text) and (previous is None or previous.role != "user"):
-        return _function_call(reply) or _fenced_command(reply)
+        # A person may well answer a code sample with "Observation: ...", so a fence asks for more evidence.
+        wrapped = text.startswith(("<returncode>", "OBSERVATION:\n")) or text.rstrip().endswith(_SHELL_PROMPT)
+        return _function_call(reply) or (_fenced_command(reply) if wrapped else None)
     # Cline sends its header and the output as one text or as two.
     header = _CLINE_HEADER.match(text)
     if header and header.end() == len(text):

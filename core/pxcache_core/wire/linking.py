@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pxcache_core.prompt import Block, Call, Kind
 from pxcache_core.wire import inline_calls
 
+_OUTPUT_WITHIN = 4  # texts after the reply; searching it for every later one would be quadratic
+
 
 def link(blocks: list[Block], calls: Mapping[str, Call] | None = None, said: str = "", turn: int = 0) -> None:
     """For a request that continues a stored response, `calls`, `said` and `turn` are that response's."""
@@ -13,10 +15,11 @@ def link(blocks: list[Block], calls: Mapping[str, Call] | None = None, said: str
     latest = dict(calls or {})  # a running tool may send several results under one id
     replies = [said] if said else []
     previous: Block | None = None
+    texts = 0
     for index, block in enumerate(blocks):
         if block.role == "assistant" and not (previous and previous.role == "assistant"):
-            turn += 1
-            replies = []
+            turn, replies, texts = turn + 1, [], 0
+            unanswered.clear()
         block.index, block.turn = index, turn
         if block.kind is Kind.REPLY:
             replies.append(block.text)
@@ -27,8 +30,10 @@ def link(blocks: list[Block], calls: Mapping[str, Call] | None = None, said: str
             waiting = unanswered.get(block.ident)
             block.call = waiting.popleft() if waiting else latest.get(block.ident)
             replies = []
-        elif block.kind is Kind.TEXT and replies and (call := inline_calls.answered("".join(replies), previous, block)):
-            block.kind, block.call = Kind.RESULT, call
-            replies = []
+        elif block.kind is Kind.TEXT and replies and texts < _OUTPUT_WITHIN:
+            texts += 1
+            if call := inline_calls.answered("".join(replies), previous, block):
+                block.kind, block.call = Kind.RESULT, call
+                replies = []
         block.seal()
         previous = block

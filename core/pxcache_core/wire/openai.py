@@ -1,9 +1,9 @@
-"""What OpenAI's two formats have in common: content parts and error bodies."""
+"""What OpenAI's two formats have in common: content parts, and the settings that void the cache."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_core.jsonio import Json, as_text
+from pxcache_core.jsonio import as_text
 from pxcache_core.prompt import Block, Image, Kind
 from pxcache_core.wire import base
 
@@ -33,8 +33,3 @@ def _image(url: Any) -> Image:
 
 def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.data}"
-
-
-def error_name(holder: Json) -> str:
-    error = holder.get("error")
-    return base.word(base.dig(error, "code")) or base.word(base.dig(error, "type")) or ("error" if error else "")

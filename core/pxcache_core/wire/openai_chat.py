@@ -8,6 +8,8 @@ from pxcache_core.usage import Reply, Usage, count
 from pxcache_core.wire import base, openai
 from pxcache_core.wire.base import dig, word
 
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens")
+
 
 class OpenAIChat(base.Wire):
     name = "chat"
@@ -17,6 +19,7 @@ class OpenAIChat(base.Wire):
         blocks = [base.tool_block(tool) for tool in base.listed(body.get("tools") or [])]
         for index, message in enumerate(base.listed(body["messages"])):
             blocks += list(self._read_message(message, index)) or [opaque(message, message["role"], index)]
+            blocks[-1].marker = blocks[-1].marker or base.marker_of(message)
         return Prompt(
             body,
             base.mark_leading_system(blocks),
@@ -50,19 +53,26 @@ class OpenAIChat(base.Wire):
     def _tool_part(self, block: Block) -> Json:
         node: Json = block.node
         if block.kind is Kind.CALL:
-            return node | {"function": node["function"] | {"arguments": block.text}}
+            unchanged = block.fixed or not block.new_content
+            return node if unchanged else node | {"function": node["function"] | {"arguments": block.text}}
         return node | {"content": self._content(block, node.get("content"), block.marker)}
 
     def _write_message(self, original: Json, blocks: list[Block]) -> Json:
+        if base.marker_of(original):  # some clients mark the message, not its last part
+            *others, last = blocks
+            message = self._write_message(base.unmarked(original), [*others, last.marked(None)])
+            return base.with_marker(message, last.marker)
         if original["role"] == "tool":
             return self._tool_part(blocks[0])
         message = dict(original)
         content = [block for block in blocks if block.kind not in (Kind.CALL, Kind.THINKING)]
         if calls := [self._part(block) for block in blocks if block.kind is Kind.CALL]:
             message["tool_calls"] = calls
-        if content and all(isinstance(b.node, str | None) and not (b.marker or b.images) for b in content):
-            # Some servers take only a string where the client sent one.
-            message["content"] = "\n\n".join(block.text for block in content)
+        if content and all(isinstance(block.node, str | None) and not block.images for block in content):
+            # Some servers take only a string where the client sent one. With a marker it must still be one text.
+            text = "\n\n".join(block.text for block in content)
+            marker = next((block.marker for block in reversed(content) if block.marker), None)
+            message["content"] = [base.with_marker(self.text_part(text), marker)] if marker else text
         elif content:
             message["content"] = [self._part(block) for block in content]
         return message
@@ -71,13 +81,13 @@ class OpenAIChat(base.Wire):
         body["messages"] = [self._write_message({"role": "system"}, blocks), *body["messages"]]
 
     def shortest_reply(self, body: Json) -> Json:
-        limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
-        return {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False, limit: 1}
+        limits = {name: 1 for name in _OUTPUT_LIMITS if name in body} or {_OUTPUT_LIMITS[0]: 1}
+        return {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False} | limits
 
     def hear(self, event: Json, reply: Reply) -> None:
         reply.id = word(event.get("id")) or reply.id
         reply.model = word(event.get("model")) or reply.model
-        reply.error = openai.error_name(event) or reply.error
+        reply.error = base.error_name(event) or reply.error
         for choice in base.objects(event.get("choices"))[:1]:
             message = choice.get("message") or choice.get("delta")
             reply.stop = word(choice.get("finish_reason")) or reply.stop
@@ -86,7 +96,7 @@ class OpenAIChat(base.Wire):
                 reply.text.append(text)
             reply.idents += filter(None, (word(call.get("id")) for call in base.objects(dig(message, "tool_calls"))))
         if isinstance(usage := event.get("usage"), dict):
-            reply.usage = _usage(usage, event.get("timings"))
+            reply.usage = _usage(reply.report(usage), event.get("timings"))
 
 
 def _usage(usage: Json, timings: object) -> Usage:

@@ -31,7 +31,7 @@ class OpenAIResponses(base.Wire):
             base.mark_leading_system(blocks),
             model=word(body.get("model")),
             settings=base.settings_of(body, *openai.CACHE_SETTINGS, "reasoning.effort", "text"),
-            continues=word(body.get("previous_response_id") or conversation),
+            continues=base.identifier(body.get("previous_response_id") or conversation),
             structured=dig(body, "text", "format", "type") in ("json_schema", "json_object"),
             trimmed=body.get("truncation") == "auto" or bool(body.get("context_management")),
         )
@@ -76,7 +76,10 @@ class OpenAIResponses(base.Wire):
         return node | {"output": self._content(block, node.get("output"), block.marker)}
 
     def _write_message(self, original: Json, blocks: list[Block]) -> Json:
-        return super()._write_message(original, blocks) if "role" in original else self._tool_part(blocks[0])
+        if blocks[0].is_tool_part:
+            return self._tool_part(blocks[0])
+        # The tools of an `additional_tools` item belong to its namespaces, and cannot change places.
+        return original if blocks[0].kind is Kind.TOOL else super()._write_message(original, blocks)
 
     def _write_system(self, body: Json, blocks: list[Block]) -> None:
         body["instructions"] = "\n\n".join(block.text for block in blocks)
@@ -92,9 +95,11 @@ class OpenAIResponses(base.Wire):
 
     def hear(self, event: Json, reply: Reply) -> None:
         response = event["response"] if isinstance(event.get("response"), dict) else event
-        reply.id = word(response.get("id")) or reply.id
+        reply.id = base.identifier(response.get("id")) or reply.id
         reply.model = word(response.get("model")) or reply.model
-        reply.error = openai.error_name(response) or ("error" if event.get("type") == "error" else reply.error)
+        reply.error = base.error_name(response) or reply.error
+        if event.get("type") == "error":
+            reply.error = reply.error or word(event.get("code")) or "error"
         if response.get("status") in ("completed", "incomplete", "failed"):
             reply.stop = word(dig(response, "incomplete_details", "reason")) or response["status"]
             reply.refused |= reply.stop == "content_filter"

@@ -18,8 +18,8 @@ def read(value: Any) -> Prompt:
     """From the list of messages, a span's attributes, or the span."""
     attributes = {_MESSAGES: value} if isinstance(value, list) else _attributes(value)
     try:
-        blocks = [base.tool_block(tool) for tool in _decoded(attributes.get("gen_ai.tool.definitions"))]
-        blocks += _read_parts(_decoded(attributes.get("gen_ai.system_instructions")), "system", None)
+        blocks = [base.tool_block(tool) for tool in _decoded(attributes.get("gen_ai.tool.definitions") or [])]
+        blocks += _read_parts(_decoded(attributes.get("gen_ai.system_instructions") or []), "system", None)
         for index, message in enumerate(_decoded(attributes[_MESSAGES])):
             blocks += _read_parts(base.listed(message["parts"]), base.string(message["role"]), index)
     except SHAPE_ERRORS:
@@ -35,7 +35,7 @@ def _attributes(span: Any) -> Json:
 
 
 def _decoded(value: Any) -> list[Any]:
-    return base.listed(try_parse(value) if isinstance(value, str) else value or [])
+    return base.listed(try_parse(value) if isinstance(value, str) else value)
 
 
 def _read_parts(parts: list[Any], role: str, message: int | None) -> Iterator[Block]:

@@ -5,12 +5,11 @@ request are plain JSON.
 """
 
 import base64
-import binascii
 import contextlib
 import re
 from collections.abc import Callable
 
-from pxcache_core.jsonio import try_parse
+from pxcache_core.jsonio import Unreadable, try_parse
 from pxcache_core.usage import Reply
 from pxcache_core.wire import SHAPE_ERRORS
 from pxcache_core.wire.base import Wire, dig, objects
@@ -28,8 +27,7 @@ class ReplyReader:
         self.overflowed = False
         self._wire = wire
         self._pending = bytearray()
-        self._data: list[bytes] = []
-        self._data_size = 0
+        self._data = bytearray()
         self._after_carriage_return = False
         self._take: Callable[[bytes], None] | None = None
 
@@ -42,9 +40,7 @@ class ReplyReader:
             self._take = framings.get(chunk[:1], self._take_events)
         if chunk and not self.overflowed:
             self._take(chunk)
-        if len(self._pending) + self._data_size > MAX_EVENT_BYTES:
-            self.overflowed = True
-            self._pending, self._data, self._data_size = bytearray(), [], 0
+        self._fits(len(self._pending))
 
     def close(self) -> Reply:
         if self._take == self._take_json:
@@ -53,6 +49,14 @@ class ReplyReader:
             self._take_events(b"\n\n\n")
         self._pending.clear()
         return self.reply
+
+    def _fits(self, size: int) -> bool:
+        """Whether the current event can take `size` more bytes. If not, the rest of the reply goes unread."""
+        if len(self._data) + size > MAX_EVENT_BYTES:
+            self.overflowed = True
+            self._pending.clear()
+            self._data.clear()
+        return not self.overflowed
 
     def _take_json(self, chunk: bytes) -> None:
         self._pending += chunk
@@ -66,24 +70,25 @@ class ReplyReader:
             self._pending.clear()
         self._pending += rest
         for line in lines:
+            if not self._fits(len(line)):
+                return
             if line.startswith(b"data:"):
-                self._data.append(line[5:])
-                self._data_size += len(line)
+                self._data += line[5:] + b"\n"
             elif not line and self._data:
-                self._hear(b"\n".join(self._data))
-                self._data, self._data_size = [], 0
+                self._hear(bytes(self._data))
+                self._data.clear()
 
     def _take_frames(self, chunk: bytes) -> None:
         pending = self._pending
         pending += chunk
-        while _FRAME_PRELUDE <= (size := int.from_bytes(pending[:4])) <= len(pending):
+        while _FRAME_PRELUDE <= (size := int.from_bytes(pending[:4])) <= len(pending) and self._fits(size):
             payload = pending[_FRAME_PRELUDE + int.from_bytes(pending[4:8]) : size - _FRAME_CHECKSUM]
             del pending[:size]
-            with contextlib.suppress(binascii.Error, TypeError, ValueError):
+            with contextlib.suppress(TypeError, ValueError):
                 self._hear(base64.b64decode(dig(try_parse(bytes(payload)), "bytes")))
 
     def _hear(self, data: bytes) -> None:
         value = try_parse(data)
         for event in objects(value if isinstance(value, list) else [value]):
-            with contextlib.suppress(*SHAPE_ERRORS):  # one odd event must not cost the usage in the next
+            with contextlib.suppress(Unreadable, *SHAPE_ERRORS):  # one odd event must not cost the usage in the next
                 self._wire.hear(event, self.reply)
