@@ -15,11 +15,14 @@ from pxcache_core.lru import Lru
 from pxcache_core.typeset.style import Font, PageStyle
 
 _Positive = Annotated[int, Meta(gt=0)]
-_Ratio = Annotated[float, Meta(ge=0)]
+_Ratio = Annotated[float, Meta(ge=0, le=1e6)]
+_Lifetime = Annotated[str, Meta(pattern=r"^\d{1,4}[smh]$")]
 _LIFETIME = re.compile(r"(\d{1,4})([smh])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
-_VENDOR = re.compile(r"^(?:.*/)?(?:(?:\w+\.)?(?:anthropic|openai)\.)?")
-_RELEASE = re.compile(r"(?:[-@]20\d\d-?\d\d-?\d\d|-v\d+:\d+|-latest|-preview|\[1m\]|:\w+)+$")
+_VENDOR = re.compile(r"^(?:.*/)?(?:(?:[\w-]+\.)?(?:anthropic|openai)\.)?")
+_RELEASE = re.compile(
+    r"(?:[-@]20\d\d-?\d\d-?\d\d|-v\d:\d|(?<=\d)-v\d|-latest|-preview|\[1m\]|:(?:beta|thinking|nitro|floor|online)){1,4}$"
+)
 
 
 class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,13 +37,13 @@ class CacheRules(_Entry, frozen=True):
 
     kind: Literal["explicit", "requests", "automatic"] = "automatic"
     read: _Ratio = 0.1
-    write: dict[str, _Ratio] = {}
-    lifetime: Annotated[str, Meta(pattern=r"^\d{1,4}[smh]$")] = "1h"
+    write: dict[_Lifetime, _Ratio] = {}
+    lifetime: _Lifetime = "1h"
     minimum: int = 0
     step: _Positive = 128  # a hit may fall this many tokens short with nothing wrong
 
     def write_price(self, lifetime: str = "") -> float:
-        return self.write.get(lifetime) or self.write.get(self.lifetime, 1.0)
+        return self.write.get(lifetime, self.write.get(self.lifetime, 1.0))
 
     def seconds(self, lifetime: str = "") -> int:
         found = _LIFETIME.fullmatch(lifetime)
@@ -102,7 +105,7 @@ class Model(_Entry, frozen=True):
     name: str = ""
     price: _Ratio | None = None
     surcharges: tuple[Surcharge, ...] = ()
-    tokenizer: Annotated[float, Meta(gt=0)] = 1.0  # tokens for each o200k_base token, until usage says better
+    tokenizer: Annotated[float, Meta(gt=0, le=100)] = 1.0  # tokens for each o200k_base token, until usage says better
     window: _Positive = 200_000
     binds_thinking: bool = False
     cache: CacheRules = CacheRules()
@@ -124,11 +127,16 @@ _UNLISTED_HOST = Host(trusts_model_id=False, context_editing=True)
 class ModelTable:
     def __init__(self, overrides: str = "") -> None:
         table = tables.load("models.toml", overrides)
+        shipped = tables.load("models.toml")["models"]
         entries: dict[str, Json] = {}
-        for name, entry in tables.typed(table["models"], dict[str, Json], "models").items():
-            entries[_dashed(name)] = tables.merge(entries.get(_dashed(name), {}), entry)
+        for name, entry in tables.typed_entries(table["models"], Json, "models").items():
+            # A user's new entry changes what its id meant so far. From nothing, it would forget that thinking is bound.
+            name = plain_id(name)
+            family = None if name in shipped else _best_match(shipped, name)
+            entries[name] = tables.merge(entries.get(name, {"like": family} if family else {}), entry)
         self._models = {name: tables.typed(_inherit(entries, name), Model, f"models.{name}") for name in entries}
-        self._hosts = tables.typed(table["hosts"], dict[str, Host], "hosts")
+        hosts = tables.typed_entries(table["hosts"], Host, "hosts")
+        self._hosts = {name.lower(): host for name, host in hosts.items()}
         self._found: Lru[tuple[str, str], Model] = Lru(256)
 
     def knows_host(self, host: str) -> bool:
@@ -138,8 +146,8 @@ class ModelTable:
         if model := self._found.get((host, model_id)):
             return model
         rules = self._hosts.get(_best_match(self._hosts, host.lower()) or "", _UNLISTED_HOST)
-        name = plain_id(model_id)
-        name = rules.aliases.get(_best_match(rules.aliases, name) or "", name)
+        name, aliases = plain_id(model_id), {plain_id(alias): plain_id(real) for alias, real in rules.aliases.items()}
+        name = aliases.get(_best_match(aliases, name) or "", name)
         model = self._models.get(_best_match(self._models, name) or "", Model())
         model = structs.replace(model, name=name, host=rules, vision=model.vision if rules.takes_images else None)
         self._found.put((host, model_id), model)
@@ -148,11 +156,7 @@ class ModelTable:
 
 def plain_id(model_id: str) -> str:
     """`us.anthropic.claude-sonnet-4-5-20250929-v1:0` is `claude-sonnet-4-5`."""
-    return _dashed(_RELEASE.sub("", _VENDOR.sub("", model_id.lower())))
-
-
-def _dashed(name: str) -> str:
-    return name.lower().replace(".", "-")
+    return _RELEASE.sub("", _VENDOR.sub("", model_id.lower())).replace(".", "-")
 
 
 def _best_match(patterns: Iterable[str], name: str) -> str | None:
@@ -164,6 +168,8 @@ def _inherit(entries: dict[str, Json], name: str, heirs: tuple[str, ...] = ()) -
     if name not in entries or name in heirs:
         raise tables.TableError(f"models.{heirs[-1]}: `like` must name another entry and form no loop, not {name!r}")
     own = dict(entries[name])
-    if "like" not in own:
-        return own
-    return tables.merge(_inherit(entries, _dashed(str(own.pop("like"))), (*heirs, name)), own)
+    if "like" in own:
+        own = tables.merge(_inherit(entries, plain_id(str(own.pop("like"))), (*heirs, name)), own)
+    if own.get("vision") is False:  # TOML has no null
+        del own["vision"]
+    return own

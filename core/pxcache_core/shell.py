@@ -14,10 +14,30 @@ _HARMLESS = _PRINTS_FILES | {
 }
 _GIT_PRINTS_FILES = frozenset({"show", "diff", "blame", "cat-file"})
 _GIT_HARMLESS = _GIT_PRINTS_FILES | {"log", "status", "grep", "ls-files"}
-_PREFIXES = frozenset({"sudo", "env", "time", "command", "do", "then", "else", "if", "{", "!"})
+_PREFIXES = frozenset({"env", "time", "command", "do", "then", "else", "if", "{", "!"})
+_RUNS_OTHERS = frozenset({"xargs", "find", "fd", "sudo", "timeout", "nice", "ssh", "docker", "podman", "kubectl"})
 _SHELLS = frozenset({"bash", "sh", "zsh"})
-_CHANGES_FILES = re.compile(r"-i|--in-place|-delete$|-exec|-ok$")
-_TOKEN = re.compile(r"""\d?>&\d|\d?>\s{0,9}/dev/null|&&|\|\||[;|&\n()]|\d?>>?|<<-?|"[^"]*"?|'[^']*'?|[^\s;|&()<>"']+""")
+_SEPARATORS = frozenset({"&&", "||", ";", "|", "&", "\n", "(", ")"})
+_EVERY_LINE = frozenset({"", "^", ".", ".*"})  # as grep's pattern
+# The arguments with which a harmless program writes a file or runs another.
+_ACTS = {
+    "sed": re.compile(r"^-[a-zA-Z]{0,9}i|^--in-place|(?:^|[/;$\d])[gp]?[wW] "),
+    "awk": re.compile(r"^-i|system ?\(|\| ?getline|[>|] ?\""),
+    "find": re.compile(r"^-(?:delete|exec|ok|fprint|fls)"),
+    "fd": re.compile(r"^-[a-zA-Z]{0,9}[xX]|^--exec"),
+    "rg": re.compile(r"^--pre\b"),
+    "xxd": re.compile(r"^-r"),
+    **dict.fromkeys(("sort", "tree"), re.compile(r"^-[a-zA-Z]{0,9}o|^--output")),
+    "git": re.compile(r"^--output"),
+}
+_INTERPRETER = re.compile(r"python[\d.]*|node|ruby|perl")
+_READS_FILE = re.compile(r"\.read(?:lines|_text)?\(|readFile")
+_TOKEN = re.compile(
+    r"\\\n|#[^\n]*|\d?>&[\d-]|[\d&]?>\s{0,9}/dev/null|&&|\|\||&>>?|[;|&\n()]|\d?>>?|<<[<-]?|"
+    r"""(?:"(?:[^"\\]|\\.)*+"?|'[^']*+'?|\\[^\n]|[^\s;|&()<>"'\\])++""",
+    re.DOTALL,
+)
+_REDIRECTION = re.compile(r"([\d&]?)>>?")
 _PATH = re.compile(r"[\w~./-]{1,300}\.\w{1,10}")
 _MOST_CHARS = 20_000
 
@@ -30,51 +50,76 @@ class Effects:
 
 
 def effects(command: str, depth: int = 0) -> Effects:
-    prints, harmless = len(command) > _MOST_CHARS, len(command) <= _MOST_CHARS and "`" not in command
+    """When in doubt, a command prints files and is not harmless."""
+    prints = len(command) > _MOST_CHARS
+    harmless = not (prints or "`" in command or "$(" in command)
     paths: list[str] = []
-    for words, piped in _simple_commands(command[:_MOST_CHARS]):
-        program, arguments = words[0].rpartition("/")[2].lower(), words[1:]
+    for tokens, piped in _simple_commands(command[:_MOST_CHARS]):
+        program, *arguments = (token.strip("\"'") for token in tokens)
+        program = program.rpartition("/")[2].lower()
+        redirected = {found[1] for token in tokens if (found := _REDIRECTION.fullmatch(token))}
         if program in _SHELLS and depth < 2 and len(arguments) > 1 and arguments[0].endswith("c"):
-            inner = effects(" ".join(arguments[1:]), depth + 1)
-            prints, harmless = prints or inner.prints_files, harmless and inner.harmless
-            paths += inner.paths
-            continue
-        named = [word for word in arguments if _PATH.fullmatch(word)]
-        paths += named
-        writes = any(word.endswith(">") for word in words)
-        writes |= program in ("sed", "awk", "find") and any(map(_CHANGES_FILES.match, arguments))
-        if program == "git":
-            prints |= not _GIT_PRINTS_FILES.isdisjoint(arguments)
-            harmless &= not writes and next((a for a in arguments if not a.startswith("-")), "") in _GIT_HARMLESS
+            own = effects(" ".join(arguments[1:]), depth + 1)
         else:
-            prints |= program in _PRINTS_FILES and not writes and (bool(named) or not piped)
-            prints |= program in ("xargs", "find") and not _PRINTS_FILES.isdisjoint(arguments)
-            harmless &= program in _HARMLESS and not writes
+            own = _program_effects(program, arguments, piped)
+        prints |= own.prints_files and redirected <= {"2"}
+        harmless &= own.harmless and not redirected
+        paths += own.paths
     return Effects(prints, harmless, tuple(paths))
 
 
+def _program_effects(program: str, arguments: list[str], piped: bool) -> Effects:
+    named = tuple(word for word in arguments if _PATH.fullmatch(word))
+    acts = program in _ACTS and any(map(_ACTS[program].search, arguments))
+    acts |= program == "uniq" and sum(not word.startswith("-") for word in arguments) > 1  # the second is its output
+    harmless = program in _HARMLESS
+    if program == "git":
+        prints = not _GIT_PRINTS_FILES.isdisjoint(arguments)
+        harmless = next((word for word in arguments if not word.startswith("-")), "") in _GIT_HARMLESS
+    elif program in _RUNS_OTHERS:
+        prints = any(word.partition(" ")[0] in _PRINTS_FILES for word in arguments)
+    elif program in ("grep", "rg"):
+        prints = not _EVERY_LINE.isdisjoint([word for word in arguments if not word.startswith("-")][:1])
+    elif _INTERPRETER.fullmatch(program):
+        prints = any(map(_READS_FILE.search, arguments))
+    else:
+        prints = program in _PRINTS_FILES and not acts and (bool(named) or not piped)
+    return Effects(prints, harmless and not acts, named)
+
+
 def _simple_commands(command: str) -> Iterator[tuple[list[str], bool]]:
-    """Each command's words, and whether it reads from a pipe. Here-documents are skipped."""
-    words: list[str] = []
-    piped = False
-    for token in [*_TOKEN.findall(command), "\n"] if "<<" not in command else _without_documents(command):
-        if token in ("&&", "||", ";", "|", "&", "\n", "(", ")"):
-            if words:
-                yield words, piped
-            words, piped = [], token == "|"
-        elif words or not (token in _PREFIXES or "=" in token):
-            words.append(token.strip("\"'"))
-
-
-def _without_documents(command: str) -> list[str]:
+    """Each command's tokens, and whether it reads from a pipe."""
     tokens: list[str] = []
-    terminator = None
-    for line in command.split("\n"):
-        if terminator is not None:
-            terminator = None if line.strip() == terminator else terminator
-            continue
-        own = _TOKEN.findall(line)
-        opened = next((at for at, token in enumerate(own[:-1]) if token.startswith("<<")), None)
-        terminator = None if opened is None else own[opened + 1].strip("\"'")
-        tokens += [*own, "\n"]
-    return tokens
+    piped = False
+    for token in _tokens(f"{command}\n"):
+        if token in _SEPARATORS:
+            if tokens:
+                yield tokens, piped
+            tokens, piped = [], token == "|"
+        elif tokens or not (token in _PREFIXES or "=" in token):
+            tokens.append(token)
+    if tokens:  # a quote was left open
+        yield tokens, piped
+
+
+def _tokens(command: str) -> Iterator[str]:
+    """Without comments, line continuations and the bodies of here-documents."""
+    at, previous = 0, ""
+    terminators: list[str] = []
+    while found := _TOKEN.search(command, at):
+        token, at = found[0], found.end()
+        if previous in ("<<", "<<-"):
+            terminators.append(token.strip("\"'\\"))
+        while token == "\n" and terminators:
+            at = _after_line(terminators.pop(0), command, at)
+        if not token.startswith(("#", "\\\n")):
+            yield token
+        previous = token
+
+
+def _after_line(wanted: str, text: str, at: int) -> int:
+    while (end := text.find("\n", at)) >= 0:
+        line, at = text[at:end], end + 1
+        if line.strip() == wanted:
+            break
+    return at

@@ -19,7 +19,7 @@ def load(name: str, overrides: str = "") -> Json:
     shipped = tomllib.loads(files("pxcache_core").joinpath("data", name).read_text(encoding="utf-8"))
     try:
         table = merge(shipped, tomllib.loads(overrides))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise TableError(f"not TOML: {error}") from None
     if unknown := table.keys() - shipped.keys():
         raise TableError(f"unknown section {min(unknown)!r}; the sections are {', '.join(shipped)}")
@@ -36,3 +36,8 @@ def typed(entry: Any, kind: type[T], where: str) -> T:
         return msgspec.convert(entry, kind)
     except msgspec.ValidationError as error:
         raise TableError(f"{where}: {error}") from None
+
+
+def typed_entries(section: Any, kind: type[T], where: str) -> dict[str, T]:
+    """Entry by entry, so that an error names the one at fault."""
+    return {name: typed(entry, kind, f"{where}.{name}") for name, entry in typed(section, Json, where).items()}

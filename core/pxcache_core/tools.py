@@ -9,13 +9,13 @@ from typing import Any
 from msgspec import Struct
 
 from pxcache_core import shell, tables
-from pxcache_core.jsonio import Json, as_text, try_parse
+from pxcache_core.jsonio import Json, as_text, dumps, try_parse
 from pxcache_core.prompt import Call
 
 _USUAL_TARGETS = ("file_path", "filePath", "path", "command", "cmd", "pattern", "query", "url")
 _USUAL_PARTS = ("offset", "limit", "start_line", "end_line", "view_range", "range", "head", "tail")
 _UNNAMED = frozenset({"description", "timeout", "security_risk", "task_progress"})  # vary without changing the call
-_NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|`[^`]{0,4000}`)""")
 _LABEL_CHARS = 100
 _LABEL_ARGUMENTS = 3
@@ -68,24 +68,28 @@ class Use:
 
 class Toolbook:
     def __init__(self, overrides: str = "") -> None:
-        agents = tables.typed(tables.load("tools.toml", overrides)["agents"], dict[str, Json], "agents")
+        agents = tables.typed_entries(tables.load("tools.toml", overrides)["agents"], Json, "agents")
+        shipped = tables.load("tools.toml")["agents"]
         self._tools: defaultdict[str, list[_Tool]] = defaultdict(list)
-        for agent, tools in reversed(agents.items()):  # a user's own agent comes last, and wins
-            for name, tool in tools.items():
-                self._tools[name].append(tables.typed(tool, _Tool, f"agents.{agent}.{name}"))
+        for agent, tools in agents.items():
+            for name, tool in tables.typed_entries(tools, _Tool, f"agents.{agent}").items():
+                is_users = tools[name] != shipped.get(agent, {}).get(name)
+                self._tools[name].insert(0 if is_users else len(self._tools[name]), tool)
 
     def use(self, call: Call) -> Use:
-        arguments = {name: value for name, value in call.arguments.items() if name not in _UNNAMED}
-        tool = self._find(call.name, arguments)
+        given = call.arguments
+        tool = self._find(call.name, given)
+        arguments = {name: value for name, value in given.items() if name not in _UNNAMED or name == tool.target}
         key = tool.target if tool.target in arguments else next((k for k in _USUAL_TARGETS if k in arguments), "")
         target = _plain(arguments[key]) if key else ""
         action = next((m[v] for k, m in tool.modes.items() if (v := str(arguments.get(k))) in m), tool.does)
-        identity = hash((call.name, as_text(arguments)))
+        identity = hash((call.name, dumps(arguments, sort_keys=True)))
         if action in (Action.SHELL, Action.SCRIPT):
             commands = [target] if action is Action.SHELL else _scripted_commands(target)
             does = shell.effects("\n".join(commands))
             # A script that cannot be read may print a file, and is protected as if it did.
-            prints, harmless = does.prints_files or not commands, does.harmless and action is Action.SHELL
+            unread = action is Action.SCRIPT and len(commands) < max(target.count("exec_command("), 1)
+            prints, harmless = does.prints_files or unread, does.harmless and action is Action.SHELL
             target = "; ".join(commands) or target
             label = _label(call.name, {key: target})
             return Use(call.name, action, target, label, identity, does.paths, prints, harmless=harmless)
@@ -105,10 +109,12 @@ class Toolbook:
 
     def _find(self, name: str, arguments: Json) -> _Tool:
         if known := self._tools.get(name):
-            return next((tool for tool in known if tool.target in arguments), known[0])
+            return next((tool for tool in known if not tool.target or tool.target in arguments), known[0])
         words = {word.lower() for word in _NAME_WORD.findall(name)}
         if action := next((action for action, hints in _NAME_HINTS.items() if words & hints), None):
-            return _Tool(action)
+            # Any further argument of an unknown reader may pick a part of the file.
+            others = tuple(key for key in arguments if key not in _USUAL_TARGETS and key not in _UNNAMED)
+            return _Tool(action, part=others) if action is Action.READ else _Tool(action)
         return _Tool(Action.SHELL if "command" in arguments or "cmd" in arguments else Action.OTHER)
 
 
@@ -118,7 +124,7 @@ def _scripted_commands(source: str) -> list[str]:
 
 def _plain(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(_plain, value))
+        return " ".join(item if isinstance(item, str) else as_text(item) for item in value)
     return value if isinstance(value, str) else as_text(value)
 
 
