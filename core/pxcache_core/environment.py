@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
-_WEEKDAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? )?"
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?"
+    r"|(?:Nov|Dec)(?:ember)?)\.?"
+)
+_WEEKDAY = r"(?:(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?,? )?"
 _DATE = (
     rf"{_WEEKDAY}(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{{4}}"
     rf"|{_MONTH} {{1,2}}\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}})?\b|\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}})"
@@ -18,7 +21,10 @@ _ID = (
     r"|1\d{9}(?:\d{3})?\b|[a-z]{2,12}_(?=[a-zA-Z]{0,63}\d)[a-zA-Z0-9]{12,64}\b"
 )
 _VOLATILE = re.compile(rf"\b(?:{_DATE}(?:T{_TIME})?|{_TIME}|{_ID})")
-_LABELLED_ID = re.compile(r"(?<![a-zA-Z])((?:id|ID|Id|uuid|UUID|nonce)\W{0,2}[:=] ?\W?)[\w.-]{1,100}")
+# A value without a digit, as in `mode_id: plan`, is a name and may be an instruction.
+_LABELLED_ID = re.compile(
+    r"((?:(?<![a-zA-Z])(?:id|ID|uuid|UUID|nonce)|Id)\W{0,2}[:=] ?\W?)(?=[\w.-]{0,99}\d)[\w.-]{1,100}"
+)
 _DIGIT = re.compile(r"\d")
 
 ENVIRONMENT_TAGS = ("env", "environment", "environment_context", "environment_details", "git_status")
@@ -71,9 +77,12 @@ def _block_end(lines: list[str], at: int, unclosed: set[str]) -> int | None:
     line = lines[at]
     following = range(at + 1, min(len(lines), at + _LONGEST_BLOCK_LINES))
     if (tag := _OPENING_TAG.match(line)) and tag[1] not in unclosed:
-        close = next((end + 1 for end in (at, *following) if f"</{tag[1]}>" in lines[end]), None)
-        unclosed.update([] if close else [tag[1]])
-        return close
+        closing = f"</{tag[1]}>"
+        close = next((end for end in range(at, following.stop) if closing in lines[end]), None)
+        if close is not None and lines[close].rstrip().endswith(closing):
+            return close + 1
+        unclosed.add(tag[1])
+        return None
     # Without a closing tag, a block ends at the first line that is not of its kind: that may be an instruction.
     pattern = _GIT_LINE if line.startswith("gitStatus:") else _FACT_LINE if _HEADING.match(line) else None
     if pattern is None:

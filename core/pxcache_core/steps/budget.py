@@ -1,23 +1,30 @@
 """Cuts the middle out of a long result, in the way that suits its content, and says exactly what is missing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
 from pxcache_core.content import Bucket, bucket_of, exit_status
-from pxcache_core.jsonio import Unreadable, as_text, parse
+from pxcache_core.jsonio import Unreadable, as_text, parse, try_parse
 from pxcache_core.prompt import SIGNATURE, Block
 from pxcache_core.tools import Use
 
-_ERROR_LINE = re.compile(r"error|exception|traceback|fatal|panic|fail|denied|segmentation|assert|^E {2}|✗|✘")
-_WARNING_LINE = re.compile(r"warn|deprecat")
+# In the order of their claim to the room: a hundred passing `test_errors` must not crowd out the one that failed.
+_FAILURE = re.compile(
+    r"\b(?:ERROR|FAILED|FAIL|FATAL|Traceback|panicked)\b|(?:[Ee]rror|Exception|fatal|panic)(?::|\[| TS\d)"
+    r"|^E {2}|^not ok|✗|✘"
+)
+_TROUBLE = re.compile(r"error|exception|traceback|fatal|panic|fail|denied|segmentation|assert", re.IGNORECASE)
+_WARNING = re.compile(r"warn|deprecat", re.IGNORECASE)
+_FAILED_RECORD = re.compile(r'"(?:failed|failure|error|fatal)"(?:[,}]|:(?:true|"[^"]|\{"))', re.IGNORECASE)
 _LONGEST_KEPT_LINE = 400
 _GAP_NOTE_CHARS = 45
 _LEAST_GAIN = 500
 _DEEPEST = 20
 _SMALLEST_SHARE = 200
+_ROOM_FOR_LINES = 2000
 
 
 @dataclass(frozen=True)
@@ -35,54 +42,69 @@ def cut(output: str, block: Block, use: Use, budget: Budget) -> str | None:
         f"{SIGNATURE}: the user's local proxy left part of this result out of view; the source is intact. "
         f"{use.label}, {'' if status is None else f'exit status {status}, '}{facts}]"
     )
-    if (value := _structured(output)) is not None:
-        text = as_text({"pxcache": header, "result": _prune(value, budget.head + budget.tail, 0)})
-    else:
-        text = f"{header}\n{_cut_lines(output, budget)}"
+    shortened = _cut_json if _is_json(output) else _cut_text
+    text = shortened(output, header, budget)
     return text if len(text) + _LEAST_GAIN <= len(output) else None
 
 
-def _structured(output: str) -> Any:
-    if not output.lstrip().startswith(("{", "[")):
-        return None
+def _is_json(output: str) -> bool:
+    return output.lstrip("\ufeff \t\r\n").startswith(("{", "[", '"')) and try_parse(output) is not None
+
+
+def _cut_json(output: str, header: str, budget: Budget) -> str:
     try:
-        return parse(output.encode()).value
-    except Unreadable:
-        return None
+        document = parse(output.encode())
+        return document.encode(
+            {"pxcache": header, "result": _prune(document.value, budget.head + budget.tail, 0)}
+        ).decode()
+    except Unreadable:  # JSON that cannot be written back exactly is left whole
+        return output
+
+
+def _cut_text(output: str, header: str, budget: Budget) -> str:
+    return f"{header}\n{_cut_lines(output, budget)}"
 
 
 def _cut_lines(output: str, budget: Budget) -> str:
     lines = output.split("\n")
     first = _fitting(map(len, lines), budget.head)
     last = max(len(lines) - _fitting(map(len, reversed(lines)), budget.tail), first)
+    patterns = [_FAILURE, _TROUBLE, _WARNING] if bucket_of(output) is Bucket.LOG else [_FAILURE, _TROUBLE]
+    notable = _notable(lines, range(first, last), patterns)
     room = budget.total - budget.head - budget.tail - _LEAST_GAIN
-    patterns = [_ERROR_LINE, _WARNING_LINE] if bucket_of(output) is Bucket.LOG else [_ERROR_LINE]
-    notable: set[int] = set()
-    dropped = 0
-    for pattern in patterns:
-        seen = set()
-        for at in range(first, last):
-            line = lines[at][:_LONGEST_KEPT_LINE]
-            if at not in notable and line not in seen and (pattern.search(line.lower()) or pattern.match(line)):
-                seen.add(line)
-                room -= len(line) + _GAP_NOTE_CHARS
-                if room >= 0:
-                    notable.add(at)
-                dropped += room < 0
-    kept = {at: _clipped(lines[at], _LONGEST_KEPT_LINE, 0) for at in notable}
-    # A line that alone is longer than the budget is the one case in which a line is cut.
+    fitting = _fitting((min(len(lines[at]), _LONGEST_KEPT_LINE) + _GAP_NOTE_CHARS for at in notable), room)
+    kept = {at: _clipped(lines[at], _LONGEST_KEPT_LINE, 0) for at in notable[:fitting]}
+    # A line that alone is longer than its end's share is cut, to what the whole lines have left of that share.
+    head = budget.head - sum(len(line) + 1 for line in lines[:first])
+    tail = budget.tail - sum(len(line) + 1 for line in lines[last:])
     if first < last and len(lines[first]) > budget.head:
-        kept[first] = _clipped(lines[first], budget.head, budget.tail if first == last - 1 else 0)
+        kept[first] = _clipped(lines[first], head, tail if first == last - 1 else 0)
     if first < last - 1 and len(lines[last - 1]) > budget.tail:
-        kept[last - 1] = _clipped(lines[last - 1], 0, budget.tail)
-    pieces, done = lines[:first], first
-    for at in [*sorted(kept), last]:
-        if at > done:
-            more = f", {dropped} more error or warning lines among those left out" if dropped and at == last else ""
-            pieces.append(f"{SIGNATURE}: lines {done + 1}-{at} left out{more}]")
+        kept[last - 1] = _clipped(lines[last - 1], 0, tail)
+    dropped = sum(at not in kept for at in notable)
+    more = f", {dropped} more error or warning lines among those left out" if dropped else ""
+    pieces = lines[:first]
+    for gap, at in _gaps(first, kept, last):
+        if gap:
+            pieces.append(f"{SIGNATURE}: lines {gap.start + 1}-{gap.stop} left out{more}]")
+            more = ""
         pieces += [kept[at]] if at in kept else []
-        done = at + 1
     return "\n".join(pieces + lines[last:])
+
+
+def _notable(lines: list[str], middle: range, patterns: Sequence[re.Pattern[str]]) -> list[int]:
+    """Where each distinct line that matches first stands, by the order of the patterns."""
+    places: dict[str, int] = {}
+    for at in middle:
+        places.setdefault(lines[at][:_LONGEST_KEPT_LINE], at)
+    return list(dict.fromkeys(at for pattern in patterns for line, at in places.items() if pattern.search(line)))
+
+
+def _gaps(start: int, kept: Iterable[int], stop: int) -> Iterator[tuple[range, int]]:
+    """Each kept place, and last `stop`, with the places left out just before it."""
+    for at in [*sorted(kept), stop]:
+        yield range(start, at), at
+        start = at + 1
 
 
 def _fitting(sizes: Iterable[int], room: int) -> int:
@@ -106,7 +128,12 @@ def _clipped(text: str, head: int, tail: int) -> str:
 def _prune(value: Any, room: int, depth: int) -> Any:
     """A JSON value of about `room` characters, with a note in each place from which something was taken."""
     if isinstance(value, str):
-        return _clipped(value, room // 2, room // 2)
+        is_output = len(value) > room >= _ROOM_FOR_LINES and "\n" in value
+        return (
+            _cut_lines(value, Budget(room, room // 3, room // 3))
+            if is_output
+            else _clipped(value, room // 2, room // 2)
+        )
     if not isinstance(value, dict | list):
         return value
     members = list(value.items()) if isinstance(value, dict) else list(enumerate(value))
@@ -120,14 +147,23 @@ def _prune(value: Any, room: int, depth: int) -> Any:
         share = room // 2  # a few whole records say more than a shred of each
     share = max(share, _SMALLEST_SHARE)
     clipped = [min(size, share) for size in sizes]
-    first = last = len(members)
-    if sum(clipped) > room:
-        first = max(_fitting(clipped, room // 2), 1)
-        last = max(len(members) - max(_fitting(reversed(clipped), room // 2), 1), first)
-    kept = [(key, _prune(member, share, depth + 1)) for key, member in members[:first] + members[last:]]
-    if last > first:
-        kept.insert(first, ("pxcache", f"{SIGNATURE}: entries {first + 1}-{last} of {len(members)} left out]"))
+    places = range(len(members)) if sum(clipped) <= room else _chosen(members, clipped, room)
+    kept: list[tuple[Any, Any]] = []
+    for gap, at in _gaps(0, places, len(members)):
+        if gap:
+            entries = f"entries {gap.start + 1}-{gap.stop} of {len(members)}"
+            kept.append((f"pxcache: {entries}", f"{SIGNATURE}: {entries} left out]"))
+        kept += [(key, _prune(member, share, depth + 1)) for key, member in members[at : at + 1]]
     return dict(kept) if isinstance(value, dict) else [member for _, member in kept]
+
+
+def _chosen(members: list[tuple[Any, Any]], sizes: list[int], room: int) -> set[int]:
+    """Records that report a failure, in up to half of the room, and as many of the first and last as then fit."""
+    failed = [at for at, (_, member) in enumerate(members) if _FAILED_RECORD.search(as_text(member))]
+    failed = failed[: _fitting((sizes[at] + _GAP_NOTE_CHARS for at in failed), room // 2)]
+    end = (room - sum(sizes[at] + _GAP_NOTE_CHARS for at in failed)) // 2
+    first, last = max(_fitting(sizes, end), 1), max(_fitting(reversed(sizes), end), 1)
+    return {*range(first), *failed, *range(len(sizes) - last, len(sizes))}
 
 
 def _fair_share(sizes: list[int], room: int) -> int:

@@ -1,5 +1,6 @@
 """Keeps a prefix that the client disturbs without meaning to: reordered tools, and a clock in the system prompt."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pxcache_core.environment import segments, steady
@@ -43,21 +44,25 @@ def drift(first: Sequence[str], now: Sequence[str]) -> dict[str, str] | None:
 
 def update(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> str:
     """The note that brings the model from what it was last told to the current values; empty if it has them."""
-    lines = []
-    for place in told | current:
-        if told.get(place) != current.get(place):
-            block, at = map(int, place.split(":"))
-            original = list(segments(first[block]))[at].text if place not in told or place not in current else ""
-            lines += _changed_lines(told.get(place, original), current.get(place, original))
-    return "\n".join([_UPDATE, *lines]) if lines else ""
+    places = [place for place in told | current if told.get(place) != current.get(place)]
+    if not places:
+        return ""
+    seen = {f"{block}:{at}": part.text for block, text in enumerate(first) for at, part in enumerate(segments(text))}
+    was, now = seen | told, seen | current
+    return "\n".join([_UPDATE, *(line for place in places for line in _changed_lines(was[place], now[place]))])
 
 
 def _changed_lines(was: str, now: str) -> list[str]:
     """Single lines can replace labelled lines only; a list, such as of changed files, must be given whole."""
     old, new = was.split("\n"), now.split("\n")
     changed = [(one, other) for one, other in zip(old, new, strict=False) if one != other]
-    labelled = all(":" in one and one.partition(":")[0] == other.partition(":")[0] for one, other in changed)
+    labels = Counter(map(_label, old))
+    labelled = all(":" in one and _label(one) == _label(other) and labels[_label(one)] == 1 for one, other in changed)
     return [other for _, other in changed] if len(old) == len(new) and labelled else new
+
+
+def _label(line: str) -> str:
+    return line.partition(":")[0]
 
 
 def without_environment(system: Sequence[str]) -> tuple[tuple[str, ...], str]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from pxcache_core.ledger.records import Pointer
@@ -33,6 +34,7 @@ class Source:
     occurrence: int  # among the calls with that label
     bare: list[str]
     numbers: list[int | None]
+    ambiguous: frozenset[tuple[int, str]]  # numbered lines that it holds twice, as a listing of two files can
 
 
 class Run(NamedTuple):
@@ -53,7 +55,7 @@ class LineIndex:
 
     def add(self, text: str, pointer: Pointer, what: str, call: str = "") -> None:
         lines, places = split(text), self.places
-        source = Source(pointer, what, call, self.calls[call], lines.bare, lines.numbers)
+        source = Source(pointer, what, call, self.calls[call], lines.bare, lines.numbers, _held_twice(lines))
         self.wholes[hash(text)] = source
         for at, line in enumerate(lines.bare):
             if len(line) >= _SHORTEST_ANCHOR:
@@ -63,19 +65,29 @@ class LineIndex:
     def name(self, source: Source, asking: str) -> str:
         """Calls are counted backwards from the pointer, which stays true whatever happens to older turns."""
         back = self.calls[source.call] - source.occurrence + (source.call != asking)
-        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}", 1)
+        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}" if back else "this call", 1)
 
 
 def split(text: str) -> Lines:
     whole = text.split("\n")
     gutters = [_GUTTER.match(line) for line in whole]
     numbered = [gutter for gutter in gutters if gutter]
-    if 2 * len(numbered) < len(whole):
+    numbers = [int(gutter[1]) if gutter else None for gutter in gutters]
+    # Dates, times and scattered matches start with a number too, but do not count up.
+    counting = sum(one is not None and other == one + 1 for one, other in pairwise(numbers))
+    if 2 * len(numbered) < len(whole) or 4 * counting < len(numbered) - 1:
         return Lines(whole, whole, [None] * len(whole))
     # `12: x` is a gutter with a space; in grep's `12:    x` the space is the line's own.
     tight = any(g[2] == "-" or (g[2] == ":" and g.end() < len(g.string)) for g in numbered)
     bare = [line[g.end() - (tight and g[2] == ": ") :] if g else line for line, g in zip(whole, gutters, strict=True)]
-    return Lines(whole, bare, [int(gutter[1]) if gutter else None for gutter in gutters])
+    return Lines(whole, bare, numbers)
+
+
+def _held_twice(lines: Lines) -> frozenset[tuple[int, str]]:
+    counts = Counter(
+        (number, line) for number, line in zip(lines.numbers, lines.bare, strict=True) if number is not None
+    )
+    return frozenset(line for line, count in counts.items() if count > 1)
 
 
 def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointer, ...]] | None:
@@ -88,6 +100,8 @@ def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointe
     pointers: dict[Pointer, None] = {}
     done = 0
     for run in _runs(lines, index):
+        if (run.source.numbers[run.at], run.source.bare[run.at]) in run.source.ambiguous:
+            continue
         # The run's first line stays, so that the model can find the place without counting.
         rest = Run(run.start + 1, run.length - 1, run.source, run.at + 1)
         note = _note(rest, lines, index.name(run.source, asking))
