@@ -11,6 +11,7 @@ from pxcache_core.ledger.thread import Forms
 from pxcache_core.prompt import Block, Image, Kind, Marker, Prompt
 from pxcache_core.settings import Step
 from pxcache_core.wire.base import Wire
+from pxcache_core.wire.openai_chat import OpenAIChat
 
 _TARGET_GONE = Form(reason="pointer target is gone")
 
@@ -30,6 +31,7 @@ class View:
     """The forms in force once the epochs lie over them, by block index."""
 
     forms: dict[int, Form]
+    shows_pages: bool = False
     inputs: dict[int, str] = field(default_factory=dict)  # by the index of the call
     chunks: dict[int, tuple[int, Chunk]] = field(default_factory=dict)  # first index -> last index and chunk
     collapsed: set[int] = field(default_factory=set)
@@ -51,7 +53,7 @@ def call_index(blocks: Sequence[Block], result: Block) -> int | None:
 
 
 def view(prompt: Prompt, chain: Chain, forms: Forms, reader: Reader) -> View:
-    seen = View(dict(forms.blocks))
+    seen = View(dict(forms.blocks), reader.reads_pages)
     indexes = {key: index for index, key in chain.keys.items()} if forms.epochs else {}
     for epoch in forms.epochs:
         for key, form in epoch.forms.items():
@@ -70,12 +72,12 @@ def view(prompt: Prompt, chain: Chain, forms: Forms, reader: Reader) -> View:
     for index in seen.collapsed & chain.keys.keys():
         seen.lost |= {Pointer(chain.keys[index]), Pointer(chain.keys[index], in_call=True)}
     for index, key in chain.keys.items():
-        if (kept := seen.forms.get(index)) and kept.steps:
-            # Possible only after a change of model or of the client's history: epochs spare what is pointed at.
+        if (kept := seen.forms.get(index)) and (kept.steps or kept.forgotten):
+            # Possible only after a change of model or history, or a lost form: epochs spare what is pointed at.
             orphaned = index not in seen.collapsed and not seen.lost.isdisjoint(kept.pointers)
             if orphaned:
                 seen.forms[index] = _TARGET_GONE
-            if orphaned or kept.drawing:
+            if orphaned or kept.drawing or kept.forgotten:
                 seen.lost.add(Pointer(key))
     return seen
 
@@ -122,6 +124,8 @@ def _shaped(block: Block, form: Form, reader: Reader) -> tuple[Block, list[Block
 
 def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> None:
     """Append user content, in the last message if it has room. A marker at the end moves to the new end."""
+    if additions and additions[0].kind is Kind.TEXT and _joins_text(wire, blocks[-1]):
+        blocks[-1], additions = blocks[-1].rewritten(f"{blocks[-1].text}\n\n{additions[0].text}"), additions[1:]
     if not additions:
         return
     last = blocks[-1]
@@ -130,6 +134,11 @@ def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> Non
         addition.index = last.index
     blocks[-1] = last.marked(None)
     blocks += [*additions[:-1], additions[-1].marked(last.marker)]
+
+
+def _joins_text(wire: Wire, block: Block) -> bool:
+    """A Chat client sends a string as a list of parts while it marks it. Only a single text reads the same in both."""
+    return isinstance(wire, OpenAIChat) and bool(block.text) and not (block.is_tool_part or block.fixed)
 
 
 def _added(kind: Kind, anchor: Block, text: str = "", images: tuple[Image, ...] = ()) -> Block:
@@ -151,10 +160,7 @@ def _head(static: list[Block], head: Head, reader: Reader) -> list[Block]:
         text = block.text if block.hidden or block.kind not in texts else next(texts[block.kind], block.text)
         blocks.append(block if text == block.text else block.rewritten(text))
     anchor = static[-1] if static else Block(Kind.SYSTEM, "system", "", index=-1, static=True)
-    additions = []
-    if head.pack and not (reader.has_history and anchor.kind is not Kind.SYSTEM):
-        additions.append(Block(Kind.SYSTEM, "system", head.pack, static=True, edited=True, index=anchor.index).seal())
-        additions[0].message = anchor.message if anchor.kind is Kind.SYSTEM else None
+    additions = _pack(static, anchor, head, reader) if head.pack else []
     for part in (head.tools, head.system):
         if part.drawing and reader.reads_pages and not reader.has_history:
             additions += _drawn(part.drawing, anchor, None)
@@ -164,6 +170,15 @@ def _head(static: list[Block], head: Head, reader: Reader) -> list[Block]:
         blocks[-1] = blocks[-1].marked(None)
         additions[-1].marker = Marker(anchor.marker.field, local)
     return blocks + additions
+
+
+def _pack(static: list[Block], anchor: Block, head: Head, reader: Reader) -> list[Block]:
+    """Outside the messages if the client has system text there, so that a delta and a full request agree."""
+    loose = any(block.kind is Kind.SYSTEM and block.message is None for block in static)
+    if reader.has_history and head.system.seen and not loose:  # it went into a message, which the provider holds
+        return []
+    message = anchor.message if anchor.kind is Kind.SYSTEM and not loose else None
+    return [Block(Kind.SYSTEM, "system", head.pack, None, message, static=True, edited=True, index=anchor.index).seal()]
 
 
 def _texts(part: HeadPart, reader: Reader) -> Iterator[str]:

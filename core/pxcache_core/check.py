@@ -70,8 +70,22 @@ def image_problems(blocks: Sequence[Block], model: Model) -> Iterator[str]:
         yield f"{len(images)} images are too many"
     if (size := sum(len(image.data) for image in images)) > limits.max_bytes:
         yield f"{size} bytes of images are too many"
-    if len(images) > limits.few_images and any(max(image.measure() or [0]) > limits.max_side for image in images):
+    if has_oversized_image(blocks, model):
         yield f"an image is too large for a request with {len(images)}"
+
+
+def has_oversized_image(blocks: Sequence[Block], model: Model) -> bool:
+    images, limits = [image for block in blocks for image in block.images], model.vision
+    if limits is None or len(images) <= limits.few_images:
+        return False
+    return any(max(image.measure() or [0]) > limits.max_side for image in images)
+
+
+def emptied(blocks: Sequence[Block], originals: Sequence[Block]) -> Iterator[str]:
+    """A result may be empty, but not because of a form."""
+    edited = (block for block in blocks if block.edited and block.kind is Kind.RESULT)
+    if any(not block.text.strip() and originals[block.index].text.strip() for block in edited):
+        yield "a result has lost its text"
 
 
 def pointer_problems(blocks: Sequence[Block], chain: Chain, seen: View) -> Iterator[str]:

@@ -60,15 +60,24 @@ class Rendered:
 
 
 def transform(
-    body: bytes | str | Json, ledger: Ledger, *, now: float, url: str = "", profile: str = "balanced", **options: Any
+    body: bytes | str | Json,
+    ledger: Ledger,
+    *,
+    now: float,
+    url: str = "",
+    profile: str = "balanced",
+    models: str = "",
+    **options: Any,
 ) -> Transformed:
     """The request to send in place of `body`. Every request of a conversation must use the same `ledger`.
 
     `now` is in seconds since the epoch. Without a `url`, the format is told from the body's shape.
+    `models` is TOML to merge over the model table.
     Raises Unreadable for a body that is no LLM request, and ValueError for a bad option.
     """
-    data, parts, engine = _as_bytes(body), urlsplit(url), Engine(ledger)
-    request = Request(parts.hostname or "", parts.path or wire.usual_path(parse(data).value), data, now)
+    data, parts, engine = _as_bytes(body), urlsplit(url), Engine(ledger, ModelTable(models))
+    path = parts.path if parts.path.strip("/") else wire.usual_path(parse(data).value)
+    request = Request(parts.hostname or "", path, data, now)
     return _transformed(engine, engine.prepare(request, Settings.of(profile, **options)))
 
 

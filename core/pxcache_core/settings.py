@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
+from difflib import get_close_matches
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -36,6 +37,18 @@ _SWITCHES: dict[Step, tuple[str, ...]] = {step: (step.value,) for step in Step} 
 
 def _option(default: T, summary: str, least: int = 0) -> T:
     return field(default=default, metadata={"summary": summary, "least": least})
+
+
+def _misfit(option: Field[Any], value: Any) -> str:
+    """What the option takes, if `value` is not that."""
+    least = option.metadata["least"]
+    if option.type is bool:
+        return "" if type(value) is bool else "true or false"
+    if option.type is int:
+        return "" if type(value) is int and value >= least else f"a whole number of {least} or more"
+    if option.type is float:
+        return "" if type(value) in (int, float) and least <= value < float("inf") else f"a number of {least} or more"
+    return "" if isinstance(value, list | tuple) and all(isinstance(one, str) for one in value) else "a list of strings"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,15 +117,19 @@ class Settings:
     def of(cls, profile: str = "balanced", **changes: Any) -> "Settings":
         if profile not in PROFILES:
             raise ValueError(f"profile must be one of {', '.join(PROFILES)}, not {profile!r}")
+        known = [option.name for option in fields(cls)]
+        for name in changes.keys() - known:
+            likely = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, 1))
+            raise ValueError(f"there is no option {name}{likely}")
         return cls(profile=profile, **PROFILES[profile] | changes)
 
     def __post_init__(self) -> None:
         for option in OPTIONS:
-            value, least = getattr(self, option.name), option.metadata["least"]
-            if option.type in (int, float) and not least <= value < float("inf"):
-                raise ValueError(f"{option.name} must be a number of {least} or more, not {value}")
-            if option.type == tuple[str, ...] and isinstance(value, str):
-                raise ValueError(f"{option.name} must be a list of strings, not one string")
+            if wanted := _misfit(option, value := getattr(self, option.name)):
+                raise ValueError(f"{option.name} must be {wanted}, not {value!r}")
+        for name in ("pin", "context_pack"):
+            if not ((value := getattr(self, name)) is None or callable(value)):
+                raise ValueError(f"{name} must be a function, not {value!r}")
         if self.budget_head_chars + self.budget_tail_chars > self.budget_chars:
             raise ValueError("budget_head_chars and budget_tail_chars must add up to at most budget_chars")
         for tag in self.turn_meta_tags:

@@ -25,11 +25,16 @@ def free_slots(blocks: list[Block], request_marker: Marker | None) -> int:
     return MOST_MARKERS - sum(block.marker is not None for block in blocks) - (request_marker is not None)
 
 
-def place(blocks: list[Block], request_marker: Marker | None, wishes: Wishes) -> list[Block]:
-    """`blocks` with markers added, most valuable first; the same list if there is none to add."""
+def place(
+    blocks: list[Block], request_marker: Marker | None, wishes: Wishes, *, text_only: bool = False
+) -> list[Block]:
+    """`blocks` with markers added, most valuable first; the same list if there is none to add.
+
+    `text_only` is for a format that has room for a marker only on a text part.
+    """
     placed, free = blocks, free_slots(blocks, request_marker)
     for turn in _wanted_turns(blocks, request_marker, wishes):
-        at = _end_of(turn, placed)
+        at = _end_of(turn, placed, text_only)
         if free > 0 and at is not None and not placed[at].marker:
             # Lifetimes may only fall along the prompt, so a new marker lives as long as the next one.
             following = next((block.marker for block in placed[at:] if block.marker), request_marker)
@@ -66,11 +71,17 @@ def _outruns_lookback(blocks: list[Block], newest: int) -> bool:
     return newest > 0 and to_first_marker >= LOOKBACK
 
 
-def _end_of(turn: int, blocks: list[Block]) -> int | None:
+def _end_of(turn: int, blocks: list[Block], text_only: bool) -> int | None:
     for at in range(len(blocks) - 1, -1, -1):
         block = blocks[at]
-        reached = block.static or block.turn <= turn
-        takes_marker = block.kind in _MARKABLE and (block.images or block.text.strip() or block.is_tool_part)
-        if reached and (block.marker or (takes_marker and not block.hidden)):
+        if (block.static or block.turn <= turn) and (block.marker or _takes_marker(block, text_only)):
             return at
     return None
+
+
+def _takes_marker(block: Block, text_only: bool) -> bool:
+    if block.hidden or block.kind not in _MARKABLE:
+        return False
+    if text_only:
+        return block.kind is not Kind.TOOL and bool(block.text.strip())
+    return bool(block.images or block.text.strip() or block.is_tool_part)

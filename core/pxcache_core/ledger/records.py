@@ -1,4 +1,8 @@
-"""What the ledger holds about rewriting. These shapes are stored: add fields with defaults, and never rename one."""
+"""What the ledger holds about rewriting.
+
+These shapes are stored, and with them `Call`, `Image` and the values of `Step`: add fields with defaults, and never
+rename one.
+"""
 
 from msgspec import Struct
 
@@ -50,6 +54,7 @@ class Form(Record, frozen=True):
     pointers: tuple[Pointer, ...] = ()
     drawing: Drawing | None = None
     gate: Gate | None = None  # where imaging was weighed and declined
+    forgotten: bool = False  # it went in some form that the ledger lost, so later pointers may not fit it
 
 
 class HeadPart(Record, frozen=True):
@@ -111,11 +116,12 @@ class Turn(Record, frozen=True):
     note: bytes = b""
     epochs: tuple[bytes, ...] = ()
     bound: bool = False
-    tried: frozenset[Step] = frozenset()  # steps that this request took anew
-    changed: tuple[bytes, ...] = ()  # the forms that they made
+    base: bytes = b""  # the last turn before this one that the provider answered
+    tried: frozenset[Step] = frozenset()  # steps taken since then
+    first_changed: bytes = b""  # the chain key of the first form that they made
     accepted: frozenset[Step] = frozenset()  # steps of earlier requests, which the provider answered
     retracted: frozenset[Step] = frozenset()  # steps for which this request was refused
-    avoided: frozenset[Step] = frozenset()  # steps for which an earlier one was
+    avoided: frozenset[Step] = frozenset()  # steps for which an earlier one was, which then got through without them
 
 
 class Resumption(Record, frozen=True):
@@ -137,9 +143,10 @@ FORMS = Table(b"f", Form)  # by chain key
 HEADS = Table(b"h", Head)
 NOTES = Table(b"n", Note)
 EPOCHS = Table(b"e", Epoch)  # by the newest chain key of the request that began it
-TURNS = Table(b"t", Turn)  # by newest chain key and the client's own tools and system prompt
+TURNS = Table(b"t", Turn)  # by `thread.turn_key`
 FIRST_TURNS = Table(b"1", bytes)  # newest chain key -> the first turn that ended there
-RIVALS = Table(b"2", bool)  # newest chain keys at which turns with different heads ended
+RIVALS = Table(b"2", bool)  # newest chain keys at which several turns ended
+ANSWERED = Table(b"3", bool)  # the turns that the provider took, and their newest chain keys
 REPLIES = Table(b"r", bytes, mutable=True)  # newest chain key and a piece of the reply -> its turn, if only one's
 RESUMPTIONS = Table(b"i", Resumption, mutable=True)  # by response id
 REFUSALS = Table(b"x", bool, mutable=True)  # by conversation

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -30,13 +30,19 @@ class Table(Generic[T]):
         return {self.prefix + key: value}
 
 
+class _Debt(NamedTuple):
+    scope: bytes
+    records: dict[bytes, bytes]
+    replaces: bool
+
+
 class Memory:
     """A ledger and its copy, shared by all requests."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.copy: Lru[bytes, Any] = Lru(_COPY_BYTES)
-        self.owed: deque[tuple[bytes, dict[bytes, bytes]]] = deque(maxlen=_MOST_OWED)
+        self.owed: deque[_Debt] = deque(maxlen=_MOST_OWED)
         self.repaying = threading.Lock()
 
 
@@ -54,23 +60,21 @@ class Session:
     def get_many(self, table: Table[T], keys: Iterable[bytes]) -> dict[bytes, T]:
         full = [table.prefix + key for key in keys]
         found: dict[bytes, T] = self._memory.copy.get_many(full)
-        if wanted := full if table.mutable else [key for key in full if key not in found]:
+        wanted = full if table.mutable else [key for key in full if key not in found]
+        for key, data in self._read(wanted).items():
             try:
-                for key, data in self._memory.ledger.read(wanted).items():
-                    found[key] = table.decoder.decode(data)
-                    self._keep(key, found[key], data)
-            except LedgerError as error:
-                self.fault, self.blind = str(error), True
-            except msgspec.DecodeError:
+                found[key] = table.decoder.decode(data)
+            except (msgspec.DecodeError, UnicodeDecodeError):
                 self.fault, self.blind = "the ledger holds a damaged record; `pxcache purge` starts afresh", True
+            else:
+                self._keep(key, found[key], data)
         return {key[1:]: value for key, value in found.items()}
 
     def add(self, scope: bytes, records: Mapping[bytes, Any]) -> bool:
-        """Whether the records were stored. If not and there is no `fault`, another request stored one of them first."""
+        """Whether the records were stored. If not and there is no `fault`, what was read before is out of date."""
         encoded = _encode(records)
         try:
-            self._repay()
-            if not self._memory.ledger.add(scope, encoded):
+            if not (self._repay() and self._memory.ledger.add(scope, encoded)):
                 return False
         except LedgerError as error:
             self.fault = str(error)
@@ -78,26 +82,47 @@ class Session:
         self._keep_all(records, encoded)
         return True
 
-    def put(self, scope: bytes, records: Mapping[bytes, Any]) -> None:
-        """Replace records; in memory alone, if the ledger fails."""
+    def put(self, scope: bytes, records: Mapping[bytes, Any]) -> bool:
+        """Replace records; in memory alone, and with a false result, if the ledger fails."""
         encoded = _encode(records)
         self._keep_all(records, encoded)
         try:
             self._memory.ledger.put(scope, encoded)
         except LedgerError as error:
             self.fault = str(error)
+            return False
+        return True
 
-    def owe(self, scope: bytes, records: Mapping[bytes, Any]) -> None:
+    def owe(self, scope: bytes, records: Mapping[bytes, Any], *, replaces: bool = False) -> None:
         """Hold records in memory, and store them once the ledger works again."""
         encoded = _encode(records)
         self._keep_all(records, encoded)
-        self._memory.owed.append((scope, encoded))
-
-    def _repay(self) -> None:
         with self._memory.repaying:
-            while self._memory.owed:
-                self._memory.ledger.add(*self._memory.owed[0])
-                self._memory.owed.popleft()
+            self._memory.owed.append(_Debt(scope, encoded, replaces))
+
+    def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        try:
+            return self._memory.ledger.read(keys) if keys else {}
+        except LedgerError as error:
+            self.fault, self.blind = str(error), True
+            return {}
+
+    def _repay(self) -> bool:
+        """Whether the copy agreed with the ledger. Where it does not, the ledger wins: other processes go by that."""
+        ledger, owed, agreed = self._memory.ledger, self._memory.owed, True
+        with self._memory.repaying:
+            while owed:
+                scope, records, replaces = owed[0]
+                if replaces:
+                    ledger.put(scope, records)
+                elif not ledger.add(scope, records):
+                    taken, agreed = ledger.read(list(records)), False
+                    ledger.add(scope, {key: data for key, data in records.items() if key not in taken})
+                if replaces or not agreed:
+                    for key in records:
+                        self._memory.copy.pop(key)
+                owed.popleft()
+        return agreed
 
     def _keep_all(self, records: Mapping[bytes, Any], encoded: dict[bytes, bytes]) -> None:
         for key, value in records.items():

@@ -13,6 +13,15 @@ from pxcache_core.steps.past import Past
 
 _AHEAD_OF_THINKING = Form(reason="ahead of bound thinking")
 _NO_CALL = Form(reason="its call is unknown")
+_FORGOTTEN = Form(reason="its form was lost", forgotten=True)
+
+
+def begin_draft(job: Job) -> Draft:
+    """A block without a record ahead of one that has a record was sent before, and pruned or damaged since."""
+    draft = Draft.on_top_of(job.thread.sent)
+    last = max(draft.forms.blocks, default=-1)
+    draft.record({index: _FORGOTTEN for index in unrecorded(job, draft) if index < last})
+    return draft
 
 
 def unrecorded(job: Job, draft: Draft) -> list[int]:
@@ -20,8 +29,7 @@ def unrecorded(job: Job, draft: Draft) -> list[int]:
 
 
 def leave_as_they_came(job: Job, draft: Draft, reason: str) -> None:
-    draft.fresh = dict.fromkeys(unrecorded(job, draft), Form(reason=reason))
-    draft.forms.blocks |= draft.fresh
+    draft.record(dict.fromkeys(unrecorded(job, draft), Form(reason=reason)))
 
 
 def decide_blocks(job: Job, draft: Draft, seen: View, painter: Painter | None, *, may_point: bool, trial: bool) -> None:
@@ -32,16 +40,19 @@ def decide_blocks(job: Job, draft: Draft, seen: View, painter: Painter | None, *
     past, start = _past_before(job, new[0], trial)
     steps = Steps(job.settings, past, painter, may_point and past.whole)
     keys, hidden_at = job.thread.chain.keys, draft.forms.epochs[-1].turn if draft.forms.epochs else 0
+    head = draft.forms.head
+    drawn_head = head and (head.tools.drawing or head.system.drawing)
     for block in job.prompt.blocks[start:]:
         key, use = keys.get(block.index), job.uses.get(block.index)
         if key is None:
-            if block.index not in seen.collapsed:
+            if not (block.index in seen.collapsed or block.hidden or (block.static and drawn_head)):
                 past.add_other(block)
             continue
         if use:
             past.ask(block, key, use, seen.lost)
         if (form := seen.forms.get(block.index)) is None:
-            form = draft.fresh[block.index] = draft.forms.blocks[block.index] = _decide(job, steps, block)
+            form = _decide(job, steps, block)
+            draft.record({block.index: form})
             draft.steps.update(form.steps)
             if Step.BUDGET in form.steps or form.drawing:
                 draft.keep_original(block.text)
@@ -58,6 +69,11 @@ def keep_past(job: Job, draft: Draft) -> None:
         job.shop.pasts.put(_past_key(job, job.thread.chain.tip), draft.past, draft.past.chars)
 
 
+def drop_past(job: Job) -> None:
+    """Once the forms that it was built from are withdrawn."""
+    job.shop.pasts.pop(_past_key(job, job.thread.chain.tip))
+
+
 def _decide(job: Job, steps: Steps, block: Block) -> Form:
     if block.index < job.frozen:
         return _AHEAD_OF_THINKING
@@ -71,9 +87,10 @@ def _past_before(job: Job, first_new: int, trial: bool) -> tuple[Past, int]:
     keys, resumed = job.thread.chain.keys, job.thread.resumed
     last = next((index for index in range(first_new - 1, -1, -1) if index in keys), -1)
     key = _past_key(job, keys[last] if last >= 0 else resumed.tip if resumed else b"")
-    past = job.shop.pasts.get(key) if trial else job.shop.pasts.pop(key)
-    if past:
-        return past.copy() if trial else past, last + 1
+    if past := job.shop.pasts.pop(key):  # no other thread may have it while it grows
+        if trial:
+            job.shop.pasts.put(key, past.copy(), past.chars)
+        return past, last + 1
     return Past(job.settings.turn_meta_tags, whole=resumed is None or resumed.whole), 0
 
 

@@ -26,6 +26,10 @@ class Draft:
     def on_top_of(cls, sent: Forms) -> "Draft":
         return cls(Forms(dict(sent.blocks), sent.head, list(sent.notes), list(sent.epochs)))
 
+    def record(self, forms: dict[int, Form]) -> None:
+        self.fresh |= forms
+        self.forms.blocks |= forms
+
     def keep_original(self, text: str) -> None:
         if text:
             self.originals[recovery_id(text)] = text

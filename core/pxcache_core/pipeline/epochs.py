@@ -41,6 +41,8 @@ def obstacle(job: Job, draft: Draft) -> str:
         return "the provider holds the history"
     if job.thread.sibling or next(reversed(keys)) not in draft.fresh:
         return "not a new turn"
+    if job.thread.branches_off:  # were that the client's habit, no epoch would outlast its request
+        return "the client changed the end of an earlier request"
     return (
         "bound thinking follows"
         if job.frozen and job.prompt.blocks[job.frozen - 1].turn >= job.prompt.blocks[-1].turn - 1

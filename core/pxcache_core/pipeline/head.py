@@ -8,6 +8,7 @@ from pxcache_core.pipeline.job import Job
 from pxcache_core.settings import Step
 from pxcache_core.steps import repair, sheets
 from pxcache_core.steps.imaging import Painter
+from pxcache_core.wire import Purpose
 
 
 def decide_head(job: Job, draft: Draft, painter: Painter | None) -> None:
@@ -20,17 +21,29 @@ def decide_head(job: Job, draft: Draft, painter: Painter | None) -> None:
         return
     # A note follows the newest block of the chain, which must not lie ahead of thinking that is bound.
     repairs = job.settings.repair and max(thread.chain.keys, default=-1) >= job.frozen
-    tools_hold = earlier.tools.seen == thread.tools or (repairs and repair.same_tools(earlier.tools.seen, thread.tools))
+    tools_hold = earlier.tools.seen == thread.tools or (repairs and _only_reordered(job, earlier.tools.seen))
     current = repair.drift(earlier.system.seen, thread.system) if tools_hold else None
     if current is not None and (repairs or current == draft.told):
         _tell(job, draft, repair.update(earlier.system.seen, draft.told, current))
         draft.told = current
         draft.steps.add(Step.REPAIR)
         return
-    outdated = bool(draft.told or earlier.system.text)
+    outdated = bool(draft.forms.notes) and draft.forms.notes[-1].text != repair.SUPERSEDED
     draft.told = {}
     tools = earlier.tools if tools_hold else HeadPart(thread.tools)
-    _begin(job, draft, Head(tools, HeadPart(thread.system), earlier.pack), painter, outdated=outdated)
+    pack = "" if _counts_messages_alone(job) else earlier.pack
+    _begin(job, draft, Head(tools, HeadPart(thread.system), pack), painter, outdated=outdated)
+
+
+def _only_reordered(job: Job, first: tuple[str, ...]) -> bool:
+    """A tool that is not a plain member of the list cannot change places with one that is."""
+    in_place = all(block.text == text for block, text in zip(job.prompt.tools, first, strict=False) if block.fixed)
+    return in_place and repair.same_tools(first, job.thread.tools)
+
+
+def _counts_messages_alone(job: Job) -> bool:
+    """Such a request may have no room for a system prompt."""
+    return job.route.purpose is Purpose.COUNT and not (job.thread.tools or job.thread.system)
 
 
 def _begin(job: Job, draft: Draft, head: Head, painter: Painter | None, *, outdated: bool = False) -> None:
@@ -71,10 +84,11 @@ def image_head(job: Job, draft: Draft, painter: Painter) -> None:
 
 
 def _pack(job: Job, draft: Draft) -> str:
-    if not job.settings.context_pack or job.prompt.blocks[-1].turn or job.thread.resumed:
+    if not job.settings.context_pack or job.prompt.blocks[-1].turn or job.thread.resumed or _counts_messages_alone(job):
         return ""
-    draft.steps.add(Step.CONTEXT_PACK)
-    return job.settings.context_pack()
+    if pack := job.settings.context_pack():
+        draft.steps.add(Step.CONTEXT_PACK)
+    return pack
 
 
 def _tell(job: Job, draft: Draft, text: str) -> None:

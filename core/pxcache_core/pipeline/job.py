@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pxcache_core.assemble import Reader, View, assemble, view
 from pxcache_core.cache.model import Horizon, expected_turns
-from pxcache_core.check import image_problems
+from pxcache_core.check import has_oversized_image, image_problems
 from pxcache_core.ledger import records
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Memory, Session, Table
@@ -77,16 +77,10 @@ class Job:
         return {index: known[keys[index]] for index in calls}
 
     @cached_property
-    def is_bound(self) -> bool:
-        """Whether any request of the conversation has gone to a model that signs thinking against its prefix."""
-        earlier = (self.thread.parent, self.thread.sibling, self.thread.turn)
-        return self.model.binds_thinking or any(turn.bound for turn in earlier if turn)
-
-    @cached_property
     def frozen(self) -> int:
         """How many blocks stand ahead of bound thinking, and so must not change."""
         thinking = (block.index for block in reversed(self.prompt.blocks) if block.kind is Kind.THINKING)
-        return next(thinking, -1) + 1 if self.is_bound else 0
+        return next(thinking, -1) + 1 if self.thread.is_bound else 0
 
     @cached_property
     def horizon(self) -> Horizon:
@@ -124,12 +118,18 @@ class Job:
         chain, reader = self.thread.chain, self.reader
         seen = view(self.prompt, chain, forms, reader)
         blocks = assemble(self.prompt, chain, forms, seen, reader)
-        if reader.reads_pages and any(image_problems(blocks, self.model)):
+        if reader.reads_pages and not self._has_room_for(blocks):
             # The client has added images of its own, or the model has changed: text is the only way to fit.
             reader = Reader(reader.wire, False, False, reader.has_history)
             seen = view(self.prompt, chain, forms, reader)
             blocks = assemble(self.prompt, chain, forms, seen, reader)
         return seen, blocks
+
+    def _has_room_for(self, blocks: list[Block]) -> bool:
+        """The limits on number and bytes are cautious: to pass them is a risk, to void thinking a sure refusal."""
+        if self.frozen:
+            return not has_oversized_image(blocks, self.model)
+        return not any(image_problems(blocks, self.model))
 
     def painter(self, sent: list[Block]) -> Painter | None:
         """None where no new pages may be drawn. `sent` is what already goes out."""

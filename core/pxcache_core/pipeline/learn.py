@@ -24,6 +24,7 @@ def learn(exchange: Exchange, reply: Reply) -> None:
         claimed = job.session.get_many(records.REPLIES, keys)
         for key in keys:
             stored |= records.REPLIES.record(key, thread.key if claimed.get(key, thread.key) == thread.key else b"")
+        stored |= records.ANSWERED.record(thread.key, True) | records.ANSWERED.record(thread.chain.tip, True)
         if reply.refused:
             stored |= records.REFUSALS.record(turn.conversation, True)
         if thread.parent is None:

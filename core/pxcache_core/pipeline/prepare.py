@@ -1,25 +1,27 @@
 """From a client's bytes to the bytes that go out, falling back whenever anything is in doubt."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from pxcache_core import wire
 from pxcache_core.assemble import View
-from pxcache_core.cache.model import WARMTHS
 from pxcache_core.jsonio import Document, Unreadable, parse
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Turn
 from pxcache_core.ledger.session import Session
 from pxcache_core.ledger.thread import Forms, open_thread, recall
-from pxcache_core.pipeline.blocks import keep_past, unrecorded
+from pxcache_core.pipeline.blocks import drop_past, keep_past, unrecorded
 from pxcache_core.pipeline.draft import Draft
 from pxcache_core.pipeline.job import Job, Request, Workshop
-from pxcache_core.pipeline.rewrite import CheckFailed, Rewrite, records_of, repeat, rewrite, turn_of
+from pxcache_core.pipeline.rewrite import CheckFailed, Rewrite, checked, records_of, repeat, rewrite, turn_of
 from pxcache_core.pipeline.side import is_side_request
 from pxcache_core.settings import Settings, Step
 from pxcache_core.wire import Purpose
 
 _ATTEMPTS = 3
+_REFUSALS = (400, 413, 422)
+_REPAIR = frozenset({Step.REPAIR})
 _EVERY_REQUEST = frozenset({Step.REPAIR, Step.BREAKPOINTS, Step.CONTEXT_EDITING})
 _FORMS_LOST = "earlier forms could not be read, so the original was sent: the cache and any bound thinking are lost"
 
@@ -56,19 +58,18 @@ class Exchange:
 def prepare(shop: Workshop, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
     """A `trial` stores nothing. Raises Unreadable for a body that is no request in a known format."""
     job, document = _open(shop, request, settings)
-    purpose, prompt = job.route.purpose, job.prompt
-    side = request.auxiliary or purpose is Purpose.COMPACT or is_side_request(prompt)
-    role = Role.COUNT if purpose is Purpose.COUNT else Role.SIDE if side else Role.TURN
-    # A side request that has the agent's tools shares its prefix, and needs the same forms to hit its cache.
-    if request.signed or not job.thread.chain.tip or (side and not prompt.tools and purpose is not Purpose.COMPACT):
-        reason = "signed" if request.signed else "side request" if side else "no conversation"
-        return Exchange(job, document, role, _untouched(job, reason))
+    counts = job.route.purpose is Purpose.COUNT
+    if request.signed or not job.thread.chain.tip:
+        role = Role.COUNT if counts else Role.SIDE if _is_aside(job) else Role.TURN
+        return Exchange(job, document, role, _untouched(job, "signed" if request.signed else "no conversation"))
     for _ in range(_ATTEMPTS):
         attempt = _recalled(job)
-        if side or not job.thread.chain.keys:
-            return Exchange(attempt, document, role, repeat(_restricted(attempt), "side request"))
-        done = _decide(attempt, trial or role is Role.COUNT)
-        if trial or role is Role.COUNT:
+        aside = _is_aside(attempt)
+        role = Role.COUNT if counts else Role.SIDE if aside else Role.TURN
+        if aside or not job.thread.chain.keys:
+            return Exchange(attempt, document, role, _observed(attempt))
+        done = _decide(attempt, trial or counts)
+        if trial or counts:
             return Exchange(attempt, document, role, done)
         if exchange := _stored(attempt, document, done):
             return exchange
@@ -77,24 +78,51 @@ def prepare(shop: Workshop, request: Request, settings: Settings, *, trial: bool
 
 def retract(exchange: Exchange, status: int) -> Exchange | None:
     """After a refusal, the same request without what pxcache newly did to it; None if it did nothing new."""
-    turn, job = exchange.turn, exchange.job
-    if turn is None or turn.retracted or not exchange.changed:
-        return None
-    if job.session.get(WARMTHS, job.thread.key) is not None:  # these very forms were accepted before
-        return None
-    dropped = turn.tried - (turn.accepted & _EVERY_REQUEST)
-    # A subscription answers a system prompt that it does not expect with a bare 429.
-    reshaped_head = turn.head == job.thread.key and not dropped.isdisjoint(
-        {Step.IMAGE, Step.MOVE_ENVIRONMENT, Step.CONTEXT_PACK}
-    )
-    if not dropped or (status == 429 and not reshaped_head):
+    job, dropped = exchange.job, _suspects(exchange, status)
+    if not (dropped and exchange.turn):
         return None
     again = _recalled(job, forget_turn=True)
-    done = repeat(_restricted(again, keep=_EVERY_REQUEST - dropped), "refused by the provider")
-    replacement = turn_of(again, done.draft, retracted=dropped - turn.accepted or dropped)
-    again.session.put(job.thread.chain.scope(len(done.draft.fresh)), records_of(again, done.draft, replacement))
+    done = _repeated(again, "refused by the provider", _EVERY_REQUEST - dropped)
+    turn = turn_of(again, done.draft, retracted=dropped - exchange.turn.accepted or dropped)
     warning = f"the provider refused a request after new {', '.join(sorted(dropped))}; it was sent again without"
-    return Exchange(again, exchange.document, exchange.role, done, replacement, warnings=[warning])
+    replacement = Exchange(again, exchange.document, exchange.role, done, turn, warnings=[warning])
+    if replacement.body == exchange.body:
+        return None
+    drop_past(job)
+    scope, stored = job.thread.chain.scope(len(done.draft.fresh)), records_of(again, done.draft, turn)
+    if not again.session.put(scope, stored):
+        again.session.owe(scope, stored, replaces=True)
+    return replacement
+
+
+def _suspects(exchange: Exchange, status: int) -> frozenset[Step]:
+    """The steps that a reply with this status may have been the answer to."""
+    turn, job = exchange.turn, exchange.job
+    if turn is None or turn.retracted or not exchange.changed or job.session.get(records.ANSWERED, job.thread.key):
+        return frozenset()
+    suspects = (turn.tried | exchange.rewrite.draft.steps) - (turn.accepted & _EVERY_REQUEST)
+    # A subscription answers a system prompt that it does not expect with a bare 429.
+    reshaped_head = turn.head == job.thread.key and not suspects.isdisjoint(
+        {Step.IMAGE, Step.MOVE_ENVIRONMENT, Step.CONTEXT_PACK}
+    )
+    return suspects if status in _REFUSALS or (status == 429 and reshaped_head) else frozenset()
+
+
+def _is_aside(job: Job) -> bool:
+    """A request that only looks like one, but carries on a known conversation, is a turn of it."""
+    declared = job.request.auxiliary or job.route.purpose is Purpose.COMPACT
+    return declared or (is_side_request(job.prompt) and not _shares_head(job))
+
+
+def _shares_head(job: Job) -> bool:
+    return job.thread.parent is not None and job.thread.parent.head_digest == job.thread.head_digest
+
+
+def _observed(job: Job) -> Rewrite:
+    """A side request that shares the agent's prefix needs the same forms, to hit its cache and keep its thinking."""
+    if job.prompt.tools or job.thread.resumed or job.route.purpose is Purpose.COMPACT or _shares_head(job):
+        return _repeated(job, "side request", _REPAIR)
+    return _untouched(job, "side request")
 
 
 def _open(shop: Workshop, request: Request, settings: Settings) -> tuple[Job, Document]:
@@ -105,17 +133,16 @@ def _open(shop: Workshop, request: Request, settings: Settings) -> tuple[Job, Do
     prompt = route.read(document.value)
     session = Session(shop.memory)
     model = shop.models.find(request.host, prompt.model)
-    return Job(shop, session, request, route, prompt, open_thread(session, prompt), model, settings), document
+    thread = open_thread(session, prompt, model.binds_thinking)
+    return Job(shop, session, request, route, prompt, thread, model, settings), document
 
 
 def _recalled(job: Job, *, forget_turn: bool = False) -> Job:
     """A fresh job with what the ledger holds now, and without the steps that this conversation must avoid."""
     thread = recall(job.session, job.prompt, job.thread, forget_turn=forget_turn)
-    avoided: set[Step] = set()
-    if turn := thread.turn or thread.parent:
-        avoided |= turn.avoided | turn.retracted
-        if job.session.get(records.REFUSALS, turn.conversation):
-            avoided.add(Step.IMAGE)
+    avoided, turn = thread.avoided, thread.turn or thread.parent
+    if turn and job.session.get(records.REFUSALS, turn.conversation):
+        avoided |= {Step.IMAGE}
     return replace(job, thread=thread, settings=job.settings.without(avoided))
 
 
@@ -134,16 +161,24 @@ def _decide(job: Job, trial: bool) -> Rewrite:
     if job.session.blind:
         return repeat(_restricted(job), "ledger fault")
     if job.prompt.pinned:
-        return repeat(_restricted(job, keep=_EVERY_REQUEST), "must match an earlier request")
+        return _repeated(job, "must match an earlier request", _EVERY_REQUEST)
     try:
         return rewrite(job, trial=trial)
     except CheckFailed as error:
         reason, warning = "check failed", f"the check failed ({error})"
     except Exception as error:  # whatever a step does, the request must still go out
         reason, warning = "step failed", f"a step raised {type(error).__name__}"
-    done = repeat(_restricted(job, keep=frozenset({Step.REPAIR})), reason)
+    done = _repeated(job, reason, _EVERY_REQUEST)
     done.warnings.append(f"{warning}, so new blocks went as they came")
     return done
+
+
+def _repeated(job: Job, reason: str, keep: frozenset[Step]) -> Rewrite:
+    """No new forms. Without the steps in `keep` the cache would be lost, so they go only if they are at fault."""
+    for steps in (keep, keep & _REPAIR, keep - _REPAIR):
+        with suppress(Exception):
+            return checked(job, repeat(_restricted(job, steps), reason))
+    return repeat(_restricted(job), reason)
 
 
 def _stored(job: Job, document: Document, done: Rewrite) -> Exchange | None:
@@ -165,8 +200,10 @@ def _unstored(job: Job, document: Document, fault: str) -> Exchange:
     """No form goes out that could not be stored."""
     newest = job.prompt.blocks[-1].turn
     forgotten = any(job.prompt.blocks[index].turn < newest for index in unrecorded(job, Draft(job.thread.sent)))
-    done = repeat(_restricted(job, keep=frozenset({Step.BREAKPOINTS})), "ledger fault")
+    done = _repeated(job, "ledger fault", frozenset({Step.BREAKPOINTS}))
+    warning = f"{fault}; new blocks go as they came"
+    if job.session.blind and forgotten:  # nothing is kept of it, so the stored forms return with the ledger
+        return Exchange(job, document, Role.TURN, done, warnings=[warning, _FORMS_LOST])
     turn = job.thread.turn or turn_of(job, done.draft)
     job.session.owe(job.thread.chain.scope(len(done.draft.fresh)), records_of(job, done.draft, turn))
-    warnings = [f"{fault}; new blocks go as they came", *[_FORMS_LOST] * (job.session.blind and forgotten)]
-    return Exchange(job, document, Role.TURN, done, turn, warnings=warnings)
+    return Exchange(job, document, Role.TURN, done, turn, warnings=[warning])

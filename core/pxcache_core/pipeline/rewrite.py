@@ -9,8 +9,9 @@ from pxcache_core.cache import breakpoints
 from pxcache_core.jsonio import Json
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Turn
+from pxcache_core.ledger.thread import unanswered
 from pxcache_core.pipeline import epochs
-from pxcache_core.pipeline.blocks import decide_blocks, leave_as_they_came
+from pxcache_core.pipeline.blocks import begin_draft, decide_blocks, leave_as_they_came
 from pxcache_core.pipeline.draft import Draft
 from pxcache_core.pipeline.head import decide_head
 from pxcache_core.pipeline.job import Job
@@ -35,9 +36,9 @@ class Rewrite:
 
 def rewrite(job: Job, *, trial: bool = False) -> Rewrite:
     """With every step that the settings allow. A `trial` begins no epoch."""
-    draft = Draft.on_top_of(job.thread.sent)
+    draft = begin_draft(job)
     seen, sent = job.apply(draft.forms)
-    painter = job.painter(sent)
+    painter = job.painter(sent) if seen.shows_pages else None
     if job.thread.turn is None:
         decide_head(job, draft, painter)
     edits_context = _may_edit_context(job, draft)
@@ -51,26 +52,25 @@ def rewrite(job: Job, *, trial: bool = False) -> Rewrite:
         epochs.plan_epoch(job, draft, seen, sent)
     if draft.new_epoch:
         seen, sent = job.apply(draft.forms)
-    done = _finish(job, draft, seen, sent, edits_context)
-    if done.body is not None:
-        _check(job, done)
-    return done
+    return checked(job, _finish(job, draft, seen, sent, edits_context))
 
 
 def repeat(job: Job, reason: str) -> Rewrite:
-    """Old blocks as they went before and new ones as they came; only repair and breakpoints follow the settings."""
-    draft = Draft.on_top_of(job.thread.sent)
+    """Old blocks as they went before and new ones as they came; the steps that make no forms follow the settings."""
+    draft = begin_draft(job)
     if job.thread.turn is None:
         decide_head(job, draft, None)
     leave_as_they_came(job, draft, reason)
     draft.no_epoch = reason
-    return _finish(job, draft, *job.apply(draft.forms), edits_context=False)
+    return _finish(job, draft, *job.apply(draft.forms), _may_edit_context(job, draft))
 
 
 def _finish(job: Job, draft: Draft, seen: View, sent: list[Block], edits_context: bool) -> Rewrite:
     done = Rewrite(draft, seen, sent)
     if job.takes_markers and job.settings.breakpoints:
-        done.blocks = breakpoints.place(sent, job.prompt.marker, _wishes(job, draft))
+        done.blocks = breakpoints.place(
+            sent, job.prompt.marker, _wishes(job, draft), text_only=not job.route.wire.takes_markers
+        )
         if done.blocks is not sent:
             draft.steps.add(Step.BREAKPOINTS)
     wire = job.route.wire
@@ -107,32 +107,42 @@ def _wishes(job: Job, draft: Draft) -> breakpoints.Wishes:
     )
 
 
-def _check(job: Job, done: Rewrite) -> None:
-    """Reads the body back, so that a fault in writing it is caught too."""
+def checked(job: Job, done: Rewrite) -> Rewrite:
+    """Raises CheckFailed. Reads the body back, so that a fault in writing it is caught too."""
+    if done.body is None:
+        return done
     found = check.problems(job.route.read(done.body), job.model)
-    if found:
+    if found:  # only what this request's new forms brought about counts
         found -= check.problems(job.prompt, job.model)
+        found -= set(check.image_problems(job.apply(job.thread.sent)[1], job.model))
+    found.update(check.emptied(done.blocks, job.prompt.blocks))
     if job.thread.resumed is None:
         found.update(check.pointer_problems(done.blocks, job.thread.chain, done.seen))
     if found:
         raise CheckFailed("; ".join(sorted(found)))
+    return done
 
 
 def turn_of(job: Job, draft: Draft, retracted: frozenset[Step] = frozenset()) -> Turn:
-    thread, parent, keys = job.thread, job.thread.parent, job.thread.chain.keys
+    thread, keys = job.thread, job.thread.chain.keys
+    nothing = Turn(thread.key, thread.head_digest, head=thread.key)
+    parent = thread.parent or nothing
+    pending = nothing if retracted else unanswered(job.session, thread) or nothing
+    changed = (keys[index] for index, form in draft.fresh.items() if form.steps)
     return Turn(
-        conversation=parent.conversation if parent else thread.key,
+        conversation=parent.conversation,
         head_digest=thread.head_digest,
-        head=thread.key if draft.new_head or parent is None else parent.head,
+        head=thread.key if draft.new_head else parent.head,
         told=draft.told,
-        note=thread.key if draft.new_note else parent.note if parent else b"",
+        note=thread.key if draft.new_note else parent.note,
         epochs=(*thread.epoch_keys, thread.chain.tip) if draft.new_epoch else thread.epoch_keys,
-        bound=job.is_bound,
-        tried=frozenset(draft.steps),
-        changed=tuple(keys[index] for index, form in draft.fresh.items() if form.steps),
-        accepted=parent.accepted | parent.tried if parent else frozenset(),
+        bound=thread.is_bound,
+        base=thread.parent_key if thread.parent_answered else parent.base,
+        tried=pending.tried | draft.steps,
+        first_changed=pending.first_changed or next(changed, b""),
+        accepted=parent.accepted | parent.tried if thread.parent_answered else parent.accepted,
         retracted=retracted,
-        avoided=parent.avoided | parent.retracted if parent else frozenset(),
+        avoided=thread.avoided,
     )
 
 

@@ -96,6 +96,7 @@ class Review:
         if round_.collapsible:
             pictured = fate is not Fate.MASKED and Step.MASK not in form.steps and bool(form.drawing or block.images)
             typed = _RELAYS_USER.search(unwrap(block.text)[1].after)
+            held |= use.name in settings.pin_tools and fate is not Fate.MASKED and Step.MASK not in form.steps
             round_.collapsible = not (held or pictured or typed or Pointer(key, in_call=True) in self._needed)
         self._note(block, use, form, age)
 

@@ -33,7 +33,7 @@ class Past:
     lines: LineIndex = field(default_factory=LineIndex)
     turn_meta: dict[str, tuple[str, Pointer]] = field(default_factory=dict)
     unseen_reads: dict[int, str] = field(default_factory=dict)  # call identity -> output that is not there as text
-    _shortened: dict[int, int] = field(default_factory=dict)  # call identity -> turn, since anything last changed
+    _shortened: dict[int, int] = field(default_factory=dict)  # call identity -> the last turn for asking again
     words: Words = field(default_factory=Words)
 
     def copy(self) -> "Past":
@@ -48,8 +48,7 @@ class Past:
 
     def asks_again(self, block: Block, use: Use) -> bool:
         """Whether the agent has repeated a call straight after getting less than its whole text."""
-        turn = self._shortened.get(use.identity)
-        return turn is not None and block.turn - turn <= _STRAIGHT_AFTER
+        return block.turn <= self._shortened.get(use.identity, -1)
 
     def add_text(self, text: str) -> None:
         self.words.add(text)
@@ -85,10 +84,14 @@ class Past:
     def add_result(self, block: Block, key: bytes, use: Use, form: Form, lost: set[Pointer], hidden_at: int) -> None:
         """`hidden_at` is the turn of the epoch that last changed old blocks."""
         hidden = Pointer(key) in lost or form.drawing is not None
-        if not use.harmless:
+        if use.changes_files:
             self._shortened.clear()
+        elif not use.harmless:
+            self._close_after(block.turn)
         if hidden or (form.steps and Step.RESTORE not in form.steps):
-            self._shortened[use.identity] = max(block.turn, hidden_at if Step.MASK in form.steps else 0)
+            self._shortened[use.identity] = (
+                max(block.turn, hidden_at if Step.MASK in form.steps else 0) + _STRAIGHT_AFTER
+            )
         else:
             self._shortened.pop(use.identity, None)
         if use.action is Action.READ and (form.steps or not is_unchanged_note(block, use)):
@@ -103,3 +106,8 @@ class Past:
         self.add_text(output)
         if len(output) >= _SHORTEST_SOURCE:
             self.lines.add(output, Pointer(key), "the result of {call}", use.label)
+
+    def _close_after(self, turn: int) -> None:
+        """A call after a command in `turn` may be asking for something new; one beside it still asks again."""
+        waiting = ((identity, last) for identity, last in self._shortened.items() if last >= turn)
+        self._shortened = {identity: last if last >= turn + _STRAIGHT_AFTER else turn for identity, last in waiting}
