@@ -116,6 +116,12 @@ class Driver:
         self._prompts[_keys(talk)[-1]] = sent.seen.prompt
         return sent
 
+    def count(self, talk, **how):
+        """The token-count request for `talk`, in a format that has one."""
+        path = self.request(talk).path.replace(":generateContent", ":countTokens")
+        path += {"anthropic": "/count_tokens", "responses": "/input_tokens", "gemini": ""}[self.wire_format]
+        return self.deliver(self.prepare(talk, path=path, edit=lambda body: body.pop("max_tokens", None), **how))
+
     def prepare(self, talk, *, path=None, signed=False, auxiliary=False, bypass=False, **options):
         """`options` are for the format's renderer."""
         self.clock.advance(_SECONDS_A_TURN)

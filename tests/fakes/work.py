@@ -3,10 +3,11 @@
 import base64
 import io
 import random
+from dataclasses import replace
 
 from PIL import Image
 
-from tests.fakes.conversation import Conversation
+from tests.fakes.conversation import TOOLS, Conversation
 
 _WORDS = ("order", "cache", "parse", "render", "token", "queue", "index", "batch", "route", "merge", "state", "limit")
 
@@ -29,6 +30,12 @@ def log(seed, lines=60):
         f"12:{at // 60 % 60:02}:{at % 60:02} INFO {' '.join(pick.sample(_WORDS, 4))} job={pick.getrandbits(48):012x} ok"
         for at in range(lines)
     )
+
+
+def prose(seed, sentences=60):
+    """About 70 characters a sentence, each on a line."""
+    pick = random.Random(f"prose {seed}")
+    return "\n".join(f"Take care to {' '.join(pick.sample(_WORDS, 9))}." for _ in range(sentences))
 
 
 def numbered(text, gutter="{}\t"):
@@ -56,3 +63,11 @@ def png(width=40, height=40):
     file = io.BytesIO()
     Image.new("1", (width, height)).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+# With a system prompt and tools that are long enough to be cached, and to be worth drawing.
+WORDY = replace(
+    START,
+    system=f"{START.system}\n{prose('system', 150)}",
+    tools=tuple(replace(tool, description=f"{tool.description}\n{prose(tool.name, 30)}") for tool in TOOLS),
+)

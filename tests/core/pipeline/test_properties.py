@@ -1,0 +1,153 @@
+"""The promises, over random conversations with random interruptions."""
+
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_core.settings import PROFILES
+from tests.fakes.conversation import FORMATS, Conversation, Results
+from tests.fakes.driver import BOUND, DAY, Driver, Sent
+from tests.fakes.follower import expanded
+from tests.fakes.script import Reply, Status
+from tests.fakes.work import WORDY, log, numbered, source
+
+TARGETS = {name: {"wire_format": name} for name in FORMATS} | {
+    "bound": {"model": BOUND},
+    "openrouter": {"wire_format": "chat", "host": "openrouter.ai", "model": "anthropic/claude-fable-5"},
+}
+EAGER = {"mask_window": 2, "expected_turns": 50}  # so that short conversations have epochs
+
+
+def quickly(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def file(name, edit):
+    lines = source(name, 45).split("\n")
+    return "\n".join(lines[: 9 * edit] + [f"    edit = {edit}"] * edit + lines[9 * edit + 1 :])
+
+
+names, edits = st.sampled_from(["a.py", "b.py"]), st.integers(0, 3)
+gutters = st.sampled_from(["{}\t", "{:>6}\t", "{}: "])
+uses = st.one_of(
+    st.builds(lambda n, e, g: ("Read", {"file_path": n}, numbered(file(n, e), g)), names, edits, gutters),
+    st.builds(lambda n, e: ("Bash", {"command": f"cat {n}"}, file(n, e)), names, edits),
+    st.builds(lambda n, e: ("Write", {"file_path": n, "content": file(n, e)}, "Written."), names, edits),
+    st.builds(lambda e, size: ("Bash", {"command": "make"}, log(e, size)), edits, st.sampled_from([0, 30, 110, 230])),
+    st.builds(lambda e: ("Bash", {"command": "pytest"}, log(e, 30), True), edits),
+)
+typed = st.one_of(st.just("Go on."), st.builds(lambda n, e: f"See {n}, take {e}:\n{file(n, e)}", names, edits))
+turns = st.one_of(st.lists(uses, min_size=1, max_size=3), st.lists(uses, min_size=1, max_size=1), typed)
+interruptions = st.one_of(
+    st.none(),
+    st.sampled_from(["restart", "retry", "overloaded", "idle", "bypass", "count", "tick", *PROFILES]),
+    st.integers(1, 5),  # fork from so many requests ago
+)
+moves = st.lists(st.tuples(interruptions, turns, st.booleans()), min_size=5, max_size=12)
+
+
+@dataclass
+class Point:
+    talk: Conversation
+    sent: Sent
+
+    def then(self, turn, thinks):
+        said = {"thinking": f"On {self.sent.seen.reply.text}" if thinks else None}
+        if isinstance(turn, str):
+            return self.talk.assistant(self.sent.seen.reply.text, **said).user(turn)
+        return self.talk.parallel(*turn, text=self.sent.seen.reply.text, **said)
+
+
+class Agent:
+    """With `drifts`, the system prompt holds a clock. Only repair keeps such a prefix, so that is never off."""
+
+    def __init__(self, driver, drifts):
+        self.driver, self.drifts, self.minute = driver, drifts, 0
+        self.points = [self.ask(WORDY)]
+
+    def ask(self, talk, action=None, **how):
+        talk = replace(talk, system=f"{WORDY.system}\nThe time is 10:{self.minute:02}.")
+        reply = action or Reply(f"Reply {len(self.driver.judge.requests)}.")
+        return Point(talk, self.driver.send(talk, reply, **how))
+
+    def move(self, interruption, turn, thinks):
+        driver, how = self.driver, {}
+        before = self.points[-min(interruption, len(self.points))] if type(interruption) is int else self.points[-1]
+        talk = before.then(turn, thinks)
+        match interruption:
+            case "restart":
+                driver.ledger.close()
+                driver.restart()
+            case "retry":
+                again = driver.prepare(before.talk)
+                assert driver.deliver(again, before.sent.seen.reply).blocks == before.sent.blocks
+            case "overloaded":
+                self.ask(talk, Status(529))
+                self.minute += self.drifts
+            case "idle":
+                driver.clock.advance(DAY)
+            case "count" if driver.wire_format == "anthropic":
+                driver.count(talk)
+            case "tick":
+                self.minute += self.drifts
+            case "bypass" | "observe" if self.drifts:
+                pass
+            case "bypass":
+                how = {"bypass": True}
+            case str() if interruption in PROFILES:
+                driver.configure(interruption, **EAGER)
+        self.points.append(self.ask(talk, **how))
+        return before.sent, self.points[-1].sent
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("target", TARGETS)
+@quickly(6)
+@given(moves=moves, markers=st.booleans(), drifts=st.booleans())
+def test_what_was_sent_stays_sent_and_valid(target, profile, moves, markers, drifts):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        markers &= target != "openrouter"
+        driver = Driver(profile=profile, ledger=ledger, markers=markers, **TARGETS[target], **EAGER)
+        agent = Agent(driver, drifts and profile != "observe")
+        for move in moves:
+            before, sent = agent.move(*move)
+            assert sent.event.warnings == []
+            if sent.event.removed_in_conversation == before.event.removed_in_conversation:
+                assert sent.extends(before)
+
+
+@pytest.mark.parametrize("wire_format", FORMATS)
+@quickly(15)
+@given(moves=moves)
+def test_following_the_pointers_gives_back_every_result(wire_format, moves):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        agent = Agent(Driver(wire_format, "lossless", ledger=ledger), drifts=False)
+        for interruption, *turn in moves:
+            _, sent = agent.move(None if interruption in ("balanced", "max") else interruption, *turn)
+            assert expanded(sent.blocks) == results_of(agent.points[-1].talk)
+
+
+@pytest.mark.parametrize("wire_format", FORMATS)
+@quickly(10)
+@given(moves=moves)
+def test_pointers_hold_among_cut_masked_and_imaged_results(wire_format, moves):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        agent = Agent(Driver(wire_format, ledger=ledger, **EAGER), drifts=False)
+        for interruption, *turn in moves:
+            _, sent = agent.move(None if interruption == "max" else interruption, *turn)
+            steps = [layer.steps for layer in sent.event.layers if layer.kind == "result"]
+            results = zip(steps, expanded(sent.blocks), results_of(agent.points[-1].talk), strict=True)
+            for taken, followed, original in results:
+                assert followed == original or set(taken) - {"repeats"}
+
+
+def results_of(talk):
+    return [result.text for turn in talk.turns if isinstance(turn, Results) for result in turn.results]
