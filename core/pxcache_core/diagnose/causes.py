@@ -202,7 +202,8 @@ def _whole_prefix(evidence: Evidence, resent: int) -> _Verdict:
     account, branch, sent = evidence.account, evidence.branch, evidence.account.sent
     rules = sent.shape.rules
     if resent < rules.minimum:
-        return _Verdict(Cause.TOO_SHORT, f"the minimum is {rules.minimum:,} tokens")
+        shortened = ", which only the client's own request had reached" if account.client.forecast else ""
+        return _Verdict(Cause.TOO_SHORT, f"the minimum is {rules.minimum:,} tokens{shortened}")
     foreseen = 2 * (resent - account.predicted) >= resent - account.read
     if foreseen and (verdict := _no_entry(evidence)):
         return verdict
