@@ -19,7 +19,7 @@ from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.prompt import Block, Kind
 from pxcache_core.settings import Settings
 from pxcache_core.usage import count
-from pxcache_core.wire import unstreamed
+from pxcache_core.wire import CHAT, RESPONSES, unstreamed
 from pxcache_core.wire.base import dig, unmarked
 
 _LEAST_OUTPUT = 16  # tokens; an errand that could draw a longer reply is not cheap
@@ -44,9 +44,9 @@ def probes(exchange: Exchange) -> list[Errand]:
         bodies.append(
             wire.write(prompt, kept) if not prompt.blocks[marked[-1]].static else _head_only(exchange, prompt.blocks)
         )
-    path = exchange.job.request.path.partition("?")[0]
-    requests = [wire.count_request(path, body) for body in bodies]
-    return [Errand(request[0], exchange.document.encode(request[1])) for request in requests if request]
+    path, mark, query = unstreamed(exchange.job.request.path).partition("?")  # the query may hold the key
+    requests = filter(None, (wire.count_request(path, body) for body in bodies))
+    return [Errand(counter + mark + query, exchange.document.encode(body)) for counter, body in requests]
 
 
 def counted_tokens(reply: bytes) -> int | None:
@@ -60,11 +60,15 @@ def warm_up(engine: Engine, request: Request, settings: Settings) -> tuple[Excha
     job, blocks = exchange.job, exchange.rewrite.blocks
     if not any(block.static for block in blocks):
         raise Unreadable("the request has no tools or system prompt to warm")
+    head = [block for block in blocks if block.static or block.turn < 0]
     if job.takes_markers:
-        blocks = breakpoints.place(blocks, None, breakpoints.Wishes(conversation_goes_on=False, head_is_reused=True))
+        # A marker further on would find an entry at the end of the head, and says how long that should live.
+        later = next((block.marker for block in blocks[len(head) :] if block.marker), job.prompt.marker)
+        wishes = breakpoints.Wishes(conversation_goes_on=False, head_is_reused=True, epoch_edge=-1 if later else None)
+        head = breakpoints.place(head, later, wishes)
         # A client that sets no marker then gets one on its first request, without which it could not read this entry.
         job.session.put(job.thread.chain.scope(), records.SIGHTINGS.record(job.thread.head_digest, (request.at, b"")))
-    return exchange, _briefly(exchange, _head_only(exchange, blocks))
+    return exchange, _briefly(exchange, _bare_head(exchange, head) or _head_only(exchange, head))
 
 
 def keep_alive(exchange: Exchange) -> tuple[Errand, int] | None:
@@ -103,6 +107,17 @@ def _head_only(exchange: Exchange, blocks: list[Block]) -> Json:
     head = [block for block in blocks if block.static or block.turn < 0]
     placeholder = Block(Kind.TEXT, "user", ".", edited=True)
     return unmarked(exchange.job.route.wire.write(exchange.job.prompt, [*head, placeholder]))
+
+
+def _bare_head(exchange: Exchange, head: list[Block]) -> Json | None:
+    """The head with no placeholder after it, for a cache that keeps an entry only where a request ends."""
+    job, wire = exchange.job, exchange.job.route.wire
+    if job.model.cache.kind != "requests":
+        return None
+    body = wire.write(job.prompt, head)
+    if wire is RESPONSES and job.model.host.takes_new_fields:
+        return body | {"prompt_cache_options": (body.get("prompt_cache_options") or {}) | {"prewarm": True}}
+    return body if wire is CHAT and body[wire.messages_key] else None
 
 
 def _briefly(exchange: Exchange, body: Json) -> Errand:
