@@ -34,11 +34,14 @@ class Answer:
     reply: Reply
     message: str  # the provider's words on an error, which may quote the prompt
 
-    def check(self, host: str, *, quote: bool) -> None:
+    def check(self, endpoint: Endpoint, *, quote: bool) -> None:
         """Raises CallFailed unless the request was answered. With `quote`, that gives the provider's message."""
-        if self.status < 300 and not self.reply.error:
-            return
-        name = f" ({self.reply.error})" if self.reply.error else ""
+        host, reply = endpoint.host, self.reply
+        if self.status < 300 and not reply.error:
+            if reply.text or reply.stop or reply.refused or reply.usage.input is not None:
+                return
+            raise CallFailed(f"what {host} sent is not a reply in the {endpoint.wire.name} format; check the base URL")
+        name = f" ({reply.error})" if reply.error else ""
         if self.status in _KEY_REFUSED:  # such a message may hold part of the key
             advice = ": check the API key"
         else:

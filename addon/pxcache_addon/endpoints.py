@@ -86,7 +86,9 @@ def find_endpoint(
     chosen_url = base_url or (environ.get(vendor.url_variable, "") if vendor else "")
     if chosen_url:
         base = _split(chosen_url)
-        vendor = next((known for known in _VENDORS if _host(known) == base.hostname), vendor)
+        # A gateway takes the vendor's key, but a slash in a name does not make a local server the router.
+        assumed = None if vendor is _ROUTER else vendor
+        vendor = next((known for known in _VENDORS if _host(known) == base.hostname), assumed)
     elif vendor is None:
         raise ValueError(f"no vendor is known for the model {model!r}; give --base-url")
     elif wire_format and wire_format not in vendor.formats:

@@ -10,6 +10,8 @@ from pxcache_addon.files import UnreadableFile
 from pxcache_core.diagnose.event import EVENT_VERSION, Event
 from pxcache_core.jsonio import Json
 
+_LATEST_S = 1e11
+
 
 def read_events(folder: Path) -> Iterator[Event]:
     """Oldest first, and without their layers, which are most of the work. Raises UnreadableFile."""
@@ -24,9 +26,15 @@ def find_event(folder: Path, start_of_id: str = "") -> Event | None:
 
 
 def _typed(record: Json, folder: Path) -> Event:
+    def unreadable(cause: str) -> UnreadableFile:
+        return UnreadableFile(folder / LOG_NAME, cause, f"event {record.get('id', 'without an id')!s:.40}")
+
+    if isinstance(version := record.get("version"), int) and version > EVENT_VERSION:
+        raise unreadable("it is from a newer pxcache; upgrade to read it")
     try:
-        return msgspec.convert(record, Event)
+        event = msgspec.convert(record, Event)
     except msgspec.ValidationError as error:
-        is_newer = isinstance(version := record.get("version"), int) and version > EVENT_VERSION
-        cause = "it is from a newer pxcache; upgrade to read it" if is_newer else f"not a pxcache event ({error})"
-        raise UnreadableFile(folder / LOG_NAME, cause, f"event {record.get('id', 'without an id')!s:.40}") from None
+        raise unreadable(f"not a pxcache event ({error})") from None
+    if not 0 <= event.time < _LATEST_S:
+        raise unreadable("its time is not a date in seconds")
+    return event

@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from pxcache_addon.calling import call
-from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import base_url_option, dir_option, json_option, key_env_option
 from pxcache_addon.cli.output import gain, print_json, print_table, progress_bar, say, styled
 from pxcache_addon.endpoints import WIRES, find_endpoint
@@ -68,11 +67,7 @@ def command(
 
         def ask(sheet: Sheet) -> Reply:
             answer = call(endpoint, dumps(request_body(sheet, model, endpoint.wire)))
-            answer.check(endpoint.host, quote=True)
-            if not (answer.reply.text or answer.reply.stop or answer.reply.refused):
-                raise Failure(
-                    f"{endpoint.host} gave no reply in the {endpoint.wire.name} format; see --base-url and --format"
-                )
+            answer.check(endpoint, quote=True)
             bar.advance(task)
             return answer.reply
 

@@ -79,7 +79,9 @@ def _print_total(total: Totals, span: str) -> None:
         ("billed", _money(total.billed), _tokens(total.billed)),
         *_parts(reported=total.billed_reported, estimated=total.billed_estimated),
         ("direct", _money(total.direct), _tokens(total.direct), "without pxcache"),
-        ("lost to misses", money(lost), _tokens(lost), counted(lost.requests, "miss")),
+        ("lost to misses", money(lost), _tokens(lost), counted(lost.requests, "miss"))
+        if lost.requests
+        else ("misses", "none"),
         ("hit rate", percent(total.hit_rate)),
     ]
     unbilled = total.requests - total.billed.requests

@@ -105,7 +105,7 @@ def command(
         state.log.append(msgspec.json.encode(event))
     except OSError as error:
         note(f"The cost could not be logged in {state.log.path}: {error.strerror or error}")
-    answer.check(endpoint.host, quote=show_text)
+    answer.check(endpoint, quote=show_text)
     print_json(event) if as_json else _print(event, exchange.job.model.cache)
 
 

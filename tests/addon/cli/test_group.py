@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pxcache_addon.cli import COMMANDS
+
+PXCACHE = [sys.executable, "-m", "pxcache_addon.cli"]
+
+
+def test_help_lists_every_command_and_loads_none():
+    listing = subprocess.run([sys.executable, "-X", "importtime", *PXCACHE[1:], "-h"], capture_output=True, text=True)
+    assert all(f"\n  {name} " in listing.stdout for name in COMMANDS)
+    assert "click" in listing.stderr
+    assert not any(heavy in listing.stderr for heavy in ("pxcache_core", "rich", "mitmproxy"))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(pxcache, name):
+    assert pxcache(name, "--help").stdout.startswith(f"Usage: pxcache {name} ")
+
+
+def test_version(pxcache):
+    assert pxcache("--version").stdout.startswith("pxcache, version ")
+
+
+def test_an_error_is_one_inert_line(pxcache):
+    assert pxcache("diff", "a\x1b[2J.json", "b", status=2).output == "Error: a\\x1b[2J.json: no such file\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_break(tmp_path, options):
+    (tmp_path / "a").write_text('{"input": "hi"}')
+    reader, writer = os.pipe()
+    os.close(reader)
+    ended = subprocess.run([*PXCACHE, "diff", "a", "a", *options], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"\u8aad\u3080" in subprocess.check_output([*PXCACHE, "report", "--dir", "読む"], env=ascii_only)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("pxcache_mask_windows=3", "did you mean mask_window?"),
+        ("mask_window=few", "mask_window must be a whole number, not 'few'"),
+        ("mask_window=0", "mask_window must be"),
+        ("mask=yes", "mask must be true or false"),
+        ("context_pack=nowhere", "nowhere: cannot be read as a folder"),
+    ],
+)
+def test_a_bad_setting_is_named(pxcache, assignment, message):
+    assert message in pxcache("replay", "-", "--set", assignment, status=2).output

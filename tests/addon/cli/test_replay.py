@@ -1,0 +1,92 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.fakes.conversation import FORMATS, render
+from tests.fakes.driver import Driver
+from tests.fakes.work import START, busy, log, run, source
+
+TALK = busy(run(replace(START, system=source(0, 400)), "make all", log("all", 400)), 5)
+
+
+def record(name, wire_format="anthropic", talk=TALK, **options):
+    Path(name).write_bytes(b"\n".join(render(step, wire_format, **options).raw for step in talk.steps()))
+    return name
+
+
+def conversation(name, pause):
+    body, times = render(TALK, "anthropic").body, [pause * at for at in range(len(TALK.steps()))]
+    Path(name).write_text(json.dumps({key: body[key] for key in ("system", "tools", "messages")} | {"times": times}))
+    return name
+
+
+@pytest.mark.parametrize("wire_format", FORMATS)
+def test_the_hit_rate_is_that_of_an_independent_provider(pxcache_json, wire_format):
+    model = "gemini-3.6-flash" if wire_format == "gemini" else ""
+    options = {"markers": wire_format == "anthropic"}
+    result = pxcache_json("replay", record("a", wire_format, **options), "--profile", "observe", "--model", model)
+    bills = [sent.seen.usage for sent in Driver(wire_format, "observe", **options).play(TALK)]
+    hit_rate = sum(bill.read for bill in bills) / sum(bill.total for bill in bills)
+    assert hit_rate > 0.5
+    assert result["profiles"]["observe"]["hit_rate"] == pytest.approx(hit_rate, abs=0.02)
+
+
+def test_each_profile_is_priced_and_the_state_folder_is_not_touched(pxcache_json, state):
+    profiles = pxcache_json("replay", record("a", markers=True))["profiles"]
+    ratios = {name: figures["bill_ratio"] for name, figures in profiles.items()}
+    assert ratios["max"] < ratios["balanced"] < ratios["lossless"] == ratios["observe"] == 1
+    direct, cheapest = profiles["observe"], profiles["max"]
+    assert cheapest["saved"]["usd"] == pytest.approx(direct["billed"]["usd"] - cheapest["billed"]["usd"])
+    assert not state.folder.exists()
+
+
+def test_a_client_without_breakpoints_is_told_so_and_what_they_would_save(pxcache, pxcache_json):
+    assert pxcache_json("replay", record("a"), "--profile", "lossless")["profiles"]["lossless"]["bill_ratio"] < 0.6
+    assert "no breakpoint" in pxcache("replay", "a", "--profile", "lossless").stdout
+
+
+def test_settings_change_the_profiles_but_not_the_direct_bill(pxcache_json):
+    result = pxcache_json("replay", record("a"), "--profile", "lossless", "--set", "pxcache_breakpoints=false")
+    assert result["profiles"]["lossless"]["bill_ratio"] == 1
+
+
+@pytest.mark.parametrize(("pause", "is_warm"), [(200, True), (400, False)])
+def test_entries_expire_by_the_recorded_times(pxcache_json, pause, is_warm):
+    direct = pxcache_json("replay", conversation("a", pause), "--profile", "observe")["profiles"]["observe"]
+    assert (direct["hit_rate"] > 0) is is_warm
+    assert ("entry expired" not in direct["misses"]) is is_warm
+
+
+def test_a_second_recording_of_the_same_hours_starts_cold(pxcache_json):
+    once, twice = (pxcache_json("replay", *[conversation("a", 5)] * n, "--profile", "observe") for n in (1, 2))
+    assert twice["profiles"]["observe"]["hit_rate"] == pytest.approx(once["profiles"]["observe"]["hit_rate"])
+
+
+def test_single_requests_in_separate_files_are_one_conversation(pxcache_json):
+    for at, step in enumerate(TALK.steps()):
+        Path(str(at)).write_bytes(render(step, "anthropic", markers=True).raw)
+    apart = pxcache_json("replay", *range(len(TALK.steps())), "--profile", "observe")
+    assert apart == pxcache_json(
+        "replay", "-", "--profile", "observe", stdin=Path(record("a", markers=True)).read_bytes()
+    )
+
+
+def test_a_missing_model_is_assumed_aloud_or_given(pxcache, pxcache_json):
+    arguments = "replay", conversation("a", 5), "--profile", "lossless"
+    assert "Taken to be claude-fable-5" in pxcache(*arguments).stdout
+    unpriced = pxcache_json(*arguments, "--model", "local-llama")
+    assert (unpriced["models"], unpriced["profiles"]["lossless"]["saved"]["usd"]) == (["local-llama"], None)
+
+
+def test_requests_that_cannot_be_replayed_are_counted_with_their_reason(pxcache):
+    Path("delta").write_bytes(render(TALK, "responses", previous_response_id="resp_1").raw)
+    reason = "1 request left out: continues a stored response"
+    assert reason in pxcache("replay", record("a", talk=START), "delta").stdout
+    assert reason in pxcache("replay", "delta", status=2).output
+
+
+def test_a_bad_file_is_named(pxcache):
+    Path("b").write_text('{"input": "hi"}\n{"name": "x"}\n')
+    assert "b, line 2: expected a request body" in pxcache("replay", record("a"), "b", status=2).output
