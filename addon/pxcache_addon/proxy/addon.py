@@ -10,28 +10,31 @@ from pxcache_addon.files import UnreadableFile
 from pxcache_addon.proxy import options
 from pxcache_addon.proxy.access import Access
 from pxcache_addon.proxy.calls import Calls
+from pxcache_addon.proxy.flow_view import FlowView
 from pxcache_addon.proxy.housekeeping import Housekeeping
 from pxcache_addon.proxy.keep_alive import KeepAlive
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.proxy.sockets import Sockets
-from pxcache_addon.web.explorer import Explorer
+from pxcache_addon.web.explorer import Explorer, page_address
 from pxcache_addon.web.status import Status
+from pxcache_addon.web.store import Store
 
 
 class Pxcache:
     def __init__(self) -> None:
         service = self._service = Service()
         keep_alive = KeepAlive(service)
-        status = Status(service)
+        status, store = Status(service), Store()
         self._is_running = False
         self.addons = [
             Access(service),
             status,
-            Explorer(status),
+            Explorer(service, status, store),
             Calls(service, keep_alive),
             Sockets(service),
             keep_alive,
             Housekeeping(service),
+            FlowView(service, store),
         ]
 
     def load(self, loader: Loader) -> None:
@@ -58,6 +61,8 @@ class Pxcache:
         service.console.say(
             f"is on with the {service.config.settings.profile} profile; state in {service.state.folder}"
         )
+        if address := page_address():
+            service.console.say(f"explains each request at {address}")
 
     def done(self) -> None:
         self._service.console.hand_back()

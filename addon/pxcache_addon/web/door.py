@@ -24,13 +24,13 @@ class Door:
     def overhear(self, client: connection.Client, first_bytes: bytes) -> None:
         """Reverse mode overwrites Host before any hook sees it. A browser keeps each connection to one Host."""
         head = first_bytes[:_LONGEST_HEAD].partition(b"\r\n\r\n")[0] + b"\r\n"
-        if _is_reverse(client) and (found := _HOST_LINE.search(head)):
+        if is_reverse(client) and (found := _HOST_LINE.search(head)):
             self._first_hosts[client] = found[1].decode()
 
     def is_for_page(self, flow: http.HTTPFlow) -> bool:
         request, client = flow.request, flow.client_conn
         is_under_root = bool(_UNDER_ROOT.match(request.path))
-        if _is_reverse(client):
+        if is_reverse(client):
             is_icon = request.path == "/favicon.ico" and _FROM_THE_PAGE.match(request.headers.get("referer", ""))
             return is_under_root or bool(is_icon)
         address, port = client.sockname[:2]
@@ -41,7 +41,7 @@ class Door:
     def refusal(self, flow: http.HTTPFlow) -> str:
         """Why the request must not be answered; empty if it may be."""
         client, request = flow.client_conn, flow.request
-        host = self._first_hosts.get(client, "") if _is_reverse(client) else request.host_header or ""
+        host = self._first_hosts.get(client, "") if is_reverse(client) else request.host_header or ""
         port = client.sockname[1]
         if not (is_loopback(client.peername[0]) and _names_this_machine(host, port)):
             return f"The pxcache page answers only on the proxy's own machine, at http://127.0.0.1:{port}{ROOT}"
@@ -50,7 +50,7 @@ class Door:
         return ""
 
 
-def _is_reverse(client: connection.Client) -> bool:
+def is_reverse(client: connection.Client) -> bool:
     return isinstance(client.proxy_mode, mode_specs.ReverseMode)
 
 

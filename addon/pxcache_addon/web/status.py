@@ -4,8 +4,9 @@ import os
 import time
 from collections import Counter
 from importlib import metadata
+from pathlib import Path
 
-from mitmproxy import tls, version
+from mitmproxy import ctx, tls, version
 
 from pxcache_addon.proxy.service import Report, Service
 from pxcache_core.jsonio import Json
@@ -55,6 +56,8 @@ class Status:
             "mitmproxy_version": version.VERSION,
             "profile": self._service.config.settings.profile,
             "state_folder": str(self._service.state.folder),
+            "own_hosts": list(self._service.config.hosts),
+            "confdir": str(Path(ctx.options.confdir).expanduser().absolute()),
             "process_id": os.getpid(),
             "start_time": self.started,
             "events_by_kind": dict(self._events),

@@ -1,0 +1,125 @@
+"""pxcache in mitmweb and mitmproxy: a comment and a marker on each LLM flow, a content view, and two commands."""
+
+from collections.abc import Sequence
+
+from mitmproxy import command, ctx, http
+from mitmproxy.exceptions import CommandError
+from mitmproxy.flow import Flow
+from mitmproxy.hooks import UpdateHook
+
+from pxcache_addon.diff_text import diff_text
+from pxcache_addon.events import find_event
+from pxcache_addon.files import UnreadableFile
+from pxcache_addon.inspection import inspection
+from pxcache_addon.proxy import codings, compat
+from pxcache_addon.proxy.outbound import HANDLED
+from pxcache_addon.proxy.service import Report, Service
+from pxcache_addon.summary import one_line
+from pxcache_addon.web.store import Store
+from pxcache_core.diagnose.causes import Cause
+from pxcache_core.diagnose.diff import diff_prompts, read_any
+from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnose.examiner import Detail
+from pxcache_core.jsonio import Unreadable
+from pxcache_core.prompt import Prompt
+
+_NOTE = "pxcache_note"  # the key in a flow's metadata of its newest event's id, and of what pxcache wrote on the flow
+_NO_EVENT = "pxcache has no event for this flow: it is no LLM call, or its reply has not ended yet."
+
+
+class FlowView:
+    name = "pxcache-flow-view"
+
+    def __init__(self, service: Service, store: Store) -> None:
+        self._service, self._store = service, store
+        service.listeners.append(_annotate)
+
+    def load(self, loader: object) -> None:
+        compat.add_content_view("pxcache", self._view, self._is_known_request)
+
+    @command.command("pxcache.inspect")  # type: ignore[untyped-decorator]
+    def inspect(self, flow: Flow) -> Sequence[str]:
+        """Explain an LLM flow: its bill, its cache miss, its layers and what each step did."""
+        return inspection(*self._find(flow)).split("\n")
+
+    @command.command("pxcache.diff")  # type: ignore[untyped-decorator]
+    def diff(self, flows: Sequence[Flow]) -> Sequence[str]:
+        """Compare the clients' own requests in two LLM flows, or in one and the one before it in its conversation."""
+        if len(flows) not in (1, 2):
+            raise CommandError(f"pxcache.diff takes one flow or two, not {len(flows)}.")
+        pair = sorted(flows, key=lambda flow: flow.timestamp_created) if flows[1:] else [self._before(*flows), *flows]
+        return diff_text(diff_prompts(*map(_own_prompt, pair)), show_text=True).split("\n")
+
+    def _view(self, flow: Flow | None) -> str:
+        try:
+            return inspection(*self._find(flow), every_layer=True) if flow else _NO_EVENT
+        except CommandError as error:
+            return str(error)
+
+    def _is_known_request(self, flow: Flow | None, message: http.Message | None) -> bool:
+        is_request = isinstance(flow, http.HTTPFlow) and message is flow.request
+        return is_request and flow is not None and bool(flow.metadata.get(HANDLED)) and _event_id(flow) in self._store
+
+    def _find(self, flow: Flow) -> tuple[Event, Detail | None]:
+        """In memory, or else in the event log, which also knows flows that were loaded from a file."""
+        if not (event_id := _event_id(flow)):
+            raise CommandError(_NO_EVENT)
+        request = self._store.request(event_id)
+        if request and (request.event.layers or request.event.client is None):
+            return request.event, request.detail
+        try:
+            event = find_event(self._service.state.folder, event_id)
+        except UnreadableFile as error:
+            raise CommandError(str(error)) from None
+        if event is None:
+            raise CommandError(f"pxcache has no event {event_id}: the reply has not ended, or the log has dropped it.")
+        return event, None
+
+    def _before(self, flow: Flow) -> Flow:
+        event, _ = self._find(flow)
+        if not event.compared_with:
+            raise CommandError(f"Request {event.id} has no earlier request in its conversation; name two flows.")
+        for other in ctx.master.commands.call("view.flows.resolve", "@all"):
+            if isinstance(other, Flow) and _event_id(other) == event.compared_with:
+                return other
+        raise CommandError(f"The earlier request, {event.compared_with}, is not in the flow list; name two flows.")
+
+
+def _annotate(report: Report) -> None:
+    """A comment or marker that is not pxcache's own is the user's, and stays."""
+    flow, event = report.flow, report.event
+    ours, written = flow.metadata.get(_NOTE, {}), {"comment": one_line(event), "marked": _marker(event)}
+    for field, value in written.items():
+        if getattr(flow, field) in ("", ours.get(field)):
+            setattr(flow, field, value)
+    flow.metadata[_NOTE] = {"id": event.id, **written}
+    ctx.master.addons.trigger(UpdateHook([flow]))  # the flow's own hooks are over by now
+
+
+def _marker(event: Event) -> str:
+    if event.outcome != "ok":
+        return ":x:"
+    if event.miss and event.miss.cause is not Cause.EPOCH:
+        return ":red_circle:"
+    if event.epoch or event.miss:
+        return ":purple_circle:"
+    return ":green_circle:" if event.usage.read else ":white_circle:"
+
+
+def _event_id(flow: Flow) -> str:
+    return str(flow.metadata.get(_NOTE, {}).get("id") or flow.metadata.get(HANDLED) or "")
+
+
+def _own_prompt(flow: Flow) -> Prompt:
+    """The request as the client sent it."""
+    if not isinstance(flow, http.HTTPFlow) or flow.websocket:
+        raise CommandError("pxcache.diff compares HTTP requests; for a WebSocket, use pxcache.inspect or the page.")
+    original = flow.copy()
+    if flow.metadata.get(HANDLED):
+        original.revert()
+    request = original.request
+    try:
+        body = codings.decode(request.raw_content or b"", request.headers.get("content-encoding", ""))
+        return read_any(body, request.path)
+    except Unreadable as error:
+        raise CommandError(f"The request to {request.pretty_host} cannot be compared: {error}") from None
