@@ -18,6 +18,11 @@ def read_events(folder: Path) -> Iterator[Event]:
     return (_typed(record | {"layers": []}, folder) for record in read_log(folder))
 
 
+def read_events_backwards(folder: Path) -> Iterator[Event]:
+    """Newest first, with their layers. Raises UnreadableFile."""
+    return (_typed(record, folder) for record in read_log_backwards(folder))
+
+
 def find_event(folder: Path, start_of_id: str = "") -> Event | None:
     """The newest event whose id starts so. Raises UnreadableFile."""
     found = (record for record in read_log_backwards(folder) if str(record.get("id")).startswith(start_of_id))

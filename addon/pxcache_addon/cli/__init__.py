@@ -12,6 +12,11 @@ from pxcache_addon.inert import inert
 
 # Each name is a module of this package that defines `command`. `pxcache --help` lists them in this order.
 COMMANDS = {
+    "demo": "See a saving and a cache miss on a simulated conversation, with no key.",
+    "run": "Run a command behind the proxy, as in `pxcache run -- claude`.",
+    "serve": "Run the proxy on its own.",
+    "env": "Print the variables that point a shell at the proxy.",
+    "doctor": "Check the set-up, and say why nothing is saved.",
     "inspect": "Explain one request: its layers, its cache miss and what pxcache did.",
     "report": "Show the net saving, the hit rate and the dearest misses.",
     "diff": "Find where one request breaks another's cached prefix.",

@@ -54,7 +54,7 @@ def command(since: float, views: tuple[str, ...], top: int, as_json: bool, folde
     elif report.first is None or report.last is None:
         say(f"No request has been logged in {folder}{' in that time' * (since > float('-inf'))}.")
     else:
-        _print_total(report.total, f"{moment(report.first)[:-3]} to {moment(report.last)[:-3]}")
+        print_total(report.total, f"{moment(report.first)[:-3]} to {moment(report.last)[:-3]}")
         for view in views or _VIEWS:
             _print_misses(report, top) if view == "cause" else _print_groups(report.by(view), view, top)
 
@@ -70,7 +70,7 @@ def _as_json(report: Report, views: tuple[str, ...]) -> Json:
     return span | report.total.as_json() | groups | {"dearest_misses": report.misses}
 
 
-def _print_total(total: Totals, span: str) -> None:
+def print_total(total: Totals, span: str) -> None:
     saved, share, lost = total.saved, total.saved_share, total.lost
     of_direct = f"{percent(share)} of the direct bill" if share is not None else ""
     rows: list[tuple[Cell, ...]] = [

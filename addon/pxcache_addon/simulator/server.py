@@ -2,16 +2,19 @@
 
 import itertools
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Self
+from typing import Any, Self
 
 from pxcache_addon.simulator import messages
 from pxcache_addon.simulator.cache import PromptCache
 from pxcache_addon.simulator.prompt import Json, Prompt, Refusal, refusing_malformed, require
 from pxcache_addon.simulator.reply import Reply
+
+_COUNT = "/v1/messages/count_tokens"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -51,9 +54,13 @@ class LoopbackServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # a client may leave at any time
+            super().handle_error(request, client_address)
+
 
 class Simulator(LoopbackServer):
-    """Answers `POST /v1/messages`, unstreamed, with what `model` says to the prompt."""
+    """Answers `POST /v1/messages`, unstreamed, with what `model` says to the prompt, and counts tokens."""
 
     def __init__(self, model: Callable[[Prompt], Reply], clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(_MessagesHandler)
@@ -64,7 +71,8 @@ class Simulator(LoopbackServer):
         self._lock = threading.Lock()
 
     def answer(self, path: str, raw: bytes) -> tuple[int, Json]:
-        if path.partition("?")[0] != "/v1/messages":
+        route = path.partition("?")[0]
+        if route not in ("/v1/messages", _COUNT):
             return 404, messages.error(404, "The simulator serves only /v1/messages")
         try:
             with refusing_malformed():
@@ -73,6 +81,8 @@ class Simulator(LoopbackServer):
                 prompt = messages.read(body)
         except Refusal as refusal:
             return 400, messages.error(400, str(refusal))
+        if route == _COUNT:
+            return 200, {"input_tokens": prompt.tokens}
         with self._lock:
             return 200, messages.write(next(self._numbers), prompt, self._model(prompt), self._cache.bill(prompt))
 

@@ -1,0 +1,35 @@
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from pxcache_addon.cli.launching import PORT, confdir_option
+from pxcache_addon.cli.options import dir_option, json_option
+from pxcache_addon.cli.output import print_json, say, styled
+from pxcache_addon.launch.checkup import Checkup
+
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "bold red"}
+_LEVEL_WIDTH, _TOPIC_WIDTH = 9, 13
+
+
+@click.command("doctor")
+@click.option("--port", type=PORT, help="The proxy's port. [default: that of $HTTPS_PROXY, or 8080]")
+@json_option
+@dir_option
+@confdir_option
+def command(port: int | None, as_json: bool, folder: Path | None, confdir: Path) -> None:
+    """Check the proxy, certificate trust, the state folder and the traffic, and say why nothing is saved.
+
+    Run it in the shell from which you start your tool. It exits with 1 if it finds a problem.
+    """
+    findings = list(Checkup(os.environ, port, folder, confdir).findings())
+    if as_json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            level = styled(finding.level.ljust(_LEVEL_WIDTH), _COLOURS[finding.level])
+            say(level, styled(finding.topic.ljust(_TOPIC_WIDTH), "bold"), finding.text)
+            for advice in finding.advice:
+                say(" " * (_LEVEL_WIDTH + _TOPIC_WIDTH), styled(advice, "dim"))
+    sys.exit(int(any(finding.level == "problem" for finding in findings)))

@@ -1,0 +1,27 @@
+"""What the commands that start or find the proxy share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from pxcache_addon.launch.trust import DEFAULT_CONFDIR
+
+PORT = click.IntRange(0, 65_535)
+
+profile_option = click.option(
+    "--profile", metavar="NAME", help="observe, lossless, balanced or max. [default: balanced]"
+)
+confdir_option = click.option(
+    "--confdir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=DEFAULT_CONFDIR,
+    show_default=True,
+    callback=lambda _context, _option, path: path.expanduser().absolute(),
+    help="mitmproxy's folder, with its certificate authority. A running proxy's own is used instead.",
+)
+
+
+def settings_of(profile: str | None, folder: Path | None, assignments: Sequence[str]) -> list[str]:
+    chosen = {"pxcache_profile": profile, "pxcache_dir": folder}
+    return [*(f"{name}={value}" for name, value in chosen.items() if value), *assignments]

@@ -1,0 +1,146 @@
+"""The checks of `pxcache doctor`. None of them contacts another machine."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+
+from pxcache_addon.events import read_events_backwards
+from pxcache_addon.files import UnreadableFile
+from pxcache_addon.launch import reasons, trust
+from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, proxy_url, status_at
+from pxcache_addon.launch.tally import headline
+from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.state import State
+from pxcache_addon.summary import counted, moment, size
+from pxcache_addon.totals import Totals
+from pxcache_core import LedgerError
+from pxcache_core.diagnose.event import Event
+
+Level = Literal["ok", "note", "problem"]
+
+_RECENT_EVENTS = 100
+_HOW_TO_POINT = "Use `pxcache run -- COMMAND`, or set this shell up with `pxcache env`."
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    level: Level
+    text: str
+    advice: tuple[str, ...] = ()
+
+
+class Checkup:
+    """What is not chosen is taken from the shell's variables, then from the running proxy, then from the defaults."""
+
+    def __init__(self, environ: Mapping[str, str], port: int | None, folder: Path | None, confdir: Path) -> None:
+        self._environ = environ
+        self._named = Upstream.named_in(environ, ("https_proxy", "HTTPS_PROXY"))
+        named_port = self._named.port if self._named and is_loopback(self._named.host) else None
+        self._port = port or named_port or DEFAULT_PORT
+        self._is_pointed, self._is_expected = self._port == named_port, bool(port or named_port)
+        self._status = status_at(self._port) or {}
+        self._state = State(folder or self._status.get("state_folder"))
+        self._confdir = Path(self._status.get("confdir", confdir))
+
+    def findings(self) -> Iterator[Finding]:
+        yield from (self._proxy(), self._shell(), self._certificate(), self._state_folder())
+        try:
+            events = list(islice(read_events_backwards(self._state.folder), _RECENT_EVENTS))[::-1]
+        except UnreadableFile as error:
+            yield Finding("traffic", "problem", str(error))
+            return
+        yield self._traffic(events)
+        if events:
+            yield _savings(events)
+
+    def _proxy(self) -> Finding:
+        status, url = self._status, proxy_url(self._port)
+        if status:
+            about = f"pxcache {status['version']} on mitmproxy {status['mitmproxy_version']}"
+            return Finding("proxy", "ok", f"{about}, {status['profile']} profile, at {url}/pxcache")
+        if self._is_expected:
+            advice = f"Start one with `pxcache serve --port {self._port}`. `pxcache run` starts its own."
+            return Finding("proxy", "problem", f"no pxcache answers at {url}", (advice,))
+        return Finding("proxy", "note", f"none at {url}; `pxcache run` starts its own")
+
+    def _shell(self) -> Finding:
+        if not self._is_pointed:
+            now = f"{self._named.variable} names {self._named.url}" if self._named else "HTTPS_PROXY is not set"
+            return Finding("shell", "note", f"{now}, so programs started here bypass pxcache", (_HOW_TO_POINT,))
+        if hidden := reasons.exempted_hosts(self._environ):
+            return Finding("shell", "problem", f"NO_PROXY keeps these from the proxy: {', '.join(hidden)}")
+        return Finding("shell", "ok", f"HTTPS_PROXY names {proxy_url(self._port)}")
+
+    def _certificate(self) -> Finding:
+        path = trust.authority_file(self._confdir)
+        if not path.exists():
+            return Finding("certificate", "note", f"none yet; the first run creates {path}")
+        ours = trust.certificates_in(path)
+        if not _is_valid(ours):
+            advice = f"Delete {self._confdir / 'mitmproxy-ca*'}, and the next run creates a new one."
+            return Finding("certificate", "problem", f"{path} has expired or cannot be read", (advice,))
+        if not (self._is_pointed and self._status):
+            return Finding("certificate", "ok", str(path))
+        trusted = {name: trust.certificates_in(self._environ.get(name, "")) for name in trust.ADDING + trust.REPLACING}
+        if lacking := [name for name, roots in trusted.items() if not ours & roots]:
+            level: Level = "problem" if len(lacking) == len(trusted) else "note"
+            return Finding("certificate", level, f"not trusted through {', '.join(lacking)}", (_HOW_TO_POINT,))
+        if narrow := [name for name in trust.REPLACING if trusted[name] <= ours]:
+            text = f"only the proxy is trusted through {', '.join(narrow)}, so every other site will fail"
+            return Finding("certificate", "problem", text, (_HOW_TO_POINT,))
+        return Finding("certificate", "ok", "trusted by Node, Python, Codex and curl")
+
+    def _state_folder(self) -> Finding:
+        state, folder = self._state, self._state.folder
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            advice = "Without its ledger pxcache cannot repeat what it sent. Choose another folder with PXCACHE_DIR."
+            return Finding("state", "problem", f"{nearest} is not a folder that you may write to", (advice,))
+        try:
+            state.models(), state.tools()
+            if not state.ledger.path.exists():
+                return Finding("state", "ok", f"{folder}, with no ledger yet")
+            held = size(state.ledger.stats().bytes)
+        except (UnreadableFile, LedgerError) as error:
+            return Finding("state", "problem", str(error))
+        return Finding("state", "ok", f"{folder}, with {held} in the ledger")
+
+    def _traffic(self, events: list[Event]) -> Finding:
+        if not self._status:
+            if not events:
+                return Finding("traffic", "note", "no request has been logged", ("Try `pxcache demo`.",))
+            return Finding("traffic", "ok", f"the last request was logged {_ago(events[-1].time)}")
+        if arrived := sum(self._status["events_by_kind"].values()):
+            text = f"{counted(arrived, 'request')} since the proxy started, the last"
+            return Finding("traffic", "ok", f"{text} {_ago(self._status['last_event_time'])}")
+        level: Level = "problem" if self._status["certificate_refused_hosts"] else "note"
+        text = f"no LLM request since the proxy started {_ago(self._status['start_time'])}"
+        return Finding("traffic", level, text, tuple(reasons.for_no_traffic(self._status, self._environ)))
+
+
+def _savings(events: list[Event]) -> Finding:
+    total = Totals.of(events)
+    warnings = tuple(dict.fromkeys(warning for event in events for warning in event.warnings))[-3:]
+    if (total.saved_share or 0) > 0:
+        return Finding("savings", "ok", f"the last {headline(total)}", warnings)
+    return Finding("savings", "note", f"the last {headline(total)}", (*reasons.for_no_saving(events), *warnings))
+
+
+def _is_valid(certificates: set[bytes]) -> bool:
+    try:
+        return any(x509.load_der_x509_certificate(der).not_valid_after_utc > datetime.now(UTC) for der in certificates)
+    except ValueError:
+        return False
+
+
+def _ago(at: float) -> str:
+    seconds = max(time.time() - at, 0)
+    return f"{seconds:.0f} s ago" if seconds < 90 else f"{seconds / 60:.0f} min ago" if seconds < 5400 else moment(at)

@@ -1,0 +1,57 @@
+"""Runs the user's command as if nothing stood between it and the shell."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+_FROM_KEYS = {getattr(signal, name) for name in ("SIGINT", "SIGQUIT") if hasattr(signal, name)}
+_OTHERS = {getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)}
+
+
+def run(arguments: Sequence[str], program: str, environ: Mapping[str, str], started: Callable[[int], None]) -> int:
+    """Its exit status, or minus the signal that ended it. Leaves the signals that it passed on without effect."""
+    # A signal that is ignored, as under nohup, stays so for the child.
+    passed = {number for number in _FROM_KEYS | _OTHERS if signal.getsignal(number) is not signal.SIG_IGN}
+    early: list[int] = []
+    for number in passed:
+        signal.signal(number, lambda number, _: early.append(number))
+    child = subprocess.Popen(arguments, executable=program, env=environ, close_fds=False)
+    started(child.pid)
+
+    def pass_on(number: int, is_typed: bool) -> None:
+        # The terminal sends Ctrl-C to the child too, and to many agents a second one means "quit".
+        if not (number in _FROM_KEYS and is_typed):
+            child.send_signal(number)
+
+    for number in passed:
+        signal.signal(number, lambda number, _: pass_on(number, _has_keyboard()))
+    for number in early:
+        pass_on(number, is_typed=False)
+    if sys.platform == "linux":  # which tells a key from a `kill`
+        awaited = passed | {signal.SIGCHLD}
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        while child.poll() is None:
+            if (received := signal.sigtimedwait(awaited, 1)) and received.si_signo != signal.SIGCHLD:
+                pass_on(received.si_signo, is_typed=received.si_code > 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return child.wait()
+
+
+def exit_like(status: int) -> None:
+    """A shell stops a loop only if its command died of Ctrl-C, so that death is repeated."""
+    if status == -signal.SIGINT:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    sys.exit(128 - status if status < 0 else status)
+
+
+def _has_keyboard() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,34 @@
+"""All that decides how the proxy starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pxcache_addon.launch.routing import Upstream, upstream_of
+from pxcache_addon.launch.trust import DEFAULT_CONFDIR, Trust
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`defaults` yield to mitmproxy's config.yaml, and that yields to `settings`. Both are as for `--set`."""
+
+    port: int
+    trust: Trust
+    upstream: Upstream | None
+    defaults: list[str]
+    settings: list[str] = field(repr=False)  # may hold credentials
+
+    @classmethod
+    def of(cls, port: int, settings: Sequence[str], environ: Mapping[str, str]) -> "Plan":
+        """Raises ValueError or OSError."""
+        chosen = dict(setting.partition("=")[::2] for setting in settings)
+        upstream = None if "mode" in chosen else upstream_of(environ, port)
+        confdir = Path(chosen.get("confdir") or DEFAULT_CONFDIR).expanduser().absolute()
+        trust = Trust.prepare(confdir, environ)
+        defaults = [f"confdir={confdir}", f"ssl_verify_upstream_trusted_ca={trust.all_roots}"]
+        if folder := environ.get("SSL_CERT_DIR"):
+            defaults.append(f"ssl_verify_upstream_trusted_confdir={folder}")
+        chaining = upstream.settings if upstream else []
+        return cls(
+            port, trust, upstream, defaults, [*(s for s in chaining if s.split("=")[0] not in chosen), *settings]
+        )

@@ -1,0 +1,60 @@
+"""The few lines with which `pxcache run` ends."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from pxcache_addon.launch import reasons
+from pxcache_addon.launch.background import Outcome
+from pxcache_addon.summary import counted, dollars, money, percent, tokens
+from pxcache_addon.totals import Missed, Report, Totals
+from pxcache_core.diagnose.event import Event
+from pxcache_core.jsonio import Json
+
+_MOST_MISSES = 3
+_MOST_WARNINGS = 3
+_EXPLAINED_EVENTS = 10
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._report = Report(most_misses=_MOST_MISSES)
+        self._warnings: dict[str, None] = {}
+        self._latest: deque[Event] = deque(maxlen=_EXPLAINED_EVENTS)
+
+    def add(self, event: Event) -> None:
+        self._report.add(event)
+        self._latest.append(event)
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings |= dict.fromkeys(event.warnings)
+
+    def outcome(self, status: Json, environ: Mapping[str, str]) -> Outcome:
+        total = self._report.total
+        if not total.requests:
+            return Outcome("no LLM request came through", reasons.for_no_traffic(status, environ))
+        remarks = [*map(_miss, self._report.misses), *(f"warning: {warning}" for warning in self._warnings)]
+        if (total.saved_share or 0) <= 0:
+            remarks += reasons.for_no_saving(self._latest)
+        return Outcome(headline(total), remarks)
+
+
+def headline(total: Totals) -> str:
+    troubles = {"failed": total.failed, "passed on unread": total.skipped}
+    listed = ", ".join(f"{count:,} {what}" for what, count in troubles.items() if count)
+    requests = counted(total.requests, "request") + (f" ({listed})" if listed else "")
+    if not total.billed.requests:
+        return requests
+    return f"{requests} | cache hit {percent(total.hit_rate)} | {counted(total.lost.requests, 'miss')} | {_net(total)}"
+
+
+def _net(total: Totals) -> str:
+    about, share = "~" * bool(total.saved_estimated.requests), percent(total.saved_share)
+    if total.saved.usd is None:
+        return f"net saving {about}{share} of the input bill, price unknown"
+    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share})"
+
+
+def _miss(missed: Missed) -> str:
+    miss = missed.miss
+    cause = f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause
+    lost = f"{tokens(miss.lost_tokens)} tokens" if miss.lost_usd is None else dollars(miss.lost_usd)
+    return f"miss at turn {missed.turn}: {cause}, lost {lost}; see `pxcache inspect {missed.id}`"

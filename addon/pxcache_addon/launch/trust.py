@@ -1,0 +1,93 @@
+"""Files of certificates that make a program trust the proxy, and all that it trusted before."""
+
+import hashlib
+import os
+import re
+import ssl
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import certifi
+
+DEFAULT_CONFDIR = "~/.mitmproxy"
+ADDING = ("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")  # name roots beside the program's own
+REPLACING = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # name roots in their place
+# Where one of these is set, its program reads it and none of the above.
+_OVERRIDING = (
+    "AWS_CA_BUNDLE",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+)
+
+_BASENAME = "mitmproxy"
+_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
+
+
+@dataclass(frozen=True)
+class Trust:
+    all_roots: Path  # the proxy's, the user's own and the system's
+    variables: dict[str, str]
+
+    @classmethod
+    def prepare(cls, confdir: Path, environ: Mapping[str, str]) -> "Trust":
+        """Creates the proxy's certificate authority if this is its first use."""
+        _create_authority(confdir)
+        replacing = [*REPLACING, *filter(environ.get, _OVERRIDING)]
+        files: set[Path | str] = {authority_file(confdir), *filter(None, map(environ.get, [*ADDING, *replacing]))}
+        extra = set[bytes]().union(*map(certificates_in, files))
+        few, many = _bundle(confdir, extra), _bundle(confdir, extra | system_roots())
+        return cls(many, dict.fromkeys(ADDING, str(few)) | dict.fromkeys(replacing, str(many)))
+
+
+def authority_file(confdir: Path) -> Path:
+    return confdir / f"{_BASENAME}-ca-cert.pem"
+
+
+def certificates_in(path: Path | str) -> set[bytes]:
+    """In DER. A file that cannot be read gave no trust before, and gives none."""
+    try:
+        return {ssl.PEM_cert_to_DER_cert(pem.decode()) for pem in _PEM.findall(Path(path).read_bytes())}
+    except (OSError, ValueError):
+        return set()
+
+
+def system_roots() -> set[bytes]:
+    """With certifi's, which many Python programs and mitmproxy itself use in their place."""
+    roots = certificates_in(certifi.where()) | certificates_in(ssl.get_default_verify_paths().openssl_cafile)
+    if os.name == "nt":
+        roots.update(ssl.create_default_context().get_ca_certs(binary_form=True))
+    return roots
+
+
+def _create_authority(confdir: Path) -> None:
+    key_file, last_file = confdir / f"{_BASENAME}-ca.pem", confdir / f"{_BASENAME}-dhparam.pem"
+    if all(path.exists() for path in (key_file, authority_file(confdir), last_file)):
+        return
+    from filelock import FileLock
+    from mitmproxy.certs import CertStore
+    from mitmproxy.options import KEY_SIZE
+
+    confdir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(confdir / "pxcache.lock"):  # two first runs at once must end up with one authority
+        if not key_file.exists():
+            CertStore.create_store(confdir, _BASENAME, KEY_SIZE)
+        elif not authority_file(confdir).exists():  # the user brought an authority of their own
+            authority_file(confdir).write_text(_as_pem(certificates_in(key_file)))
+
+
+def _bundle(folder: Path, roots: Iterable[bytes]) -> Path:
+    """Named by its content, so that it never changes under a program that is using it."""
+    text = _as_pem(roots)
+    path = folder / f"pxcache-{hashlib.sha256(text.encode()).hexdigest()[:12]}.pem"
+    if not path.exists():
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(text)
+        draft.replace(path)
+    return path
+
+
+def _as_pem(roots: Iterable[bytes]) -> str:
+    return "".join(map(ssl.DER_cert_to_PEM_cert, sorted(roots)))
