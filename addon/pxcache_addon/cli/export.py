@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.assignments import changes_of
+from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, note, print_fields, print_json
 from pxcache_addon.sources import gather
 from pxcache_addon.state import MODELS_FILE, State
 from pxcache_addon.summary import counted, dollars, percent, size
 from pxcache_core.library import Rendered, render
+from pxcache_core.settings import OPTIONS
 
 _FACT_SHEET = "fact-sheet.txt"
 _OWN_FILE = re.compile(r"page-\d{3,}\.png|fact-sheet\.txt")
@@ -43,10 +44,15 @@ def command(
     if not paths and sys.stdin.isatty():
         raise click.UsageError("name a file or a folder, or pipe text in")
     state = State(folder)
-    rules, changes, earlier = state.models().find("", model), changes_of(assignments), _earlier_export(out)
+    rules, settings, earlier = (
+        state.models().find("", model),
+        settings_of("balanced", assignments),
+        _earlier_export(out),
+    )
+    options = {option.name: getattr(settings, option.name) for option in OPTIONS}
     sources = gather(paths or [Path("-")], without=out)
     text = sources.document
-    rendered = render(text, model, models=state.overrides(MODELS_FILE), **changes)
+    rendered = render(text, model, models=state.overrides(MODELS_FILE), **options)
     for reason in sources.left_out:
         note(f"Left out {reason}")
     if not rendered.pages:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.assignments import changes_of
+from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, print_json, print_table, progress_bar, say, styled
 from pxcache_addon.recordings import read_recording
@@ -13,7 +13,7 @@ from pxcache_addon.replaying import Lane, Replay, in_time
 from pxcache_addon.state import State
 from pxcache_addon.summary import counted, money, percent, tokens
 from pxcache_core.jsonio import Json
-from pxcache_core.settings import PROFILES, Settings
+from pxcache_core.settings import PROFILES
 
 _DIRECT = "observe"
 _OTHERS = [name for name in PROFILES if name != _DIRECT]
@@ -45,8 +45,8 @@ def command(
     A FILE is a mitmproxy flow file, a HAR file, JSON Lines of request bodies, a Claude Code transcript or a
     conversation, gzipped or not; - is standard input.
     """
-    state, changes = State(folder), changes_of(assignments)
-    settings = {name: Settings.of(name, **changes) for name in profiles or _OTHERS if name != _DIRECT}
+    state = State(folder)
+    settings = {name: settings_of(name, assignments) for name in profiles or _OTHERS if name != _DIRECT}
     replay = Replay(settings, state.models(), state.tools(), model=model, fallback_model=DEFAULT_MODEL)
     total = _count(files)
     with progress_bar("Replaying") as bar:

@@ -9,7 +9,7 @@ import msgspec
 
 from pxcache_addon.calling import call
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.assignments import changes_of
+from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import (
     base_url_option,
     dir_option,
@@ -32,7 +32,7 @@ from pxcache_core.errands import settle_errand, warm_up
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.models import CacheRules
 from pxcache_core.pipeline.job import Request
-from pxcache_core.settings import PROFILES, Settings
+from pxcache_core.settings import PROFILES
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
@@ -86,7 +86,7 @@ def command(
     This sends one billed request for the least output allowed, with the key in the vendor's usual variable, such as
     ANTHROPIC_API_KEY. Its cost goes into the event log.
     """
-    state, settings, now = State(folder), Settings.of(profile, **changes_of(assignments)), time.time()
+    state, settings, now = State(folder), settings_of(profile, assignments), time.time()
     try:
         wire_format, model, body = _read(file, model)
         endpoint = find_endpoint(

@@ -47,11 +47,12 @@ def test_a_terminal_without_unicode_gets_escapes():
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
-        ("pxcache_mask_windows=3", "did you mean mask_window?"),
-        ("mask_window=few", "mask_window must be a whole number, not 'few'"),
+        ("pxcache_mask_windows=3", "the nearest is pxcache_mask_window"),
+        ("mask_window=few", "not an integer: few"),
         ("mask_window=0", "mask_window must be"),
-        ("mask=yes", "mask must be true or false"),
-        ("context_pack=nowhere", "nowhere: cannot be read as a folder"),
+        ("mask=yes", "pxcache_mask"),
+        ("context_pack=nowhere", "must be a folder"),
+        ("profile=max", "does not take pxcache_profile"),
     ],
 )
 def test_a_bad_setting_is_named(pxcache, assignment, message):

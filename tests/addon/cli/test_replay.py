@@ -48,7 +48,7 @@ def test_a_client_without_breakpoints_is_told_so_and_what_they_would_save(pxcach
 
 
 def test_settings_change_the_profiles_but_not_the_direct_bill(pxcache_json):
-    result = pxcache_json("replay", record("a"), "--profile", "lossless", "--set", "pxcache_breakpoints=false")
+    result = pxcache_json("replay", record("a"), "--profile", "lossless", "--set", "pxcache_breakpoints=off")
     assert result["profiles"]["lossless"]["bill_ratio"] == 1
 
 

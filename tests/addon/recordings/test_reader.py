@@ -123,3 +123,9 @@ print([request.source for request in read_recording("-")], "mitmproxy" in sys.mo
 """
     output = subprocess.check_output([sys.executable, "-c", program], input='{"input": ""}', text=True)
     assert output == "['standard input:1'] False\n"
+
+
+@pytest.mark.parametrize("time", [1_700_000_000, "1700000000", 1_700_000_000_000, "2023-11-14T22:13:20Z"])
+def test_a_time_is_read_in_seconds_milliseconds_or_as_a_date(read, time):
+    (request,) = read({"messages": [{"role": "user", "content": "hi"}], "times": [time]})
+    assert (request.at, request.path) == (1_700_000_000, "/v1/messages")
