@@ -1,8 +1,9 @@
 """A prompt without its text: what caches key on, and all that is kept to compare one request with the next."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
+from itertools import pairwise
 from zlib import crc32
 
 from msgspec import Struct
@@ -72,6 +73,19 @@ def layers_of(blocks: Sequence[Block], tokens: Iterable[int]) -> list[Layer]:
             )
         )
     return layers
+
+
+def layers_as_sent(
+    sent: Sequence[Block], blocks: Sequence[Block], own: Sequence[Layer], estimate: Callable[[list[Block]], list[int]]
+) -> list[Layer]:
+    """The layers of `sent`, which shares most of its messages with `blocks`, whose layers are `own`."""
+    kept = {id(blocks[layer.origin]): layer for layer in own if layer.turn >= 0}
+    # An added block takes its index from the one before it, so that one is needed too.
+    added_after = {id(block) for block, following in pairwise(sent) if following.message is None}
+    others = [block for block in sent if id(block) not in kept or id(block) in added_after]
+    made = zip((block for block in others if not block.hidden), layers_of(others, estimate(others)), strict=True)
+    layers = kept | {id(block): layer for block, layer in made}
+    return [layers[id(block)] for block in sent if not block.hidden]
 
 
 def label(name: str) -> str:

@@ -1,6 +1,7 @@
 """Finds the earlier request to compare with, among all the conversations that pass through at once."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from hashlib import sha256
@@ -78,13 +79,16 @@ class Anchors:
         # The lengths at which a request may have ended, longest first: it would have done so on the user's side.
         self.ends = [at for at, layer in enumerate(self.messages, 1) if layer.role != "assistant"][::-1]
 
-    def at(self, end: int) -> list[bytes]:
-        """For a request with the first `end` messages: with its head, without, and by its last exchange alone."""
-        messages = _key(b"messages", *self._fingerprints[:end])
-        return [_key(self.head, messages), messages, _key(b"last", *self._fingerprints[max(end - 2, 0) : end])]
+    def at(self, ends: Sequence[int]) -> Iterator[tuple[bytes, bytes, bytes]]:
+        """For a request of each length, shortest first: with its head, without, and by its last exchange alone."""
+        so_far, start = sha256(b"messages"), 0
+        for end in sorted(ends):
+            so_far.update(b"".join(self._fingerprints[start:end]))
+            messages, start = so_far.digest(), end
+            yield _key(self.head, messages), messages, _key(b"last", *self._fingerprints[max(end - 2, 0) : end])
 
     def records(self, branch: bytes) -> dict[bytes, Any]:
-        keys = [self.head, *(self.at(self.ends[0]) if self.ends else ())]
+        keys = [self.head, *next(self.at(self.ends[:1]), ())]
         return {name: value for key in keys for name, value in ANCHORS.record(key, branch).items()}
 
 
@@ -97,7 +101,7 @@ def find_kin(
 ) -> Kinship:
     """`summary` is the digest of a message that stands for a compacted history."""
     newest = anchors.messages[-1].turn
-    recent = sum(anchors.messages[end - 1].turn >= newest - 1 for end in anchors.ends)
+    recent = bisect_left(anchors.ends, True, key=lambda end: anchors.messages[end - 1].turn < newest - 1)
     for ends in (anchors.ends[:recent], anchors.ends[recent:]):
         if best := _closest(_candidates(session, anchors, ends), anchors):
             if _was_summarised(best, anchors, summary):
@@ -115,7 +119,7 @@ def find_kin(
 
 def _candidates(session: Session, anchors: Anchors, ends: list[int]) -> list[Branch]:
     """A few for each kind of anchor, so that chance matches of one kind crowd out none of another."""
-    by_kind = list(zip(*map(anchors.at, ends), strict=True))
+    by_kind = list(zip(*reversed([*anchors.at(ends)]), strict=True))
     found = session.get_many(ANCHORS, (key for kind in by_kind for key in kind))
     names = (list(dict.fromkeys(found[key] for key in kind if key in found))[:_MOST_CANDIDATES] for kind in by_kind)
     return list(session.get_many(BRANCHES, dict.fromkeys(name for kind in names for name in kind)).values())

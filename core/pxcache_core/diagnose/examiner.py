@@ -16,7 +16,16 @@ from pxcache_core.diagnose.diff import Excerpt, changed_settings, split_from
 from pxcache_core.diagnose.event import Event
 from pxcache_core.diagnose.traces import Change, Traces
 from pxcache_core.environment import Environment, describe_environment
-from pxcache_core.layers import Layer, layers_of, messages_of, prefix_hashes, same_layers, shared_length, static_length
+from pxcache_core.layers import (
+    Layer,
+    layers_as_sent,
+    layers_of,
+    messages_of,
+    prefix_hashes,
+    same_layers,
+    shared_length,
+    static_length,
+)
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Table
 from pxcache_core.lru import Lru
@@ -78,14 +87,16 @@ class _Case:
         job, prompt = self.job, self.job.prompt
         self.opening, self.tags = landmarks.opening(prompt.blocks), landmarks.tagged_blocks(prompt.system)
         self._changes: dict[str, Change | None] = {}
-        client = self._layers(prompt.blocks)
+        client = sent = self._layers(prompt.blocks)
         describe(event, exchange, client)
-        sent = self._layers(exchange.rewrite.blocks) if exchange.changed else client
+        if exchange.changed:
+            sent = layers_as_sent(exchange.rewrite.blocks, prompt.blocks, client, job.estimator.blocks)
         self.kin = Kinship(Relation.NEW)
-        if prompt.continues:
+        is_delta = job.thread.resumed is not None  # what continues an empty warm-up is whole
+        if is_delta:
             self.kin, client, sent = self._continue(client, sent)
         self.anchors = Anchors(client)
-        if not prompt.continues and self.anchors.messages and exchange.role is not Role.COUNT:
+        if not is_delta and self.anchors.messages and exchange.role is not Role.COUNT:
             summary = landmarks.summary_hash(self.opening)
             self.kin = branches.find_kin(job.session, self.anchors, job.request.at, summary, self._same_agent)
         opens = exchange.role is Role.TURN and self.taken

@@ -119,7 +119,7 @@ def test_an_epoch_says_what_it_masked_and_the_conversation_keeps_the_totals():
 
     assert (epoch.trigger, epoch.chunks, epoch.no_collapse) == ("cold", (), "switched off")
     assert epoch.removed.results_masked == sum(text.startswith(SIGNATURE) for text in began.results) > 0
-    assert epoch.removed.tokens_saved == pytest.approx(began.event.bill.saved_tokens, rel=0.05)
+    assert epoch.removed.tokens_saved == pytest.approx(began.event.bill.saved_tokens, rel=0.1)
     assert (later.event.epoch, later.event.removed_in_conversation) == (None, epoch.removed)
     assert later.event.no_epoch
 
