@@ -9,7 +9,7 @@ _RUN = re.compile(
     r"(?P<by>lines|those numbered) (?P<first>\d+)-(?P<last>\d+) in (?P<source>.+)\]"
 )
 _CALL = re.compile(r"the (?P<part>\w+) of the (?:(?P<back>\d+)\w\w )?previous (?P<name>\w+)\((?P<arguments>.*)\)")
-_MESSAGE = re.compile(r'the user message that starts "(.*)"')
+_MESSAGE = re.compile(r'the (?:(?P<back>\d+)\w\w )?previous user message that starts "(?P<opening>.*)"')
 _ARGUMENT = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|\d+)')
 _GUTTER = re.compile(r"( *\d+)(\t|: )")
 
@@ -45,7 +45,8 @@ def _run(run, source, previous):
 def _source(words, before):
     if message := _MESSAGE.fullmatch(words):
         typed = [block.text for block in before if block.kind == "text" and block.role == "user"]
-        return next(text for text in reversed(typed) if text.lstrip().replace("\n", " ").startswith(message[1]))
+        alike = [text for text in typed if text.lstrip().replace("\n", " ").startswith(message["opening"])]
+        return alike[-int(message["back"] or 1)].partition("\n\n[pxcache: not from the user")[0]
     named = _CALL.fullmatch(words)
     wanted = {name: json.loads(value) for name, value in _ARGUMENT.findall(named["arguments"])}
     calls = {block.call_id: block.text.split(" ", 1) for block in before if block.kind == "call"}

@@ -14,6 +14,7 @@ from pxcache_core.tools import Action, Use, shorten
 
 _STRAIGHT_AFTER = 2  # turns
 _SHORTEST_SOURCE = 250
+_OPENING_CHARS = 60
 _UNCHANGED = re.compile(r"\b(?:unchanged|not (?:been )?(?:changed|modified)) since\b", re.IGNORECASE)
 _LONGEST_UNCHANGED_NOTE = 600
 
@@ -62,16 +63,17 @@ class Past:
             self.add_text(block.text)
 
     def add_message(self, block: Block, key: bytes, form: Form, lost: set[Pointer]) -> None:
+        text = form.text or block.text
+        label = f'user message that starts "{shorten(text.lstrip()[:_OPENING_CHARS])}"'
+        self.lines.calls[label] += 1  # counted like calls, since messages can open alike
         if form.drawing or Pointer(key) in lost:
             return
-        text = form.text or block.text
         self.add_text(text)
         for tag in self.tags:
             for span in turn_meta.spans(text, tag):
                 self.turn_meta[tag] = (span, Pointer(key))
         if len(text) >= _SHORTEST_SOURCE:
-            opening = shorten(text.lstrip()[:60]).replace("{call}", "")
-            self.lines.add(text, Pointer(key), f'the user message that starts "{opening}"')
+            self.lines.add(text, Pointer(key), "{call}", label)
 
     def ask(self, block: Block, key: bytes, use: Use, lost: set[Pointer]) -> None:
         """A result's call. What it writes is as good a copy as what a read returns."""
