@@ -93,6 +93,7 @@ class Block(Struct, gc=False):
     images: tuple[Image, ...] = ()
     marker: Marker | None = None
     extra: str = ""  # content beside the text that the cache also keys on
+    signature: str = ""  # of the reasoning that led to a call, where the call itself carries it
     error: bool = False
     static: bool = False  # part of the tools or the leading system prompt
     fixed: bool = False  # holds something that a rewrite would damage

@@ -55,7 +55,7 @@ def effects(command: str, depth: int = 0) -> Effects:
     harmless = not (prints or "`" in command or "$(" in command)
     paths: list[str] = []
     for tokens, piped in _simple_commands(command[:_MOST_CHARS]):
-        program, *arguments = (token.strip("\"'") for token in tokens)
+        program, *arguments = map(_unquoted, tokens)
         program = program.rpartition("/")[2].lower()
         redirected = {found[1] for token in tokens if (found := _REDIRECTION.fullmatch(token))}
         if program in _SHELLS and depth < 2 and len(arguments) > 1 and arguments[0].endswith("c"):
@@ -85,6 +85,10 @@ def _program_effects(program: str, arguments: list[str], piped: bool) -> Effects
     else:
         prints = program in _PRINTS_FILES and not acts and (bool(named) or not piped)
     return Effects(prints, harmless and not acts, named)
+
+
+def _unquoted(token: str) -> str:
+    return token[1:].removesuffix(token[0]) if token[0] in "\"'" else token
 
 
 def _simple_commands(command: str) -> Iterator[tuple[list[str], bool]]:

@@ -65,7 +65,11 @@ class LineIndex:
     def name(self, source: Source, asking: str) -> str:
         """Calls are counted backwards from the pointer, which stays true whatever happens to older turns."""
         back = self.calls[source.call] - source.occurrence + (source.call != asking)
-        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}" if back else "this call", 1)
+        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}", 1)
+
+    def precedes(self, source: Source, asking: str) -> bool:
+        """False for the arguments of the very call whose result is being shortened: it is not a previous one."""
+        return source.call != asking or source.occurrence < self.calls[asking]
 
 
 def split(text: str) -> Lines:
@@ -94,12 +98,12 @@ def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointe
     """`text`, the result of the call labelled `asking`, with pointers for what `index` holds."""
     lines = split(text)
     source = index.wholes.get(hash(text))
-    if source and (source.bare, source.numbers) == (lines.bare, lines.numbers):
+    if source and index.precedes(source, asking) and (source.bare, source.numbers) == (lines.bare, lines.numbers):
         return f"{SIGNATURE}: this result is identical to {index.name(source, asking)}]", (source.pointer,)
     pieces: list[str] = []
     pointers: dict[Pointer, None] = {}
     done = 0
-    for run in _runs(lines, index):
+    for run in _runs(lines, index, asking):
         if (run.source.numbers[run.at], run.source.bare[run.at]) in run.source.ambiguous:
             continue
         # The run's first line stays, so that the model can find the place without counting.
@@ -112,11 +116,12 @@ def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointe
     return ("\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)) if pointers else None
 
 
-def _runs(lines: Lines, index: LineIndex) -> Iterator[Run]:
+def _runs(lines: Lines, index: LineIndex, asking: str) -> Iterator[Run]:
     """The longest run from each line on, without overlap."""
     floor = at = 0
     while at < len(lines.bare):
-        runs = (_grow(lines, at, floor, *place) for place in index.places.get(lines.bare[at], ()))
+        places = index.places.get(lines.bare[at], ())
+        runs = (_grow(lines, at, floor, source, there) for source, there in places if index.precedes(source, asking))
         run = max(runs, key=lambda run: run.length, default=None)
         if run and sum(map(len, lines.whole[run.start : run.start + run.length])) > 2 * _LEAST_GAIN:
             yield run

@@ -18,7 +18,7 @@ _SNAKE_CASE = {
     name: re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
     for name in (
         *("systemInstruction", "generationConfig", "functionDeclarations"),
-        *("functionCall", "functionResponse", "inlineData", "mimeType"),
+        *("functionCall", "functionResponse", "inlineData", "mimeType", "thoughtSignature"),
     )
 }
 
@@ -33,12 +33,14 @@ class Gemini(base.Wire):
         blocks = list(_read_tools(inner))
         if system := _get(inner, "systemInstruction"):
             blocks += self._read_parts(system["parts"], "system", None)
+        for block in blocks:
+            block.static = True
         for index, content in enumerate(self._messages(inner)):
             role, parts = "assistant" if content.get("role") == "model" else "user", content.get("parts")
             blocks += self._read_parts(parts, role, index) if parts else [opaque(content, role, index)]
         return Prompt(
             body,
-            base.mark_leading_system(blocks),
+            blocks,
             model=word(body.get("model") or inner.get("model")),
             settings=base.settings_of(inner, "toolConfig", "cachedContent", "generationConfig.mediaResolution"),
             structured=dig(_get(inner, "generationConfig"), "responseMimeType") == "application/json",
@@ -52,7 +54,10 @@ class Gemini(base.Wire):
         for part in _many(parts):
             if node := _get(part, "functionCall"):
                 call = Call(base.string(node["name"]), as_text(node.get("args") or {}))
-                yield Block(Kind.CALL, role, call.source, part, message, call.name, _ident(node), call)
+                signed = str(_get(part, "thoughtSignature") or "")
+                yield Block(
+                    Kind.CALL, role, call.source, part, message, call.name, _ident(node), call, signature=signed
+                )
             elif node := _get(part, "functionResponse"):
                 yield _read_result(part, node, message)
             elif part.get("thought"):
