@@ -8,8 +8,10 @@ from zlib import crc32
 
 from msgspec import Struct
 
+from pxcache_core.lru import Lru
 from pxcache_core.prompt import Block, Kind
 
+_LAYERS_IN_MEMORY = 20_000
 _LONGEST_NAME = 128  # the most that any provider allows a tool
 _NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 
@@ -63,7 +65,7 @@ def layers_of(blocks: Sequence[Block], tokens: Iterable[int]) -> list[Layer]:
                 kind,
                 labels[name],
                 block.digest,
-                crc32(f"{role} {block.ident} {name if kind is Kind.CALL else ''}".encode()),
+                crc32(f"{role} {block.ident}{block.signature} {name if kind is Kind.CALL else ''}".encode()),
                 len(block.text),
                 size,
                 -1 if static else block.turn,
@@ -108,6 +110,19 @@ def prefix_hashes(layers: Sequence[Layer], known: Sequence[bytes] = ()) -> list[
     for fingerprint in fingerprints(layers[len(hashes) - 1 :]):
         hashes.append(sha256(hashes[-1] + fingerprint).digest())
     return hashes
+
+
+class RecentHashes:
+    """Works out only the prefix hashes that the last request on the same line did not have."""
+
+    def __init__(self) -> None:
+        self._last: Lru[str, tuple[Sequence[Layer], list[bytes]]] = Lru(_LAYERS_IN_MEMORY)
+
+    def of(self, layers: Sequence[Layer], line: str) -> list[bytes]:
+        earlier, known = self._last.get(line) or ([], [])
+        hashes = prefix_hashes(layers, known[: shared_length(earlier, layers) + 1])
+        self._last.put(line, (layers, hashes), len(hashes))
+        return hashes
 
 
 def static_length(layers: Sequence[Layer]) -> int:

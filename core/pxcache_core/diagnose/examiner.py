@@ -18,23 +18,20 @@ from pxcache_core.diagnose.traces import Change, Traces
 from pxcache_core.environment import Environment, describe_environment
 from pxcache_core.layers import (
     Layer,
+    RecentHashes,
     layers_as_sent,
     layers_of,
     messages_of,
-    prefix_hashes,
     same_layers,
     shared_length,
     static_length,
 )
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Table
-from pxcache_core.lru import Lru
 from pxcache_core.pipeline.prepare import Exchange, Role
 from pxcache_core.prompt import Block, Kind
 from pxcache_core.settings import Step
 from pxcache_core.usage import Reply
-
-_LAYERS_IN_MEMORY = 20_000
 
 
 class Detail(Struct, frozen=True, omit_defaults=True):
@@ -58,12 +55,11 @@ class Findings:
 
 class Examiner:
     def __init__(self) -> None:
-        self.traces = Traces()
-        self._hashed: Lru[str, tuple[Sequence[Layer], list[bytes]]] = Lru(_LAYERS_IN_MEMORY)
+        self._traces, self._hashes = Traces(), RecentHashes()
 
     def examine(self, exchange: Exchange, reply: Reply, event: Event, counted: Counted | None) -> Findings:
         """Fill in `event`, which says so far only how the exchange ended. Its id must be unique in the ledger."""
-        case = _Case(self, exchange, reply, event)
+        case = _Case(exchange, reply, event, self._traces, self._hashes)
         if exchange.role is Role.TURN:
             case.compare()
         if exchange.role is not Role.COUNT and case.taken:
@@ -71,18 +67,11 @@ class Examiner:
         earlier = case.kin.branch.client if case.kin.branch else []
         return Findings(event, case.detail, earlier, case.client.layers, case.stored_as)
 
-    def hashes(self, layers: Sequence[Layer], line: str) -> list[bytes]:
-        """The prefix hashes, working out only those that the last request on this `line` did not have."""
-        earlier, known = self._hashed.get(line) or ([], [])
-        hashes = prefix_hashes(layers, known[: shared_length(earlier, layers) + 1])
-        self._hashed.put(line, (layers, hashes), len(hashes))
-        return hashes
-
 
 class _Case:
-    def __init__(self, examiner: Examiner, exchange: Exchange, reply: Reply, event: Event) -> None:
+    def __init__(self, exchange: Exchange, reply: Reply, event: Event, traces: Traces, hashes: RecentHashes) -> None:
         self.exchange, self.job, self.reply, self.event = exchange, exchange.job, reply, event
-        self.traces, self.detail, self.stored_as = examiner.traces, Detail(), b""
+        self.traces, self.detail, self.stored_as = traces, Detail(), b""
         self.taken = event.outcome == "ok" or reply.usage.input is not None
         job, prompt = self.job, self.job.prompt
         self.opening, self.tags = landmarks.opening(prompt.blocks), landmarks.tagged_blocks(prompt.system)
@@ -103,10 +92,8 @@ class _Case:
         event.conversation = self.kin.branch.conversation if self.kin.branch else event.id if opens else ""
         marker = prompt.marker.lifetime if prompt.marker else None
         self.client, self.sent = Shape(client, job.model.cache, marker), Shape(sent, job.model.cache, marker)
-        self.client.prefixes = examiner.hashes(client, f"client {event.conversation}")
-        self.sent.prefixes = (
-            self.client.prefixes if sent is client else examiner.hashes(sent, f"sent {event.conversation}")
-        )
+        self.client.prefixes = hashes.of(client, f"client {event.conversation}")
+        self.sent.prefixes = self.client.prefixes if sent is client else hashes.of(sent, f"sent {event.conversation}")
         self._identify()
 
     def _layers(self, blocks: Sequence[Block]) -> list[Layer]:
@@ -189,20 +176,43 @@ class _Case:
         event.bill = account.bill(job.model, at)
         if self.exchange.role is Role.SIDE:
             return
-        missed = account.missed_prediction
-        rewritten = 2 * (self.reply.usage.written or 0) >= account.predicted - account.read
-        carries_on = branch is not None and _holds_all_of(branch, self.anchors.messages)
-        mine = Branch(
-            key=branch.key if branch and carries_on else event.id.encode(),
+        mine = self._as_branch(account, settings, changed, counted)
+        event.cache_expires = mine.sent_warmth.expires or None
+        if branch:
+            event.miss = explain(self._evidence(branch, mine, account, changes), job.model, at)
+        self._store(mine)
+
+    @property
+    def _repaired(self) -> bool:
+        return self.exchange.turn is not None and Step.REPAIR in self.exchange.turn.tried
+
+    def _holds_all_of(self, branch: Branch) -> bool:
+        theirs = messages_of(branch.client)
+        return shared_length(theirs, self.anchors.messages) == len(theirs)
+
+    def _succeeds(self, branch: Branch) -> bool:
+        """Whether this request can take the branch's place. Under another head it may be another agent's."""
+        change = self._change_from("tools")
+        return (change is None or change.only_clock or self._repaired) and self._holds_all_of(branch)
+
+    def _as_branch(
+        self, account: Account, settings: dict[str, bytes], changed: bool, counted: Counted | None
+    ) -> Branch:
+        event, earlier, model, missed = self.event, self.kin.branch, self.job.model.name, account.missed_prediction
+        # A cache that does not report its writes is taken to have made them.
+        written = None if self.job.model.cache.kind == "automatic" else self.reply.usage.written
+        written_again = written is None or 2 * written >= account.predicted - account.read
+        return Branch(
+            key=earlier.key if earlier and self._succeeds(earlier) else event.id.encode(),
             conversation=event.conversation,
             event=event.id,
-            at=at,
-            model=job.model.name,
+            at=self.job.request.at,
+            model=model,
             settings=settings,
             client=list(self.client.layers),
             sent=list(self.sent.layers),
-            client_warmth=account.client.warmth_after(job.model.name, missed=missed),
-            sent_warmth=account.sent.warmth_after(job.model.name, missed=missed, rewritten=rewritten),
+            client_warmth=account.client.warmth_after(model, missed=missed),
+            sent_warmth=account.sent.warmth_after(model, missed=missed, rewritten=written_again),
             reported=self.reply.usage.input,
             billing_line=digest(*(block.text for block in self.opening if block.hidden)),
             tags=self.tags,
@@ -210,20 +220,20 @@ class _Case:
             epochs=len(self.exchange.rewrite.draft.forms.epochs),
             counted=counted.cacheable if counted else None,
         )
-        event.cache_expires = mine.sent_warmth.expires or None
-        if branch:
-            turn, relation = self.exchange.turn, self.kin.relation
-            evidence = Evidence(
-                *(branch, account, self._change_from, changes),
-                forks=relation is Relation.FORK or (relation is Relation.CONTINUES and not carries_on),
-                summarised=self.kin.summarised,
-                repaired=turn is not None and Step.REPAIR in turn.tried,
-                other_epochs=mine.epochs != branch.epochs,
-                billing_line_changed=mine.billing_line != branch.billing_line
-                and not job.model.host.strips_billing_line,
-            )
-            event.miss = explain(evidence, job.model, at)
-        self._store(mine)
+
+    def _evidence(self, branch: Branch, mine: Branch, account: Account, settings: list[str]) -> Evidence:
+        relation, host = self.kin.relation, self.job.model.host
+        return Evidence(
+            branch,
+            account,
+            self._change_from,
+            settings,
+            forks=relation is Relation.FORK or (relation is Relation.CONTINUES and not self._holds_all_of(branch)),
+            summarised=self.kin.summarised,
+            repaired=self._repaired,
+            other_epochs=mine.epochs != branch.epochs,
+            billing_line_changed=mine.billing_line != branch.billing_line and not host.strips_billing_line,
+        )
 
     def _store(self, mine: Branch) -> None:
         job, reply = self.job, self.reply
@@ -241,9 +251,3 @@ class _Case:
             stored |= branches.ENDINGS.record(reply.id.encode(), Ending(mine.key, *lengths, self._layers(reply.blocks)))
         job.session.put(job.thread.chain.scope(), stored)
         self.stored_as = mine.key
-
-
-def _holds_all_of(branch: Branch, messages: Sequence[Layer]) -> bool:
-    """Whether a request with these messages can take the branch's place."""
-    theirs = messages_of(branch.client)
-    return shared_length(theirs, messages) == len(theirs)

@@ -60,7 +60,7 @@ def _learn_about_model(exchange: Exchange, reply: Reply) -> None:
     stored: dict[bytes, Any] = {}
     if reply.model and job.model.vision and not job.model.host.trusts_model_id:
         stored |= records.CONFIRMED.record(job.confirmation_key, plain_id(reply.model) == job.model.name)
-    if reply.usage.input and not (job.prompt.continues or job.prompt.trimmed):
+    if reply.usage.input and not (job.thread.resumed or job.prompt.trimmed):
         blocks = [block for block in exchange.rewrite.blocks if not block.hidden]
         if calibration := job.estimator.corrected(blocks, reply.usage.input):
             stored |= CALIBRATIONS.record(job.model.name.encode(), calibration)
