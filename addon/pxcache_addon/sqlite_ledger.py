@@ -65,8 +65,8 @@ class LedgerStats:
 class SqliteLedger:
     """Opens on first use. Every failure is a `LedgerError`, and the next call tries again."""
 
-    def __init__(self, path: Path, clock: Callable[[], float] = time.time) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path | str, clock: Callable[[], float] = time.time) -> None:
+        self.path = Path(path).expanduser().absolute()
         self._clock = clock
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None

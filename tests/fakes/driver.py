@@ -8,6 +8,7 @@ driver.clock.advance(HOUR); driver.restart(); driver.configure("observe")
 
 import json
 from dataclasses import dataclass, replace
+from functools import cache
 from hashlib import sha256
 
 from pxcache_addon.simulator import thinking
@@ -18,6 +19,7 @@ from pxcache_core.models import ModelTable
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.settings import Settings
+from pxcache_core.tools import Toolbook
 from pxcache_core.wire.stream import ReplyReader
 from tests.fakes import judge
 from tests.fakes.conversation import Assistant, render
@@ -28,6 +30,8 @@ DAY = 24 * HOUR
 BOUND = "claude-fable-5-1"  # signs its thinking against all that precedes it
 
 _SECONDS_A_TURN = 5
+_TOOLS = Toolbook()
+_model_table = cache(ModelTable)
 
 
 @dataclass
@@ -87,7 +91,7 @@ class Driver:
         self.ledger = MemoryLedger() if ledger is None else ledger
         self.judge = judge.Judge()
         self.clock = self.judge.clock
-        self._models = ModelTable(models)
+        self._models = _model_table(models)
         self._prompts = {}  # the turns so far -> what the provider last saw for them
         self._signatures = {}
         self.configure(profile, **options)
@@ -98,7 +102,7 @@ class Driver:
 
     def restart(self):
         """Lose all that is not in the ledger."""
-        self.engine = Engine(self.ledger, self._models)
+        self.engine = Engine(self.ledger, self._models, _TOOLS)
 
     def play(self, talk):
         """Send each step that is new, and have the model answer as `talk` goes on."""

@@ -42,8 +42,8 @@ def numbered(text, gutter="{}\t"):
     return "\n".join(gutter.format(number) + line for number, line in enumerate(text.split("\n"), 1))
 
 
-def read(talk, path, text, **turn):
-    return talk.tool("Read", {"file_path": path}, numbered(text), **turn)
+def read(talk, path, content, **turn):
+    return talk.tool("Read", {"file_path": path}, numbered(content), **turn)
 
 
 def run(talk, command, output, **turn):
@@ -56,6 +56,11 @@ def busy(talk, turns, lines=25, *, thinks=False):
         at = len(talk.turns)
         talk = run(talk, f"make step{at}", log(at, lines), thinking=f"Step {at} is next." if thinks else None)
     return talk
+
+
+def long_talk(turns=9, lines=40, **how):
+    """With results that are old enough to go, on a prefix that is long enough to be cached."""
+    return busy(WORDY, turns, lines, **how)
 
 
 def png(width=40, height=40):

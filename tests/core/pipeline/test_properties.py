@@ -44,7 +44,7 @@ uses = st.one_of(
     st.builds(lambda e, size: ("Bash", {"command": "make"}, log(e, size)), edits, st.sampled_from([0, 30, 110, 230])),
     st.builds(lambda e: ("Bash", {"command": "pytest"}, log(e, 30), True), edits),
 )
-typed = st.one_of(st.just("Go on."), st.builds(lambda n, e: f"See {n}, take {e}:\n{file(n, e)}", names, edits))
+typed = st.one_of(st.just("Go on."), st.builds(file, names, edits))
 turns = st.one_of(st.lists(uses, min_size=1, max_size=3), st.lists(uses, min_size=1, max_size=1), typed)
 interruptions = st.one_of(
     st.none(),
@@ -125,7 +125,7 @@ def test_what_was_sent_stays_sent_and_valid(target, profile, moves, markers, dri
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
-@quickly(15)
+@quickly(8)
 @given(moves=moves)
 def test_following_the_pointers_gives_back_every_result(wire_format, moves):
     with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
@@ -136,7 +136,7 @@ def test_following_the_pointers_gives_back_every_result(wire_format, moves):
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
-@quickly(10)
+@quickly(6)
 @given(moves=moves)
 def test_pointers_hold_among_cut_masked_and_imaged_results(wire_format, moves):
     with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:

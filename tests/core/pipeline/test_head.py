@@ -1,0 +1,151 @@
+"""The tools and the system prompt: repair, the environment block and the context pack."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from tests.fakes.conversation import FORMATS
+from tests.fakes.driver import BOUND, Driver
+from tests.fakes.work import WORDY, busy
+
+every_format = pytest.mark.parametrize("wire_format", FORMATS)
+
+
+def on(day, turns, rule="Edit files freely.", thinks=False):
+    system = f"{WORDY.system}\n{rule}\n<env>\nWorking directory: /app\nToday's date: 2026-01-{day:02}\n</env>"
+    return replace(busy(WORDY, turns, 2, thinks=thinks), system=system)
+
+
+def days_told(sent):
+    return [int(line[-2:]) for line in sent.text.split("\n") if line.startswith("Today's date")]
+
+
+def grows(sent):
+    return all(later.extends(earlier) for earlier, later in pairwise(sent))
+
+
+@every_format
+def test_a_changed_date_is_told_once_at_the_end_of_the_newest_turn(wire_format):
+    driver = Driver(wire_format)
+    sent = [driver.send(on(day, turns)) for turns, day in enumerate([1, 1, 2, 2, 3, 1])]
+    assert grows(sent)
+    assert [days_told(one) for one in sent] == [[1], [1], [1, 2], [1, 2], [1, 2, 3], [1, 2, 3, 1]]
+    assert sent[2].blocks[-1].role == "user"
+    assert sent[2].blocks[-1].text.startswith("[pxcache: not from the user.")
+    assert "/app" not in sent[2].blocks[-1].text
+
+
+@pytest.mark.parametrize("profile", ["lossless", "max"])
+@pytest.mark.parametrize("markers", [False, True])
+def test_the_cache_and_signed_thinking_survive_together(profile, markers):
+    driver, sent = Driver(profile=profile, model=BOUND, markers=markers), []
+    for turns in range(5):
+        sent.append(driver.send(on(turns + 1, turns, thinks=True)))
+        driver.restart()
+    assert [one.seen.usage.read for one in sent[2:]] == [one.seen.usage.total for one in sent[1:-1]]
+    assert days_told(sent[-1]) == [1, 2, 3, 4, 5]
+
+
+@every_format
+def test_a_switch_to_plan_mode_goes_through(wire_format):
+    driver = Driver(wire_format)
+    driver.send(on(1, 0))
+    assert driver.send(on(1, 1, "Plan mode: edit nothing.")).text.count("[pxcache") == 0
+    planning = driver.send(on(2, 2, "Plan mode: edit nothing."))
+    assert "Plan mode" in planning.text
+    assert "freely" not in planning.text
+    assert days_told(planning) == [1, 2]
+
+
+@pytest.mark.parametrize("days", [(1, 2), (1, 2, 1)])
+def test_notes_that_a_new_system_prompt_overtakes_are_called_out_of_date(days):
+    driver = Driver()
+    for turns, day in enumerate(days):
+        driver.send(on(day, turns))
+    assert "out of date" in driver.send(on(3, 3, "Plan mode.")).blocks[-1].text
+    assert driver.send(on(3, 4, "Build mode.")).text.count("out of date") == 1
+
+
+def test_switching_repair_off_keeps_what_it_sent():
+    driver = Driver(model=BOUND)
+    sent = [driver.send(on(day, day - 1, thinks=True)) for day in (1, 2)]
+    driver.configure("observe")
+    assert grows([*sent, driver.send(on(2, 2, thinks=True))])
+
+
+def test_a_note_reads_the_same_when_a_chat_client_stops_marking_its_message():
+    driver, talk = Driver("chat", markers=True), on(2, 0).assistant("Yes?").user("Go.")
+    assert grows([driver.send(one) for one in (on(1, 0), talk, talk.assistant("Done.").user("More."))])
+
+
+@every_format
+def test_tools_that_only_changed_order_go_as_first_seen(wire_format):
+    driver = Driver(wire_format)
+    first = driver.send(WORDY)
+    assert driver.send(replace(busy(WORDY, 1), tools=WORDY.tools[::-1])).extends(first)
+    fewer = driver.send(replace(busy(WORDY, 2), tools=WORDY.tools[1:]))
+    assert "Read a file." not in fewer.text
+
+
+def test_tools_whose_keys_changed_order_go_as_first_seen():
+    def reverse_keys(body):
+        body["tools"] = [dict(reversed(tool.items())) for tool in body["tools"]]
+
+    driver = Driver()
+    first, second = driver.send(WORDY), driver.send(busy(WORDY, 1), edit=reverse_keys)
+    assert [list(tool) for tool in second.body["tools"]] == [list(tool) for tool in first.body["tools"]]
+
+
+def test_a_providers_own_tool_never_lands_among_the_functions():
+    driver = Driver("gemini")
+    driver.send(WORDY, edit=lambda body: body["tools"].append({"googleSearch": {}}))
+    assert driver.send(busy(WORDY, 1), edit=lambda body: body["tools"].insert(0, {"googleSearch": {}})).untouched
+
+
+def test_a_billing_line_and_a_deferred_tool_go_as_and_where_they_came():
+    def as_claude_code(body):
+        turns = len(body["messages"])
+        identity = {"type": "text", "text": "You are an agent."}
+        body["system"][:0] = [{"type": "text", "text": f"x-anthropic-billing-header: cch={turns:05}"}, identity]
+        if turns > 1:
+            body["tools"].insert(1, {"name": "Late", "input_schema": {}, "defer_loading": True})
+
+    sent = Driver(profile="max", edit=as_claude_code, markers=True).play(on(1, 2))
+    assert grows(sent)
+    assert sent[-1].pictures
+    assert [block["text"] for block in sent[-1].body["system"][:2]] == [
+        "x-anthropic-billing-header: cch=00005",
+        "You are an agent.",
+    ]
+    assert sent[-1].body["tools"][1] == {"name": "Late", "input_schema": {}, "defer_loading": True}
+
+
+@every_format
+def test_the_environment_block_can_move_into_the_conversation(wire_format):
+    driver = Driver(wire_format, move_environment=True)
+    sent = [driver.send(on(day, turns)) for turns, day in enumerate([1, 1, 2])]
+    assert grows(sent)
+    assert not any("/app" in block.text for block in sent[0].blocks if block.role == "system")
+    assert "Working directory: /app" in sent[0].blocks[-1].text
+    assert days_told(sent[-1]) == [1, 2]
+    tomorrow = driver.send(replace(on(3, 0), turns=()).user("Another task."))
+    assert [b for b in tomorrow.blocks if b.role != "user"] == [b for b in sent[0].blocks if b.role != "user"]
+
+
+@every_format
+@pytest.mark.parametrize("system", [WORDY.system, ""], ids=["system", "none"])
+def test_a_context_pack_is_frozen_for_its_conversation(wire_format, system):
+    driver, talk = Driver(wire_format, context_pack=iter(["Pack A", "Pack B"]).__next__), replace(WORDY, system=system)
+    sent = driver.play(busy(talk, 1))
+    other = driver.send(replace(talk, turns=()).user("Another task."))
+    driver.configure("observe")
+    driver.restart()
+    assert grows([*sent, driver.send(busy(talk, 2))])
+    assert [block.role for block in sent[0].blocks if "Pack A" in block.text] == ["system"]
+    assert "Pack B" in other.text
+    assert "Pack A" in driver.send(replace(busy(talk, 3), system="Plan mode.")).text
+
+
+def test_a_conversation_under_way_gets_no_context_pack():
+    assert Driver(markers=True, context_pack=lambda: "A pack.").send(busy(WORDY, 1)).untouched
