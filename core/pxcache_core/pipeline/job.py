@@ -18,7 +18,7 @@ from pxcache_core.steps.imaging import PageCache, Painter, Room, page_style
 from pxcache_core.steps.past import Past
 from pxcache_core.tokens import Calibration, Estimator, Measure
 from pxcache_core.tools import Toolbook, Use
-from pxcache_core.wire import Route
+from pxcache_core.wire import ANTHROPIC, Route
 
 CALIBRATIONS = Table(b"c", Calibration, mutable=True)  # by model
 
@@ -79,8 +79,14 @@ class Job:
     @cached_property
     def frozen(self) -> int:
         """How many blocks stand ahead of bound thinking, and so must not change."""
-        thinking = (block.index for block in reversed(self.prompt.blocks) if block.kind is Kind.THINKING)
-        return next(thinking, -1) + 1 if self.thread.is_bound else 0
+        if not self.thread.is_bound:
+            return 0
+        # In the other formats each gateway carries signed thinking in a field of its own, so any reply may hold some.
+        native = self.route.wire is ANTHROPIC
+        signed = (
+            b for b in reversed(self.prompt.blocks) if (b.kind is Kind.THINKING if native else b.role == "assistant")
+        )
+        return next((block.index + 1 for block in signed), 0)
 
     @cached_property
     def horizon(self) -> Horizon:

@@ -79,6 +79,15 @@ def test_never_ahead_of_bound_thinking_even_when_cold():
     assert sent.event.no_epoch == "bound thinking follows"
 
 
+def test_a_gateways_own_field_may_hold_bound_thinking():
+    def signed(body):
+        for message in body["messages"][2::2]:
+            message["reasoning_details"] = [{"type": "reasoning.encrypted", "data": "c2ln"}]
+
+    driver = masking("chat", host="openrouter.ai", model=f"anthropic/{BOUND}", edit=signed)
+    assert not any(masked(after_a_pause(driver, long_talk())))
+
+
 def test_a_bound_model_may_lose_what_follows_its_last_thinking():
     sent = after_a_pause(masking(model=BOUND), busy(long_talk(3, thinks=True), 8, 40))
     assert masked(sent)[:2] == [False, False]
