@@ -1,0 +1,158 @@
+"""Make a small ledger with every kind of form, and requests that must get those forms from it in any later release.
+
+Run it once for each version of the ledger's format, with a new folder under tests/samples.
+"""
+
+import base64
+import gzip
+import hashlib
+import io
+import json
+import shutil
+import sqlite3
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_core import Ledger, transform
+
+Json = dict[str, Any]
+
+DAY = 86_400
+SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
+TOOL = {"name": "Bash", "description": "Runs a command."}
+SMALL: Json = {"mask_window": 2, "expected_turns": 1, "chars_per_token": 1, "keep_originals": True}
+SHORT_BUDGET = {"budget_chars": 2500, "budget_head_chars": 600, "budget_tail_chars": 600}
+
+
+def lines(name: str, count: int) -> str:
+    return "\n".join(f"{name} line {at}: the value here is {at * at} and all is well" for at in range(count))
+
+
+def system(day: int) -> str:
+    return f"You are an agent.\n{lines('rule', 45)}\n<env>\nToday's date: 2026-01-{day:02}\n</env>"
+
+
+def work() -> list[tuple[str, Json, str]]:
+    """A tool, its arguments and its output, for each turn."""
+    builds = [("Bash", {"command": f"make {n}"}, lines(f"build {n}", 22)) for n in range(3)]
+    write = ("Write", {"file_path": "a.txt", "content": lines("file", 10)}, "Written.")
+    long = ("Bash", {"command": "make all"}, lines("all", 70))
+    return [write, *builds, long, builds[2], ("Bash", {"command": "true"}, "ok"), ("Bash", {"command": "ls"}, "a.txt")]
+
+
+def anthropic(turns: int, day: int) -> Json:
+    png = io.BytesIO()
+    Image.new("1", (8, 8)).save(png, "PNG")
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png.getvalue()).decode()}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Go."}, {"type": "image", "source": source}]}]
+    for at, (name, arguments, output) in enumerate(work()[:turns]):
+        use = {"type": "tool_use", "id": f"c{at}", "name": name, "input": arguments}
+        result = {"type": "tool_result", "tool_use_id": f"c{at}", "content": output}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    tools = [TOOL | {"description": lines("usage", 45), "input_schema": SCHEMA}]
+    return {"model": "claude-fable-5", "max_tokens": 9, "tools": tools, "system": system(day), "messages": messages}
+
+
+def chat(turns: int, day: int) -> Json:
+    """An agent that writes its commands into its replies."""
+    meta = f"<turn_meta>\n{lines('meta', 3)}\n</turn_meta>"
+    messages = [{"role": "system", "content": system(day)}, *[{"role": "user", "content": meta}] * 2]
+    for name, arguments, output in work()[:turns]:
+        messages.append({"role": "assistant", "content": f"```bash\n{arguments.get('command', name)}\n```"})
+        messages.append({"role": "user", "content": f"<returncode>0</returncode>\n{output}"})
+    return {"model": "gpt-5.6-terra", "messages": messages}
+
+
+def gemini(turns: int, day: int) -> Json:
+    contents: list[Json] = [{"role": "user", "parts": [{"text": "Begin."}]}]
+    for name, arguments, output in work()[:turns]:
+        answer = {"functionResponse": {"name": name, "response": {"output": output}}}
+        contents.append({"role": "model", "parts": [{"functionCall": {"name": name, "args": arguments}}]})
+        contents.append({"role": "user", "parts": [answer]})
+    tools = [{"functionDeclarations": [TOOL | {"parameters": SCHEMA}]}]
+    return {"systemInstruction": {"parts": [{"text": system(day)}]}, "tools": tools, "contents": contents}
+
+
+def responses(turns: int, day: int) -> Json:
+    items: list[Json] = [{"role": "user", "content": "Start."}]
+    for at, (name, arguments, output) in enumerate(work()[:turns]):
+        items.append({"type": "function_call", "call_id": f"c{at}", "name": name, "arguments": json.dumps(arguments)})
+        items.append({"type": "function_call_output", "call_id": f"c{at}", "output": output})
+    tools = [{"type": "function", **TOOL, "parameters": SCHEMA}]
+    return {"model": "gpt-5.6-terra", "instructions": system(day), "tools": tools, "input": items}
+
+
+@dataclass
+class Conversation:
+    url: str
+    body: Callable[[int, int], Json]
+    options: Json
+
+    def play(self, ledger: Ledger) -> None:
+        """All but the last turn. The date changes on the way, and the cache goes cold before the end."""
+        last = len(work()) - 1
+        for turns in range(last + 1):
+            body, now = self.body(turns, 1 + (turns > 2)), turns + DAY * (turns == last)
+            sent = transform(body, ledger, now=now, url=self.url, **SMALL | self.options)
+            calls = responses(turns + 1, 1)["input"][-2:-1]
+            stored = {"id": f"resp_{turns}", "status": "completed", "output": calls}
+            sent.settle(stored if self.body is responses else {})
+
+    def later_requests(self) -> Iterator[Json]:
+        """A fork from before the epoch, a retry, and the next turn."""
+        yield from (self.body(turns, 2) for turns in range(len(work()) - 2, len(work()) + 1))
+        if self.body is responses:
+            whole = self.body(len(work()), 2)
+            yield whole | {"input": whole["input"][-1:], "previous_response_id": f"resp_{len(work()) - 1}"}
+
+
+CONVERSATIONS = [
+    Conversation(
+        "https://api.anthropic.com/v1/messages", anthropic, {"profile": "max", "mask": False, "image_results": False}
+    ),
+    Conversation("https://api.openai.com/v1/chat/completions", chat, {"profile": "max", "collapse": False}),
+    Conversation(
+        "https://generativelanguage.googleapis.com/v1beta/models/gemini-3.8-flash:generateContent",
+        gemini,
+        {"profile": "lossless", "budget": True, "move_environment": True, **SHORT_BUDGET},
+    ),
+    Conversation(
+        "https://api.openai.com/v1/responses", responses, {"compact_inputs": True, "context_pack": lambda: "A pack."}
+    ),
+]
+
+
+def cases(ledger: Ledger) -> Iterator[Json]:
+    for conversation in CONVERSATIONS:
+        for body in conversation.later_requests():
+            sent = transform(body, ledger, now=2 * DAY, url=conversation.url, profile="observe")
+            yield {"url": conversation.url, "body": body, "sent_sha256": hashlib.sha256(sent.body).hexdigest()}
+
+
+def main(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path, copy = Path(scratch, "ledger"), Path(scratch, "copy")
+        with closing(SqliteLedger(path, clock=lambda: 0.0)) as ledger:
+            for conversation in CONVERSATIONS:
+                conversation.play(ledger)
+        with closing(sqlite3.connect(path)) as db:
+            db.execute("VACUUM")
+        with closing(SqliteLedger(shutil.copy(path, copy))) as ledger:
+            requests = json.dumps(list(cases(ledger))).encode()
+        folder.mkdir(parents=True)
+        (folder / "ledger.sqlite3.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+        (folder / "requests.json.gz").write_bytes(gzip.compress(requests, mtime=0))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or Path(sys.argv[1]).exists():
+        sys.exit("usage: make_ledger_sample.py NEW_FOLDER (a released sample is never made again)")
+    main(Path(sys.argv[1]))
