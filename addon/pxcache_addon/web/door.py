@@ -13,7 +13,7 @@ ROOT = "/pxcache"
 
 _UNDER_ROOT = re.compile(rf"{ROOT}(?:[/?]|$)")
 _FROM_THE_PAGE = re.compile(rf"https?://[^/]+{_UNDER_ROOT.pattern}")
-_HOST_LINE = re.compile(rb"\r\nhost:[ \t]*([!-~]+)[ \t]*\r\n", re.IGNORECASE)
+_HOST_IN_HEAD = re.compile(rb"(?:[^\r\n]+\r\n)+?host:[ \t]*([!-~]+)[ \t]*\r\n", re.IGNORECASE)
 _LONGEST_HEAD = 16_384
 
 
@@ -23,8 +23,7 @@ class Door:
 
     def overhear(self, client: connection.Client, first_bytes: bytes) -> None:
         """Reverse mode overwrites Host before any hook sees it. A browser keeps each connection to one Host."""
-        head = first_bytes[:_LONGEST_HEAD].partition(b"\r\n\r\n")[0] + b"\r\n"
-        if is_reverse(client) and (found := _HOST_LINE.search(head)):
+        if is_reverse(client) and (found := _HOST_IN_HEAD.match(first_bytes, endpos=_LONGEST_HEAD)):
             self._first_hosts[client] = found[1].decode()
 
     def is_for_page(self, flow: http.HTTPFlow) -> bool:
@@ -34,7 +33,7 @@ class Door:
             is_icon = request.path == "/favicon.ico" and _FROM_THE_PAGE.match(request.headers.get("referer", ""))
             return is_under_root or bool(is_icon)
         address, port = client.sockname[:2]
-        is_to_us = request.host.lower() == "localhost" or (is_loopback(request.host) and request.host in address)
+        is_to_us = request.host.lower() == "localhost" or request.host == address.removeprefix("::ffff:")
         # Under any other name, the path may be a rebound name's way back to this port: it is ours to refuse.
         return request.port == port and (is_to_us or (is_under_root and request.scheme == "http"))
 

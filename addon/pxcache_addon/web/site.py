@@ -9,7 +9,6 @@ from pathlib import Path
 
 from mitmproxy import ctx, http
 from mitmproxy.exceptions import OptionsError
-from mitmproxy.options import CONF_BASENAME
 
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web import view
@@ -62,7 +61,7 @@ class Site:
 
     async def _page(self, flow: http.HTTPFlow) -> http.Response:
         status, profile = self._status, self._service.config.settings.profile
-        refused, tunnelled = tuple(status.refused), () if self._store.revision else tuple(status.tunnelled)
+        refused, tunnelled = tuple(status.still_refused), () if self._store.revision else tuple(status.tunnelled)
         revision = f'"{hash((status.started, self._store.revision, profile, refused, tunnelled)):x}"'
         if flow.request.headers.get("if-none-match") == revision:
             return answer(304, etag=revision)
@@ -71,9 +70,8 @@ class Site:
             revision,
             profile,
             status.started,
-            address=f"http://127.0.0.1:{flow.client_conn.sockname[1]}",
+            port=flow.client_conn.sockname[1],
             is_reverse=is_reverse(flow.client_conn),
-            certificate=str(Path(ctx.options.confdir, f"{CONF_BASENAME}-ca-cert.pem")),
             refused=refused,
             tunnelled=tunnelled,
         )

@@ -34,6 +34,7 @@ class Status:
         self._service = service
         self.started = time.time()
         self.refused, self.tunnelled = RecentHosts(), RecentHosts()
+        self.still_refused = RecentHosts()  # with no request since
         self._events: Counter[str] = Counter()
         self._last_event: float | None = None
         service.listeners.append(self._count)
@@ -41,6 +42,7 @@ class Status:
     def _count(self, report: Report) -> None:
         self._events[report.event.kind] += 1
         self._last_event = report.event.time
+        self.still_refused.pop(report.event.host, None)
 
     def tls_clienthello(self, data: tls.ClientHelloData) -> None:
         if data.ignore_connection and (target := data.context.server.address):
@@ -48,7 +50,8 @@ class Status:
 
     def tls_failed_client(self, data: tls.TlsData) -> None:
         if target := data.context.server.address:
-            self.refused.add(data.conn.sni or target[0])
+            for hosts in (self.refused, self.still_refused):
+                hosts.add(data.conn.sni or target[0])
 
     def as_json(self) -> Json:
         return {

@@ -178,7 +178,8 @@ class Store:
 
 
 def _weighed(encoded: bytes) -> tuple[bytes, int]:
-    return encoded, sys.getsizeof(encoded) + _ENTRY_BYTES
+    exact = bytes(memoryview(encoded))  # the encoder leaves spare room, which `getsizeof` does not see
+    return exact, sys.getsizeof(exact) + _ENTRY_BYTES
 
 
 def _title(exchange: Exchange) -> str:

@@ -1,11 +1,9 @@
 """Chooses what the page shows, and renders it."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -18,8 +16,9 @@ from pxcache_addon.web.changes import Change, Edit
 from pxcache_addon.web.chart import chart, split
 from pxcache_addon.web.door import ROOT
 from pxcache_addon.web.store import Conversation, Overview, Request, Store
+from pxcache_core.diagnose.causes import Cause
 from pxcache_core.diagnose.diff import Match, Pair, signature
-from pxcache_core.diagnose.event import LayerReport
+from pxcache_core.diagnose.event import Event, LayerReport
 from pxcache_core.settings import PROFILES
 
 _MOST_BARS = 80
@@ -35,9 +34,8 @@ class Scene:
     revision: str
     profile: str
     started: float
-    address: str  # of the proxy
+    port: int
     is_reverse: bool
-    certificate: str  # the path of mitmproxy's
     refused: Sequence[str]
     tunnelled: Sequence[str]
 
@@ -137,6 +135,10 @@ def _changes(store: Store, request: Request) -> list[Changed]:
     return sorted(changes, key=lambda one: not one.is_new)
 
 
+def _is_unplanned_miss(event: Event) -> bool:
+    return event.miss is not None and not (event.epoch and event.miss.cause is Cause.EPOCH)
+
+
 def _link(**query: str) -> str:
     return f"{ROOT}?{urlencode(query)}"
 
@@ -157,11 +159,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters |= {name: getattr(summary, name) for name in _WORDING}
-    templates.filters |= {"commas": "{:,}".format, "for_shell": _for_shell}
+    templates.filters |= {name: getattr(summary, name) for name in _WORDING} | {"commas": "{:,}".format}
     templates.globals |= {"root": ROOT, "link": _link, "split": split, "profiles": PROFILES}
+    templates.tests["unplanned_miss"] = _is_unplanned_miss
     return templates
-
-
-def _for_shell(path: str) -> str:
-    return shlex.quote(str(Path(path).expanduser().absolute()))

@@ -1,6 +1,7 @@
 // Keeps the page live. The proxy renders all of it; this swaps in the regions that changed, and tells the time.
 
 const POLL_MS = 1000;
+const PULSES = { live: "Live", paused: "Paused while text is selected", down: "The proxy is not answering" };
 
 const rendered = new Map([...document.querySelectorAll("[data-region]")].map(region => [region.id, region.innerHTML]));
 let revision = document.body.dataset.revision;
@@ -14,9 +15,9 @@ async function refresh({ navigated = false } = {}) {
     const text = await reply.text();
     if (mine !== latest) return;
     if (reply.ok) show(new DOMParser().parseFromString(text, "text/html"));
-    pulse(reply.ok || reply.status === 304);
+    pulse(reply.ok || reply.status === 304 ? "live" : "down");
   } catch {
-    pulse(false);
+    pulse("down");
   }
 }
 
@@ -41,11 +42,9 @@ function swap(region, fresh) {
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
-function pulse(isLive) {
+function pulse(state) {
   const element = document.getElementById("pulse");
-  const text = isLive ? "Live" : "The proxy is not answering";
-  element.className = isLive ? "live" : "down";
-  if (element.textContent !== text) element.textContent = text;
+  if (element.className !== state) Object.assign(element, { className: state, textContent: PULSES[state] });
 }
 
 const CLOCKS = {
@@ -95,7 +94,7 @@ document.addEventListener("submit", async event => {
   event.preventDefault();
   const body = new URLSearchParams(new FormData(event.target));
   const reply = await fetch(event.target.action, { method: "POST", body }).catch(() => null);
-  const fault = reply?.ok ? "" : (await reply?.text()) ?? "The proxy is not answering.";
+  const fault = reply?.ok ? "" : (await reply?.text()) ?? PULSES.down;
   document.getElementById("switch-fault").textContent = fault;
   if (fault) return;
   closeSwitch();
@@ -104,11 +103,11 @@ document.addEventListener("submit", async event => {
 
 addEventListener("popstate", () => refresh({ navigated: true }));
 
-pulse(true);
+pulse("live");
 tellTime();
 setInterval(tellTime, POLL_MS);
 for (;;) {
   await new Promise(resolve => setTimeout(resolve, POLL_MS));
-  // A swap would drop the text that the reader has selected.
-  if (!document.hidden && getSelection().isCollapsed) await refresh();
+  if (!getSelection().isCollapsed) pulse("paused"); // a swap would drop the selection
+  else if (!document.hidden) await refresh();
 }

@@ -1,0 +1,22 @@
+import pytest
+
+from pxcache_addon.web.chart import chart
+from pxcache_core.diagnose.event import Event
+from pxcache_core.usage import Usage
+
+
+def used(read, written, fresh):
+    return Event(id="e", time=0, kind="turn", host="h", usage=Usage(read + written + fresh, fresh, read, written))
+
+
+def test_a_bar_stacks_read_written_and_fresh_tokens_against_the_axis():
+    drawn = chart({1: used(2000, 1000, 1000)})
+    tops = {piece.name: piece.y for piece in drawn.bars[0].pieces}
+    assert tops == pytest.approx({"read": drawn.ticks[2000], "written": drawn.ticks[3000], "fresh": drawn.ticks[4000]})
+
+
+@pytest.mark.parametrize(
+    ("highest", "ticks"), [(0, [0, 1]), (7, [0, 2, 4, 6, 8]), (57_000, [0, 20_000, 40_000, 60_000])]
+)
+def test_the_axis_has_round_steps_that_cover_the_highest_bar(highest, ticks):
+    assert list(chart({1: used(highest, 0, 0)}).ticks) == ticks

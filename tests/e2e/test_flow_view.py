@@ -1,0 +1,201 @@
+"""Comments, markers, the content view and the commands, in a real mitmweb and a real mitmproxy console."""
+
+import fcntl
+import os
+import pty
+import select
+import socket
+import struct
+import subprocess
+import termios
+import time
+
+import httpx2
+import pytest
+from websockets.sync.client import connect
+
+from pxcache_addon.proxy.compat import IS_11
+from tests.addon.web.story import TRIMMED, task, trimmed
+from tests.fakes import work
+from tests.fakes.clients import Clients
+from tests.fakes.conversation import render
+from tests.fakes.provider import FakeProvider
+from tests.fakes.proxy import MITMDUMP, Proxy
+from tests.fakes.script import PATIENCE, Hold, Status
+
+PASSWORD = "made-up-password"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Web(Proxy):
+    """mitmweb, with a client of its web API."""
+
+    def __init__(self, folder, **options):
+        port, login = free_port(), {} if IS_11 else {"web_password": PASSWORD}
+        super().__init__(folder, web_port=port, web_open_browser=False, **login, **options)
+        headers = {"authorization": f"Bearer {PASSWORD}"}
+        self.api = httpx2.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False)
+
+    def _command(self):
+        return [MITMDUMP.with_name("mitmweb"), *super()._command()[1:]]
+
+    def log_in(self):
+        self.wait_for_console("Web server listening")
+        self.api.get("/" if IS_11 else "/updates")  # which sets the cookie
+        self.api.headers["x-xsrftoken"] = next(value for name, value in self.api.cookies.items() if "xsrf" in name)
+        return self
+
+    def __exit__(self, *exception):
+        self.api.close()
+        super().__exit__(*exception)
+
+    def flows(self):
+        return self.api.get("/flows").json()
+
+    def newest(self):
+        """Once pxcache has marked it."""
+        return self._wait(lambda: (flow := self.flows()[-1])["marked"] and flow, "a marker")
+
+    def view(self, flow, message="request", name="auto"):
+        shown = self.api.get(f"/flows/{flow['id']}/{message}/content/{name}.json").json()
+        return "\n".join("".join(text for _, text in line) for line in shown["lines"]) if IS_11 else shown["text"]
+
+    def run(self, command, *arguments):
+        answer = self.api.post(f"/commands/{command}", json={"arguments": arguments}).json()
+        return answer.get("error") or "\n".join(answer["value"] or [])
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, mitmproxy_ca):
+    with (
+        FakeProvider() as provider,
+        Web(tmp_path_factory.mktemp("web"), ca_folder=mitmproxy_ca) as web,
+        Clients(provider, web) as clients,
+    ):
+        web.log_in()
+        yield web, provider, clients
+
+
+@pytest.fixture
+def web(running):
+    running[0].api.post("/clear")
+    return running[0]
+
+
+@pytest.fixture
+def send(running, web):
+    clients = running[2]
+
+    def send(talk):
+        clients.post(render(talk, "anthropic", markers=True))
+        return web.newest()
+
+    return send
+
+
+@pytest.fixture
+def flows(send, request):
+    """Four requests of a conversation of this test's own; the last has an edited history."""
+    talk = task(request.node.name, 3, seed=4 * request.function.__code__.co_firstlineno)
+    return [send(step) for step in (*talk.steps()[:3], trimmed(talk, 4))]
+
+
+def test_each_llm_flow_gets_a_comment_and_a_marker(flows, web):
+    assert [flow["marked"] for flow in flows[1:]] == ["🟢", "🟢", "🔴"]
+    assert flows[3]["comment"].startswith(web.events()[-1]["id"])
+    assert "MISS: history edited" in flows[3]["comment"]
+
+
+def test_a_rejected_flow_is_marked_as_failed(running, send):
+    running[1].queue(Status(529))
+    assert send(work.START)["marked"] == "❌"
+
+
+def test_the_open_interface_is_told_and_a_users_comment_stays(running, web):
+    _, provider, clients = running
+    provider.queue(hold := Hold())
+    address = str(web.api.base_url.copy_with(scheme="ws", path="/updates"))
+    with connect(address, additional_headers={"authorization": f"Bearer {PASSWORD}"}, proxy=None) as updates:
+        reply = clients.stream(render(work.START, "chat", stream=True))
+        hold.wait_until_held()
+        web.run("flow.comment", "@all", "Mine")
+        hold.release()
+        reply.read()
+        while '"marked": ""' in (update := updates.recv(PATIENCE)) or '"marked"' not in update:
+            pass
+    assert '"comment": "Mine"' in update
+
+
+def test_the_content_view_explains_the_request_and_leaves_the_bodies_in_reach(flows, web):
+    shown, layer = web.view(flows[3]), web.events()[-1]["layers"][-3]
+    for expected in ("Miss: history edited", "diverges at", "Layers", layer["sha256"][:8], "image (1 page"):
+        assert expected in shown
+    assert '"messages"' in web.view(flows[3], name="json")
+    assert '"usage"' in web.view(flows[3], "response")
+
+
+def test_the_commands_inspect_a_flow_and_compare_the_clients_own_requests(flows, web):
+    first, second, _, last = (f"@{flow['id']}" for flow in flows)
+    assert "Miss: history edited" in web.run("pxcache.inspect", last)
+    against_previous = web.run("pxcache.diff", last)
+    assert against_previous.startswith("Break")
+    assert TRIMMED in against_previous
+    assert f"tool-Bash:{web.events()[-1]['layers'][-3]['chars']}" in against_previous
+    assert web.run("pxcache.diff", f"{second},{first[1:]}").startswith("Intact")
+    assert "takes one flow or two, not 4" in web.run("pxcache.diff", "@all")
+    assert "has no earlier request" in web.run("pxcache.diff", first)
+
+
+def test_a_flow_that_is_no_llm_call_is_left_alone(running, web):
+    running[2].http.post(f"{running[1].url}/other", json={"a": 1})
+    (flow,) = web.flows()
+    assert (flow["comment"], flow["marked"]) == ("", "")
+    assert '"a"' in web.view(flow)
+    assert "no LLM call" in web.view(flow, name="pxcache")
+    assert "no LLM call" in web.run("pxcache.inspect", "@all")
+
+
+def test_saved_flows_are_explained_from_the_event_log(flows, web, tmp_path, mitmproxy_ca):
+    with Web(tmp_path, ca_folder=mitmproxy_ca, pxcache_dir=web.state_dir) as later:
+        later.log_in()
+        later.api.post("/flows/dump", content=web.api.get("/flows/dump").content)
+        last = f"@{later.flows()[-1]['id']}"
+        assert "Miss: history edited" in later.run("pxcache.inspect", last)
+        assert TRIMMED in later.run("pxcache.diff", last)
+
+
+def test_the_pages_own_requests_stay_out_of_the_flow_list(web):
+    for path in ("/pxcache", "/pxcache/page.js", "/favicon.ico"):
+        assert httpx2.get(web.url + path, trust_env=False).status_code in (200, 404)
+    assert web.flows() == []
+
+
+def test_the_console_loads_the_script_and_runs_its_command(tmp_path, mitmproxy_ca, cleanup):
+    proxy = Proxy(tmp_path, ca_folder=mitmproxy_ca)
+    proxy.port = free_port()
+    keyboard, terminal = pty.openpty()
+    cleanup.callback(os.close, keyboard)
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 50, 160, 0, 0))
+    command = [MITMDUMP.with_name("mitmproxy"), *proxy._command()[1:]]
+    environ = {**os.environ, "TERM": "xterm", "LC_ALL": "C.UTF-8"}
+    console = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environ)
+    cleanup.enter_context(console)
+    cleanup.callback(console.kill)
+    os.close(terminal)
+
+    def wait_for(text):
+        screen, deadline = b"", time.monotonic() + PATIENCE
+        while text.encode() not in screen:
+            assert select.select([keyboard], [], [], max(deadline - time.monotonic(), 0))[0], screen
+            screen += os.read(keyboard, 65536)
+
+    wait_for("Flows")
+    provider = cleanup.enter_context(FakeProvider())
+    cleanup.enter_context(Clients(provider, proxy)).post(render(work.START, "anthropic"))
+    wait_for("⚪")
+    os.write(keyboard, b":pxcache.inspect @focus\r")
+    wait_for("Input bill")
