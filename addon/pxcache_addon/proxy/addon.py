@@ -42,14 +42,14 @@ class Pxcache:
             loader.add_option(*declaration)
         try:
             options.adopt_deferred(ctx.options)
-        except (OptionsError, TypeError, ValueError) as error:
+        except (OptionsError, ValueError) as error:
             self._service.console.refuse(str(error))
 
     def configure(self, updated: Collection[str]) -> None:
         if not any(name.startswith(options.PREFIX) for name in updated):
             return
         try:
-            self._service.configure(options.read(ctx.options))
+            self._service.configure(options.read(ctx.options, self._service.config))
         except (ValueError, UnreadableFile) as error:
             if self._is_running:
                 raise OptionsError(str(error)) from None

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import partial
+from typing import ClassVar
 
 from mitmproxy import http
 
@@ -23,6 +24,7 @@ class _Call:
     exchange: Exchange
     encoded: bytes  # the body to send, in the client's content encoding
     id: str = field(default_factory=new_id)
+    client_headers: http.Headers = field(default_factory=http.Headers)
     probe: Probe | None = None
     tee: Tee | None = None
     settled: bool = False
@@ -34,10 +36,10 @@ class _Call:
 
 class Calls:
     name = "pxcache-calls"
+    _open: ClassVar[dict[str, _Call]] = {}  # by flow id; the class outlives a reload of the script, as flows do
 
     def __init__(self, service: Service, keep_alive: KeepAlive) -> None:
         self._service, self._keep_alive = service, keep_alive
-        self._open: dict[str, _Call] = {}  # by flow id
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         signals.take_bypass_header(flow)
@@ -82,16 +84,18 @@ class Calls:
         call = self._open.get(flow.id)
         again = await self._retract(flow, call) if call and call.tee is None else None
         self._end(flow)
-        if again is None:
+        if call is None or again is None:
             return
-        if refusals.follows_redirects(flow.request):
+        if refusals.is_worth_redirecting(flow.request, call.exchange):
             flow.response = refusals.redirect(flow.request)
             return
+        flow.request.headers, flow.response = call.client_headers, None
         self._begin(flow, again)
         try:
-            flow.response = await outbound.send(outbound.like(flow)) or refusals.unanswered()
+            flow.response = await outbound.resend(flow)
         finally:
             self._end(flow)
+            flow.response = flow.response or refusals.unanswered()
 
     def error(self, flow: http.HTTPFlow) -> None:
         self._end(flow)
@@ -111,7 +115,7 @@ class Calls:
             auxiliary=signals.is_auxiliary(flow.request),
             bypass=signals.is_bypassed(flow),
         )
-        return _Call.of(self._service.engine.prepare(request, self._service.config.settings), raw, encoding)
+        return _Call.of(self._service.prepare(request), raw, encoding)
 
     async def _retract(self, flow: http.HTTPFlow, call: _Call) -> _Call | None:
         if flow.response is None or not refusals.may_be_ours(flow.response):
@@ -125,6 +129,7 @@ class Calls:
         return await refusals.unless_it_fails(self._service.rewrite(work))
 
     def _begin(self, flow: http.HTTPFlow, call: _Call) -> None:
+        call.client_headers = flow.request.headers.copy()
         if call.encoded is not flow.request.raw_content:
             flow.backup()
             outbound.set_body(flow.request, call.encoded)

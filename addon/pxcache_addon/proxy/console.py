@@ -12,7 +12,7 @@ from pxcache_core.lru import Lru
 
 _logger = logging.getLogger("pxcache")
 _CONNECTION_LOGGERS = ("mitmproxy.proxy.server", "mitmproxy.addons.clientplayback")
-_ROUTINE = re.compile(r"(?:\[replay\] )?(?:(?:client|server) (?:dis)?connect\b|Streaming re)")
+_ROUTINE = re.compile(r"(?:\[replay\] )?(?:(?:client|server) (?:dis)?connect\b|Streaming re|Received WebSocket p)")
 
 
 class Console:
@@ -36,10 +36,13 @@ class Console:
     def show(self, event: Event) -> None:
         self.say(one_line(event))
 
-    def warn_once(self, text: str) -> None:
-        if not self._warned.get(text):
+    def warn_once(self, *texts: str) -> None:
+        """One line, with those of `texts` that are news."""
+        news = [text for text in texts if text and not self._warned.get(text)]
+        for text in news:
             self._warned.put(text, True)
-            _logger.warning("pxcache warning: %s", inert(text))
+        if news:
+            _logger.warning("pxcache warning: %s", inert("; ".join(news)))
 
     def refuse(self, text: str) -> None:
         """An error logged while mitmproxy starts makes it exit."""

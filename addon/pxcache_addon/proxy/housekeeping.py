@@ -27,7 +27,8 @@ class Housekeeping:
             self._task.cancel()
 
     async def _run(self) -> None:
-        await asyncio.to_thread(vocabulary)
+        with contextlib.suppress(Exception):  # tokens are then estimated from characters
+            await asyncio.to_thread(vocabulary)
         gc.freeze()  # the collector need not walk all that was loaded, in the middle of some request
         while True:
             config, ledger = self._service.config, self._service.state.ledger

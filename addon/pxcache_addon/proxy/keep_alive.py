@@ -17,7 +17,7 @@ from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline.prepare import Exchange
 
 _MOST_CONVERSATIONS = 8  # each holds its last request
-_RENEW_AT = 0.9  # of an entry's lifetime
+_MARGIN_S = 30  # for a renewal to reach the provider before the entry expires
 
 
 class KeepAlive:
@@ -52,7 +52,7 @@ class KeepAlive:
         used, renewals = findings.event.time, 0
         with contextlib.suppress(Unreadable):
             while True:
-                await asyncio.sleep(used + _RENEW_AT * lifetime - time.time())
+                await asyncio.sleep(used + max(lifetime - _MARGIN_S, lifetime / 2) - time.time())
                 errand, worthwhile = await self._service.account(partial(errands.keep_alive, exchange)) or (None, 0)
                 has_expired = time.time() >= used + lifetime  # the machine may have slept
                 if errand is None or has_expired or renewals >= min(worthwhile, self._service.config.keep_alive):

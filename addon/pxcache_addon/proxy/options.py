@@ -1,7 +1,7 @@
 """The `pxcache_*` options: declared to mitmproxy, and read back as one checked value."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, TypeVar
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Optional, TypeVar
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.context_pack import RecentPack
+from pxcache_addon.files import UnreadableFile
+from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.hosts import HostPattern
 from pxcache_core.settings import OPTIONS, PROFILES, Settings
 
@@ -20,6 +22,12 @@ _AUTO = "auto"
 _SWITCH = {"on": True, "off": False, "true": True, "false": False}
 _SWITCH_CHOICES = (_AUTO, "on", "off")
 _TEXTS = tuple[str, ...]
+_TYPE_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    int | None: "a whole number",
+    Sequence[str]: "a list of names",
+}
 
 
 def _option(default: T, summary: str, least: int = 0) -> T:
@@ -47,7 +55,7 @@ class Config:
         return [HostPattern.parse(host) for host in self.hosts]
 
 
-_OWN = tuple(option for option in fields(Config) if option.metadata)
+OWN_OPTIONS = tuple(option for option in fields(Config) if option.metadata)
 
 
 class Declaration(NamedTuple):
@@ -63,7 +71,7 @@ class Declaration(NamedTuple):
 def declarations() -> Iterator[Declaration]:
     summary = f"The set of defaults for rewriting: {', '.join(PROFILES)}."
     yield Declaration(f"{PREFIX}profile", str, "balanced", summary, tuple(PROFILES))
-    for option in _OWN:
+    for option in OWN_OPTIONS:
         typespec, default = (Sequence[str], []) if option.type == _TEXTS else (option.type, option.default)
         yield Declaration(PREFIX + option.name, typespec, default, option.metadata["summary"])
     yield from map(_declare_setting, OPTIONS)
@@ -80,7 +88,7 @@ def _declare_setting(option: Field[Any]) -> Declaration:
 
 
 def adopt_deferred(options: OptManager) -> None:
-    """Apply what was set before the options were declared. Raises ValueError, TypeError or OptionsError."""
+    """Apply what was set before the options were declared. Raises ValueError or OptionsError."""
     declared = {declaration.name: declaration.typespec for declaration in declarations()}
     ours = {name: options.deferred.pop(name) for name in list(options.deferred) if name.startswith(PREFIX)}
     for name in ours.keys() - declared.keys():
@@ -89,6 +97,9 @@ def adopt_deferred(options: OptManager) -> None:
     options.deferred.update({name: _from_yaml(value, declared[name]) for name, value in ours.items()})
     try:
         options.process_deferred()
+    except TypeError as error:  # mitmproxy's message speaks of Python's types
+        name = max((name for name in ours if name in str(error)), key=len)
+        raise ValueError(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {ours[name]!r}") from None
     finally:
         for name in ours:
             options.deferred.pop(name, None)
@@ -101,13 +112,14 @@ def _from_yaml(value: Any, typespec: Any) -> Any:
     return [value] if typespec == Sequence[str] and isinstance(value, str) else value
 
 
-def read(options: OptManager) -> Config:
+def read(options: OptManager, earlier: Config | None = None) -> Config:
     """Raises ValueError, with the option and the values that it allows."""
     try:
-        own = {option.name: _own_value(option, getattr(options, PREFIX + option.name)) for option in _OWN}
+        own = {option.name: _own_value(option, getattr(options, PREFIX + option.name)) for option in OWN_OPTIONS}
         chosen = {option.name: _setting(option, getattr(options, PREFIX + option.name)) for option in OPTIONS}
         changes = {name: value for name, value in chosen.items() if value is not None}
-        settings = Settings.of(options.pxcache_profile, context_pack=_pack(own["context_pack"]), **changes)
+        pack = _pack(own["context_pack"], earlier)
+        settings = Settings.of(options.pxcache_profile, context_pack=pack, **changes)
         for host in own["hosts"]:
             HostPattern.parse(host)
     except ValueError as error:
@@ -117,7 +129,7 @@ def read(options: OptManager) -> Config:
 
 def _own_value(option: Field[Any], value: Any) -> Any:
     if option.type is int and value < option.metadata["least"]:
-        raise ValueError(f"{option.name} must be a number of {option.metadata['least']} or more, not {value}")
+        raise ValueError(f"{option.name} must be a whole number of {option.metadata['least']} or more, not {value}")
     return _names(value) if option.type == _TEXTS else value
 
 
@@ -141,9 +153,20 @@ def _names(values: Sequence[str]) -> tuple[str, ...]:
     return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
 
-def _pack(folder: str) -> RecentPack | None:
+def _pack(folder: str, earlier: Config | None) -> Callable[[], str] | None:
+    if earlier and folder == earlier.context_pack:  # a workspace that has gone must not block other changes
+        return earlier.settings.context_pack
     if not folder:
         return None
     if not (path := Path(folder).expanduser().absolute()).is_dir():
         raise ValueError(f"context_pack must be a folder, and {folder!r} is not")
-    return RecentPack(path)
+    recent, console = RecentPack(path), Console()
+
+    def pack() -> str:
+        try:
+            return recent()
+        except UnreadableFile as error:
+            console.warn_once(f"{error}; new conversations get no context pack")
+            return ""
+
+    return pack

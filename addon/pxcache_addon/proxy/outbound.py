@@ -4,12 +4,14 @@ import asyncio
 
 from mitmproxy import ctx, http
 from mitmproxy.addons.clientplayback import ReplayHandler
+from mitmproxy.connection import ConnectionState
 
 from pxcache_core.errands import Errand
 
 HANDLED = "pxcache"  # the key in a flow's metadata of its event's id; pxcache leaves a flow that has one alone
 
 _ERRAND_TIMEOUT_S = 60
+_CLIENT_POLL_S = 0.2
 
 
 def like(flow: http.HTTPFlow) -> http.HTTPFlow:
@@ -20,11 +22,13 @@ def like(flow: http.HTTPFlow) -> http.HTTPFlow:
     return twin
 
 
-async def send(flow: http.HTTPFlow) -> http.Response | None:
-    """None if no whole reply came."""
-    # The `replay.client` command sends one flow at a time, so that one long reply would hold up all others.
-    await ReplayHandler(flow, ctx.options).replay()
-    return None if flow.error else flow.response
+async def resend(flow: http.HTTPFlow) -> http.Response | None:
+    """Send the request of a client that is waiting. None if no whole reply came, or if the client left first."""
+    sending = asyncio.create_task(_send(like(flow)))
+    # No hook tells of a hang-up while another hook of that connection is running.
+    while not sending.done() and ConnectionState.CAN_READ in flow.client_conn.state:
+        await asyncio.wait([sending], timeout=_CLIENT_POLL_S)
+    return None if sending.cancel() else sending.result()
 
 
 async def run_errand(flow: http.HTTPFlow, errand: Errand) -> http.Response | None:
@@ -32,12 +36,25 @@ async def run_errand(flow: http.HTTPFlow, errand: Errand) -> http.Response | Non
     twin = like(flow)
     twin.request.path = errand.path
     twin.request.headers["accept-encoding"] = "identity"
-    twin.request.headers.pop("content-encoding", None)
+    for name in ("content-encoding", "idempotency-key"):  # they are about the client's body
+        twin.request.headers.pop(name, None)
     set_body(twin.request, errand.body)
     try:
-        return await asyncio.wait_for(asyncio.shield(send(twin)), _ERRAND_TIMEOUT_S)
+        return await asyncio.wait_for(_send(twin), _ERRAND_TIMEOUT_S)
     except TimeoutError:
         return None
+
+
+async def _send(flow: http.HTTPFlow) -> http.Response | None:
+    # The `replay.client` command sends one flow at a time, so that one long reply would hold up all others.
+    handler = ReplayHandler(flow, ctx.options)
+    try:
+        await handler.replay()
+    finally:  # when cancelled, hang up
+        for transport in handler.transports.values():
+            if transport.handler:
+                transport.handler.cancel()
+    return None if flow.error or flow.response is None or flow.response.raw_content is None else flow.response
 
 
 def set_body(request: http.Request, encoded: bytes) -> None:

@@ -8,21 +8,20 @@ from pxcache_addon.proxy import outbound
 from pxcache_addon.proxy.service import Service
 from pxcache_core.diagnose.billing import Counted
 from pxcache_core.errands import counted_tokens, probes
-from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline.prepare import Exchange
 
-_GRACE_S = 2  # after the reply has ended; the client's next request waits this long at most
+_GRACE_S = 2  # after the reply has ended
 
 
 class Probe:
     def __init__(self, service: Service, flow: http.HTTPFlow, exchange: Exchange) -> None:
+        self._service = service
         self._counting = asyncio.create_task(_count(service, outbound.like(flow), exchange))
 
     async def result(self) -> Counted | None:
-        try:
-            return await asyncio.wait_for(self._counting, _GRACE_S)
-        except (TimeoutError, Unreadable):
-            return None
+        counting = self._counting
+        await self._service.wait_while_idle(counting, _GRACE_S)
+        return counting.result() if counting.done() and not (counting.cancelled() or counting.exception()) else None
 
 
 async def _count(service: Service, flow: http.HTTPFlow, exchange: Exchange) -> Counted | None:

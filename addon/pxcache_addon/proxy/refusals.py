@@ -8,6 +8,7 @@ from mitmproxy import http
 
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline import prepare
+from pxcache_core.wire import unstreamed
 
 T = TypeVar("T")
 
@@ -29,13 +30,16 @@ def retract(refused: prepare.Exchange, status: int) -> prepare.Exchange | None:
     return again
 
 
-def follows_redirects(request: http.Request) -> bool:
-    """Such a client sends the request again itself, so its reply can stream. For any other, pxcache has to."""
-    return bool(_FOLLOWERS.match(request.headers.get("user-agent", ""))) and not request.path.startswith("//")
+def is_worth_redirecting(request: http.Request, refused: prepare.Exchange) -> bool:
+    """A reply can stream only if the client sends the request again itself. Otherwise pxcache does, which is surer."""
+    streams = refused.job.prompt.body.get("stream") or unstreamed(request.path) != request.path
+    follows = _FOLLOWERS.match(request.headers.get("user-agent", "")) and not request.path.startswith("//")
+    return bool(streams and follows)
 
 
 def redirect(request: http.Request) -> http.Response:
-    return http.Response.make(307, headers=[(b"location", request.data.path)])
+    """An SDK that was given an HTTP client which follows no redirects still retries when told to."""
+    return http.Response.make(307, headers=[(b"location", request.data.path), (b"x-should-retry", b"true")])
 
 
 def unanswered() -> http.Response:

@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,9 +22,11 @@ from pxcache_addon.state import State, state_folder
 from pxcache_core import wire
 from pxcache_core.diagnose.event import Event
 from pxcache_core.diagnose.examiner import Findings
-from pxcache_core.engine import Ended, Engine
+from pxcache_core.engine import Ended, Engine, event_for
 from pxcache_core.jsonio import Unreadable
+from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
+from pxcache_core.usage import Reply
 
 T = TypeVar("T")
 
@@ -46,7 +49,7 @@ def new_id() -> str:
 
 
 class Service:
-    """Its methods are for the event loop."""
+    """Its methods are for the event loop, except `prepare`."""
 
     def __init__(self) -> None:
         self.config = Config()
@@ -58,6 +61,7 @@ class Service:
         self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
         self._reporter = ThreadPoolExecutor(1, "pxcache-report")
         self._settling: set[asyncio.Task[None]] = set()
+        self._dispensable: set[asyncio.Task[Any]] = set()
 
     @property
     def engine(self) -> Engine:
@@ -66,7 +70,10 @@ class Service:
 
     def configure(self, config: Config) -> None:
         """Raises UnreadableFile if one of the user's tables is not valid."""
-        if self._engine is None or state_folder(config.dir) != self.state.folder:
+        if self._engine is None:  # a reload carries on after an error, and must then still find its ledger
+            self.state, self.config, self._host_patterns = State(config.dir), config, config.host_patterns
+            self._engine = self.state.engine()
+        elif state_folder(config.dir) != self.state.folder:
             state = State(config.dir)
             self._engine, self.state = state.engine(), state
         self.config, self._host_patterns = config, config.host_patterns
@@ -85,8 +92,20 @@ class Service:
         is_ours = self.is_llm_host(flow.client_conn, host_of(flow), flow.request.port)
         return wire.route(flow.request.path) if is_ours else None
 
+    def prepare(self, request: Request) -> Exchange:
+        """For a worker thread. After a fault, old blocks still go as before: the original would lose the cache."""
+        prepare = partial(self.engine.prepare, settings=self.config.settings)
+        try:
+            return _contained(partial(prepare, request))
+        except _Fault as fault:
+            exchange = prepare(replace(request, bypass=True))
+            exchange.warnings.append(f"{fault}, so new blocks went as they came")
+            return exchange
+
     async def rewrite(self, work: Callable[[], T]) -> T:
         """Run `work` off the event loop, once the ledger knows every reply so far. Raises only Unreadable."""
+        for task in self._dispensable:
+            task.cancel()
         if self._settling:
             await asyncio.wait(self._settling)
         return await self._run(self._rewriters, work)
@@ -108,11 +127,24 @@ class Service:
         self._settling.add(task)
         task.add_done_callback(self._settling.discard)
 
+    async def wait_while_idle(self, task: asyncio.Task[Any], seconds: float) -> None:
+        """Give `task` this long to finish, unless a request comes, which must not wait for it."""
+        self._dispensable.add(task)
+        await asyncio.wait([task], timeout=seconds)
+        self._dispensable.discard(task)
+        task.cancel()
+
     async def settle(self, flow: http.HTTPFlow, exchange: Exchange, ending: Callable[[], Ended]) -> None:
         engine = self.engine
 
         def examine() -> Report:
-            findings = engine.settle(exchange, ending())
+            ended = ending()
+            try:
+                findings = _contained(partial(engine.settle, exchange, ended))
+            except Unreadable as fault:
+                event = event_for(exchange, ended, exchange.role)
+                event.warnings = [f"{fault}, so the request was not diagnosed"]
+                return Report(event, flow)
             return Report(findings.event, flow, exchange, findings)
 
         try:
@@ -120,12 +152,14 @@ class Service:
         except Unreadable as error:
             self.skip(flow, str(error))
 
-    def skip(self, flow: http.HTTPFlow, reason: str) -> None:
-        """Log a request that was passed on unread."""
+    def skip(self, flow: http.HTTPFlow, reason: str, reply: Reply | None = None) -> None:
+        """Log a request that was passed on unread, or a `reply` to none."""
         profile = self.config.settings.profile
         event = Event(
             id=new_id(), time=time.time(), kind="skipped", host=host_of(flow), profile=profile, skipped=reason
         )
+        if reply:
+            event.model, event.stop, event.error, event.usage = reply.model, reply.stop, reply.error, reply.usage
         self.in_background(self.publish(lambda: Report(event, flow)))
 
     async def publish(self, make: Callable[[], Report]) -> None:
@@ -141,11 +175,13 @@ class Service:
 
         report, problem = await self.account(write)
         # A folder that takes no events takes no ledger either, and one warning is enough.
-        for warning in report.event.warnings or filter(None, [problem]):
-            self.console.warn_once(warning)
+        self.console.warn_once(*report.event.warnings or [problem])
         self.console.show(report.event)
         for listener in self.listeners:
-            listener(report)
+            try:
+                _contained(partial(listener, report))
+            except Unreadable as fault:
+                self.console.warn_once(str(fault))
 
 
 def host_of(flow: http.HTTPFlow) -> str:

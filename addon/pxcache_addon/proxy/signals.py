@@ -8,8 +8,11 @@ _DIGESTS = ("content-md5", "content-digest", "repr-digest", "digest")
 
 
 def take_bypass_header(flow: http.HTTPFlow) -> None:
-    if flow.request.headers.pop(_BYPASS_HEADER, "").strip().lower() == "off":
+    headers = flow.request.headers
+    if headers.get(_BYPASS_HEADER, "").strip().lower() == "off":
         flow.metadata[_BYPASSED] = True
+    if _BYPASS_HEADER not in headers.get("authorization", ""):  # a signature that lists it needs it
+        headers.pop(_BYPASS_HEADER, None)
 
 
 def is_bypassed(flow: http.HTTPFlow) -> bool:

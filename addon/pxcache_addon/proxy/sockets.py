@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
+from typing import ClassVar
 
 from mitmproxy import ctx, http
 from mitmproxy.websocket import WebSocketMessage
@@ -19,30 +20,49 @@ from pxcache_core.jsonio import Json, Unreadable, parse, try_parse
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.usage import Reply, count
-from pxcache_core.wire.base import dig, word
+from pxcache_core.wire.base import dig, identifier, word
 from pxcache_core.wire.stream import MAX_EVENT_BYTES
 
 _KEPT_MESSAGES = 50  # on the flow, for mitmweb; mitmproxy would keep them all
 _MOST_UNANSWERED = 64  # in one lane
+_REQUEST = "response.create"
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "error")
+_NEVER_OURS = ("previous_response_not_found", "websocket_connection_limit_reached")
+_UNASKED = "a response that no request frame asked for, as after response.steer"
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 @dataclass
 class _Call:
-    exchange: Exchange
+    exchange: Exchange | None = None  # None if its request could not be read, or if there was none
     reply: Reply = field(default_factory=Reply)
+    is_asked: bool = True
 
 
-_Lanes = defaultdict[str, deque[_Call]]  # by stream id, oldest first
+@dataclass
+class _Lane:
+    """The calls with one stream id, which are answered in order."""
+
+    calls: deque[_Call] = field(default_factory=deque)
+    steered: str = ""  # the id of a response that the provider may follow with another, unasked
+
+    def is_unasked(self, response: Json) -> bool:
+        if not self.calls:
+            return True
+        exchange = self.calls[0].exchange
+        follows_steered = bool(self.steered) and identifier(response.get("previous_response_id")) == self.steered
+        return follows_steered and not (exchange and exchange.job.prompt.continues == self.steered)
+
+
+_Lanes = defaultdict[str, _Lane]
 
 
 class Sockets:
     name = "pxcache-sockets"
+    _open: ClassVar[dict[str, _Lanes]] = {}  # by flow id; the class outlives a reload of the script, as flows do
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._open: dict[str, _Lanes] = {}  # by flow id
 
     def request(self, flow: http.HTTPFlow) -> None:
         is_upgrade = flow.request.headers.get("upgrade", "").lower() == "websocket"
@@ -52,7 +72,7 @@ class Sockets:
 
     def websocket_start(self, flow: http.HTTPFlow) -> None:
         if self._speaks_responses(flow):
-            self._open[flow.id] = defaultdict(deque)
+            self._open[flow.id] = defaultdict(_Lane)
 
     async def websocket_message(self, flow: http.HTTPFlow) -> None:
         if flow.websocket is None or (lanes := self._open.get(flow.id)) is None:
@@ -64,8 +84,8 @@ class Sockets:
 
     def websocket_end(self, flow: http.HTTPFlow) -> None:
         for lane in self._open.pop(flow.id, {}).values():
-            for call in lane:
-                self._settle(flow, call, 200 if call.reply.id else None, aborted=True)
+            for call in lane.calls:
+                self._abandon(flow, call)
 
     def _speaks_responses(self, flow: http.HTTPFlow) -> bool:
         route = self._service.route(flow) if flow.live else None
@@ -73,57 +93,82 @@ class Sockets:
 
     async def _ask(self, flow: http.HTTPFlow, lanes: _Lanes, message: WebSocketMessage) -> None:
         try:
-            prepared = await self._service.rewrite(partial(self._prepare, flow, message.content))
+            if not (prepared := await self._service.rewrite(partial(self._prepare, flow, message.content))):
+                return
+            exchange, message.content = prepared
+            frame, call = exchange.document.value, _Call(exchange)
         except Unreadable as error:
             self._service.skip(flow, str(error))
-            return
-        if prepared:
-            exchange, message.content = prepared
-            lane = lanes[word(exchange.document.value.get("stream_id"))]
-            lane.append(_Call(exchange))
-            if len(lane) > _MOST_UNANSWERED:
-                self._settle(flow, lane.popleft(), None, aborted=True)
+            frame, call = _glance(message), _Call()  # it keeps its place, or its reply would go to the next request
+            if frame.get("type", _REQUEST) != _REQUEST:
+                return
+        calls = lanes[word(frame.get("stream_id"))].calls
+        calls.append(call)
+        if len(calls) > _MOST_UNANSWERED:
+            self._abandon(flow, calls.popleft())
 
     def _prepare(self, flow: http.HTTPFlow, content: bytes) -> tuple[Exchange, bytes] | None:
         """None for a frame that is no request."""
         frame = parse(codings.decode(content, "")).value
-        if dig(frame, "type") != "response.create":
+        if dig(frame, "type") != _REQUEST:
             return None
         is_warm_up = frame.get("generate") is False and not frame.get("input")
         bypass = signals.is_bypassed(flow)
         request = Request(host_of(flow), flow.request.path, content, time.time(), auxiliary=is_warm_up, bypass=bypass)
-        exchange = self._service.engine.prepare(request, self._service.config.settings)
+        exchange = self._service.prepare(request)
         return exchange, _in_ascii(exchange.body) if exchange.changed else content
 
     async def _hear(self, flow: http.HTTPFlow, lanes: _Lanes, message: WebSocketMessage) -> None:
-        frame = try_parse(message.content) if len(message.content) <= MAX_EVENT_BYTES else None
-        if not isinstance(frame, dict):
-            return
-        name, is_last = word(frame.get("stream_id")), frame.get("type") in _ENDINGS
-        if not (lane := lanes.get(name)):
-            return
-        with contextlib.suppress(*wire.SHAPE_ERRORS):
-            wire.RESPONSES.hear(frame, lane[0].reply)
-        if not is_last:
-            return
-        call, status = lane.popleft(), _status(frame)
+        frame = _glance(message)
+        name, kind = word(frame.get("stream_id")), frame.get("type")
+        lane = lanes[name]
+        if kind == "response.steer.accepted":
+            lane.steered = identifier(dig(frame, "steer", "previous_response_id"))
+        elif isinstance(frame.get("response"), dict) and (kind == "response.created" or not lane.calls):
+            self._begin(flow, lane, frame["response"])
+        if lane.calls and not str(kind).startswith("response.steer."):  # its errors are not the response's
+            with contextlib.suppress(Unreadable, *wire.SHAPE_ERRORS):
+                wire.RESPONSES.hear(frame, lane.calls[0].reply)
+            if kind in _ENDINGS:
+                await self._end(flow, lane, message, _status(frame))
+        if not (lane.calls or lane.steered):
+            del lanes[name]
+
+    def _begin(self, flow: http.HTTPFlow, lane: _Lane, response: Json) -> None:
+        if lane.calls and lane.calls[0].reply.id not in ("", identifier(response.get("id"))):
+            self._abandon(flow, lane.calls.popleft())  # its last frame was unreadable
+        if lane.is_unasked(response):
+            lane.calls.appendleft(_Call(is_asked=False))
+
+    async def _end(self, flow: http.HTTPFlow, lane: _Lane, message: WebSocketMessage, status: int) -> None:
+        call = lane.calls.popleft()
         if again := await self._retract(call, status):
             message.drop()
-            lane.append(_Call(again))
+            lane.calls.append(_Call(again))
             ctx.master.commands.call("inject.websocket", flow, False, _in_ascii(again.body), True)
-        if not lane:
-            del lanes[name]
         self._settle(flow, call, status)
 
     async def _retract(self, call: _Call, status: int) -> Exchange | None:
         has_begun = bool(call.reply.id)
-        if status not in refusals.REFUSALS or has_begun or call.reply.error == "previous_response_not_found":
+        if call.exchange is None or status not in refusals.REFUSALS or has_begun or call.reply.error in _NEVER_OURS:
             return None
         return await refusals.unless_it_fails(self._service.rewrite(partial(refusals.retract, call.exchange, status)))
 
+    def _abandon(self, flow: http.HTTPFlow, call: _Call) -> None:
+        self._settle(flow, call, 200 if call.reply.id else None, aborted=True)
+
     def _settle(self, flow: http.HTTPFlow, call: _Call, status: int | None, *, aborted: bool = False) -> None:
-        ended = Ended(new_id(), call.reply, status, aborted)
-        self._service.in_background(self._service.settle(flow, call.exchange, lambda: ended))
+        if call.exchange:
+            ended = Ended(new_id(), call.reply, status, aborted)
+            self._service.in_background(self._service.settle(flow, call.exchange, lambda: ended))
+        elif not call.is_asked:
+            self._service.skip(flow, _UNASKED, call.reply)
+
+
+def _glance(message: WebSocketMessage) -> Json:
+    """Empty for a frame that is no JSON object, or too large to read on the event loop."""
+    frame = try_parse(message.content) if len(message.content) <= MAX_EVENT_BYTES else None
+    return frame if isinstance(frame, dict) else {}
 
 
 def _status(frame: Json) -> int:

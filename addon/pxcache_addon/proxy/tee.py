@@ -9,6 +9,8 @@ from pxcache_core.wire.base import Wire
 from pxcache_core.wire.stream import MAX_EVENT_BYTES, ReplyReader
 
 _SHOWN_BYTES = 32 * 2**20  # of a reply, for mitmweb and saved flows
+# Reading is done on the event loop, so it must not cost much more than receiving did.
+_MOST_SWELLING, _FREE_BYTES = 200, 2**20
 
 
 class Tee:
@@ -17,7 +19,7 @@ class Tee:
     def __init__(self, wire: Wire, encoding: str = "", on_stop: Callable[[], None] | None = None) -> None:
         self.raw = bytearray()
         self._reader, self._on_stop = ReplyReader(wire), on_stop
-        self._decoded_bytes = 0
+        self._received_bytes = self._decoded_bytes = 0
         self._problem = ""
         self._closed = False
         try:
@@ -36,8 +38,11 @@ class Tee:
         return chunk
 
     def _read(self, chunk: bytes) -> None:
+        self._received_bytes += len(chunk)
         for piece in self._decoder.feed(chunk):
             self._decoded_bytes += len(piece)
+            if self._decoded_bytes > _FREE_BYTES + _MOST_SWELLING * self._received_bytes:
+                raise Unreadable(f"compressed more than {_MOST_SWELLING} times")
             self._reader.feed(piece)
             if self._reader.overflowed:
                 raise Unreadable(f"sent with an event larger than {MAX_EVENT_BYTES >> 20} MiB")
