@@ -1,12 +1,16 @@
 """The vendors' SDKs and a plain HTTP client, aimed at a fake provider directly or through a Proxy."""
 
+import http.client
 import ssl
+from contextlib import closing, contextmanager
 from functools import cached_property
+from urllib.parse import urlsplit
 
 import anthropic
 import httpx2
 import openai
 from google import genai
+from websockets.sync import client as websocket
 
 from tests.fakes.script import PATIENCE
 
@@ -16,13 +20,13 @@ KEY = "made-up-key"
 class Clients:
     """Retries are off and the environment's proxy settings are ignored. Closes its connections after a `with` block."""
 
-    def __init__(self, provider, proxy=None):
+    def __init__(self, provider, proxy=None, *, ca_file=None):
         is_reverse = proxy is not None and proxy.mode.startswith("reverse")
         self.url = proxy.url if is_reverse else provider.url
         self._proxy_url = proxy.url if proxy and not is_reverse else None
         self._trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if proxy or provider.tls:
-            self._trust.load_verify_locations((proxy or provider.tls).ca_file)
+            self._trust.load_verify_locations(ca_file or (proxy or provider.tls).ca_file)
         self.http = httpx2.Client(proxy=self._proxy_url, verify=self._trust, trust_env=False, timeout=PATIENCE)
 
     def __enter__(self):
@@ -39,6 +43,14 @@ class Clients:
         """As `post`, but returns once the headers are in. Closing the response hangs up."""
         return self.http.send(self._build(request, content, headers), stream=True)
 
+    @contextmanager
+    def hanging_up(self, request, headers=None):
+        """Send a request through a regular proxy, and hang up after the `with` block without waiting for a reply."""
+        with closing(http.client.HTTPSConnection(urlsplit(self._proxy_url).netloc, context=self._trust)) as connection:
+            connection.set_tunnel(urlsplit(self.url).netloc)
+            connection.request("POST", request.path, request.raw, headers or {})
+            yield
+
     def _build(self, request, content, headers):
         return self.http.build_request(
             "POST",
@@ -46,6 +58,34 @@ class Clients:
             content=request.raw if content is None else content,
             headers={"content-type": "application/json", **(headers or {})},
         )
+
+    def ask(self, request):
+        """Send a rendered conversation through its vendor's SDK, and return the text of the reply."""
+        body, streams = request.body, request.body.get("stream")
+        if request.path == "/v1/messages":
+            reply = self.anthropic.messages.create(**body)
+            if streams:
+                return "".join(event.delta.text for event in reply if event.type == "content_block_delta")
+            return reply.content[0].text
+        if request.path == "/v1/chat/completions":
+            reply = self.openai.chat.completions.create(**body)
+            if streams:
+                return "".join(choice.delta.content or "" for chunk in reply for choice in chunk.choices)
+            return reply.choices[0].message.content
+        if request.path == "/v1/responses":
+            reply = self.openai.responses.create(**body)
+            if streams:
+                return "".join(event.delta for event in reply if event.type == "response.output_text.delta")
+            return reply.output_text
+        return self._ask_gemini(request)
+
+    def _ask_gemini(self, request):
+        model, _, method = request.path.rpartition("/")[2].partition(":")
+        config = {name: value for name, value in request.body.items() if name != "contents"}
+        arguments = {"model": model, "contents": request.body["contents"], "config": config}
+        if method.startswith("stream"):
+            return "".join(chunk.text or "" for chunk in self.gemini.models.generate_content_stream(**arguments))
+        return self.gemini.models.generate_content(**arguments).text
 
     @property
     def anthropic(self):
@@ -65,3 +105,9 @@ class Clients:
         secure = {"ssl": self._trust} if self.url.startswith("https") else {}
         options = {"proxy": self._proxy_url, **secure}
         return self.openai.responses.connect(websocket_connection_options=options, max_retries=0)
+
+    def socket(self, path="/v1/responses", headers=None):
+        """A bare WebSocket, for a `with` block."""
+        secure = {"ssl": self._trust} if self.url.startswith("https") else {}
+        url = self.url.replace("http", "ws", 1) + path
+        return websocket.connect(url, proxy=self._proxy_url, additional_headers=headers, max_size=None, **secure)

@@ -1,11 +1,13 @@
 """Content encodings, by the libraries that the installed mitmproxy brings."""
 
 import zlib
+from functools import cache
 
 import brotli
 from mitmproxy.net.encoding import custom_decode, zstd  # zstandard on mitmproxy 11, the standard library's on 12
 
 ENCODINGS = ("gzip", "br", "zstd")
+_BOMB_PIECE = 16 * 2**20
 
 
 def compress(data, encoding):
@@ -45,3 +47,14 @@ def decompress(data, encoding):
         return custom_decode[encoding or "identity"](data)
     except Exception as error:  # each library has an error type of its own
         raise ValueError(f"cannot decode content encoding {encoding!r}") from error
+
+
+@cache
+def bomb(encoding, size):
+    """`size` bytes of blank lines, in a megabyte or less."""
+    piece = b"data:\n".ljust(_BOMB_PIECE, b"\n")
+    if encoding != "br":  # these may be joined
+        return compress(piece, encoding) * (size // _BOMB_PIECE)
+    stream = brotli.Compressor(quality=2)
+    first, again = (stream.process(piece) + stream.flush() for _ in range(2))
+    return first + again * (size // _BOMB_PIECE - 1) + stream.finish()

@@ -28,9 +28,16 @@ class FakeProvider(Judge):
         self.encoding = encoding
         self.content_type = content_type
         self.websockets = websockets  # if false, an upgrade is answered with 426
+        self.reads_bodies = True  # if false, every request is refused unread
         self._server = _Server(self)
         self.port = self._server.server_port
         self.url = f"{'https' if tls else 'http'}://localhost:{self.port}"
+
+    def _read(self, exchange):
+        if self.reads_bodies:
+            super()._read(exchange)
+        else:
+            exchange.status, exchange.response = 413, b""
 
     def __enter__(self):
         self._server.__enter__()
@@ -122,11 +129,28 @@ class _Handler(Handler):
         connection = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
         connection.initiate_upgrade_connection(headers, self.path)
+        successors = []  # of steered responses: they begin as late as they can, just ahead of the next request's
         for message in self._websocket_messages(connection):
-            exchange = self.provider.ask(self.path, message.encode(), self.headers)
-            events = exchange.events or [{"type": "error", "status": exchange.status, **exchange.response}]
-            for event in _interrupted(events, exchange.action):
-                self.wfile.write(connection.send(websocket.TextMessage(json.dumps(event))))
+            if message.startswith('{"type": "response.steer"'):
+                successors.append(self._accept_steering(connection, json.loads(message)))
+                continue
+            for request in (*successors, message):
+                self._answer_frame(connection, request)
+            successors.clear()
+
+    def _accept_steering(self, connection, frame):
+        steer = {"id": "steer_1", "previous_response_id": frame["previous_response_id"]}
+        self._send_frame(connection, {"type": "response.steer.accepted", "steer": steer})
+        return json.dumps(self.provider.requests[-1].body | frame | {"type": "response.create"})
+
+    def _answer_frame(self, connection, message):
+        exchange = self.provider.ask(self.path, message.encode(), self.headers)
+        events = exchange.events or [{"type": "error", "status": exchange.status, **exchange.response}]
+        for event in _interrupted(events, exchange.action):
+            self._send_frame(connection, event)
+
+    def _send_frame(self, connection, event):
+        self.wfile.write(connection.send(websocket.TextMessage(json.dumps(event))))
 
     def _websocket_messages(self, connection):
         pieces = []

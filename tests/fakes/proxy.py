@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import re
 import shutil
 import ssl
@@ -19,6 +20,8 @@ ADDON = Path(__file__).parents[2] / "addon" / "pxcache.py"
 # scripts/test keeps the SDKs in a layer above the environment that users get, and the proxy runs in that one.
 MITMDUMP = Path(re.sub(r"(\.venv[-.\d]*)-test$", r"\1-run", sys.prefix), "bin", "mitmdump")
 _ANNOUNCER = Path(__file__).with_name("announce_ready.py")
+_CONTROL = Path(__file__).with_name("remote_control.py")
+_ANSWER = "remote control: "
 _READY = r"ready on port (\d+)"
 
 
@@ -33,15 +36,31 @@ class Proxy:
 
     `mode` is as for `--mode`: "regular", f"upstream:{other.url}" or f"reverse:{provider.url}".
     `script=None` gives a bare mitmdump. Proxies given the same `pxcache_dir` share a ledger.
+    `control=True` lets `do` work. `launcher` is a command that runs mitmdump, and `config` the text of config.yaml.
     """
 
-    def __init__(self, folder, *, ca_folder=None, trust=(), mode="regular", script=ADDON, env=None, **options):
+    def __init__(
+        self,
+        folder,
+        *,
+        ca_folder=None,
+        trust=(),
+        mode="regular",
+        script=ADDON,
+        env=None,
+        control=False,
+        launcher=(),
+        config="",
+        **options,
+    ):
         self._confdir = Path(folder, "mitmproxy")
         self._confdir.mkdir(parents=True)
         if ca_folder:
             shutil.copytree(ca_folder, self._confdir, dirs_exist_ok=True)
+        (self._confdir / "config.yaml").write_text(config)
         self.ca_file = self._confdir / "mitmproxy-ca-cert.pem"
         self.mode, self.script, self.env = mode, script, env or {}
+        self._control, self._launcher, self._answers = control, launcher, queue.SimpleQueue()
         self.options = {"confdir": self._confdir}
         if script == ADDON:
             self.options |= {"pxcache_dir": Path(folder, "state"), "pxcache_hosts": "localhost"}
@@ -82,7 +101,7 @@ class Proxy:
         earlier = len(self.console)
         self.process = subprocess.Popen(
             self._command(),
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -101,16 +120,38 @@ class Proxy:
     def _command(self):
         command = [MITMDUMP, "--listen-host", "127.0.0.1", "--listen-port", str(self.port), "--mode", self.mode]
         command += ["-s", self.script] if self.script else []
+        command += ["-s", _CONTROL] if self._control else []
         command += ["-s", _ANNOUNCER]
         for name, values in self.options.items():
             for value in values if isinstance(values, list) else [values]:
                 command += ["--set", f"{name}={str(value).lower() if isinstance(value, bool) else value}"]
-        return command
+        return [*self._launcher, *command]
 
     def _capture(self, output):
         with output:
             for line in output:
-                self._lines.append(line)
+                if line.startswith(_ANSWER):
+                    self._answers.put(json.loads(line.removeprefix(_ANSWER)))
+                else:
+                    self._lines.append(line)
+
+    def do(self, action, *arguments):
+        """Call that function of remote_control.py in the running proxy, and return its result."""
+        print(json.dumps([action, *arguments], default=str), file=self.process.stdin, flush=True)
+        self._wait(lambda: not self._answers.empty(), f"an answer to {action}")
+        return self._answers.get()
+
+    def set(self, **options):
+        """Change options as mitmweb's editor does. Raises ValueError if they are refused."""
+        if refusal := self.do("set_options", options):
+            raise ValueError(refusal)
+        self.options |= options
+
+    def switch_mode(self, mode):
+        self.mode, self.port = mode, self.do("switch_mode", mode)
+
+    def clear_console(self):
+        self._lines.clear()
 
     def stop(self):
         self.process.terminate()
@@ -124,6 +165,7 @@ class Proxy:
         self.process.kill()
         self.process.wait()
         self._reader.join()
+        self.process.stdin.close()
 
     def restart(self, **options):
         """`kill -9`, then start on the same port and state with these options changed."""
@@ -135,6 +177,11 @@ class Proxy:
         """Every line of events.jsonl, parsed, as soon as there are `at_least`."""
         self._wait(lambda: len(self._event_lines()) >= at_least, f"{at_least} events")
         return [json.loads(line) for line in self._event_lines()]
+
+    def all_events(self):
+        """The events, once the proxy has accounted for all that it has seen end: for showing that there are no more."""
+        self.do("catch_up")
+        return self.events()
 
     def _event_lines(self):
         log = self.state_dir / "events.jsonl"
@@ -153,7 +200,7 @@ class Proxy:
                 raise ProxyExited(f"mitmdump exited with {self.process.wait()} before {wanted}:\n{self.console}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"gave up waiting for {wanted}:\n{self.console}")
-            time.sleep(0.01)
+            time.sleep(0.005)
 
 
 class ProxyExited(Exception):

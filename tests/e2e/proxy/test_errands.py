@@ -1,0 +1,173 @@
+"""The opt-in extras: the probe, keep-alive and the context pack."""
+
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.fakes.clients import KEY
+from tests.fakes.content_encoding import compress
+from tests.fakes.conversation import Conversation, render
+from tests.fakes.judge import Judge
+from tests.fakes.rereading import extends, first_read, reread, short_lived
+from tests.fakes.script import PATIENCE, Hold, Status
+
+RENEWAL_S = 1  # half the lifetime of `short_lived`
+
+
+def counts(provider):
+    return [seen for seen in provider.requests if seen.format.counts]
+
+
+def true_count(request):
+    return Judge().ask(request.path, request.raw).usage.total
+
+
+def partly_cacheable():
+    request = render(reread(), "anthropic", markers=True, stream=True)
+    request.body["messages"] += render(Conversation().assistant("Done.").user("Why? " * 300), "anthropic").body[
+        "messages"
+    ]
+    return request
+
+
+@pytest.mark.parametrize("wire_format", ["anthropic", "responses", "gemini"])
+def test_the_probe_replaces_the_estimate(proxy, provider, clients, wire_format):
+    proxy.set(pxcache_probe=True)
+    request = render(reread(), wire_format, stream=True, markers=True)
+    keyed = replace(request, path=f"{request.path}{'&' if '?' in request.path else '?'}key={KEY}")
+    headers = {"x-api-key": KEY, "content-encoding": "gzip", "idempotency-key": "once"}
+    clients.post(keyed, content=compress(request.raw, "gzip"), headers=headers)
+    [event], [count] = proxy.events(1), counts(provider)
+    assert (event["bill"]["direct_basis"], event["bill"]["direct_tokens"]) == ("counted", true_count(request))
+    assert (count.path.partition("?")[2], count.headers["x-api-key"]) == (f"key={KEY}", KEY)
+    assert "idempotency-key" not in count.headers
+
+
+def test_the_probe_counts_the_cacheable_part_too(each_mode, proxy, provider, clients):
+    proxy.set(pxcache_probe=True)
+    clients.post(request := partly_cacheable())
+    [event] = proxy.events(1)
+    cacheable, whole = true_count(render(reread(), "anthropic")), true_count(request)
+    assert sorted(seen.response["input_tokens"] for seen in counts(provider)) == [cacheable, whole]
+    assert event["bill"]["direct_units"] == pytest.approx(1.25 * cacheable + whole - cacheable, abs=1)
+
+
+def test_a_half_failed_probe_counts_as_none(proxy, provider, clients, monkeypatch):
+    def ask(path, body, headers, usual=provider.ask):
+        return usual(path, b"{}" if "count" in path and b"Why?" not in body else body, headers)
+
+    monkeypatch.setattr(provider, "ask", ask)
+    proxy.set(pxcache_probe=True)
+    assert clients.post(partly_cacheable()).status_code == 200
+    assert proxy.events(1)[0]["bill"]["direct_basis"] == "estimated"
+    assert sorted(seen.status for seen in counts(provider)) == [200, 400]
+
+
+def test_no_request_waits_for_a_slow_probe(proxy, provider, clients, monkeypatch):
+    next_request_came = threading.Event()
+
+    def ask(path, body, headers, usual=provider.ask):
+        if "count" in path:
+            next_request_came.wait(PATIENCE)
+        return usual(path, body, headers)
+
+    monkeypatch.setattr(provider, "ask", ask)
+    proxy.set(pxcache_probe=True)
+    proxy.do("assign", "pxcache_addon.proxy.probe:_GRACE_S", 10 * PATIENCE)
+    clients.post(render(reread(), "anthropic"))
+    clients.post(render(first_read(), "chat"))
+    assert proxy.events(1)[0]["bill"]["direct_basis"] == "estimated"
+    next_request_came.set()
+
+
+def test_nothing_is_probed_unless_asked_and_changed(proxy, provider, clients):
+    clients.post(render(reread(), "anthropic"))
+    proxy.set(pxcache_probe=True)
+    clients.post(render(first_read(path="b.py"), "anthropic", markers=True))
+    assert [event["bill"]["direct_basis"] for event in proxy.events(2)] == ["estimated", "unchanged"]
+    assert counts(provider) == []
+
+
+def opening(words):
+    return reread(Conversation().user(words), f"{words}.py")
+
+
+def renewals(provider, words):
+    return [seen for seen in provider.requests if seen.body["max_tokens"] == 0 and seen.blocks[5].text == words]
+
+
+def test_keep_alive_renews_an_idle_conversation_up_to_the_cap_and_logs_the_cost(proxy, provider, clients, tmp_path):
+    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=2)
+    clients.post(render(opening("idle"), "anthropic", markers=True, stream=True), headers={"x-api-key": KEY})
+    clients.post(render(opening("busy"), "anthropic", markers=True))
+    provider.queue(hold := Hold())
+    going_on = clients.stream(render(reread(opening("busy")), "anthropic", markers=True, stream=True))
+    turn, _, *renewed = proxy.events(4)
+    time.sleep(1.3 * RENEWAL_S)  # in which a third would come
+
+    assert len(proxy.all_events()) == 4
+    assert renewals(provider, "busy") == []
+    real = provider.requests[0]
+    for seen, event in zip(renewals(provider, "idle"), renewed, strict=True):
+        assert (seen.blocks, seen.usage.read, seen.headers["x-api-key"]) == (real.blocks, real.usage.total, KEY)
+        assert (event["kind"], event["conversation"]) == ("keep_alive", turn["conversation"])
+        assert event["bill"]["saved_usd"] == pytest.approx(-real.usage.total * 0.1 * 10 / 1e6)
+        assert event["cache_expires"] == pytest.approx(event["time"] + 2 * RENEWAL_S, abs=0.01)
+    proxy.wait_for_console(r"keep-alive .* -\$0")
+    hold.release()
+    going_on.read()
+
+
+def test_keep_alive_stops_once_it_would_cost_more_than_a_miss_or_finds_the_entry_gone(
+    proxy, provider, clients, tmp_path
+):
+    proxy.set(pxcache_dir=short_lived(tmp_path / "short", read=0.5), pxcache_keep_alive=9)
+    clients.post(render(opening("dear"), "anthropic", markers=True))
+    proxy.events(1)
+    proxy.set(pxcache_dir=short_lived(tmp_path / "other"))
+    clients.post(render(opening("lost"), "anthropic", markers=True, model="claude-fable-5"))
+    provider.queue(Status(529))
+    clients.post(render(opening("failed"), "anthropic", markers=True))
+    provider.clock.advance(3600)
+    proxy.events(4)
+    time.sleep(1.3 * RENEWAL_S)
+    assert [len(renewals(provider, words)) for words in ("dear", "lost", "failed")] == [1, 1, 0]
+
+
+def test_the_context_pack_is_frozen_for_each_conversation(proxy, provider, clients, tmp_path):
+    (workspace := tmp_path / "shop").mkdir()
+    files = {"README.md": "The first edition.", ".gitignore": "hidden.py", "hidden.py": "", ".env": "TOKEN=hush"}
+    for name, text in files.items():
+        (workspace / name).write_text(text)
+    proxy.set(pxcache_context_pack=workspace)
+    talk = Conversation().user("Fix the shop.")
+    clients.post(render(talk, "chat"))
+
+    (workspace / "README.md").write_text("The second edition.")
+    proxy.set(pxcache_context_pack=f"{workspace}/")  # which builds it afresh
+    clients.post(render(first_read(talk), "chat"))
+    clients.post(render(Conversation().user("Another task."), "chat"))
+    proxy.set(pxcache_context_pack="")
+    clients.post(render(reread(talk), "chat"))
+
+    first, second, other, switched_off = provider.requests
+    system = "".join(block.text for block in first.blocks if block.role == "system")
+    assert "The first edition." in system
+    assert (b"hidden.py" in first.raw, b"hush" in first.raw) == (False, False)
+    assert extends(second, first)
+    assert extends(switched_off, second)
+    assert b"The second edition." in other.raw
+    assert proxy.events(1)[0]["steps"] == ["context_pack"]
+
+
+def test_a_workspace_that_has_gone_costs_only_the_pack(proxy, provider, clients, tmp_path):
+    (workspace := tmp_path / "shop").mkdir()
+    proxy.set(pxcache_context_pack=workspace)
+    workspace.rmdir()
+    proxy.set(pxcache_profile="lossless")
+    clients.post(request := render(Conversation().user("Fix the shop."), "chat"))
+    assert provider.requests[0].raw == request.raw
+    assert proxy.events(1)[0]["warnings"] == []
+    proxy.wait_for_console("warning: .*shop: cannot be read as a folder")

@@ -1,0 +1,101 @@
+"""What was sent stays sent across `kill -9`, a reload, and processes and requests that race."""
+
+import json
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
+
+import httpx2
+
+from pxcache_addon.proxy import script as installed_script
+from tests.fakes.conversation import render
+from tests.fakes.rereading import extends, is_pointer, reread
+from tests.fakes.script import PATIENCE, Hold
+from tests.fakes.work import START, log, run
+
+
+def longer(talk):
+    """With a result that each profile sends in another form."""
+    name = f"{len(talk.turns)}.py"
+    return run(reread(talk, name), f"pytest {name}", log(name, 300))
+
+
+def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy, connect, provider):
+    proxy, talk = start_proxy(control=True), longer(START)
+    clients = connect(proxy)
+    clients.post(render(talk, "anthropic", markers=True))
+    points = {
+        "pxcache_addon.sqlite_ledger:_store": "max",  # inside the transaction
+        "pxcache_addon.proxy.outbound:set_body": "lossless",  # stored, and not yet sent
+        "pxcache_addon.proxy.tee:Tee._read": "balanced",  # sent, and not yet answered
+        "pxcache_addon.event_log:EventLog.append": "observe",  # answered, and not yet logged
+    }
+    for point, next_profile in points.items():
+        proxy.do("catch_up")
+        proxy.do("plant", point, "kill")
+        talk = longer(talk)
+        with suppress(httpx2.TransportError):
+            clients.post(render(talk, "anthropic", markers=True))
+        assert proxy.process.wait(PATIENCE) == -9
+        proxy.restart(pxcache_profile=next_profile)
+        assert clients.post(render(talk, "anthropic", markers=True)).status_code == 200
+
+    assert len(provider.requests) == 7
+    assert all(extends(later, earlier) for earlier, later in pairwise(provider.requests))
+    assert any(block.pictures for block in provider.requests[-1].blocks)
+    assert is_pointer(provider.requests[-1].results[-2])  # which `observe` would not have made
+    assert [event["miss"] for event in proxy.all_events()] == [None] * 5
+
+
+def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provider, proxy):
+    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_profile="lossless")
+    senders = [connect(each) for each in (proxy, other) * 3]
+    talk = START
+    with ThreadPoolExecutor(len(senders)) as threads:
+        for _ in range(4):
+            request = render(talk := longer(talk), "chat")
+            statuses = threads.map(lambda clients, request=request: clients.post(request).status_code, senders)
+            assert set(statuses) == {200}
+            assert len({seen.raw for seen in provider.requests[-len(senders) :]}) == 1
+    assert all(extends(later, earlier) for earlier, later in pairwise(provider.requests))
+    assert sum(map(is_pointer, provider.requests[-1].results)) == 4
+    assert len({event["id"] for event in proxy.events(24)}) == 24
+    assert "warning" not in proxy.console + other.console
+
+
+def test_a_slow_reply_holds_up_no_other_client(proxy, provider, clients, connect):
+    provider.queue(hold := Hold())
+    slow = clients.stream(render(reread(), "anthropic", stream=True))
+    assert connect(proxy).post(render(reread(path="b.py"), "chat")).status_code == 200
+    assert [event["format"] for event in proxy.events(1)] == ["chat"]
+    hold.release()
+    assert b"message_stop" in slow.read()
+
+
+def test_a_reload_keeps_options_forms_and_open_connections(start_proxy, connect, provider, tmp_path):
+    script, state = shutil.copy(installed_script.__file__, tmp_path), tmp_path / "state"
+    proxy = start_proxy(script=script, pxcache_dir=state, pxcache_hosts="localhost", pxcache_profile="lossless")
+    clients = connect(proxy)
+    provider.queue(hold := Hold())
+    under_way = clients.stream(render(reread(), "anthropic", stream=True))
+    with clients.socket() as socket:
+        (state / "models.toml").write_text("[models")
+        os.utime(script, (time.time() + 9,) * 2)
+        proxy.wait_for_console("(?s)(is on with the lossless profile.*){2}")
+        assert "models.toml" in proxy.console
+        socket.send(json.dumps({"type": "response.create", **render(reread(path="b.py"), "responses").body}))
+        socket.recv()
+    hold.release()
+    assert b"message_stop" in under_way.read()
+    clients.post(render(reread(reread(), "c.py"), "anthropic"))
+
+    before, _, after = provider.requests
+    assert extends(after, before)
+    assert all(is_pointer(seen.results[-1]) for seen in provider.requests)
+    proxy.wait_for_console(r"claude-fable-5 turn \d+ \| in")
+    proxy.stop()
+    assert sorted(event["format"] for event in proxy.events()) == ["anthropic", "anthropic", "responses"]
+    assert (proxy.process.returncode, "Traceback" in proxy.console) == (0, False)
