@@ -1,6 +1,7 @@
 """Requests from an HTTP Archive, as browsers and proxies export it."""
 
 import base64
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,12 +37,19 @@ def _requests(entry: Any, source: str) -> Iterator[Recorded]:
     text = member(posted, "text", str, "")
     body = base64.b64decode(text) if posted.get("encoding") == "base64" else _as_sent(text)
     status = _status(member(entry, "response", dict, {}))
-    if is_billed_post(member(request, "method", str), status, body):
+    if is_billed_post(_method(request), status, body):
         yield sent_to(url, body, seconds(entry.get("startedDateTime")), source)
     for number, frame in enumerate(member(entry, "_webSocketMessages", list, []), 1):
         data = _as_sent(member(frame, "data", str, ""))
         if frame.get("type") == "send" and is_request_frame(data):
             yield sent_to(url, data, seconds(frame.get("time")), f"{source}:frame {number}")
+
+
+def _method(request: Json) -> str:
+    method: str = member(request, "method", str).strip()
+    if not re.fullmatch("[A-Za-z_-]*", method):
+        raise Malformed(f"{method!r:.40} is not an HTTP method")
+    return method
 
 
 def _status(response: Json) -> int:

@@ -129,3 +129,13 @@ print([request.source for request in read_recording("-")], "mitmproxy" in sys.mo
 def test_a_time_is_read_in_seconds_milliseconds_or_as_a_date(read, time):
     (request,) = read({"messages": [{"role": "user", "content": "hi"}], "times": [time]})
     assert (request.at, request.path) == (1_700_000_000, "/v1/messages")
+
+
+def test_a_misspelt_method_does_not_drop_a_request_silently(read):
+    def archive(method):
+        request = {"method": method, "url": "https://h/v1/responses", "postData": {"text": '{"input": "hi"}'}}
+        return {"log": {"entries": [{"request": request}]}}
+
+    assert len(read(archive(" post "))) == 1
+    with pytest.raises(UnreadableFile, match=r"entry 1: 'POST\.' is not an HTTP method"):
+        read(archive("POST."))
