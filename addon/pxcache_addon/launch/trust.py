@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import secrets
 import ssl
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ def _bundle(folder: Path, roots: Iterable[bytes]) -> Path:
     text = _as_pem(roots)
     path = folder / f"pxcache-{hashlib.sha256(text.encode()).hexdigest()[:12]}.pem"
     if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}")
+        draft = path.with_suffix(f".{secrets.token_hex(4)}")
         draft.write_text(text)
         draft.replace(path)
     return path

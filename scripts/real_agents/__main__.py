@@ -1,0 +1,79 @@
+"""Installs the agents, starts each trial in a namespace of its own, and prints what came of them."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from pxcache_addon.cli.output import note, print_table, say, styled
+from pxcache_addon.summary import percent
+
+from .agents import AGENTS
+from .verdict import Verdict
+
+_ROOT = Path(__file__).parents[2]
+# The process namespace ends whatever an agent leaves running.
+_ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+_HEADINGS = ("agent", "version", "profile", "requests", "direct", "billed", "saving", "reported", "epochs", "misses")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(AGENTS)))
+@click.option("--profile", "profiles", multiple=True, default=("balanced", "max"), show_default=True)
+@click.option(
+    "--scratch",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Keeps the agents and each trial's traffic. The traffic holds the agents' own prompts: do not publish it.",
+)
+def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None) -> None:
+    """Drive each agent named, or all, through pxcache. Needs Linux on x86-64 or ARM64, npm, git, unshare and ip."""
+    if missing := [program for program in ("npm", "node", "git", "unshare", "ip") if not shutil.which(program)]:
+        raise click.ClickException(f"not installed: {', '.join(missing)}")
+    with tempfile.TemporaryDirectory(prefix="pxcache-agents-") as temporary:
+        folder = scratch or Path(temporary)
+        versions = {name: _install(AGENTS[name].package, folder / "npm") for name in names or AGENTS}
+        verdicts = {(name, profile): _trial(name, profile, folder) for profile in profiles for name in versions}
+    rows = [(name, versions[name], profile, *_figures(verdict)) for (name, profile), verdict in verdicts.items()]
+    print_table("The simulated input bill, in tokens weighted by price", _HEADINGS, rows, left=(0, 1, 2, 9))
+    for (name, profile), verdict in verdicts.items():
+        for fault in verdict.faults:
+            say(styled("FAILED", "bold red"), f" {name}, {profile}: {fault}")
+    sys.exit(int(any(verdict.faults for verdict in verdicts.values())))
+
+
+def _install(package: str, prefix: Path) -> str:
+    """Gives its version. None of the package's code runs here, since here there is a network."""
+    manifest = prefix / "node_modules" / package / "package.json"
+    if not manifest.exists():
+        note(f"Installing {package}")
+        flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error")
+        if subprocess.run(["npm", "install", "--prefix", prefix, *flags, package], stdout=sys.stderr).returncode:
+            raise click.ClickException(f"npm could not install {package}")
+    return str(json.loads(manifest.read_text())["version"])
+
+
+def _trial(name: str, profile: str, scratch: Path) -> Verdict:
+    note(f"Running {name} with the {profile} profile")
+    folder = scratch / f"{name}-{profile}"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    programs = [str(Path(shutil.which(program) or "").parent) for program in ("node", "git", "unshare", "ip")]
+    environ = {"PATH": ":".join(dict.fromkeys([*programs, "/usr/bin", "/bin"])), "PYTHONPATH": str(_ROOT)}
+    trial = [sys.executable, "-P", "-m", f"{__package__}.trial", name, profile, str(scratch / "npm" / "node_modules")]
+    done = subprocess.run([*_ISOLATED, *trial], cwd=folder, env=environ, stdout=subprocess.PIPE)
+    if done.returncode:
+        return Verdict(faults=[f"the trial ended with status {done.returncode}"])
+    return Verdict(**json.loads(done.stdout))
+
+
+def _figures(verdict: Verdict) -> list[str]:
+    saving = 1 - verdict.billed / verdict.direct if verdict.direct else None
+    bills = f"{verdict.direct:,.0f}", f"{verdict.billed:,.0f}", percent(saving), percent(verdict.reported_saving)
+    return [str(verdict.requests), *bills, str(verdict.epochs), ", ".join(verdict.misses) or "none"]
+
+
+main(prog_name="scripts/real_agents/run")

@@ -1,0 +1,174 @@
+"""How each agent is started, and how a model calls its tools."""
+
+import json
+import platform
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+Use = tuple[str, dict[str, Any] | str]  # a tool's name and its arguments
+
+_CPU = "arm64" if platform.machine() == "aarch64" else "x64"
+
+
+@dataclass(frozen=True)
+class Agent(ABC):
+    model: str
+    settings: tuple[str, ...] = ()  # for pxcache
+
+    package: ClassVar[str]
+    program: ClassVar[str]  # under node_modules
+    host: ClassVar[str]
+    key_variable: ClassVar[str]
+
+    @property
+    def uses_websocket(self) -> bool:
+        return False
+
+    @abstractmethod
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]: ...
+
+    @abstractmethod
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool: ...
+
+    @abstractmethod
+    def read(self, path: Path) -> Use: ...
+
+    @abstractmethod
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use: ...
+
+    @abstractmethod
+    def shell(self, command: str) -> Use: ...
+
+    @abstractmethod
+    def delegate(self, task: str) -> list[Use]:
+        """One call a turn, until the sub-agent has answered."""
+
+    def report_back(self, answer: str) -> Use | None:
+        """The call with which a sub-agent ends, if plain words do not."""
+        return None
+
+
+class ClaudeCode(Agent):
+    package = "@anthropic-ai/claude-code"
+    program = f"{package}-linux-{_CPU}/claude"
+    host = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return ["--model", self.model, "--allowedTools", "Read,Edit,Bash,Agent", *["--continue"] * resume, "-p", prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return "x-claude-code-agent-id" in headers
+
+    def read(self, path: Path) -> Use:
+        return "Read", {"file_path": str(path)}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "Edit", {"file_path": str(path), "old_string": old_line, "new_string": new_line}
+
+    def shell(self, command: str) -> Use:
+        return "Bash", {"command": command}
+
+    def delegate(self, task: str) -> list[Use]:
+        call = {"description": "Review", "prompt": task, "subagent_type": "general-purpose", "run_in_background": False}
+        return [("Agent", call)]
+
+
+class Codex(Agent):
+    package = "@openai/codex"
+    program = f"{package}/bin/codex.js"
+    host = "api.openai.com"
+    key_variable = "CODEX_API_KEY"
+
+    @property
+    def uses_websocket(self) -> bool:
+        return "pxcache_websocket=false" not in self.settings
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return ["exec", "--model", self.model, "--sandbox", "workspace-write", *["resume", "--last"] * resume, prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return "x-openai-subagent" in headers
+
+    def read(self, path: Path) -> Use:
+        return self.shell(f"cat {path.parent.name}/{path.name}")
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        patch = f"*** Begin Patch\n*** Update File: {path}\n@@\n-{old_line}\n+{new_line}\n*** End Patch"
+        return "exec", f"text(await tools.apply_patch({json.dumps(patch)}));"
+
+    def shell(self, command: str) -> Use:
+        return "exec", f"text(await tools.exec_command({{cmd: {json.dumps(command)}}}));"
+
+    def delegate(self, task: str) -> list[Use]:
+        return [
+            ("collaboration.spawn_agent", {"task_name": "review", "message": task}),
+            ("collaboration.wait_agent", {"timeout_ms": 120_000}),
+        ]
+
+
+class GeminiCli(Agent):
+    package = "@google/gemini-cli"
+    program = f"{package}/bundle/gemini.js"
+    host = "generativelanguage.googleapis.com"
+    key_variable = "GEMINI_API_KEY"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        resuming = ["--resume", "latest"] * resume
+        return ["--skip-trust", "--approval-mode", "yolo", "--model", self.model, *resuming, "-p", prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return '"name": "complete_task"' in json.dumps(body.get("tools"))
+
+    def read(self, path: Path) -> Use:
+        return "read_file", {"file_path": str(path)}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "replace", {"file_path": str(path), "old_string": old_line, "new_string": new_line, "instruction": "Fix"}
+
+    def shell(self, command: str) -> Use:
+        return "run_shell_command", {"command": command}
+
+    def delegate(self, task: str) -> list[Use]:
+        return [("invoke_agent", {"agent_name": "generalist", "prompt": task})]
+
+    def report_back(self, answer: str) -> Use:
+        return "complete_task", {"result": {"response": answer}}
+
+
+class Opencode(Agent):
+    package = "opencode-ai"
+    program = f"opencode-linux-{_CPU}/bin/opencode"
+    host = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return ["run", "--model", f"anthropic/{self.model}", *["--continue"] * resume, prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return "x-parent-session-id" in headers
+
+    def read(self, path: Path) -> Use:
+        return "read", {"filePath": str(path)}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "edit", {"filePath": str(path), "oldString": old_line, "newString": new_line}
+
+    def shell(self, command: str) -> Use:
+        return "bash", {"command": command, "description": "Run the tests"}
+
+    def delegate(self, task: str) -> list[Use]:
+        return [("task", {"description": "Review", "prompt": task, "subagent_type": "general"})]
+
+
+AGENTS: dict[str, Agent] = {
+    "claude": ClaudeCode("claude-fable-5"),
+    "claude-opus": ClaudeCode("claude-opus-5-6"),  # binds its thinking to all that precedes it
+    "claude-sonnet": ClaudeCode("claude-sonnet-4-5"),  # the client puts a counter inside its results
+    "codex": Codex("gpt-6.3-astra"),
+    "codex-http": Codex("gpt-6.3-astra", ("pxcache_websocket=false",)),
+    "gemini": GeminiCli("gemini-3.7-flash"),
+    "opencode": Opencode("claude-fable-5"),
+}

@@ -1,0 +1,88 @@
+"""The project that the agents work on, and what the scripted model says about it."""
+
+import itertools
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from pxcache_addon.simulator import Call, Reply, workspace
+
+from .agents import Agent, Use
+
+PROMPTS = ("Refunds are a cent short. Find out why and fix it.", "Check the fix once more, and the other modules.")
+OLD_LINE, NEW_LINE = "from decimal import Decimal", "from decimal import ROUND_HALF_UP, Decimal"
+
+_MODULES = {"refunds": 55, "prices": 45, "orders": 40, "parcels": 50, "coupons": 35, "baskets": 40, "taxes": 30}
+_TEST_RUNS = 4
+_SEARCHED = ("margin", "weight", "discount", "balance", "quantity", "fee", "invoice", "voucher")
+
+
+def edited_file(project: Path) -> Path:
+    return project / "shop" / "refunds.py"
+
+
+def create_project(project: Path) -> None:
+    (project / "shop").mkdir(parents=True)
+    for name, functions in _MODULES.items():
+        (project / "shop" / f"{name}.py").write_text(workspace.source(name, functions) + "\n")
+    for run in range(_TEST_RUNS):
+        (project / f".run-{run}").write_text(workspace.run_of_tests(run, 330, failing=run == 0) + "\n")
+    (project / "test.sh").write_text('cat ".run-$1"\n')
+
+
+class Model:
+    """Gives each thread its next line, whatever it is sent. `threads` notes whose each request was."""
+
+    def __init__(self, agent: Agent, project: Path) -> None:
+        self._agent, self._project, self._numbers = agent, project, itertools.count(1)
+        self.threads: dict[int, str] = {}  # by the id of the provider's exchange
+        self.lines = {"main": deque(self._main()), "sub": deque(self._sub())}
+
+    def __call__(self, exchange: Any) -> Reply:
+        if not any(block.kind == "tool" for block in exchange.blocks):
+            return Reply("Refund rounding")  # a title or the like
+        thread = "sub" if self._agent.is_sub_agent(exchange.headers, exchange.body) else "main"
+        self.threads[id(exchange)] = thread
+        return self.lines[thread].popleft() if self.lines[thread] else Reply("There is nothing more to do.")
+
+    def _main(self) -> list[Reply]:
+        agent = self._agent
+        return [
+            self._test(0),
+            self._read("refunds"),
+            self._read("prices", "orders"),
+            self._read("refunds"),
+            self._calls(agent.edit(edited_file(self._project), OLD_LINE, NEW_LINE)),
+            self._read("refunds"),
+            self._test(1),
+            *map(self._calls, agent.delegate("Review shop/parcels.py for the same fault.")),
+            self._read("parcels"),
+            self._read("prices"),
+            self._read("coupons", "baskets"),
+            self._test(2),
+            Reply("Refunds now round half up.", thinking="The tests pass."),
+            # Resumed from here.
+            self._read("refunds"),
+            self._read("taxes"),
+            *(self._calls(agent.shell(f"grep -n -m 12 {word} shop/taxes.py")) for word in _SEARCHED),
+            self._test(3),
+            self._read("orders"),
+            self._read("taxes"),
+            Reply("The fix holds, and no other module needs it."),
+        ]
+
+    def _sub(self) -> list[Reply]:
+        answer = "shop/parcels.py is sound."
+        ending = self._agent.report_back(answer)
+        reads = [self._read(name) for name in ("parcels", "refunds", "parcels")]
+        return [*reads, self._calls(ending) if ending else Reply(answer)]
+
+    def _read(self, *names: str) -> Reply:
+        return self._calls(*(self._agent.read(self._project / "shop" / f"{name}.py") for name in names))
+
+    def _test(self, run: int) -> Reply:
+        return self._calls(self._agent.shell(f"sh test.sh {run}"))
+
+    def _calls(self, *uses: Use) -> Reply:
+        calls = tuple(Call(f"call_{next(self._numbers):04}", *use) for use in uses)
+        return Reply(calls=calls, thinking=f"Next comes {calls[0].name}, as step {calls[0].id[-2:]}.")

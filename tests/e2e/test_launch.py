@@ -1,0 +1,205 @@
+"""`pxcache run`, `serve`, `env`, `doctor` and `demo`, as real processes."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from pxcache_addon.launch.routing import status_at
+from tests.fakes.conversation import render
+from tests.fakes.proxy import MITMDUMP
+from tests.fakes.rereading import is_pointer, reread
+from tests.fakes.script import PATIENCE
+from tests.fakes.tunnel import Tunnel
+
+PXCACHE = MITMDUMP.with_name("pxcache")
+POST = """
+import sys, urllib.request
+for url in sys.argv[1:]:
+    urllib.request.urlopen(url + "/v1/messages", open("body.json", "rb").read()).read()
+"""
+ISSUER = """
+import http.client, os, ssl
+context = ssl.create_default_context()
+context.check_hostname = False
+connection = http.client.HTTPSConnection(os.environ["HTTPS_PROXY"].removeprefix("http://"), context=context)
+connection.set_tunnel("wiki.example")
+connection.connect()
+print(connection.sock.getpeercert()["issuer"])
+exit(7)
+"""
+IN_TERMINAL = """
+import os, sys
+output = os.dup(1)
+os.login_tty(int(sys.argv[1]))
+os.dup2(output, 1)
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+WAIT = """
+import os, signal, sys, time
+signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+print(os.getpid(), os.environ["HTTPS_PROXY"].rpartition(":")[2], flush=True)
+while True:
+    time.sleep(0.05)
+"""
+
+
+@pytest.fixture
+def start(tmp_path, mitmproxy_ca, authority, cleanup):
+    """Starts `pxcache` for a user who trusts the fake provider, in a home with an awkward name."""
+    home = tmp_path / "Ann O'Neil"
+    shutil.copytree(mitmproxy_ca, home / ".mitmproxy")
+    (tmp_path / "body.json").write_bytes(render(reread(), "anthropic").raw)
+    (tmp_path / "click.py").write_text("raise SystemExit('the working folder was imported from')")
+    base = {"PATH": f"{PXCACHE.parent}:{os.defpath}", "HOME": str(home), "SSL_CERT_FILE": str(authority.ca_file)}
+    base["PXCACHE_DIR"] = str(tmp_path / "state")
+
+    def popen(*arguments, env=None, program=PXCACHE, **how):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
+        command = [program, *map(str, arguments)]
+        process = cleanup.enter_context(
+            subprocess.Popen(command, env=base | (env or {}), cwd=tmp_path, text=True, **streams)
+        )
+        cleanup.callback(process.kill)
+        return process
+
+    return popen
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == status, output + errors
+    return output, errors
+
+
+def eventually(probe):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := probe()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def is_running(process_id):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process_id)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def test_runs_at_once_share_a_ledger_and_each_counts_its_own(start, provider, tmp_path):
+    local = ("--set", f"hosts=localhost:{provider.port}")
+    runs = [start("run", *local, "--", sys.executable, "-c", POST, *[provider.url] * count) for count in (1, 2)]
+    (output, one), (_, two) = map(finish, runs)
+    assert output == ""
+    assert re.fullmatch(r"pxcache: 1 request \| cache hit \d+% \| 0 misses \| net saving ~\$.*\n", one)
+    assert two.startswith("pxcache: 2 requests ")
+    assert [is_pointer(seen.results[-1]) for seen in provider.requests] == [True] * 3
+    assert len((tmp_path / "state" / "events.jsonl").read_text().splitlines()) == 3
+
+
+def test_it_chains_to_the_users_proxy_and_shows_its_password_nowhere(start, provider, tmp_path):
+    (tmp_path / "Ann O'Neil/.mitmproxy/config.yaml").write_text("pxcache_profile: observe\npxcache_hosts: localhost")
+    script = f"{POST}\nimport os; os.system('ps -Aww -o args=')"
+    with Tunnel({"localhost": provider.port}, "ann:top@secret") as tunnel:
+        env = {"HTTPS_PROXY": tunnel.url.replace("//", "//ann:top%40secret@")}
+        nested = ("run", "--profile", "lossless", "--", "pxcache", "run", "--profile", "lossless", "--")
+        output, errors = finish(start(*nested, sys.executable, "-c", script, provider.url, env=env))
+    assert tunnel.hosts == ["localhost"]
+    assert is_pointer(provider.requests[0].results[-1])
+    assert re.findall(r"pxcache: (1 request|no LLM request)", errors) == ["1 request", "no LLM request"]
+    assert "launch.worker" in output
+    assert not re.search(r"top(@|%40)secret", output + errors)
+
+
+def test_other_hosts_pass_unopened_through_both_proxies_and_the_status_is_passed_on(start, provider):
+    with Tunnel({"wiki.example": provider.port}) as tunnel:
+        output, errors = finish(start("run", sys.executable, "-c", ISSUER, env={"https_proxy": tunnel.url}), 7)
+    assert "Fake provider CA" in output
+    assert "unopened: wiki.example" in errors
+
+
+def test_ctrl_c_reaches_the_child_once_and_spares_the_proxy_and_kill_is_passed_on(start, cleanup):
+    keyboard, terminal = pty.openpty()
+    cleanup.callback(os.close, keyboard)
+    arguments = ("-c", IN_TERMINAL, terminal, PXCACHE, "run", "--", sys.executable, "-c", WAIT)
+    run = start(*arguments, program=sys.executable, pass_fds=[terminal])
+    os.close(terminal)
+    _, port = map(int, run.stdout.readline().split())
+    proxy = status_at(port)["process_id"]
+    os.write(keyboard, b"\x03")
+    assert run.stdout.readline() == "interrupted\n"
+    assert status_at(port)
+    run.terminate()
+    assert finish(run, 128 + signal.SIGTERM)[0] == ""
+    assert not is_running(proxy)
+
+
+def test_nothing_outlives_a_run_that_is_killed(start):
+    run = start("run", "--", sys.executable, "-c", WAIT)
+    child, port = map(int, run.stdout.readline().split())
+    proxy = status_at(port)["process_id"]
+    run.send_signal(signal.SIGINT)
+    assert run.stdout.readline() == "interrupted\n"
+    run.kill()
+    eventually(lambda: not is_running(proxy) and not is_running(child))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["no-such-agent"], 127, "no-such-agent: command not found"),
+        (["--set", "budgt=on", "touch", "ran"], 2, "there is no option budgt; the nearest is pxcache_budget\n"),
+        (["--profile", "most", "touch", "ran"], 2, "must be one of observe, lossless, balanced, max, not 'most'\n"),
+    ],
+)
+def test_a_mistake_is_named_before_the_command_starts(start, tmp_path, arguments, status, words):
+    assert words in finish(start("run", *arguments), status)[1]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("web", [False, True])
+def test_serve_env_and_doctor_work_together(start, provider, web):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, web_port = one.getsockname()[1], other.getsockname()[1]
+    extra = ("--web", "--set", "web_open_browser=false", "--set", f"web_port={web_port}") * web
+    serve = start("serve", "--port", port, "--set", "pxcache_hosts=localhost", *extra)
+    eventually(lambda: status_at(port))
+    script = f'eval "$(pxcache env --port {port})" && "$@" && pxcache doctor --json'
+    output, _ = finish(start("-c", script, "sh", sys.executable, "-c", POST, provider.url, program="sh"))
+    levels = {found["topic"]: found["level"] for found in json.loads(output)}
+    assert levels == dict.fromkeys(("proxy", "shell", "certificate", "state", "traffic", "savings"), "ok")
+    if web:
+        socket.create_connection(("127.0.0.1", web_port)).close()
+    else:
+        output, _ = finish(start("doctor", env={"HTTPS_PROXY": f"http://127.0.0.1:{port}"}), 1)
+        assert re.search(r"problem +certificate +not trusted through NODE_EXTRA_CA_CERTS", output)
+    serve.send_signal(signal.SIGINT)
+    assert web or re.search(r"claude-fable-5 turn \d+ .* saved ", finish(serve)[0])
+
+
+def test_the_demo_saves_explains_one_miss_and_leaves_no_trace(start, tmp_path):
+    home, scratch = tmp_path / "new home", tmp_path / "scratch"
+    scratch.mkdir()
+    demo = start("demo", "--page", env={"HOME": str(home), "TMPDIR": str(scratch), "HTTPS_PROXY": "socks5://nowhere"})
+    output = ""
+    while not (page := re.search(r"The page is at (\S+)", output)):
+        line = demo.stdout.readline()
+        assert line, demo.stderr.read()
+        output += line
+    assert build_opener(ProxyHandler({})).open(page[1]).status == 200
+    demo.send_signal(signal.SIGINT)
+    assert finish(demo)[1] == ""
+    assert output.startswith("SIMULATED")
+    assert re.findall(r"MISS: (.*)", output) == ["tools added"]
+    assert int(re.search(r"net saving +\$.* (\d+)% of the direct bill", output)[1]) > 30
+    assert not any(map(Path.exists, (home, tmp_path / "state")))
+    assert list(scratch.iterdir()) == []
