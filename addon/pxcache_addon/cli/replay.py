@@ -91,7 +91,7 @@ def _print(replay: Replay, lanes: dict[str, Lane]) -> None:
     conversations = counted(len(direct.by("conversation")), "conversation")
     print_table(
         f"{counted(direct.total.requests, 'request')} in {conversations} ({models})",
-        ("profile", "input tokens", "hit rate", "epochs", "input bill", "saved", "of direct"),
+        ("profile", "tokens", "hit rate", "epochs", "input bill", "saved", "of direct"),
         [_row(replay, name, lane) for name, lane in lanes.items()],
     )
     if causes := direct.causes:
