@@ -193,6 +193,8 @@ class Account:
         forecast, error = client.forecast, self.read - self.predicted
         if self._as_predicted:
             return min(max(self._corrected_forecast(error), 0), client.shape.tokens)
+        if error < 0 and sent.shared < len(sent.earlier) and client.shared == len(client.earlier):
+            return forecast  # only pxcache reached back for an old entry, so its loss says nothing of the client's
         if error < 0:  # the provider lost entries, and would have lost the client's
             return min(forecast, self._in_client_tokens(self.read))
         # What the last request did not hold was written by one whose reply never came, or by another conversation.

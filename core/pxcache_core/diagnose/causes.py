@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from pxcache_core.diagnose.billing import Account
 from pxcache_core.diagnose.branches import Branch
-from pxcache_core.diagnose.diff import Break, first_break, tool_changes
+from pxcache_core.diagnose.diff import Break, split_from, tool_changes
 from pxcache_core.diagnose.traces import Change
 from pxcache_core.layers import messages_of, same_layers, static_length
 from pxcache_core.models import Model
@@ -146,7 +146,8 @@ def _before_sending(evidence: Evidence, now: float) -> _Verdict | None:
 def _broken_prefix(evidence: Evidence) -> _Verdict | None:
     """Who changed what went out, if it changed."""
     sent = evidence.account.sent
-    broke = first_break(sent.earlier, sent.shape.layers)
+    split = split_from(sent.earlier, sent.shape.layers)
+    broke = split.found if split else None
     head = _head_verdict(evidence, broke) if broke else None
     if head and not evidence.repaired and sent.shared <= static_length(sent.earlier):
         return head

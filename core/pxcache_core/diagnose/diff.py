@@ -149,14 +149,8 @@ def changed_settings(model_a: str, a: Mapping[str, object], model_b: str, b: Map
     return ["model"] * (model_a != model_b) + sorted(name for name in {*a, *b} if a.get(name) != b.get(name))
 
 
-def first_break(old: Sequence[Layer], new: Sequence[Layer]) -> Break | None:
-    """None if either is a prefix of the other."""
-    split = split_from(old, new)
-    return split.found if split else None
-
-
 def split_from(old: Sequence[Layer], new: Sequence[Layer], section: str = "tools") -> Split | None:
-    """The first break in `section` or after it."""
+    """The first break in `section` or after it; None if from there on either is a prefix of the other."""
     start = _start(new, section)
     old, new = old[_start(old, section) :], new[start:]
     at = shared_length(old, new)

@@ -232,3 +232,13 @@ def test_a_request_that_was_only_observed_saves_nothing_whatever_the_usage():
     events = [answered(driver, step, chat_usage(9000, 1234)) for step in worked(opened(), 2).steps()]
 
     assert [(event.bill.saved_tokens, event.bill.saved_usd) for event in events] == [(0, 0)] * 3
+
+
+def test_an_epoch_that_finds_no_old_entry_is_not_billed_to_the_client_too():
+    driver, talk = Driver("chat", "lossless", mask=True, mask_window=2, expected_turns=1), worked(opened(), 8)
+    before = driver.play(talk)[-1].event
+    driver.configure("lossless", mask=True, mask_window=2, expected_turns=1000)
+    event = answered(driver, worked(talk), chat_usage(10_000, 0))
+    assert event.epoch.trigger == "pays"
+    assert event.bill.direct_units < before.usage.input / 2
+    assert event.bill.saved_usd < 0

@@ -266,3 +266,11 @@ def test_a_changed_date_in_a_message_is_known_after_a_restart(driver, restart):
     miss = driver.send(with_turns(NEXT, 0, 1, User("Today is 2027-01-12. Fix it."))).event.miss
 
     assert miss.cause is Cause.CLOCK
+
+
+def test_a_helper_that_is_shown_the_history_under_other_rules_does_not_displace_the_agent(driver):
+    last = driver.play(TALK)[-1]
+    driver.send(replace(TALK, system="Judge the work below.").user("Is it done?"))
+    sent = driver.send(NEXT)
+
+    assert (sent.event.compared_with, sent.event.static_prefix_held, alarms([sent])) == (last.event.id, True, [])
