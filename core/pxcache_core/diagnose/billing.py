@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from pxcache_core.cache.model import Shape, Warmth, units
+from pxcache_core.cache.model import TOLERATED_LOSS, Shape, Warmth, units
 from pxcache_core.diagnose.branches import Branch
 from pxcache_core.layers import Layer, same_layers, shared_length, static_length
 from pxcache_core.models import Model
@@ -72,11 +72,14 @@ class Side:
             return self.shared_tokens
         return self.shape.sums[self.hit]
 
-    def warmth_after(self, model: str, *, missed: bool = False, rewritten: bool = False) -> Warmth:
+    def warmth_after(
+        self, model: str, *, missed: bool = False, rewritten: bool = False, bill: Bill | None = None
+    ) -> Warmth:
         before = Warmth() if missed else self.warmth
         distrusted = missed and (self.warmth.missed or not rewritten)
         entries = self.shape.left_behind(before, self.now, self.hit)
-        return Warmth(model, entries, self.warmth.outlived, missed, distrusted)
+        cushion = self.warmth.cushion + (bill.direct_units * (1 + TOLERATED_LOSS) - bill.billed_units if bill else 0)
+        return Warmth(model, entries, self.warmth.outlived, missed, distrusted, cushion)
 
 
 @dataclass
