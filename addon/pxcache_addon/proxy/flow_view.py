@@ -47,8 +47,9 @@ class FlowView:
         """Compare the clients' own requests in two LLM flows, or in one and the one before it in its conversation."""
         if len(flows) not in (1, 2):
             raise CommandError(f"pxcache.diff takes one flow or two, not {len(flows)}.")
-        pair = sorted(flows, key=lambda flow: flow.timestamp_created) if flows[1:] else [self._before(*flows), *flows]
-        return diff_text(diff_prompts(*map(_own_prompt, pair)), show_text=True).split("\n")
+        *earlier, later = map(_own_prompt, sorted(flows, key=lambda flow: flow.timestamp_created))
+        found = diff_prompts(earlier[0] if earlier else _own_prompt(self._before(flows[0])), later)
+        return diff_text(found, show_text=True).split("\n")
 
     def _view(self, flow: Flow | None) -> str:
         try:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -41,28 +42,37 @@ class Change(Struct, frozen=True):
         return sum(map(sys.getsizeof, (self.before, self.after, *(page.data for page in self.pages))))
 
 
-def changes_in(exchange: Exchange, *, drawn: bool) -> Iterator[tuple[Edit, Callable[[], Change]]]:
-    """Each edit, and a way to make its change. Unless `drawn`, the model got text in place of any pages."""
-    blocks, seen, head = exchange.job.prompt.blocks, exchange.rewrite.seen, exchange.rewrite.draft.forms.head
+Found = tuple[Edit, Callable[[], Change]]  # the change is made only if it is not known yet
+
+
+def changes_in(exchange: Exchange, start: int, *, drawn: bool) -> Iterator[Found]:
+    """From the client's block number `start` on. Unless `drawn`, the model got text in place of any pages."""
+    blocks, seen = exchange.job.prompt.blocks, exchange.rewrite.seen
     captions = set()
-    sheets = {"tool descriptions": head.tools.drawing, "system prompt": head.system.drawing} if head and drawn else {}
-    for part, sheet in sheets.items():
-        if sheet:
-            captions.add(sheet.caption)
-            key = digest(sheet.caption, *(page.sha for page in sheet.pages))
-            yield Edit(key, None, f"pages of the {part}"), partial(Change.of, (), sheet.caption, sheet)
-    for first, (last, chunk) in seen.chunks.items():
-        captions.add(caption := chunk.drawing.caption)
-        edit = Edit(chunk.digest, first, f"{chunk.turns} old turns")
-        yield edit, partial(Change.of, blocks[first : last + 1], caption, chunk.drawing)
-    for sent in [block for block in exchange.rewrite.blocks if block.edited]:
+    for edit, before, drawing in _drawn_together(exchange) if drawn and not start else ():
+        captions.add(drawing.caption)
+        yield edit, partial(Change.of, before, drawing.caption, drawing)
+    tail = list(takewhile(lambda block: not start or block.index >= start, reversed(exchange.rewrite.blocks)))
+    for sent in reversed(tail):
         if sent.node is None:
-            if sent.text and sent.text not in captions:
+            if sent.edited and sent.text and sent.text not in captions:
                 yield Edit(sent.digest, None, f"added {sent.role} text"), partial(Change.of, (), sent.text)
         elif sent.new_content:
             was, form = blocks[sent.index], seen.forms.get(sent.index)
             edit = Edit(was.digest[:16] + sent.digest[:16], sent.index)
             yield edit, partial(Change.of, (was,), sent.text, form.drawing if form and drawn else None)
+
+
+def _drawn_together(exchange: Exchange) -> Iterator[tuple[Edit, Sequence[Block], Drawing]]:
+    """The pages that stand for several blocks, with those that they replace."""
+    head = exchange.rewrite.draft.forms.head
+    for name, part in {"tool descriptions": head.tools, "system prompt": head.system}.items() if head else ():
+        if sheet := part.drawing:
+            key = digest(sheet.caption, *(page.sha for page in sheet.pages))
+            yield Edit(key, None, f"pages of the {name}"), (), sheet
+    for first, (last, chunk) in exchange.rewrite.seen.chunks.items():
+        edit = Edit(chunk.digest, first, f"{chunk.turns} old turns")
+        yield edit, exchange.job.prompt.blocks[first : last + 1], chunk.drawing
 
 
 def _clipped(text: str) -> str:

@@ -1,7 +1,7 @@
 """Recent requests, in a bounded part of memory. It holds plain values, never an exchange or a parsed body.
 
 A request repeats nearly all of the one before it, so its lists are stored in runs and its changes by digest,
-and only those that are new take room.
+and only those that are new take work or room.
 """
 
 import copy
@@ -9,12 +9,14 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from msgspec import Struct, msgpack, structs
 
 from pxcache_addon.totals import Amount, Totals
 from pxcache_addon.web.changes import Change, Edit, changes_in
+from pxcache_core.diagnose.branches import Relation
 from pxcache_core.diagnose.event import Event, LayerReport
 from pxcache_core.diagnose.examiner import Detail, Findings
 from pxcache_core.layers import Layer
@@ -72,6 +74,8 @@ class _Record(Struct):
     layers: list[int] = []
     earlier: list[int] = []
     edits: list[int] = []
+    blocks: int = 0  # how many the client sent
+    settled: int = 0  # how many layers precede its newest turn
 
 
 class _Runs(Generic[T]):
@@ -80,7 +84,18 @@ class _Runs(Generic[T]):
     def __init__(self, shelf: Lru[int, bytes], kind: type[list[T]]) -> None:
         self._shelf, self._decode = shelf, msgpack.Decoder(kind).decode
 
-    def put(self, items: Sequence[T]) -> list[int]:
+    def put(self, items: Sequence[T], like: Sequence[int] = (), shared: int = 0) -> list[int]:
+        """`items` are known to begin with the first `shared` of the list `like`."""
+        kept = like[: shared // _RUN] if self.has(like) else ()
+        return [*kept, *self._put(items[len(kept) * _RUN :])]
+
+    def extend(self, keys: Sequence[int], items: Sequence[T]) -> list[int]:
+        return [*keys[:-1], *self._put([*(self.get(keys[-1:]) or ()), *items])]
+
+    def has(self, keys: Sequence[int]) -> bool:
+        return self._shelf.get_many(keys).keys() >= set(keys)
+
+    def _put(self, items: Sequence[T]) -> list[int]:
         runs = [msgpack.encode(items[at : at + _RUN]) for at in range(0, len(items), _RUN)]
         keys = list(map(hash, runs))
         known = self._shelf.get_many(keys)
@@ -112,12 +127,8 @@ class Store:
         return self._totals.requests
 
     def add(self, event: Event, exchange: Exchange | None = None, findings: Findings | None = None) -> None:
-        record = _Record(structs.replace(event, layers=[]), reports=self._reports.put(event.layers))
-        if exchange and findings:
-            before = self._record(event.compared_with)
-            record.detail, record.layers = findings.detail, self._layers.put(findings.layers)
-            record.earlier = before.layers if before else self._layers.put(findings.earlier)
-            record.edits = self._edits.put(self._keep_changes(exchange, drawn=event.pages is not None))
+        bare = structs.replace(event, layers=[])
+        record = self._detailed(bare, exchange, findings) if exchange and findings else _Record(bare)
         self._records.put(event.id, *_weighed(msgpack.encode(record)))
         self._totals.add(event)
         if miss := event.miss:
@@ -125,8 +136,25 @@ class Store:
             self._causes[miss.cause.value] = self._causes.get(miss.cause.value, Amount()) + lost
         self._file(event, exchange)
 
-    def _keep_changes(self, exchange: Exchange, *, drawn: bool) -> list[Edit]:
-        found = list(changes_in(exchange, drawn=drawn)) if exchange.changed else []
+    def _detailed(self, bare: Event, exchange: Exchange, findings: Findings) -> _Record:
+        before, reports = self._record(bare.compared_with), findings.event.layers
+        grows = before is not None and _only_adds_to(before.event, bare) and self._edits.has(before.edits)
+        base = before if before and grows else _Record(bare)
+        edits = self._keep_changes(exchange, base.blocks, drawn=bare.pages is not None)
+        newest = sum(1 for _ in takewhile(lambda layer: layer.stability == "dynamic", reversed(reports)))
+        return _Record(
+            bare,
+            findings.detail,
+            edits=self._edits.extend(base.edits, edits),
+            reports=self._reports.put(reports, base.reports, base.settled),
+            layers=self._layers.put(findings.layers, base.layers, base.settled),
+            earlier=before.layers if before else self._layers.put(findings.earlier),
+            blocks=len(exchange.job.prompt.blocks),
+            settled=len(reports) - newest,
+        )
+
+    def _keep_changes(self, exchange: Exchange, start: int, *, drawn: bool) -> list[Edit]:
+        found = list(changes_in(exchange, start, drawn=drawn)) if exchange.changed else []
         known = self._changes.get_many([edit.key for edit, _ in found])
         for edit, make in found:
             if edit.key not in known:
@@ -175,6 +203,13 @@ class Store:
     def _record(self, event_id: str) -> _Record | None:
         encoded = self._records.get(event_id)
         return msgpack.decode(encoded, type=_Record) if encoded else None
+
+
+def _only_adds_to(earlier: Event, event: Event) -> bool:
+    """Whether all that `earlier` held went out again just as it did then."""
+    is_plain = not (event.miss or event.warnings or earlier.warnings) and earlier.relation is not Relation.CONTINUES
+    is_alike = (earlier.model, earlier.removed_in_conversation) == (event.model, event.removed_in_conversation)
+    return event.relation is Relation.EXTENDS and is_plain and is_alike
 
 
 def _weighed(encoded: bytes) -> tuple[bytes, int]:

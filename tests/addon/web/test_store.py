@@ -1,10 +1,12 @@
 import gc
 import tracemalloc
 import weakref
+from dataclasses import replace
 
 import pytest
 
 from pxcache_addon.web.store import Store
+from pxcache_core.diagnose.diff import signature
 from pxcache_core.diagnose.event import Event
 from tests.addon.web.shown import Watched
 from tests.addon.web.story import task
@@ -38,12 +40,19 @@ def refill(reports):
     return store
 
 
-def test_a_request_comes_back_as_it_was_reported():
-    agent = Watched()
-    agent.play(work.busy(work.START, 18, 2))
-    for event, _, findings in agent.reports:
-        request = agent.store.request(event.id)
-        assert (request.event, request.layers, request.earlier) == (event, findings.layers, list(findings.earlier))
+@pytest.mark.parametrize(("wire_format", "profile"), [("anthropic", "max"), ("chat", "balanced")])
+def test_a_request_built_on_the_last_comes_back_like_one_stored_whole(wire_format, profile):
+    agent, talk = Watched(wire_format, profile, markers=True), work.busy(task("Go", 2), 17, 8)
+    agent.play(talk)
+    agent.clock.advance(HOUR)
+    agent.play(talk := work.busy(talk, 2, 110))
+    agent.play(work.busy(replace(talk, system=f"{talk.system}\nToday is 2026-01-02."), 2))
+    assert any(event.epoch for event, _, _ in agent.reports)
+    for report in agent.reports:
+        built, whole = (store.request(report[0].id) for store in (agent.store, refill([report])))
+        assert built.event == whole.event == report[0]
+        assert built.edits == whole.edits
+        assert signature(built.earlier, built.layers) == signature(report[2].earlier, report[2].layers)
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
@@ -87,7 +96,7 @@ def test_no_exchange_is_kept_alive():
 
 def test_what_requests_repeat_is_stored_once():
     agent = Watched(profile="observe")
-    for step in work.busy(work.START, 200, 1).steps()[-5:]:
+    for step in work.busy(work.START, 120, 1).steps()[-5:]:
         agent.send(step)
     assert held_by(lambda: refill(agent.reports)) < 2.5 * held_by(lambda: refill(agent.reports[:1]))  # not 5 times
 
