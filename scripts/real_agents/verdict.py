@@ -17,6 +17,7 @@ from tests.fakes.judge import Judge
 from .agents import Agent
 
 _MODELS = ModelTable()
+_NEVER_TRUE = (Cause.OWN_FAULT, Cause.UNEXPLAINED, Cause.EXPIRED)  # this provider evicts nothing
 
 
 @dataclass
@@ -110,7 +111,9 @@ def _faults(request: _Request, previous: _Request | None) -> Iterator[str]:
     client_held, ours_held = _extends(direct, previous.direct), _extends(sent, previous.sent)
     if client_held and not ours_held and not event.epoch:
         yield "the client's prefix held, and ours broke"
-    if cause and (ours_held or cause is Cause.OWN_FAULT or (client_held and cause is not Cause.EPOCH)):
+    if client_held and event.epoch and event.epoch.trigger == "cold":
+        yield "a warm cache was taken for a cold one"
+    if cause and (ours_held or cause in _NEVER_TRUE or (client_held and cause is not Cause.EPOCH)):
         yield f"a false miss: {cause}"
     if not cause and sent.usage.read < 0.9 * min(previous.sent.usage.total, sent.usage.total):
         yield f"an unreported miss: {sent.usage.read} of {previous.sent.usage.total} tokens were read"

@@ -177,6 +177,7 @@ def test_serve_env_and_doctor_work_together(start, provider, web):
     output, _ = finish(start("-c", script, "sh", sys.executable, "-c", POST, provider.url, program="sh"))
     levels = {found["topic"]: found["level"] for found in json.loads(output)}
     assert levels == dict.fromkeys(("proxy", "shell", "certificate", "state", "traffic", "savings"), "ok")
+    assert "is taken by another pxcache" in finish(start("serve", "--port", port), 2)[1]
     if web:
         socket.create_connection(("127.0.0.1", web_port)).close()
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.launching import PORT, profile_option, settings_of
+from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.output import Cell, console, gain, print_fields, print_table, say, styled
 from pxcache_addon.cli.report import print_total
 from pxcache_addon.events import read_events
@@ -26,7 +26,7 @@ _LOG_WAIT_S = 30
 @click.command("demo")
 @profile_option
 @click.option("--page", is_flag=True, help="Leave the live page up until Ctrl-C.")
-@click.option("--port", type=PORT, default=0, help="The page's port. [default: a free one]")
+@port_option(default=0, help="The page's port. [default: a free one]")
 def command(profile: str | None, page: bool, port: int) -> None:
     """Send a generated agent conversation through the real proxy to a simulated provider.
 

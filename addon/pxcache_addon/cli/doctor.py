@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from pxcache_addon.cli.launching import PORT, confdir_option
+from pxcache_addon.cli.launching import confdir_option, port_option
 from pxcache_addon.cli.options import dir_option, json_option
 from pxcache_addon.cli.output import print_json, say, styled
 from pxcache_addon.launch.checkup import Checkup
@@ -14,7 +14,7 @@ _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 13
 
 
 @click.command("doctor")
-@click.option("--port", type=PORT, help="The proxy's port. [default: that of $HTTPS_PROXY, or 8080]")
+@port_option(help="The proxy's port. [default: that of $HTTPS_PROXY, or 8080]")
 @json_option
 @dir_option
 @confdir_option

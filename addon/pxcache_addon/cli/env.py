@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from pxcache_addon.cli.launching import PORT, confdir_option
+from pxcache_addon.cli.launching import confdir_option, port_option
 from pxcache_addon.launch.routing import DEFAULT_PORT, NO_UPSTREAM, UPSTREAM, proxy_variables, status_at, upstream_of
 from pxcache_addon.launch.shells import SHELLS, usual_shell
 from pxcache_addon.launch.trust import Trust
@@ -11,7 +11,7 @@ from pxcache_addon.launch.trust import Trust
 
 @click.command("env")
 @click.option("--shell", "name", type=click.Choice(list(SHELLS)), help="[default: judged from $SHELL]")
-@click.option("--port", type=PORT, default=DEFAULT_PORT, show_default=True, help="The proxy's port.")
+@port_option(default=DEFAULT_PORT, show_default=True, help="The proxy's port.")
 @confdir_option
 def command(name: str | None, port: int, confdir: Path) -> None:
     """Print the variables that point a shell at `pxcache serve`.

@@ -1,13 +1,14 @@
 """What the commands that start or find the proxy share."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR
 
-PORT = click.IntRange(0, 65_535)
+port_option = partial(click.option, "--port", type=click.IntRange(0, 65_535), metavar="PORT")
 
 profile_option = click.option(
     "--profile", metavar="NAME", help="observe, lossless, balanced or max. [default: balanced]"

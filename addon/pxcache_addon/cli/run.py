@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.launching import PORT, profile_option, settings_of
+from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.options import dir_option, set_option
 from pxcache_addon.inert import inert
 from pxcache_addon.launch import child
@@ -26,7 +26,7 @@ class _NotExecutable(Failure):
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @profile_option
 @set_option
-@click.option("--port", type=PORT, default=0, help="The port of the proxy and its live page. [default: a free one]")
+@port_option(default=0, help="The port of the proxy and its live page. [default: a free one]")
 @dir_option
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 import pxcache_addon.proxy
-from pxcache_addon.cli.launching import PORT, profile_option, settings_of
+from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.options import dir_option, set_option
 from pxcache_addon.cli.output import note
 from pxcache_addon.launch import mitm
@@ -17,7 +17,7 @@ from pxcache_addon.launch.shells import SHELLS, usual_shell
 @click.command("serve")
 @profile_option
 @set_option
-@click.option("--port", type=PORT, default=DEFAULT_PORT, show_default=True, help="The port, on loopback.")
+@port_option(default=DEFAULT_PORT, show_default=True, help="The port, on loopback.")
 @click.option("--web", is_flag=True, help="Use mitmweb, which shows every flow and keeps them all in memory.")
 @dir_option
 def command(profile: str | None, assignments: tuple[str, ...], port: int, web: bool, folder: Path | None) -> None:

@@ -14,7 +14,7 @@ from cryptography import x509
 from pxcache_addon.events import read_events_backwards
 from pxcache_addon.files import UnreadableFile
 from pxcache_addon.launch import reasons, trust
-from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, proxy_url, status_at
+from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at
 from pxcache_addon.launch.tally import headline
 from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.state import State
@@ -45,8 +45,10 @@ class Checkup:
         self._named = Upstream.named_in(environ, ("https_proxy", "HTTPS_PROXY"))
         named_port = self._named.port if self._named and is_loopback(self._named.host) else None
         self._port = port or named_port or DEFAULT_PORT
-        self._is_pointed, self._is_expected = self._port == named_port, bool(port or named_port)
         self._status = status_at(self._port) or {}
+        self._is_another = not self._status and is_listened_on(self._port)  # such as the user's own local proxy
+        self._is_pointed = self._port == named_port and not self._is_another
+        self._is_expected = bool(port) or self._is_pointed
         self._state = State(folder or self._status.get("state_folder"))
         self._confdir = Path(self._status.get("confdir", confdir))
 
@@ -66,6 +68,10 @@ class Checkup:
         if status:
             about = f"pxcache {status['version']} on mitmproxy {status['mitmproxy_version']}"
             return Finding("proxy", "ok", f"{about}, {status['profile']} profile, at {url}/pxcache")
+        if self._is_another:
+            advice = "If that is mitmproxy, it has not loaded the addon. `pxcache run` starts a proxy of its own."
+            level: Level = "problem" if self._is_expected else "note"
+            return Finding("proxy", level, f"what listens at {url} is not pxcache", (advice,))
         if self._is_expected:
             advice = f"Start one with `pxcache serve --port {self._port}`. `pxcache run` starts its own."
             return Finding("proxy", "problem", f"no pxcache answers at {url}", (advice,))

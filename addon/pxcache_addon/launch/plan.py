@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pxcache_addon.launch.routing import Upstream, upstream_of
+from pxcache_addon.launch.routing import Upstream, is_listened_on, status_at, upstream_of
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR, Trust
 
 
@@ -21,6 +21,9 @@ class Plan:
     @classmethod
     def of(cls, port: int, settings: Sequence[str], environ: Mapping[str, str]) -> "Plan":
         """Raises ValueError or OSError."""
+        if port and is_listened_on(port):
+            holder = "another pxcache" if status_at(port) else "another program"
+            raise ValueError(f"port {port} is taken by {holder}; choose a different one with --port")
         chosen = dict(setting.partition("=")[::2] for setting in settings)
         upstream = None if "mode" in chosen else upstream_of(environ, port)
         confdir = Path(chosen.get("confdir") or DEFAULT_CONFDIR).expanduser().absolute()

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -78,6 +79,12 @@ def status_at(port: int) -> dict[str, Any] | None:
     except (OSError, ValueError, http.client.HTTPException):
         return None
     return status if isinstance(status, dict) and "mitmproxy_version" in status else None
+
+
+def is_listened_on(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(_STATUS_WAIT_S)
+        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def proxy_url(port: int) -> str:

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from pxcache_addon.launch import checkup
+from tests.fakes.tunnel import Tunnel
 from tests.fakes.work import WORDY, read, source
 
 
@@ -32,6 +33,14 @@ def test_a_shell_that_points_at_no_proxy_is_a_problem(doctor, port, monkeypatch)
     found = doctor(status=1)
     assert found["proxy"]["text"] == f"no pxcache answers at http://127.0.0.1:{port}"
     assert "secret" not in str(found)
+
+
+def test_the_users_own_local_proxy_is_no_problem(doctor, monkeypatch):
+    with Tunnel({}) as own:
+        monkeypatch.setenv("HTTPS_PROXY", own.url)
+        found = doctor()
+    assert found["proxy"]["text"] == f"what listens at {own.url} is not pxcache"
+    assert "bypass pxcache" in found["shell"]["text"]
 
 
 @pytest.mark.parametrize(
