@@ -19,7 +19,7 @@ from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.prompt import Block, Kind
 from pxcache_core.settings import Settings
 from pxcache_core.usage import count
-from pxcache_core.wire import CHAT, RESPONSES, unstreamed
+from pxcache_core.wire import CHAT, RESPONSES, Purpose, unstreamed
 from pxcache_core.wire.base import dig, unmarked
 
 _LEAST_OUTPUT = 16  # tokens; an errand that could draw a longer reply is not cheap
@@ -34,7 +34,7 @@ class Errand:
 def probes(exchange: Exchange) -> list[Errand]:
     """Token counts of the client's request, then of its part up to the last marker if that is less. May be empty."""
     prompt, wire = exchange.job.prompt, exchange.job.route.wire
-    if prompt.continues or exchange.job.request.signed:
+    if prompt.continues or exchange.job.request.signed or exchange.job.route.purpose is not Purpose.GENERATE:
         return []
     bodies = [prompt.body]
     marked = [block.index for block in prompt.blocks if block.marker]

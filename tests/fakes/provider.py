@@ -130,13 +130,16 @@ class _Handler(Handler):
         headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
         connection.initiate_upgrade_connection(headers, self.path)
         successors = []  # of steered responses: they begin as late as they can, just ahead of the next request's
+        slow = []  # requests in the lane "slow", which the next request overtakes
         for message in self._websocket_messages(connection):
             if message.startswith('{"type": "response.steer"'):
                 successors.append(self._accept_steering(connection, json.loads(message)))
-                continue
-            for request in (*successors, message):
-                self._answer_frame(connection, request)
-            successors.clear()
+            elif '"stream_id": "slow"' in message:
+                slow.append(message)
+            else:
+                for request in (*successors, message, *slow):
+                    self._answer_frame(connection, request)
+                successors, slow = [], []
 
     def _accept_steering(self, connection, frame):
         steer = {"id": "steer_1", "previous_response_id": frame["previous_response_id"]}

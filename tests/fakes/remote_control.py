@@ -17,6 +17,7 @@ from mitmproxy import ctx
 from mitmproxy.exceptions import OptionsError
 
 _originals = []
+_stalled, _healed = threading.Event(), threading.Event()
 
 
 class PanicException(BaseException):
@@ -40,9 +41,21 @@ async def switch_mode(mode):
 
 
 def plant(target, fault, message=""):
-    """Make the function `target`, as in "module:Class.method", raise, panic, or bring `kill -9`."""
+    """Make the function `target`, as in "module:Class.method", misbehave until `heal`.
+
+    `fault` is "raise", "panic", "kill" for `kill -9`, "stall" to wait and then go on, or "deny" to return False.
+    """
+    usual = pkgutil.resolve_name(target)
+    _stalled.clear()
+    _healed.clear()
 
     def faulty(*arguments, **keywords):
+        if fault == "deny":
+            return False
+        if fault == "stall":
+            _stalled.set()
+            _healed.wait()
+            return usual(*arguments, **keywords)
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         raise {"raise": RuntimeError, "panic": PanicException}[fault](message)
@@ -58,9 +71,18 @@ def assign(target, value):
     setattr(owner, name, value)
 
 
+async def wait_for_stall():
+    await asyncio.to_thread(_stalled.wait)
+
+
 def heal():
+    _healed.set()
     while _originals:
         setattr(*_originals.pop())
+
+
+async def wait_for_vocabulary():
+    await asyncio.to_thread(pkgutil.resolve_name("pxcache_core.tokens:vocabulary"))
 
 
 async def catch_up():
@@ -69,14 +91,14 @@ async def catch_up():
 
 async def reset():
     """Forget what a test did, apart from the state folder."""
-    await catch_up()
     heal()
+    await catch_up()
     ctx.master.addons.get("pxcache-keep-alive").done()
     service = _service()
     service.console = type(service.console)()
     ours = [name for name in ctx.options.keys() if name.startswith("pxcache_")]  # noqa: SIM118 (it is no dict)
     kept = ("pxcache_dir", "pxcache_hosts")
-    others = ("save_stream_file", "stream_large_bodies", "connection_strategy")
+    others = ("save_stream_file", "stream_large_bodies", "connection_strategy", "map_local")
     ctx.options.update(**{name: ctx.options.default(name) for name in (*ours, *others) if name not in kept})
 
 

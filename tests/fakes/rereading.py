@@ -26,9 +26,11 @@ def extends(later, earlier):
     return later.blocks[: len(earlier.blocks)] == earlier.blocks
 
 
-def short_lived(folder, read=0.1):
-    """A state folder whose model table says that Claude's cache lasts two seconds."""
+def short_lived(folder):
+    """A state folder whose model table says that two models' caches last two seconds, and one is dear to read."""
     folder.mkdir(exist_ok=True)
-    rules = f'{{ lifetime = "2s", read = {read}, write = {{ 2s = 1.25 }} }}'
-    (folder / "models.toml").write_text(f'[models."claude-fable-5"]\ncache = {rules}\n')
+    (folder / "models.toml").write_text(
+        '[models."claude-fable-5"]\ncache = { lifetime = "2s", write = { 2s = 1.25 } }\n'
+        '[models."claude-mythos-5"]\ncache = { lifetime = "2s", write = { 2s = 1.25 }, read = 0.5 }\n'
+    )
     return folder

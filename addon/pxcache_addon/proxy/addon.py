@@ -42,7 +42,7 @@ class Pxcache:
             loader.add_option(*declaration)
         try:
             options.adopt_deferred(ctx.options)
-        except (OptionsError, ValueError) as error:
+        except ValueError as error:
             self._service.console.refuse(str(error))
 
     def configure(self, updated: Collection[str]) -> None:

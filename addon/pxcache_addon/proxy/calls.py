@@ -66,7 +66,7 @@ class Calls:
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         call, response = self._open.get(flow.id), flow.response
-        if response is None:
+        if response is None or response.raw_content is not None:  # another addon made it, whole
             return
         if call is None:
             # mitmproxy would hold back a stream that pxcache does not read, too.

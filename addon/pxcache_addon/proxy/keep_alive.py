@@ -43,6 +43,7 @@ class KeepAlive:
             return
         if event.outcome == "ok" and report.flow.websocket is None:
             self.stop(exchange)
+            self._watches = {name: watch for name, watch in self._watches.items() if not watch.done()}
             if len(self._watches) >= _MOST_CONVERSATIONS:
                 self._watches.pop(next(iter(self._watches))).cancel()
             watch = self._watch(outbound.like(report.flow), exchange, findings, event.cache_expires - event.time)

@@ -6,6 +6,7 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, TypeVar
 
+from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.context_pack import RecentPack
@@ -88,20 +89,21 @@ def _declare_setting(option: Field[Any]) -> Declaration:
 
 
 def adopt_deferred(options: OptManager) -> None:
-    """Apply what was set before the options were declared. Raises ValueError or OptionsError."""
+    """Apply what was set before the options were declared. Raises ValueError."""
     declared = {declaration.name: declaration.typespec for declaration in declarations()}
     ours = {name: options.deferred.pop(name) for name in list(options.deferred) if name.startswith(PREFIX)}
     for name in ours.keys() - declared.keys():
         nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
         raise ValueError(f"there is no option {name}; the nearest is {nearest}")
-    options.deferred.update({name: _from_yaml(value, declared[name]) for name, value in ours.items()})
-    try:
-        options.process_deferred()
-    except TypeError as error:  # mitmproxy's message speaks of Python's types
-        name = max((name for name in ours if name in str(error)), key=len)
-        raise ValueError(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {ours[name]!r}") from None
-    finally:
-        for name in ours:
+    for name, value in ours.items():  # one by one, since mitmproxy's messages may not say which was wrong
+        options.deferred[name] = _from_yaml(value, declared[name])
+        try:
+            options.process_deferred()
+        except TypeError:
+            raise ValueError(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {value!r}") from None
+        except OptionsError as error:
+            raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None
+        finally:
             options.deferred.pop(name, None)
 
 

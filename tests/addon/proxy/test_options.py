@@ -2,7 +2,6 @@ import runpy
 from pathlib import Path
 
 import pytest
-from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.proxy import options
@@ -64,7 +63,7 @@ def test_yaml_values_are_taken_as_people_write_them():
     ],
 )
 def test_a_wrong_value_is_refused_with_its_option_and_what_is_allowed(assignment, allowed):
-    with pytest.raises((ValueError, OptionsError), match=f"pxcache_{assignment.partition('=')[0]}.*{allowed}"):
+    with pytest.raises(ValueError, match=f"pxcache_{assignment.partition('=')[0]}.*{allowed}"):
         read(assignment)
 
 

@@ -90,6 +90,13 @@ def test_nothing_is_probed_unless_asked_and_changed(proxy, provider, clients):
     assert counts(provider) == []
 
 
+def test_a_clients_own_count_is_not_probed(proxy, provider, clients):
+    proxy.set(pxcache_probe=True)
+    clients.openai.responses.input_tokens.count(**render(reread(), "responses").body)
+    proxy.events(1)
+    assert len(provider.requests) == 1
+
+
 def opening(words):
     return reread(Conversation().user(words), f"{words}.py")
 
@@ -120,20 +127,17 @@ def test_keep_alive_renews_an_idle_conversation_up_to_the_cap_and_logs_the_cost(
     going_on.read()
 
 
-def test_keep_alive_stops_once_it_would_cost_more_than_a_miss_or_finds_the_entry_gone(
-    proxy, provider, clients, tmp_path
-):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short", read=0.5), pxcache_keep_alive=9)
-    clients.post(render(opening("dear"), "anthropic", markers=True))
-    proxy.events(1)
-    proxy.set(pxcache_dir=short_lived(tmp_path / "other"))
-    clients.post(render(opening("lost"), "anthropic", markers=True, model="claude-fable-5"))
+def test_keep_alive_stops_when_it_no_longer_pays(proxy, provider, clients, tmp_path):
+    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=9)
+    clients.post(render(opening("lost"), "anthropic", markers=True))
+    provider.clock.advance(3600)
+    clients.post(render(opening("dear"), "anthropic", markers=True, model="claude-mythos-5"))
     provider.queue(Status(529))
     clients.post(render(opening("failed"), "anthropic", markers=True))
-    provider.clock.advance(3600)
-    proxy.events(4)
+    proxy.events(5)
     time.sleep(1.3 * RENEWAL_S)
-    assert [len(renewals(provider, words)) for words in ("dear", "lost", "failed")] == [1, 1, 0]
+    reads = {words: [seen.usage.read > 0 for seen in renewals(provider, words)] for words in ("lost", "dear", "failed")}
+    assert reads == {"lost": [False], "dear": [True], "failed": []}
 
 
 def test_the_context_pack_is_frozen_for_each_conversation(proxy, provider, clients, tmp_path):

@@ -75,6 +75,20 @@ def test_a_slow_reply_holds_up_no_other_client(proxy, provider, clients, connect
     assert b"message_stop" in slow.read()
 
 
+def test_nor_does_slow_rewriting_and_a_client_that_leaves_meanwhile_is_logged_once(proxy, provider, clients):
+    provider.queue(hold := Hold())
+    under_way = clients.stream(render(reread(), "anthropic", stream=True))
+    proxy.do("plant", "pxcache_core.steps.fresh:Steps.result", "stall")
+    with clients.hanging_up(render(reread(path="b.py"), "chat")):
+        proxy.do("wait_for_stall")
+        hold.release()
+        assert b"message_stop" in under_way.read()
+    proxy.events(1)
+    proxy.do("heal")
+    proxy.events(2)
+    assert [event["outcome"] for event in proxy.all_events()] == ["ok", "aborted"]
+
+
 def test_a_reload_keeps_options_forms_and_open_connections(start_proxy, connect, provider, tmp_path):
     script, state = shutil.copy(installed_script.__file__, tmp_path), tmp_path / "state"
     proxy = start_proxy(script=script, pxcache_dir=state, pxcache_hosts="localhost", pxcache_profile="lossless")
@@ -95,7 +109,7 @@ def test_a_reload_keeps_options_forms_and_open_connections(start_proxy, connect,
     before, _, after = provider.requests
     assert extends(after, before)
     assert all(is_pointer(seen.results[-1]) for seen in provider.requests)
-    proxy.wait_for_console(r"claude-fable-5 turn \d+ \| in")
-    proxy.stop()
+    assert "Traceback" not in proxy.console
+    proxy.stop()  # at once: the last event must still reach the log
     assert sorted(event["format"] for event in proxy.events()) == ["anthropic", "anthropic", "responses"]
-    assert (proxy.process.returncode, "Traceback" in proxy.console) == (0, False)
+    assert proxy.process.returncode == 0

@@ -81,6 +81,21 @@ def test_a_reply_that_cannot_be_read_passes_with_unknown_usage(proxy, provider, 
     proxy.wait_for_console("usage unknown")
 
 
+def test_a_stream_without_usage_is_unknown_and_not_zero(proxy, clients):
+    request = render(reread(), "chat", stream=True)
+    del request.body["stream_options"]
+    clients.ask(request)
+    [event] = proxy.events(1)
+    assert (event["usage"].get("input"), event["hit_rate"], event["bill"]["billed_basis"]) == (None, None, "estimated")
+
+
+def test_a_reply_that_another_addon_makes_is_kept(proxy, clients, tmp_path):
+    (canned := tmp_path / "reply.json").write_text('{"usage": {"input_tokens": 5, "output_tokens": 7}}')
+    proxy.set(map_local=[f"|/v1/messages|{canned}"])
+    assert clients.post(STREAMED).content == canned.read_bytes()
+    assert proxy.events(1)[0]["usage"]["output"] == 7
+
+
 def test_a_fault_in_the_reader_costs_the_client_no_event(proxy, provider, clients):
     proxy.do("plant", "pxcache_core.wire.stream:ReplyReader.feed", "raise")
     assert clients.post(STREAMED).content == b"".join(frames(provider.requests[0]))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import httpx2
 import pytest
 
 from tests.fakes.clients import KEY, Clients
@@ -61,6 +62,15 @@ def test_another_host_is_tunnelled_without_being_decrypted(proxy, provider, clea
     assert trusting_only_the_provider.post(REQUEST).status_code == 200
     assert provider.requests[0].raw == REQUEST.raw
     assert proxy.all_events() == []
+
+
+def test_a_client_on_another_machine_is_refused_until_allowed(proxy, provider, clients):
+    proxy.do("plant", "pxcache_addon.proxy.access:is_loopback", "deny")
+    with pytest.raises(httpx2.TransportError):
+        clients.post(REQUEST)
+    assert provider.requests == []
+    proxy.set(pxcache_allow_remote=True)
+    assert clients.post(REQUEST).status_code == 200
 
 
 @pytest.mark.parametrize("is_listed", [True, False])

@@ -204,9 +204,9 @@ def test_an_unreadable_frame_passes_and_its_reply_goes_to_no_other_request(proxy
 
 def test_each_lane_has_its_own_order(proxy, provider, clients):
     with clients.socket() as socket:
-        ask(socket, input="A short one.", stream_id="left")
-        ask(socket, **whole(reread()), stream_id="right")
-        assert [answer(socket)["stream_id"] for _ in range(2)] == ["left", "right"]
+        ask(socket, input="A short one.", stream_id="slow")
+        ask(socket, **whole(reread()), stream_id="quick")
+        assert [answer(socket)["stream_id"] for _ in range(2)] == ["quick", "slow"]
     assert billed(proxy, 2) == [("turn", seen.usage.total) for seen in provider.requests]
 
 
