@@ -14,11 +14,12 @@ from pxcache_core.prompt import Kind
 from pxcache_core.usage import Usage
 
 LOOKBACK = 20
+TOLERATED_LOSS = 0.01  # of what a conversation would have cost without pxcache
 
 _MOST_ENTRIES = 96
 _ENTRY_KEY_BYTES = 12
 _YOUNG_TURNS = 4
-_LONGEST_HORIZON = 100
+_LONGEST_HORIZON = 40  # sooner or later the client compacts a long conversation
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Warmth(Struct, frozen=True):
     outlived: float = 0.0  # the longest idle time that an entry was seen to survive
     missed: bool = False  # the last predicted hit did
     distrusted: bool = False  # and nothing shows that the cache has recovered
+    cushion: float = 0.0  # what could be lost now, with the conversation still about as cheap as without pxcache
 
     def is_live(self, prefix: bytes, now: float) -> bool:
         entry = self.entries.get(prefix[:_ENTRY_KEY_BYTES])
