@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from pxcache_addon.simulator.prompt import Block, Prompt
 
@@ -81,13 +81,19 @@ def _prefix_keys(prompt: Prompt) -> list[bytes]:
 def _within_reach(prompt: Prompt) -> Sequence[int]:
     if prompt.markers is None:
         return range(len(prompt.blocks))
-    positions = _positions(prompt.blocks)
+    positions = (_turns if prompt.looks_back_by_turns else _positions)(prompt.blocks)
     return [
         index
         for marker in prompt.markers
         for index in range(marker + 1)
-        if positions[marker] - positions[index] < LOOK_BACK
+        if positions[marker] - positions[index] < LOOK_BACK + prompt.looks_back_by_turns
     ]
+
+
+def _turns(blocks: Sequence[Block]) -> list[int]:
+    """How often the model has begun to speak, up to each block."""
+    speaks = [block.role == "assistant" for block in blocks]
+    return list(accumulate(int(now and not before) for before, now in pairwise([False, *speaks])))
 
 
 def _positions(blocks: Sequence[Block]) -> list[int]:

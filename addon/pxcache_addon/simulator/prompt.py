@@ -89,6 +89,7 @@ class Prompt:
     minimum: int  # a prefix of fewer tokens is never cached
     markers: Mapping[int, int] | None = None  # block index to lifetime in seconds; None where caching is automatic
     settings: str = ""  # parameters whose change loses the cached messages, but not tools and system
+    looks_back_by_turns: bool = False  # as OpenAI does; Anthropic counts blocks
 
     @property
     def tokens(self) -> int:

@@ -26,7 +26,7 @@ class OpenAIFormat(Format):
             breakpoints.append(len(blocks) - 1)
         markers = dict.fromkeys(breakpoints, LIFETIMES[options.get("ttl", "30m")])
         settings = canonical([self.body.get(name) for name in ("prompt_cache_key", "reasoning", "reasoning_effort")])
-        return Prompt(model, blocks, MINIMUM, markers, settings)
+        return Prompt(model, blocks, MINIMUM, markers, settings, looks_back_by_turns=True)
 
     def tools(self):
         return [(opaque_block("tools", "tool", tool), False) for tool in self.body.get("tools") or []]
