@@ -170,5 +170,6 @@ AGENTS: dict[str, Agent] = {
     "codex": Codex("gpt-6.3-astra"),
     "codex-http": Codex("gpt-6.3-astra", ("pxcache_websocket=false",)),
     "gemini": GeminiCli("gemini-3.7-flash"),
+    "gemini-auto": GeminiCli("auto"),  # asks a small model which one to use
     "opencode": Opencode("claude-fable-5"),
 }

@@ -13,6 +13,7 @@ PROMPTS = ("Refunds are a cent short. Find out why and fix it.", "Check the fix 
 OLD_LINE, NEW_LINE = "from decimal import Decimal", "from decimal import ROUND_HALF_UP, Decimal"
 
 _MODULES = {"refunds": 55, "prices": 45, "orders": 40, "parcels": 50, "coupons": 35, "baskets": 40, "taxes": 30}
+_ROUTING = '{"complexity_reasoning": "A small fix.", "complexity_score": 20}'
 _TEST_RUNS = 4
 _SEARCHED = ("margin", "weight", "discount", "balance", "quantity", "fee", "invoice", "voucher")
 
@@ -40,7 +41,7 @@ class Model:
 
     def __call__(self, exchange: Any) -> Reply:
         if not any(block.kind == "tool" for block in exchange.blocks):
-            return Reply("Refund rounding")  # a title or the like
+            return Reply(_ROUTING if "complexity_score" in str(exchange.body) else "Refund rounding")  # or a title
         thread = "sub" if self._agent.is_sub_agent(exchange.headers, exchange.body) else "main"
         self.threads[id(exchange)] = thread
         return self.lines[thread].popleft() if self.lines[thread] else Reply("There is nothing more to do.")

@@ -50,10 +50,11 @@ def judge(
 ) -> Verdict:
     """`originals` holds the client's bodies, by the SHA-256 of what was sent for each."""
     requests = list(_paired(exchanges, originals, threads, events))
+    main_model = next((request.sent.prompt.model for request in requests if request.thread), "")
     verdict = Verdict(
         requests=len(requests),
-        direct=sum(_bill(agent, request.direct) for request in requests),
-        billed=sum(_bill(agent, request.sent) for request in requests),
+        direct=sum(_bill(agent.host, main_model, request.direct) for request in requests),
+        billed=sum(_bill(agent.host, main_model, request.sent) for request in requests),
         reported_saving=Totals.of(events).saved_share,
         epochs=sum(event.epoch is not None for event in events),
         misses=[f"{n} {cause}" for cause, n in Counter(event.miss.cause for event in events if event.miss).items()],
@@ -125,11 +126,12 @@ def _extends(exchange: Any, earlier: Any) -> bool:
     return is_alike and now.blocks[: len(before.blocks)] == before.blocks
 
 
-def _bill(agent: Agent, exchange: Any) -> float:
-    """In tokens of plain input to the agent's main model."""
+def _bill(host: str, main_model: str, exchange: Any) -> float:
+    """In tokens of plain input to the main model. A model without a price costs the same."""
     if (usage := exchange.usage) is None:
         return 0
-    model, main = (_MODELS.find(agent.host, name) for name in (exchange.prompt.model, agent.model))
+    model, main = (_MODELS.find(host, name) for name in (exchange.prompt.model, main_model))
     prices = {model.cache.seconds(lifetime): price for lifetime, price in model.cache.write.items()}
     written = sum(prices[seconds] * count for seconds, count in usage.written_by_lifetime.items())
-    return float((usage.fresh + model.cache.read * usage.read + written) * (model.price or 1) / (main.price or 1))
+    weight = model.price / main.price if model.price and main.price else 1
+    return float((usage.fresh + model.cache.read * usage.read + written) * weight)
