@@ -17,7 +17,7 @@ _USUAL_PARTS = ("offset", "limit", "start_line", "end_line", "view_range", "rang
 _UNNAMED = frozenset({"description", "timeout", "security_risk", "task_progress"})  # vary without changing the call
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|`[^`]{0,4000}`)""")
-_LABEL_CHARS = 100
+_LABEL_CHARS = 70
 _LABEL_ARGUMENTS = 3
 
 

@@ -81,7 +81,7 @@ def test_every_shipped_agent_has_cases():
 
 def test_a_label_is_one_short_line_with_the_part_asked_for():
     assert use("Read", {"limit": 5, "file_path": "a.py"}).label == 'Read(file_path="a.py", limit=5)'
-    assert use("Bash", {"command": "a\n" + "x" * 999 + "z"}).label == f'Bash(command="a\\n{"x" * 46}…{"x" * 48}z")'
+    assert use("Bash", {"command": "a\n" + "x" * 999 + "z"}).label == f'Bash(command="a\\n{"x" * 31}…{"x" * 33}z")'
 
 
 def test_a_repeated_call_is_known_whatever_its_description_or_key_order():

@@ -22,10 +22,11 @@ def expanded(blocks):
 def _expand(text, before):
     if whole := _WHOLE.fullmatch(text):
         return _source(whole["source"], before)
-    lines = []
+    lines, source = [], None
     for line in text.split("\n"):
-        run = _RUN.fullmatch(line)
-        lines += _run(run, _source(run["source"], before).split("\n"), lines[-1]) if run else [line]
+        if run := _RUN.fullmatch(line):
+            source = source if run["source"] == "that same text" else _source(run["source"], before).split("\n")
+        lines += _run(run, source, lines[-1]) if run else [line]
     return "\n".join(lines)
 
 

@@ -14,6 +14,7 @@ _GUTTER = re.compile(r"( {0,9}\d{1,9})(\t|→| \| ?|: ?|-)")
 _SHORTEST_ANCHOR = 8  # shorter lines are everywhere, and only ever extend a run
 _PLACES_KEPT = 6
 _LEAST_GAIN = 120  # characters beyond the pointer's own length
+_SAME_SOURCE = "that same text"
 
 
 class Lines(NamedTuple):
@@ -102,17 +103,17 @@ def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointe
         return f"{SIGNATURE}: this result is identical to {index.name(source, asking)}]", (source.pointer,)
     pieces: list[str] = []
     pointers: dict[Pointer, None] = {}
-    done = 0
+    done, named = 0, None
     for run in _runs(lines, index, asking):
         if (run.source.numbers[run.at], run.source.bare[run.at]) in run.source.ambiguous:
             continue
         # The run's first line stays, so that the model can find the place without counting.
         rest = Run(run.start + 1, run.length - 1, run.source, run.at + 1)
-        note = _note(rest, lines, index.name(run.source, asking))
+        note = _note(rest, lines, _SAME_SOURCE if run.source is named else index.name(run.source, asking))
         if sum(map(len, lines.whole[rest.start : rest.start + rest.length])) >= len(note) + _LEAST_GAIN:
             pieces += [*lines.whole[done : rest.start], note]
             pointers[run.source.pointer] = None
-            done = rest.start + rest.length
+            done, named = rest.start + rest.length, run.source
     return ("\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)) if pointers else None
 
 

@@ -16,7 +16,8 @@ READ = ("Read", {"file_path": "a.py"})
 GUTTERS = ["{line}", "{n}\t{line}", "{n:>6}\t{line}", "{n:>6}→{line}", "{n}: {line}", "{n} | {line}", "{n}:{line}"]
 NOTE = re.compile(
     r"\[pxcache: (?:the next \d+ lines|lines (?P<own>\d+)-\d+) are the same as "
-    r"(?P<how>lines|those numbered) (?P<first>\d+)-(?P<last>\d+) in the result of the previous Read\]"
+    r"(?P<how>lines|those numbered) (?P<first>\d+)-(?P<last>\d+) "
+    r"in (?:the result of the previous Read|that same text)\]"
 )
 
 
@@ -53,7 +54,7 @@ def test_a_read_after_an_edit_sends_little_more_than_the_change():
         "[pxcache: lines 2-30 are the same as those numbered 2-30 in the result of the previous Read]",
         "31\tnew",
         f"32\t{CODE[30]}",
-        "[pxcache: lines 33-61 are the same as those numbered 32-60 in the result of the previous Read]",
+        "[pxcache: lines 33-61 are the same as those numbered 32-60 in that same text]",
     ]
 
 
