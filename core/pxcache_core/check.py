@@ -1,5 +1,6 @@
 """The last look at a rewritten request: would the provider refuse it, or the model be misled?"""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pxcache_core.assemble import View
@@ -20,20 +21,20 @@ def problems(prompt: Prompt, model: Model) -> set[str]:
 
 
 def _pairing(blocks: Sequence[Block]) -> Iterator[str]:
-    waiting: list[str] = []
+    waiting: Counter[str] = Counter()
     asked: set[str] = set()
     for block in blocks:
         if block.kind is Kind.CALL:
-            waiting.append(block.ident)
+            waiting[block.ident] += 1
             asked.add(block.ident)
         elif block.kind is Kind.RESULT and block.is_tool_part:
-            if block.ident in waiting:
-                waiting.remove(block.ident)
-            elif block.ident not in asked:
+            if (left := waiting.pop(block.ident, 0) - 1) > 0:
+                waiting[block.ident] = left
+            if block.ident not in asked:
                 yield "a result has no call"
         elif waiting and block.role != "assistant":
             yield "other content stands between a call and its result"
-            waiting = []
+            waiting.clear()
     if waiting:
         yield "a call has no result"
 

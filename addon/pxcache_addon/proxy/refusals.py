@@ -12,15 +12,14 @@ from pxcache_core.wire import unstreamed
 
 T = TypeVar("T")
 
-REFUSALS = (400, 413, 422)
-
 # SDKs that follow a 307 with their body and credentials, even with retries off.
 _FOLLOWERS = re.compile(r"(?:Async)?(?:Anthropic|OpenAI)/Python|google-genai-sdk/\S+ gl-python")
 
 
 def may_be_ours(response: http.Response) -> bool:
     """A real rate limit says when to come back."""
-    return response.status_code in REFUSALS or (response.status_code == 429 and "retry-after" not in response.headers)
+    status = response.status_code
+    return status in prepare.REFUSED or (status == 429 and "retry-after" not in response.headers)
 
 
 def retract(refused: prepare.Exchange, status: int) -> prepare.Exchange | None:

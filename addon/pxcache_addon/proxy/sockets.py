@@ -18,7 +18,7 @@ from pxcache_core import wire
 from pxcache_core.engine import Ended
 from pxcache_core.jsonio import Json, Unreadable, parse, try_parse
 from pxcache_core.pipeline.job import Request
-from pxcache_core.pipeline.prepare import Exchange
+from pxcache_core.pipeline.prepare import REFUSED, Exchange
 from pxcache_core.usage import Reply, count
 from pxcache_core.wire.base import dig, identifier, word
 from pxcache_core.wire.stream import MAX_EVENT_BYTES
@@ -150,7 +150,7 @@ class Sockets:
 
     async def _retract(self, call: _Call, status: int) -> Exchange | None:
         has_begun = bool(call.reply.id)
-        if call.exchange is None or status not in refusals.REFUSALS or has_begun or call.reply.error in _NEVER_OURS:
+        if call.exchange is None or status not in REFUSED or has_begun or call.reply.error in _NEVER_OURS:
             return None
         return await refusals.unless_it_fails(self._service.rewrite(partial(refusals.retract, call.exchange, status)))
 

@@ -19,8 +19,9 @@ from pxcache_core.pipeline.side import is_side_request
 from pxcache_core.settings import Settings, Step
 from pxcache_core.wire import Purpose
 
+REFUSED = (400, 413, 422)  # the statuses with which a provider objects to what a request holds
+
 _ATTEMPTS = 3
-_REFUSALS = (400, 413, 422)
 _REPAIR = frozenset({Step.REPAIR})
 _EVERY_REQUEST = frozenset({Step.REPAIR, Step.BREAKPOINTS, Step.CONTEXT_EDITING})
 _FORMS_LOST = "earlier forms could not be read, so the original was sent: the cache and any bound thinking are lost"
@@ -105,7 +106,7 @@ def _suspects(exchange: Exchange, status: int) -> frozenset[Step]:
     reshaped_head = turn.head == job.thread.key and not suspects.isdisjoint(
         {Step.IMAGE, Step.MOVE_ENVIRONMENT, Step.CONTEXT_PACK}
     )
-    return suspects if status in _REFUSALS or (status == 429 and reshaped_head) else frozenset()
+    return suspects if status in REFUSED or (status == 429 and reshaped_head) else frozenset()
 
 
 def _is_aside(job: Job) -> bool:
@@ -201,7 +202,7 @@ def _unstored(job: Job, document: Document, fault: str) -> Exchange:
     newest = job.prompt.blocks[-1].turn
     forgotten = any(job.prompt.blocks[index].turn < newest for index in unrecorded(job, Draft(job.thread.sent)))
     done = _repeated(job, "ledger fault", frozenset({Step.BREAKPOINTS}))
-    warning = f"{fault}; new blocks go as they came"
+    warning = f"{fault.rstrip('.')}; new blocks go as they came"
     if job.session.blind and forgotten:  # nothing is kept of it, so the stored forms return with the ledger
         return Exchange(job, document, Role.TURN, done, warnings=[warning, _FORMS_LOST])
     turn = job.thread.turn or turn_of(job, done.draft)

@@ -35,6 +35,7 @@ class Past:
     turn_meta: dict[str, tuple[str, Pointer]] = field(default_factory=dict)
     unseen_reads: dict[int, str] = field(default_factory=dict)  # call identity -> output that is not there as text
     _shortened: dict[int, int] = field(default_factory=dict)  # call identity -> the last turn for asking again
+    _closed: int = -1  # the last turn that ran a command
     words: Words = field(default_factory=Words)
 
     def copy(self) -> "Past":
@@ -88,7 +89,7 @@ class Past:
         hidden = Pointer(key) in lost or form.drawing is not None
         if use.changes_files:
             self._shortened.clear()
-        elif not use.harmless:
+        elif not use.harmless and block.turn != self._closed:
             self._close_after(block.turn)
         if hidden or (form.steps and Step.RESTORE not in form.steps):
             self._shortened[use.identity] = (
@@ -111,5 +112,6 @@ class Past:
 
     def _close_after(self, turn: int) -> None:
         """A call after a command in `turn` may be asking for something new; one beside it still asks again."""
+        self._closed = turn
         waiting = ((identity, last) for identity, last in self._shortened.items() if last >= turn)
         self._shortened = {identity: last if last >= turn + _STRAIGHT_AFTER else turn for identity, last in waiting}
