@@ -7,10 +7,9 @@ import re
 import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import get_args
 
-from pxcache_core import tables, wire
+from pxcache_core import wire
 from pxcache_core.jsonio import Json
 from pxcache_core.models import Model, Vision
 from pxcache_core.prompt import Image
@@ -133,13 +132,9 @@ def densest_passing(scores: Iterable[Score], least_recall: float) -> Score | Non
     return next((score for score in scores if score.recall >= least_recall), None)
 
 
-def table_entry(model: Model, score: Score, overrides: str) -> str:
+def table_entry(model: Model, score: Score) -> str:
     """The models.toml entry that has `model` imaged in the scored font, and keeps all else that is known of it."""
-    patterns = (name.lower().replace(".", "-") for name in tables.load("models.toml", overrides)["models"])
-    matching = [pattern for pattern in patterns if fnmatchcase(model.name, pattern)]
     lines = [f"[models.{json.dumps(model.name)}]"]
-    if matching and model.name not in matching:  # an entry of its own would hide the pattern's price and cache rules
-        lines.append(f"like = {json.dumps(max(matching, key=lambda pattern: ('*' not in pattern, len(pattern))))}")
     lines += [f'vision.font = "{score.font}"', "vision.reading_published = true"]
     if model.vision is None:
         lines += [

@@ -132,7 +132,8 @@ class ModelTable:
         for name, entry in tables.typed_entries(table["models"], Json, "models").items():
             # A user's new entry changes what its id meant so far. From nothing, it would forget that thinking is bound.
             name = plain_id(name)
-            family = None if name in shipped else _best_match(shipped, name)
+            others = (other for other in map(plain_id, table["models"]) if other != name)
+            family = None if name in shipped else _best_match(others, name)
             entries[name] = tables.merge(entries.get(name, {"like": family} if family else {}), entry)
         self._models = {name: tables.typed(_inherit(entries, name), Model, f"models.{name}") for name in entries}
         hosts = tables.typed_entries(table["hosts"], Host, "hosts")

@@ -73,7 +73,7 @@ def command(
 
         scores = measure(rules, pages, random.Random(seed), ask)
     best = densest_passing(scores, min_recall)
-    entry = table_entry(rules, best, state.overrides(MODELS_FILE)) if best else None
+    entry = table_entry(rules, best) if best else None
     if as_json:
         print_json({"model": model, "styles": list(map(_as_json, scores)), "font": best and best.font, "entry": entry})
     else:

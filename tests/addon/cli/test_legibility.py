@@ -96,6 +96,6 @@ def test_the_entry_keeps_all_else_that_is_known_of_the_model():
     for pattern in [*tables.load("models.toml")["models"], "unlisted"]:
         name = re.sub(r"\[(.).*?\]", r"\1", pattern).replace("*", "x")
         before = shipped.find("", name)
-        after = ModelTable(table_entry(before, Score("14px"), "")).find("", name)
+        after = ModelTable(table_entry(before, Score("14px"))).find("", name)
         assert structs.replace(after, vision=before.vision) == before
         assert (after.vision.font, after.vision.reading_published) == ("14px", True)
