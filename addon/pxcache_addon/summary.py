@@ -48,7 +48,8 @@ def moment(at: float) -> str:
 
 
 def role_of(role: str, name: str) -> str:
-    return f"{role}-{name}" if name else role
+    """As a signature names it: what bears a tool's name on the user's side is that tool's result."""
+    return f"{'tool' if role == 'user' else role}-{name}" if name else role
 
 
 def place(found: Break) -> str:
@@ -60,7 +61,8 @@ def one_line(event: Event) -> str:
     if event.kind == "skipped":
         return inert(f"{event.id} {event.host} | passed on unread: {event.skipped}")
     what = f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-")
-    parts = (ending(event), _usage(event), _saving(event), _prefix(event), _miss(event))
+    provider = event.provider_diagnosis and f"the provider says {event.provider_diagnosis}"
+    parts = (ending(event), _usage(event), _saving(event), _prefix(event), _miss(event), provider)
     return inert(" | ".join([f"{event.id} {event.model or event.host} {what}", *filter(None, parts)]))
 
 
@@ -102,5 +104,4 @@ def _miss(event: Event) -> str:
         return ""
     detail = f" ({miss.detail})" if miss.detail else ""
     price = "" if miss.lost_usd is None else f", {dollars(miss.lost_usd)}"
-    provider = f"; the provider says {event.provider_diagnosis}" if event.provider_diagnosis else ""
-    return f"MISS: {miss.cause}{detail}, lost {tokens(miss.lost_tokens)} tokens{price}{provider}"
+    return f"MISS: {miss.cause}{detail}, lost {tokens(miss.lost_tokens)} tokens{price}"
