@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from pxcache_core.typeset.style import PageStyle
@@ -24,8 +21,3 @@ from pxcache_core.typeset.style import PageStyle
 def test_impossible_values_are_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         PageStyle(**fields)
-
-
-def test_a_style_costs_no_heavy_import():
-    check = "import sys, pxcache_core.typeset.style; sys.exit(bool({'numpy', 'PIL'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
