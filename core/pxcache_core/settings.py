@@ -98,10 +98,11 @@ class Settings:
     move_environment: bool = _option(False, "Move the system prompt's environment block into the conversation.")
 
     mask: bool = _option(False, "At an epoch, replace old results with stubs.")
-    mask_window: int = _option(10, "Results of this many recent turns are not masked or collapsed.", 1)
+    mask_window: int = _option(8, "Results of this many recent turns are not masked or collapsed.", 1)
     mask_min_chars: int = _option(400, "Results shorter than this are not masked.")
     mask_never: tuple[str, ...] = _option((), "Tools whose results are never masked.")
     mask_early: tuple[str, ...] = _option((), "Tools whose results may be masked after one turn.")
+    shorten_errors: bool = _option(False, "Cut and mask errors like other results.")
     restore: bool = _option(True, "Give the file in place of a client's `unchanged` note whose copy is no longer text.")
     compact_inputs: bool = _option(False, "At an epoch, cut old write and edit calls down to a few fields.")
     compact_keep_fields: tuple[str, ...] = _option(("file_path", "filePath", "path"), "The fields that they keep.")
@@ -156,11 +157,20 @@ OPTIONS = tuple(option for option in fields(Settings) if option.metadata)
 
 _BALANCED: dict[str, Any] = dict.fromkeys(("budget", "mask", "image_results", "image_old_results"), True)
 _MAX: dict[str, Any] = dict.fromkeys(
-    ("image_all_models", "image_reads", "image_tools", "image_system", "collapse", "budget_file_reads"), True
+    (
+        "image_all_models",
+        "image_reads",
+        "image_tools",
+        "image_system",
+        "collapse",
+        "budget_file_reads",
+        "shorten_errors",
+    ),
+    True,
 )
 PROFILES: dict[str, dict[str, Any]] = {
     "observe": dict.fromkeys(("repeats", "turn_meta", "breakpoints", "repair", "restore"), False),
     "lossless": {},
     "balanced": _BALANCED,
-    "max": _BALANCED | _MAX | {"mask_window": 6, "image_results_min_chars": 1500},
+    "max": _BALANCED | _MAX | {"mask_window": 6, "budget_chars": 10_000, "image_results_min_chars": 1200},
 }

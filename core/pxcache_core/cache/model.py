@@ -19,7 +19,7 @@ TOLERATED_LOSS = 0.01  # of what a conversation would have cost without pxcache
 _MOST_ENTRIES = 96
 _ENTRY_KEY_BYTES = 12
 _YOUNG_TURNS = 4
-_LONGEST_HORIZON = 40  # sooner or later the client compacts a long conversation
+_LONGEST_HORIZON = 50  # sooner or later the client compacts a long conversation
 
 
 @dataclass(frozen=True)

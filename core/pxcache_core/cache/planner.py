@@ -11,7 +11,8 @@ from pxcache_core.cache.model import Horizon, Shape
 _LEAST_SAVING = 500  # tokens; less is not worth what it hides from the model
 _NEARLY_FULL = 0.85
 _LEAST_RELIEF = 0.05
-_PATIENCE = 1.0
+_PATIENCE = 0.5
+_EXPOSED_TURNS = 24  # for an epoch that removed the whole prompt
 
 
 class Saving(NamedTuple):
@@ -34,6 +35,7 @@ class Planner:
     entries: Sequence[int]  # the warm prefixes that a request could still read, in layers, ascending
     horizon: Horizon
     window: int
+    cushion: float
 
     def choose(self, savings: Sequence[Saving]) -> Choice | None:
         savings = sorted(savings)
@@ -50,14 +52,19 @@ class Planner:
         for start in (0, *self.entries[:-1]):
             first = bisect_left(origins, self.first_origin(start))
             # Each epoch pays for a rewrite of the recent turns, so the first moment at which one would pay is too
-            # early. Waiting until the dead weight has cost as much as the rewrite spaces them about right.
+            # early. Waiting until the dead weight has cost half of the rewrite spaces them about right.
             overdue = carried[first] * self.horizon.read >= _PATIENCE * self._rewrite(start, removed[first])
-            if overdue and removed[first] >= _LEAST_SAVING:
-                gains.append((self.gain(start, removed[first]), start))
-        gain, start = max(gains, default=(0.0, 0))
-        return Choice("pays", start) if gain > 0 else None
+            if overdue and removed[first] >= _LEAST_SAVING and self.pays(start, removed[first]):
+                gains.append((self._gain(start, removed[first]), start))
+        return Choice("pays", max(gains)[1]) if gains else None
 
-    def gain(self, start: int, removed: int) -> float:
+    def pays(self, start: int, removed: int) -> bool:
+        """The conversation may end at any turn, so an epoch may leave it at a loss only briefly, and for a prize."""
+        exposed = min(_EXPOSED_TURNS * removed / self.shape.tokens, self.horizon.turns)
+        earned_soon = removed * self.horizon.read * (1 + exposed)
+        return self._gain(start, removed) > 0 and self._rewrite(start, removed) <= self.cushion + earned_soon
+
+    def _gain(self, start: int, removed: int) -> float:
         """What is saved over the horizon by removing tokens after `start`, net of the warm cache that it burns."""
         warm = self.shape.sums[self.entries[-1]] - self.shape.sums[start]
         return self.horizon.cost(warm, warm=True) - self.horizon.cost(warm - removed)

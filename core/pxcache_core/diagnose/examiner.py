@@ -212,7 +212,7 @@ class _Case:
             client=list(self.client.layers),
             sent=list(self.sent.layers),
             client_warmth=account.client.warmth_after(model, missed=missed),
-            sent_warmth=account.sent.warmth_after(model, missed=missed, rewritten=written_again),
+            sent_warmth=account.sent.warmth_after(model, missed=missed, rewritten=written_again, bill=self.event.bill),
             reported=self.reply.usage.input,
             billing_line=digest(*(block.text for block in self.opening if block.hidden)),
             tags=self.tags,

@@ -1,5 +1,6 @@
 """Gathers what an epoch could remove, asks the planner, and builds the epoch if it says yes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from copy import copy
@@ -9,7 +10,7 @@ from msgspec import structs
 
 from pxcache_core.assemble import View, call_index
 from pxcache_core.cache.breakpoints import free_slots
-from pxcache_core.cache.model import WARMTHS, Shape
+from pxcache_core.cache.model import LOOKBACK, WARMTHS, Shape, Warmth
 from pxcache_core.cache.planner import Choice, Planner, Saving
 from pxcache_core.layers import layers_of, static_length
 from pxcache_core.ledger.records import Chunk, Epoch, Form
@@ -65,27 +66,28 @@ def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
         draft.no_epoch = "nothing is old enough and free to go"
         return
     shape = Shape(layers_of(sent, tokens), job.model.cache)
-    planner = Planner(shape, _readable_entries(job, shape, sent), job.horizon, job.model.window)
+    warmth = job.session.get(WARMTHS, job.thread.parent_key) if job.thread.parent_key else None
+    # A user who says how long conversations go on has taken that risk.
+    cushion = math.inf if job.settings.expected_turns else (warmth or Warmth()).cushion
+    planner = Planner(shape, _readable_entries(job, shape, sent, warmth), job.horizon, job.model.window, cushion)
     choice = planner.choose(savings)
     if not (choice and maker.begin(planner, choice)):
         draft.no_epoch = "does not pay yet"
 
 
-def _readable_entries(job: Job, shape: Shape, sent: list[Block]) -> list[int]:
-    parent_key, now = job.thread.parent_key, job.request.at
-    if not parent_key:
+def _readable_entries(job: Job, shape: Shape, sent: list[Block], warmth: Warmth | None) -> list[int]:
+    if not job.thread.parent_key:
         return []
-    warmth = job.session.get(WARMTHS, parent_key)
     if warmth is None:  # the reply was never seen: take the cache to be warm, and rewritable only from the start
         return [len(shape.layers)]
-    live = [] if warmth.distrusted or warmth.model != job.model.name else shape.live_entries(warmth, now)
+    live = [] if warmth.distrusted or warmth.model != job.model.name else shape.live_entries(warmth, job.request.at)
     if live and shape.rules.kind == "automatic":
         return list(range(1, live[-1] + 1))
     adds_markers = job.takes_markers and job.settings.breakpoints and free_slots(sent, job.prompt.marker) > 0
     if live and shape.rules.kind == "explicit":
         ends = {at for at in live[:-1] if shape.layers[at].turn != shape.layers[at - 1].turn}
         return [at for at in live if at in shape.marks or at == live[-1] or (adds_markers and at in ends)]
-    return live
+    return live[-LOOKBACK:]  # OpenAI looks for no earlier request's end
 
 
 @dataclass
@@ -144,7 +146,7 @@ class _Maker:
         removed = planner.shape.tokens - sum(
             size for b, size in zip(sent, job.estimator.blocks(sent), strict=True) if not b.hidden
         )
-        if removed <= 0 or (choice.trigger == "pays" and planner.gain(choice.start, removed) <= 0):
+        if removed <= 0 or (choice.trigger == "pays" and not planner.pays(choice.start, removed)):
             return False
         draft.forms.epochs = [*draft.forms.epochs, structs.replace(epoch, tokens_saved=removed)]
         draft.steps.update(step for form in forms.values() for step in form.steps[-1:])

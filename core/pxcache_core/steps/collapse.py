@@ -1,5 +1,6 @@
 """Draws runs of old, closed rounds as frozen chunks of pages."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from pxcache_core.steps.imaging import Painter
 from pxcache_core.steps.words import Words
 
 _SHORTEST_CHUNK = 1500
+_NUMBER = re.compile(r"\d[\d,.]*")
 _DRAWABLE = frozenset({Kind.REPLY, Kind.THINKING, Kind.CALL, Kind.RESULT})
 
 
@@ -21,13 +23,22 @@ def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
     """The part of a round that pages can stand for: the assistant's turn and its results, if that is all there is.
 
     What the user typed after them stays. A system message may only follow the user's turn and precede the
-    assistant's, so the round after one stays too.
+    assistant's, so the one before the round must go with it, and may only if the one after the round replaces it.
     """
     last = max((at for at, block in enumerate(round_) if block.kind is Kind.RESULT), default=-1)
     held = list(round_[: last + 1])
     if not held or held[0].role != "assistant" or any(block.kind not in _DRAWABLE for block in held):
         return []
+    before = blocks[held[0].index - 1]
+    if any(_recounts(later, before) for later in round_[last + 1 :]):
+        held.insert(0, before)
     return held if blocks[held[0].index - 1].in_chain else []
+
+
+def _recounts(later: Block, earlier: Block) -> bool:
+    """Whether both are system messages that differ only in their numbers, as a token counter does."""
+    both_system = later.kind is earlier.kind is Kind.SYSTEM and not earlier.static
+    return both_system and _NUMBER.sub("", later.text) == _NUMBER.sub("", earlier.text)
 
 
 def transcript(blocks: Sequence[Block], forms: Mapping[int, Form]) -> str:
@@ -70,7 +81,7 @@ def chunks(
     if not kept:
         return [], ""
     whole = "\n".join(text for _, text, _ in kept)
-    what = f"earlier turns ({kept[0][0][0].turn} to {kept[-1][0][-1].turn}) of this conversation"
+    what = f"earlier turns ({_first_turn(kept[0][0])} to {kept[-1][0][-1].turn}) of this conversation"
     caption = painter.caption(
         what, whole, whole, words.__contains__, " They are history: read a file again before editing it."
     )
@@ -78,8 +89,12 @@ def chunks(
     for run, _, sketch in kept:
         drawing = painter.draw(replace(sketch, caption="" if made else caption), whole)
         after, last = chain.keys[run[0].index - 1], chain.keys[run[-1].index]
-        made.append(Chunk(after, last, chunk_digest(run), drawing, run[-1].turn - run[0].turn + 1))
+        made.append(Chunk(after, last, chunk_digest(run), drawing, run[-1].turn - _first_turn(run) + 1))
     return made, whole
+
+
+def _first_turn(run: Sequence[Block]) -> int:
+    return next(block.turn for block in run if block.role == "assistant")
 
 
 def _adjoining(spans: Sequence[Sequence[Block]]) -> list[list[Block]]:

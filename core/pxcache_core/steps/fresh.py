@@ -51,7 +51,7 @@ class Steps:
             return Form((Step.RESTORE,), text=text)
         if reason := self._untouchable(block, use):
             return Form(reason=reason)
-        failed = bool(exit_status(block.text))
+        failed = block.error or bool(exit_status(block.text))
         painter = self.painter if (settings.image_reads if use.prints_files else settings.image_results) else None
         if painter is None or failed:
             return self._as_text(block, use, failed)
@@ -66,7 +66,7 @@ class Steps:
     def _untouchable(self, block: Block, use: Use) -> str:
         if block.fixed:
             return "not plain text"
-        if block.error:
+        if block.error and not self.settings.shorten_errors:
             return "error"
         if use.action is Action.WORDS:
             return "instructions or typed text"

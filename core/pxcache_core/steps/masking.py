@@ -17,8 +17,7 @@ from pxcache_core.steps.past import is_unchanged_note
 from pxcache_core.tools import Action, Use
 
 _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
-_WORKING_WINDOWS = 2  # a file is in use for this many windows after a call names it
-_IMAGED_WINDOWS = 2  # an old result stays as pages for this many windows before it is masked
+_IMAGED_WINDOWS = 1.5  # an old file read younger than this many windows becomes pages, not a stub
 _RELAYS_USER = re.compile(r"\buser\b.{0,40}\b(?:sent|said|wrote|message)")
 
 
@@ -103,7 +102,7 @@ class Review:
     def _fate(self, block: Block, use: Use, form: Form, age: int, superseded: bool) -> tuple[Fate, int]:
         """What may become of a result that nothing holds, and at which age that fell due."""
         settings = self.settings
-        if block.error or Step.MASK in form.steps:
+        if (block.error and not settings.shorten_errors) or Step.MASK in form.steps:
             return Fate.STAYS, 0
         size = len(form.text or block.text)
         window = min(settings.mask_window, _SHORTEST_WINDOW) if superseded else settings.mask_window
@@ -111,7 +110,10 @@ class Review:
         maskable = settings.mask and use.name not in settings.mask_never
         maskable &= size >= settings.mask_min_chars or bool(block.images)
         worth_pages = self.can_image and settings.image_old_results and size >= settings.image_old_results_min_chars
-        spent = superseded or window < settings.mask_window or age >= _IMAGED_WINDOWS * window or settings.collapse
+        worth_pages &= not block.error
+        # Agents come back to files, and hardly ever to the output of an old command.
+        may_return = use.prints_files and not superseded and age < _IMAGED_WINDOWS * window
+        spent = not may_return or window < settings.mask_window or settings.collapse
         if age >= window and maskable and (spent or block.images or not worth_pages):
             return Fate.MASKED, window
         if age >= settings.mask_window and worth_pages and not form.drawing:
@@ -120,7 +122,7 @@ class Review:
 
     def _note(self, block: Block, use: Use, form: Form, age: int) -> None:
         """What this result means for those before it."""
-        if age < _WORKING_WINDOWS * self.settings.mask_window:
+        if age < self.settings.mask_window:
             self._in_use.update(map(_file_name, use.paths))
         if is_unchanged_note(block, use) and not form.steps:
             self._relied_on.add(use.target)

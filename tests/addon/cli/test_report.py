@@ -11,7 +11,7 @@ TALK = busy(run(replace(START, system=source(0, 100)), "make all", log("all", 40
 
 @pytest.fixture
 def events(agent):
-    driver = agent(markers=True)
+    driver = agent(markers=True, mask=False)
     sent = driver.play(TALK)
     driver.clock.advance(3000)
     sent += driver.play(busy(TALK, 1))

@@ -1,7 +1,7 @@
 """Masking and collapse, forced by an idle gap so that no test depends on the planner's numbers."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -257,14 +257,50 @@ def test_a_note_from_repair_outlives_the_round_that_it_followed():
     assert "Today is 2026-01-02." in sent.text
 
 
-def test_system_messages_between_the_turns_stay_legal():
-    def with_counters(body):
-        counter = {"role": "system", "content": "Tokens left: many."}
-        body["messages"] = [one for m in body["messages"] for one in ([m, counter] if m["role"] == "user" else [m])]
+def with_system_messages(text):
+    """An edit that follows each user turn with a system message, as Claude Code does."""
 
-    sent = after_a_pause(Driver(profile="max", mask_window=WINDOW, edit=with_counters), long_talk())
-    assert sent.event.epoch
-    assert sent.text.count("Tokens left") == 11
+    def edit(body):
+        pairs = ([m, {"role": "system", "content": text(at)}] for at, m in enumerate(body["messages"]))
+        body["messages"] = [one for pair in pairs for one in (pair if pair[0]["role"] == "user" else pair[:1])]
+
+    return edit
+
+
+def test_token_counters_between_the_turns_collapse_with_them():
+    driver = collapsing(edit=with_system_messages(lambda at: f"Tokens left: {90_000 - 700 * at:,}."), markers=True)
+    sent = after_a_pause(driver, long_talk())
+    assert sent.event.epoch.removed.turns_collapsed == 10 - WINDOW
+    assert sent.text.count("Tokens left") == WINDOW + 1
+    assert driver.send(busy(busy(long_talk(), 1, 2), 1, 2)).extends(sent)
+
+
+def test_an_instruction_between_the_turns_stays_text():
+    edit = with_system_messages(lambda at: "Plan mode is on." if at == 6 else f"Tokens left: {at}.")
+    sent = after_a_pause(collapsing(edit=edit), long_talk())
+    assert sent.event.epoch.removed.turns_collapsed > 0
+    assert "Plan mode is on." in sent.text
+
+
+@pytest.mark.parametrize("shortens", [False, True])
+def test_errors_are_cut_and_masked_only_on_request(shortens):
+    talk = run(WORDY, "make", log("failure", 400), is_error=True)
+    driver = masking(budget=True, shorten_errors=shortens)
+    assert ("left out" in driver.play(talk)[-1].results[0]) is shortens
+    sent = after_a_pause(driver, busy(talk, 8, 40))
+    assert masked(sent)[0] is shortens
+    assert sent.body["messages"][2]["content"][0]["is_error"]
+
+
+@pytest.mark.parametrize("lines", [15, 60, 150])
+def test_epochs_leave_a_conversation_at_a_loss_only_briefly(lines):
+    sent = Driver(markers=True, image_results=False).play(long_talk(60, lines))
+    assert any(one.event.epoch for one in sent)
+    billed = accumulate(one.event.bill.billed_units for one in sent)
+    direct = accumulate(one.event.bill.direct_units for one in sent)
+    losing = [ours > 1.02 * theirs for ours, theirs in zip(billed, direct, strict=True)]
+    assert sum(losing) <= 10
+    assert not any(losing[-20:])
 
 
 def test_a_pinned_tools_result_is_not_collapsed():
