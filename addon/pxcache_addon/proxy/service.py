@@ -3,13 +3,11 @@
 import asyncio
 import secrets
 import time
-import traceback
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +15,7 @@ from mitmproxy import connection, http
 from mitmproxy.proxy import mode_specs
 
 from pxcache_addon.proxy.console import Console
+from pxcache_addon.proxy.faults import Fault, contained
 from pxcache_addon.proxy.options import Config
 from pxcache_addon.state import State, state_folder
 from pxcache_core import wire
@@ -96,8 +95,8 @@ class Service:
         """For a worker thread. After a fault, old blocks still go as before: the original would lose the cache."""
         prepare = partial(self.engine.prepare, settings=self.config.settings)
         try:
-            return _contained(partial(prepare, request))
-        except _Fault as fault:
+            return contained(partial(prepare, request))
+        except Fault as fault:
             exchange = prepare(replace(request, bypass=True))
             exchange.warnings.append(f"{fault}, so new blocks went as they came")
             return exchange
@@ -116,8 +115,8 @@ class Service:
 
     async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, _contained, work)
-        except _Fault as fault:
+            return await asyncio.get_running_loop().run_in_executor(threads, contained, work)
+        except Fault as fault:
             self.console.warn_once(str(fault))
             raise
 
@@ -140,7 +139,7 @@ class Service:
         def examine() -> Report:
             ended = ending()
             try:
-                findings = _contained(partial(engine.settle, exchange, ended))
+                findings = contained(partial(engine.settle, exchange, ended))
             except Unreadable as fault:
                 event = event_for(exchange, ended, exchange.role)
                 event.warnings = [f"{fault}, so the request was not diagnosed"]
@@ -179,7 +178,7 @@ class Service:
         self.console.show(report.event)
         for listener in self.listeners:
             try:
-                _contained(partial(listener, report))
+                contained(partial(listener, report))
             except Unreadable as fault:
                 self.console.warn_once(str(fault))
 
@@ -188,19 +187,3 @@ def host_of(flow: http.HTTPFlow) -> str:
     """In transparent modes the connection has only an address, and in reverse mode the header may name the proxy."""
     is_reverse = isinstance(flow.client_conn.proxy_mode, mode_specs.ReverseMode)
     return flow.request.host if is_reverse else flow.request.pretty_host
-
-
-class _Fault(Unreadable):
-    """A fault of pxcache's own. Its message says where, and leaves out the error's, which may quote a prompt."""
-
-
-def _contained(work: Callable[[], T]) -> T:
-    try:
-        return work()
-    except Unreadable:
-        raise
-    except BaseException as error:  # a panic in a Rust library is no Exception, and would leave the request hanging
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise _Fault(
-            f"pxcache failed with {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-        ) from None
