@@ -4,7 +4,6 @@ import binascii
 import gzip
 import io
 import threading
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
@@ -26,6 +25,7 @@ CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
 _FALLBACK_CHARS_PER_TOKEN = 3.5
 _LEAST_TO_LEARN_FROM = 500
+_CLOSE_ENOUGH = 0.002
 _SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
 _MOST_SEALED_SHARE = 0.1
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -81,6 +81,7 @@ class Estimator:
 
     def __init__(self, model: Model, calibration: Calibration, measures: Lru[bytes, Measure]) -> None:
         self._model, self._measures = model, measures
+        self._known: dict[bytes, Measure] = {}  # for one request, and so without a lock
         self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
 
     def text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
@@ -97,7 +98,8 @@ class Estimator:
         return sum(vision.tokens([i.size]) if vision and i.size else CLIENT_IMAGE_TOKENS for i in images)
 
     def measure(self, blocks: Sequence[Block]) -> list[Measure]:
-        known = self._measures.get_many([block.digest for block in blocks])
+        known = self._known
+        known |= self._measures.get_many([block.digest for block in blocks if block.digest not in known])
         return [known.get(block.digest) or self._measure(block) for block in blocks]
 
     def _measure(self, block: Block) -> Measure:
@@ -105,23 +107,26 @@ class Estimator:
             bucket = Bucket.STATIC
         else:
             bucket = bucket_of(block.text) if block.kind in (Kind.RESULT, Kind.TEXT) else Bucket.HISTORY
-        measure = Measure(count(block.text), bucket)
+        measure = self._known[block.digest] = Measure(count(block.text), bucket)
         self._measures.put(block.digest, measure)
         return measure
 
     def corrected(self, blocks: Sequence[Block], reported: int) -> Calibration | None:
         """The calibration after the provider counted `blocks` as `reported` tokens, if that teaches anything."""
-        shares: Counter[Bucket] = Counter()
+        base = dict.fromkeys(Bucket, 0)
         for base_tokens, bucket in self.measure(blocks):
-            shares[bucket] += round(base_tokens * self.scales[bucket])
-        text_tokens = shares.total()
+            base[bucket] += base_tokens
+        shares = {bucket: tokens * self.scales[bucket] for bucket, tokens in base.items()}
+        text_tokens, images = sum(shares.values()), [image for block in blocks for image in block.images]
         # The client's images and files are a guess, and would teach the wrong thing.
-        guessed = any(b.kind is Kind.OPAQUE or not all(image.size for image in b.images) for b in blocks)
+        guessed = Kind.OPAQUE in {block.kind for block in blocks} or not all(image.size for image in images)
         # So would reasoning that the provider counts in full, but that the request holds only in sealed form.
         sealed = sum(len(b.ident) for b in blocks if b.kind is Kind.THINKING) / _SEALED_CHARS_PER_TOKEN
         if guessed or text_tokens < _LEAST_TO_LEARN_FROM or sealed > _MOST_SEALED_SHARE * text_tokens:
             return None
-        error = min(max((reported - sum(self.blocks(blocks)) + text_tokens) / text_tokens, 0.5), 2.0)
+        error = min(max((reported - BLOCK_OVERHEAD * len(blocks) - self.images(images)) / text_tokens, 0.5), 2.0)
+        if abs(error - 1) < _CLOSE_ENOUGH:
+            return None
         prior = self._model.tokenizer
         # Every bucket moves part of the way, and those that make up the request move further.
         moved = {b: scale * error ** (0.3 + 0.5 * shares[b] / text_tokens) for b, scale in self.scales.items()}

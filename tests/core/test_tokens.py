@@ -52,8 +52,8 @@ def test_estimates_are_scaled_for_the_model_and_include_images():
 def test_calibration_converges_on_reported_usage_within_a_factor_of_two(reported, scale):
     calibration = None
     for _ in range(8):
-        calibration = estimator(calibration).corrected([PROSE], reported)
-    assert calibration.scales[Bucket.PROSE] == pytest.approx(scale, abs=0.01)
+        calibration = estimator(calibration).corrected([PROSE], reported) or calibration
+    assert estimator(calibration).scales[Bucket.PROSE] == pytest.approx(scale, abs=0.01)
 
 
 def test_the_kind_of_text_that_was_counted_moves_furthest():

@@ -8,7 +8,7 @@ from pxcache_core.ledger.session import SHARED_SCOPE
 from pxcache_core.ledger.thread import reply_keys
 from pxcache_core.lru import Lru
 from pxcache_core.models import plain_id
-from pxcache_core.pipeline.job import CALIBRATIONS
+from pxcache_core.pipeline.job import CALIBRATIONS, Job
 from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.usage import Reply
 
@@ -33,7 +33,8 @@ def learn(exchange: Exchange, reply: Reply) -> None:
         stored |= records.RESUMPTIONS.record(reply.id.encode(), _resumption(exchange, reply))
     if stored:
         job.session.put(thread.chain.scope(), stored)
-    _learn_about_model(exchange, reply)
+    _confirm_model(job, reply)
+    _calibrate(exchange, reply)
     _touch_scopes(exchange, job.shop.touched)
 
 
@@ -55,24 +56,26 @@ def _resumption(exchange: Exchange, reply: Reply) -> Resumption:
     )
 
 
-def _learn_about_model(exchange: Exchange, reply: Reply) -> None:
+def _calibrate(exchange: Exchange, reply: Reply) -> None:
     job = exchange.job
-    stored: dict[bytes, Any] = {}
-    if reply.model and job.model.vision and not job.model.host.trusts_model_id:
-        stored |= records.CONFIRMED.record(job.confirmation_key, plain_id(reply.model) == job.model.name)
     if reply.usage.input and not (job.thread.resumed or job.prompt.trimmed):
         blocks = [block for block in exchange.rewrite.blocks if not block.hidden]
         if calibration := job.estimator.corrected(blocks, reply.usage.input):
-            stored |= CALIBRATIONS.record(job.model.name.encode(), calibration)
+            job.session.put(SHARED_SCOPE, CALIBRATIONS.record(job.model.name.encode(), calibration))
             job.estimator.scales = calibration.scales
-    if stored:
-        job.session.put(SHARED_SCOPE, stored)
+
+
+def _confirm_model(job: Job, reply: Reply) -> None:
+    if reply.model and job.model.vision and not job.model.host.trusts_model_id:
+        confirmed = plain_id(reply.model) == job.model.name
+        if job.session.get(records.CONFIRMED, job.confirmation_key) != confirmed:
+            job.session.put(SHARED_SCOPE, records.CONFIRMED.record(job.confirmation_key, confirmed))
 
 
 def _touch_scopes(exchange: Exchange, touched: Lru[bytes, float]) -> None:
     """Mark every scope that this conversation reads from as in use, so that none is pruned."""
     job = exchange.job
-    scopes = [scope for _, scope in job.thread.chain.scopes] if exchange.turn else []
+    scopes = [SHARED_SCOPE, *(scope for _, scope in job.thread.chain.scopes)] if exchange.turn else []
     last = touched.get_many(scopes)
     for scope in scopes:
         if scope not in last or job.request.at - last[scope] > _TOUCH_EVERY_S:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from pxcache_core import check
 from pxcache_core.assemble import View
 from pxcache_core.cache import breakpoints
@@ -15,7 +17,7 @@ from pxcache_core.pipeline.blocks import begin_draft, decide_blocks, leave_as_th
 from pxcache_core.pipeline.draft import Draft
 from pxcache_core.pipeline.head import decide_head
 from pxcache_core.pipeline.job import Job
-from pxcache_core.prompt import Block, Kind
+from pxcache_core.prompt import Block, Kind, Prompt
 from pxcache_core.settings import Step
 from pxcache_core.wire.anthropic import Anthropic
 
@@ -108,10 +110,10 @@ def _wishes(job: Job, draft: Draft) -> breakpoints.Wishes:
 
 
 def checked(job: Job, done: Rewrite) -> Rewrite:
-    """Raises CheckFailed. Reads the body back, so that a fault in writing it is caught too."""
+    """Raises CheckFailed."""
     if done.body is None:
         return done
-    found = check.problems(job.route.read(done.body), job.model)
+    found = check.problems(_as_written(job, done, done.body), job.model)
     if found:  # only what this request's new forms brought about counts
         found -= check.problems(job.prompt, job.model)
         found -= set(check.image_problems(job.apply(job.thread.sent)[1], job.model))
@@ -121,6 +123,13 @@ def checked(job: Job, done: Rewrite) -> Rewrite:
     if found:
         raise CheckFailed("; ".join(sorted(found)))
     return done
+
+
+def _as_written(job: Job, done: Rewrite, body: Json) -> Prompt:
+    """After anything new the body is read back, so that a fault in writing it is caught too."""
+    parent = job.thread.parent
+    routine = {Step.BREAKPOINTS} & (parent.accepted if parent else set())
+    return job.route.read(body) if done.draft.steps - routine else structs.replace(job.prompt, blocks=done.blocks)
 
 
 def turn_of(job: Job, draft: Draft, retracted: frozenset[Step] = frozenset()) -> Turn:
