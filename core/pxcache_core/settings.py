@@ -85,7 +85,7 @@ class Settings:
     page_columns: int = _option(1, "Columns side by side on a page.", 1)
     page_reflow: bool = _option(True, "Fill rows, with a visible sign for each line break.")
     page_wrap: int = _option(0, "Wrap rows at this many characters; 0 is as wide as fits.")
-    fact_sheet_chars: int = _option(1500, "The most characters in the fact sheet beside a set of pages.")
+    fact_sheet_chars: int = _option(2500, "The most characters in the fact sheet beside a set of pages.")
     terse: bool = _option(False, "Drop articles, fillers and politeness from prose that is about to be imaged.")
     pin_tools: tuple[str, ...] = _option((), "Tools whose results are never imaged.")
     pin_patterns: tuple[str, ...] = _option((), "Text that matches one of these regular expressions is never imaged.")
@@ -98,7 +98,7 @@ class Settings:
     move_environment: bool = _option(False, "Move the system prompt's environment block into the conversation.")
 
     mask: bool = _option(False, "At an epoch, replace old results with stubs.")
-    mask_window: int = _option(8, "Results of this many recent turns are not masked or collapsed.", 1)
+    mask_window: int = _option(7, "Results of this many recent turns are not masked or collapsed.", 1)
     mask_min_chars: int = _option(400, "Results shorter than this are not masked.")
     mask_never: tuple[str, ...] = _option((), "Tools whose results are never masked.")
     mask_early: tuple[str, ...] = _option((), "Tools whose results may be masked after one turn.")

@@ -19,7 +19,7 @@ TOLERATED_LOSS = 0.01  # of what a conversation would have cost without pxcache
 _MOST_ENTRIES = 96
 _ENTRY_KEY_BYTES = 12
 _YOUNG_TURNS = 4
-_LONGEST_HORIZON = 50  # sooner or later the client compacts a long conversation
+_LONGEST_HORIZON = 40  # sooner or later the client compacts a long conversation
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Warmth(Struct, frozen=True):
     missed: bool = False  # the last predicted hit did
     distrusted: bool = False  # and nothing shows that the cache has recovered
     cushion: float = 0.0  # what could be lost now, with the conversation still about as cheap as without pxcache
+
+    def holds_for(self, model: str) -> bool:
+        return self.model == model and not self.distrusted
 
     def is_live(self, prefix: bytes, now: float) -> bool:
         entry = self.entries.get(prefix[:_ENTRY_KEY_BYTES])

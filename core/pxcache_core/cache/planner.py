@@ -11,7 +11,7 @@ from pxcache_core.cache.model import Horizon, Shape
 _LEAST_SAVING = 500  # tokens; less is not worth what it hides from the model
 _NEARLY_FULL = 0.85
 _LEAST_RELIEF = 0.05
-_PATIENCE = 0.5
+_PATIENCE = 0.4
 _EXPOSED_TURNS = 24  # for an epoch that removed the whole prompt
 
 
@@ -52,7 +52,7 @@ class Planner:
         for start in (0, *self.entries[:-1]):
             first = bisect_left(origins, self.first_origin(start))
             # Each epoch pays for a rewrite of the recent turns, so the first moment at which one would pay is too
-            # early. Waiting until the dead weight has cost half of the rewrite spaces them about right.
+            # early. Waiting until the dead weight has cost a fair part of the rewrite spaces them about right.
             overdue = carried[first] * self.horizon.read >= _PATIENCE * self._rewrite(start, removed[first])
             if overdue and removed[first] >= _LEAST_SAVING and self.pays(start, removed[first]):
                 gains.append((self._gain(start, removed[first]), start))

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from pxcache_core.assemble import View, call_index
 from pxcache_core.cache.breakpoints import free_slots
-from pxcache_core.cache.model import LOOKBACK, WARMTHS, Shape, Warmth
+from pxcache_core.cache.model import LOOKBACK, Shape
 from pxcache_core.cache.planner import Choice, Planner, Saving
 from pxcache_core.layers import layers_of, static_length
 from pxcache_core.ledger.records import Chunk, Epoch, Form
@@ -29,6 +29,7 @@ from pxcache_core.steps.words import Words
 _STUB_TOKENS = 60
 _CAPTION_TOKENS = 80
 _HEAD_SHARE_SAVED = 0.5
+_TURNS_PER_SKIP, _MOST_SKIPPED = 24, 3
 
 
 def obstacle(job: Job, draft: Draft) -> str:
@@ -44,11 +45,21 @@ def obstacle(job: Job, draft: Draft) -> str:
         return "not a new turn"
     if job.thread.branches_off:  # were that the client's habit, no epoch would outlast its request
         return "the client changed the end of an earlier request"
-    return (
-        "bound thinking follows"
-        if job.frozen and job.prompt.blocks[job.frozen - 1].turn >= job.prompt.blocks[-1].turn - 1
-        else ""
-    )
+    if job.frozen and job.prompt.blocks[job.frozen - 1].turn >= job.prompt.blocks[-1].turn - 1:
+        return "bound thinking follows"
+    return "warm, and not due for review" if not _is_due(job.prompt.blocks[-1].turn) and _is_warm(job, draft) else ""
+
+
+def _is_due(turn: int) -> bool:
+    """A review reads the whole conversation, so a long one gets fewer: its epochs lie dozens of turns apart."""
+    return turn % (1 + min(turn // _TURNS_PER_SKIP, _MOST_SKIPPED)) == 0
+
+
+def _is_warm(job: Job, draft: Draft) -> bool:
+    """Gemini CLI drops signatures on a resume, which the chain does not show."""
+    if draft.new_head or (warmth := job.warmth) is None or any(block.signature for block in job.prompt.blocks):
+        return False
+    return warmth.holds_for(job.model.name) and job.request.at <= warmth.expires
 
 
 def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
@@ -66,21 +77,22 @@ def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
         draft.no_epoch = "nothing is old enough and free to go"
         return
     shape = Shape(layers_of(sent, tokens), job.model.cache)
-    warmth = job.session.get(WARMTHS, job.thread.parent_key) if job.thread.parent_key else None
     # A user who says how long conversations go on has taken that risk.
-    cushion = math.inf if job.settings.expected_turns else (warmth or Warmth()).cushion
-    planner = Planner(shape, _readable_entries(job, shape, sent, warmth), job.horizon, job.model.window, cushion)
+    cushion = math.inf if job.settings.expected_turns else job.warmth.cushion if job.warmth else 0.0
+    planner = Planner(shape, _readable_entries(job, shape, sent), job.horizon, job.model.window, cushion)
     choice = planner.choose(savings)
     if not (choice and maker.begin(planner, choice)):
         draft.no_epoch = "does not pay yet"
 
 
-def _readable_entries(job: Job, shape: Shape, sent: list[Block], warmth: Warmth | None) -> list[int]:
+def _readable_entries(job: Job, shape: Shape, sent: list[Block]) -> list[int]:
     if not job.thread.parent_key:
         return []
-    if warmth is None:  # the reply was never seen: take the cache to be warm, and rewritable only from the start
+    if (
+        warmth := job.warmth
+    ) is None:  # the reply was never seen: take the cache to be warm, and rewritable only from the start
         return [len(shape.layers)]
-    live = [] if warmth.distrusted or warmth.model != job.model.name else shape.live_entries(warmth, job.request.at)
+    live = shape.live_entries(warmth, job.request.at) if warmth.holds_for(job.model.name) else []
     if live and shape.rules.kind == "automatic":
         return list(range(1, live[-1] + 1))
     adds_markers = job.takes_markers and job.settings.breakpoints and free_slots(sent, job.prompt.marker) > 0
@@ -172,7 +184,7 @@ class _Maker:
         for index, fate in fates.items():
             if fate is Fate.MASKED:
                 form = masking.masked(self.job.prompt.blocks[index], self.job.uses.get(index))
-                if self.job.estimator.text(form.text or "") < self.sizes[index]:
+                if self.seen.forms[index].pointers or self.job.estimator.text(form.text or "") < self.sizes[index]:
                     forms[index] = form
                     if self.painter and (drawing := self.seen.forms[index].drawing):
                         self.painter.room.release(drawing.pages)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from pxcache_core.assemble import Reader, View, assemble, view
-from pxcache_core.cache.model import Horizon, expected_turns
+from pxcache_core.cache.model import WARMTHS, Horizon, Warmth, expected_turns
 from pxcache_core.check import has_oversized_image, image_problems
 from pxcache_core.ledger import records
 from pxcache_core.ledger.chain import digest
@@ -87,6 +87,11 @@ class Job:
             b for b in reversed(self.prompt.blocks) if (b.kind is Kind.THINKING if native else b.role == "assistant")
         )
         return next((block.index + 1 for block in signed), 0)
+
+    @cached_property
+    def warmth(self) -> Warmth | None:
+        """What the previous request left in the provider's cache, if its reply was seen."""
+        return self.session.get(WARMTHS, self.thread.parent_key) if self.thread.parent_key else None
 
     @cached_property
     def horizon(self) -> Horizon:

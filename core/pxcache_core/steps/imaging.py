@@ -30,7 +30,7 @@ KEPT_SHARP = "kept sharp"
 LIMIT = "limit"
 
 _MARGIN = 1.1
-_SHEET_SHARE = 0.05  # of the text that it stands beside
+_SHEET_SHARE = 0.07  # of the text that it stands beside
 _SHARE_OF_LIMITS = 0.9  # the rest is left for images that the client may yet send
 _BYTES_PER_PIXEL = {"5x8": 0.11, "14px": 0.12}  # in base64, for a dense page
 _MISSING_REPORTED = 5

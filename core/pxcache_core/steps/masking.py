@@ -108,7 +108,8 @@ class Review:
         window = min(settings.mask_window, _SHORTEST_WINDOW) if superseded else settings.mask_window
         window = 1 if use.name in settings.mask_early else window
         maskable = settings.mask and use.name not in settings.mask_never
-        maskable &= size >= settings.mask_min_chars or bool(block.images)
+        # A pointer is short, but would hold its target in view for ever.
+        maskable &= size >= settings.mask_min_chars or bool(block.images or form.pointers)
         worth_pages = self.can_image and settings.image_old_results and size >= settings.image_old_results_min_chars
         worth_pages &= not block.error
         # Agents come back to files, and hardly ever to the output of an old command.
@@ -144,7 +145,7 @@ def masked(block: Block, use: Use | None) -> Form:
     images = "".join(f", {_describe(image)}" for image in block.images)
     if use is None:
         return Form((Step.MASK,), text=f"{SIGNATURE}: left out of view: the attachment of turn {block.turn}{images}]")
-    advice = "Repeat the call to see it" if use.harmless else "Do not rerun it just to see it; check the current state"
+    advice = "Repeat the call to see it" if use.harmless else "Do not rerun it; check the current state"
     stub = (
         f"{SIGNATURE}: old result left out: {use.label}, turn {block.turn}, "
         f"{len(block.text):,} characters{images}. {advice}.]"

@@ -53,4 +53,4 @@ def test_a_nearly_full_window_overrides_the_cost():
 
 
 def test_young_and_very_old_conversations_are_not_counted_on():
-    assert [expected_turns(so_far) for so_far in (0, 4, 10, 500)] == [0, 0, 6, 50]
+    assert [expected_turns(so_far) for so_far in (0, 4, 10, 500)] == [0, 0, 6, 40]

@@ -312,3 +312,17 @@ def test_a_pinned_tools_result_is_not_collapsed():
 
 def test_the_event_says_why_nothing_collapsed():
     assert after_a_pause(masking(), long_talk()).event.epoch.no_collapse == "switched off"
+
+
+def test_an_old_pointer_is_masked_so_that_its_target_can_be():
+    talk = busy(run(run(run(WORDY, "make", log("x")), "ls", "a.py"), "make all", log("x")), 8, 40)
+    sent = after_a_pause(masking(), talk)
+    assert masked(sent)[:3] == [True, False, True]
+
+
+def test_a_long_conversation_is_reviewed_less_often_but_always_when_cold():
+    driver, talk = masking(), long_talk(50, 10)
+    skipped = [sent.event.turn for sent in driver.play(talk) if sent.event.no_epoch == "warm, and not due for review"]
+    assert min(skipped) > 20
+    driver.clock.advance(DAY)
+    assert driver.send(busy(talk, 2, 2)).event.epoch.trigger == "cold"
