@@ -98,7 +98,7 @@ class Settings:
     move_environment: bool = _option(False, "Move the system prompt's environment block into the conversation.")
 
     mask: bool = _option(False, "At an epoch, replace old results with stubs.")
-    mask_window: int = _option(7, "Results of this many recent turns are not masked or collapsed.", 1)
+    mask_window: int = _option(6, "Results of this many recent turns are not masked or collapsed.", 1)
     mask_min_chars: int = _option(400, "Results shorter than this are not masked.")
     mask_never: tuple[str, ...] = _option((), "Tools whose results are never masked.")
     mask_early: tuple[str, ...] = _option((), "Tools whose results may be masked after one turn.")
@@ -172,5 +172,5 @@ PROFILES: dict[str, dict[str, Any]] = {
     "observe": dict.fromkeys(("repeats", "turn_meta", "breakpoints", "repair", "restore"), False),
     "lossless": {},
     "balanced": _BALANCED,
-    "max": _BALANCED | _MAX | {"mask_window": 6, "budget_chars": 10_000, "image_results_min_chars": 1200},
+    "max": _BALANCED | _MAX | {"budget_chars": 10_000, "image_results_min_chars": 1200},
 }
