@@ -1,0 +1,158 @@
+"""The measurements. Each starts proxies of its own, and yields figures."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from .rig import Bench, Invalid, Rig
+from .talk import TURNS, Talk
+from .upstream import Ticket
+
+_MOST_MEGABYTES = 250
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    unit: str
+    most: float | None = None  # the target
+    basis: str = ""
+
+    @property
+    def missed(self) -> bool:
+        return self.most is not None and self.value > self.most
+
+
+def _ratio(name: str, seconds: float, base: float, most: float | None = None) -> Figure:
+    return Figure(name, seconds / base, "times", most, f"{seconds * 1e3:,.1f} ms against {base * 1e3:,.1f} ms")
+
+
+async def delay(bench: Bench, conversations: int = 8) -> AsyncIterator[Figure]:
+    """From the client's send to the upstream's receipt. The proxies take turns, a conversation at a time."""
+    for name, pause in (("at once", 0), ("after 50 ms", 0.05)):
+        async with bench.pxcache() as ours, bench.bare() as bare:
+            await ours.warm_up()
+            await bare.warm_up()
+            ours_cpu, bare_cpu = ours.cpu_seconds(), bare.cpu_seconds()
+            delays, base = [], []
+            for seed in range(1, conversations + 1):
+                delays += await _converse(ours, seed, pause)
+                await ours.idle()
+                base += await _converse(bare, seed, pause)
+            ours_cpu, bare_cpu = ours.cpu_seconds() - ours_cpu, bare.cpu_seconds() - bare_cpu
+            yield _ratio(f"{name}: median", median(delays), median(base), 2.5)
+            yield _ratio(f"{name}: 99th percentile", quantiles(delays, n=100)[-1], quantiles(base, n=100)[-1], 8)
+            yield _ratio(f"{name}: CPU a request", ours_cpu / len(delays), bare_cpu / len(base))
+            basis = f"against {bare.megabytes(peak=True):.0f} MB"
+            yield Figure(f"{name}: peak memory", ours.megabytes(peak=True), "MB", _MOST_MEGABYTES, basis)
+    middles = [Talk(seed, TURNS // 2) for seed in range(1, conversations + 1)]
+    basis = f"{median(talk.blocks for talk in middles):.0f} blocks; {len(delays)} requests"
+    yield Figure("the median request", median(len(talk.request()) for talk in middles) / 1e3, "KB", basis=basis)
+
+
+async def _converse(rig: Rig, seed: int, pause: float) -> list[float]:
+    talk, delays = Talk(seed), []
+    async with rig.client() as client:
+        for _ in range(TURNS):
+            delays.append(await client.turn(talk))
+            await asyncio.sleep(pause)
+    return delays
+
+
+async def ready(bench: Bench, rounds: int = 5) -> AsyncIterator[Figure]:
+    """From launch until a conversation's first request is answered."""
+    ours: list[float] = []
+    bare: list[float] = []
+    for _ in range(rounds):
+        for start, seconds in ((bench.pxcache, ours), (bench.bare, bare)):
+            async with start() as rig, rig.client() as client:
+                await client.turn(Talk(seed=1))
+                seconds.append(time.perf_counter() - rig.launched)
+    basis = f"{median(ours):.2f} s against {median(bare):.2f} s"
+    yield Figure("later than bare", median(ours) - median(bare), "s", 1, basis)
+
+
+async def size(bench: Bench, rounds: int = 3, next_turns: int = 5) -> AsyncIterator[Figure]:
+    """The delay of a request with 5,000 messages against one with 500."""
+    small, large = 250, 2500  # turns, of two messages each
+    delays: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    megabytes = {}
+    async with bench.pxcache() as rig:
+        await rig.warm_up()
+        for seed, turns in enumerate([small, small, large] * rounds, 1):
+            talk = Talk(seed, turns)
+            megabytes[turns] = len(talk.request()) / 1e6
+            async with rig.client() as client:
+                for case in ["first seen", *["next turn"] * next_turns]:
+                    delays[case, turns].append(await client.turn(talk))
+                    await rig.idle()
+        for case in ("first seen", "next turn"):
+            yield _ratio(case, median(delays[case, large]), median(delays[case, small]), 12)
+        basis = f"{megabytes[large]:.1f} MB against {megabytes[small]:.2f} MB"
+        yield Figure("bytes", megabytes[large] / megabytes[small], "times", basis=basis)
+        yield Figure("peak memory", rig.megabytes(peak=True), "MB")
+
+
+async def stream(bench: Bench) -> AsyncIterator[Figure]:
+    """How late one client's events come, one every 5 ms, while another's large results are drawn as pages."""
+    async with bench.bare() as rig:
+        base, _ = await _lateness(rig)
+    async with bench.pxcache("max") as rig:
+        late, pages = await _lateness(rig)
+    if not pages:
+        raise Invalid("pxcache drew no pages")
+    basis = f"against {max(base) * 1e3:.1f} ms; {len(late):,} events, {pages} pages"
+    yield Figure("the latest event", max(late) * 1e3, "ms", 50, basis)
+    yield Figure("99th percentile", quantiles(late, n=100, method="inclusive")[-1] * 1e3, "ms")
+
+
+async def _lateness(rig: Rig, conversations: int = 6) -> tuple[list[float], int]:
+    """Gives the seconds that each event took, and how many pages the other client's requests came to."""
+    await rig.warm_up()
+    talks = [Talk(seed) for seed in range(2, 2 + conversations)]
+    heavy = [list(_heavy_requests(talk)) for talk in talks]  # beforehand, or making them would hold up the stream
+    quiet, done = Talk(seed=1), asyncio.Event()
+    async with rig.client() as listener, rig.client() as sender:
+        body, held = quiet.request(), Ticket(quiet.seed, quiet.advance(), done)
+        listening = asyncio.create_task(listener.send(body, held))
+        while not (listener.ticks or listening.done()):
+            await asyncio.sleep(0.01)
+        for requests in heavy:
+            for body, ticket in requests:
+                await sender.send(body, ticket)
+        done.set()
+        await listening
+    late = [came - left for left, came in zip(held.ticks, listener.ticks, strict=True)]
+    return late, sum(requests[-1][1].images for requests in heavy)
+
+
+def _heavy_requests(talk: Talk, turns: int = 5) -> Iterator[tuple[bytes, Ticket]]:
+    """Each turn brings two files and a log of about 100 KB each."""
+    for _ in range(turns):
+        yield talk.request(), Ticket(talk.seed, talk.advance([talk.read(250), talk.read(250), talk.test(1400)]))
+
+
+async def memory(bench: Bench, conversations: int = 200, at_a_time: int = 32) -> AsyncIterator[Figure]:
+    """Flat means that the peak of the second half is within 5% of that of the first, in which the caches fill."""
+    seeds, resident = iter(range(1, conversations + 1)), list[float]()
+
+    async def agent(rig: Rig) -> None:
+        for talk in map(Talk, seeds):
+            async with rig.client() as client:
+                for _ in range(TURNS):
+                    await client.turn(talk)
+                    resident.append(rig.megabytes())
+
+    async with bench.pxcache() as rig:
+        await asyncio.gather(*(agent(rig) for _ in range(at_a_time)))
+        peak = rig.megabytes(peak=True)
+    tenth = len(resident) // 10
+    for count in range(tenth, len(resident) + 1, tenth):
+        yield Figure(f"after {count:,} requests", resident[count - 1], "MB")
+    yield Figure("peak", peak, "MB")
+    half = len(resident) // 2
+    earlier, later = max(resident[:half]), max(resident[half:])
+    yield Figure("growth", 100 * (later / earlier - 1), "%", 5, f"peaks of {earlier:.0f} MB, then {later:.0f} MB")
