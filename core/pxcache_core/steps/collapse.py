@@ -64,8 +64,8 @@ def chunks(
     tokens: Mapping[int, int],
     painter: Painter,
     words: Words,
-) -> tuple[list[Chunk], str]:
-    """Chunks for the spans that pay, under one caption and fact sheet, and all of their text.
+) -> tuple[dict[range, Chunk], str]:
+    """Chunks for the spans that pay, by the indexes that they hold, and all of their text. They share one caption.
 
     `tokens` is what each block would cost otherwise, and `words` what stays as text.
     """
@@ -79,17 +79,17 @@ def chunks(
                 room -= len(sketch.layout.sizes)
                 kept.append((run, text, sketch))
     if not kept:
-        return [], ""
+        return {}, ""
     whole = "\n".join(text for _, text, _ in kept)
     what = f"earlier turns ({_first_turn(kept[0][0])} to {kept[-1][0][-1].turn}) of this conversation"
     caption = painter.caption(
         what, whole, whole, words.__contains__, " They are history: read a file again before editing it."
     )
-    made: list[Chunk] = []
+    made: dict[range, Chunk] = {}
     for run, _, sketch in kept:
         drawing = painter.draw(replace(sketch, caption="" if made else caption), whole)
-        after, last = chain.keys[run[0].index - 1], chain.keys[run[-1].index]
-        made.append(Chunk(after, last, chunk_digest(run), drawing, run[-1].turn - _first_turn(run) + 1))
+        held, turns = range(run[0].index, run[-1].index + 1), run[-1].turn - _first_turn(run) + 1
+        made[held] = Chunk(chain.keys[held[0] - 1], chain.keys[held[-1]], chunk_digest(run), drawing, turns)
     return made, whole
 
 
