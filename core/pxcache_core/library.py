@@ -1,8 +1,10 @@
 """Rewriting and drawing for programs that have no proxy."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
@@ -23,6 +25,8 @@ from pxcache_core.typeset.facts import fact_sheet
 from pxcache_core.typeset.layout import lay_out, legend
 from pxcache_core.typeset.pages import draw
 from pxcache_core.wire.stream import ReplyReader
+
+_BASE_PATH = re.compile(r"(?:^|/v\d\w{0,9}(?:/openai)?|/anthropic)/?$")  # as an SDK's base URL ends
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,14 @@ def transform(
 
     `now` is in seconds since the epoch. Without a `url`, the format is told from the body's shape.
     `models` is TOML to merge over the model table.
-    Raises Unreadable for a body that is no LLM request, and ValueError for a bad option.
+    Raises Unreadable for a body that is no LLM request, and ValueError for a bad argument or option.
     """
-    data, parts, engine = _as_bytes(body), urlsplit(url), Engine(ledger, ModelTable(models))
-    path = parts.path if parts.path.strip("/") else wire.usual_path(parse(data).value)
+    if isinstance(ledger, type) or not all(hasattr(ledger, method) for method in ("read", "add", "put")):
+        raise ValueError(f"ledger must be a MemoryLedger(), a SqliteLedger(path) or the like, not {ledger!r}")
+    if not (isinstance(now, int | float) and math.isfinite(now)):
+        raise ValueError(f"now must be a number of seconds, as from time.time(), not {now!r}")
+    data, parts, engine = _as_bytes(body), _split(url), Engine(ledger, ModelTable(models))
+    path = wire.usual_path(parse(data).value) if _BASE_PATH.search(parts.path) else parts.path
     request = Request(parts.hostname or "", path, data, now)
     return _transformed(engine, engine.prepare(request, Settings.of(profile, **options)))
 
@@ -106,6 +114,12 @@ def render(text: str, model: str, *, models: str = "", **options: Any) -> Render
 
 def _transformed(engine: Engine, exchange: Exchange) -> Transformed:
     return Transformed(exchange.body, exchange.changed, exchange.rewrite.beta, exchange.warnings, engine, exchange)
+
+
+def _split(url: str) -> SplitResult:
+    """Of a URL with or without its scheme, or of a path alone."""
+    text = str(url or "")  # the SDKs keep theirs as objects
+    return urlsplit(text if "://" in text or text.startswith("/") else f"//{text}")
 
 
 def _as_bytes(value: bytes | str | Json) -> bytes:

@@ -1,7 +1,11 @@
 import json
+import math
 import re
+import time
+from datetime import datetime
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from pxcache_core import MemoryLedger, Unreadable, render, transform
@@ -68,3 +72,36 @@ def test_what_is_no_request_is_unreadable(given):
 def test_a_bad_option_is_a_value_error():
     with pytest.raises(ValueError, match="there is no option windows"):
         transform(body(START), MemoryLedger(), now=0, windows=3)
+
+
+@pytest.mark.parametrize("ledger", [None, "ledger.sqlite3", {}, MemoryLedger])
+def test_what_is_no_ledger_is_refused_since_it_would_forget_what_was_sent(ledger):
+    with pytest.raises(ValueError, match="ledger must be"):
+        transform(body(TWICE), ledger, now=0)
+
+
+@pytest.mark.parametrize("now", [None, time.time, datetime(2026, 1, 1), math.nan])
+def test_what_is_no_time_is_refused(now):
+    with pytest.raises(ValueError, match="now must be"):
+        transform(body(TWICE), MemoryLedger(), now=now)
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "wire_format"),
+    [
+        ("api.anthropic.com", "api.anthropic.com", "anthropic"),
+        ("api.anthropic.com/v1/messages", "api.anthropic.com", "anthropic"),
+        ("https://api.deepseek.com/anthropic", "api.deepseek.com", "anthropic"),
+        (httpx2.URL("https://api.openai.com/v1/"), "api.openai.com", "responses"),
+        ("https://openrouter.ai/api/v1", "openrouter.ai", "chat"),
+        ("/v1/messages", "", "anthropic"),
+    ],
+)
+def test_a_url_may_be_a_base_url_or_lack_its_scheme(url, host, wire_format):
+    event = transform(body(TWICE, wire_format), MemoryLedger(), now=0, url=url).settle({})
+    assert (event["host"], event["format"]) == (host, wire_format)
+
+
+def test_the_url_of_another_call_is_unreadable():
+    with pytest.raises(Unreadable, match="not that of an LLM call"):
+        transform(body(TWICE), MemoryLedger(), now=0, url="https://api.openai.com/v1/embeddings")
