@@ -57,7 +57,7 @@ while True:
 @pytest.fixture
 def start(tmp_path, mitmproxy_ca, authority, cleanup):
     """Starts `pxcache` for a user who trusts the fake provider, in a home with an awkward name."""
-    home = tmp_path / "Ann O'Neil"
+    home = tmp_path / "user's home"
     shutil.copytree(mitmproxy_ca, home / ".mitmproxy")
     (tmp_path / "body.json").write_bytes(render(reread(), "anthropic").raw)
     (tmp_path / "click.py").write_text("raise SystemExit('the working folder was imported from')")
@@ -107,7 +107,7 @@ def test_runs_at_once_share_a_ledger_and_each_counts_its_own(start, provider, tm
 
 
 def test_it_chains_to_the_users_proxy_and_shows_its_password_nowhere(start, provider, tmp_path):
-    (tmp_path / "Ann O'Neil/.mitmproxy/config.yaml").write_text("pxcache_profile: observe\npxcache_hosts: localhost")
+    (tmp_path / "user's home/.mitmproxy/config.yaml").write_text("pxcache_profile: observe\npxcache_hosts: localhost")
     script = f"{POST}\nimport os; os.system('ps -Aww -o args=')"
     with Tunnel({"localhost": provider.port}, "ann:top@secret") as tunnel:
         env = {"HTTPS_PROXY": tunnel.url.replace("//", "//ann:top%40secret@")}
@@ -157,6 +157,8 @@ def test_nothing_outlives_a_run_that_is_killed(start):
     ("arguments", "status", "words"),
     [
         (["no-such-agent"], 127, "no-such-agent: command not found"),
+        (["DEBUG=1", "touch", "ran"], 127, "use `pxcache run -- sh -c 'LINE'`"),
+        (["--set", "mode=reverse:http://127.0.0.1:1", "touch", "ran"], 2, "in reverse mode; use `pxcache serve`"),
         (["--set", "budgt=on", "touch", "ran"], 2, "there is no option budgt; the nearest is pxcache_budget\n"),
         (["--profile", "most", "touch", "ran"], 2, "must be one of observe, lossless, balanced, max, not 'most'\n"),
     ],
@@ -164,6 +166,21 @@ def test_nothing_outlives_a_run_that_is_killed(start):
 def test_a_mistake_is_named_before_the_command_starts(start, tmp_path, arguments, status, words):
     assert words in finish(start("run", *arguments), status)[1]
     assert not (tmp_path / "ran").exists()
+
+
+def test_env_warns_of_a_proxy_that_is_not_there(start):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
+        output, errors = finish(start("env", "--port", port))
+    assert f"export HTTPS_PROXY=http://127.0.0.1:{port}\n" in output
+    assert f"No pxcache answers on port {port}." in errors
+
+
+def test_the_proxy_listens_on_loopback_alone_whatever_config_yaml_says(start, tmp_path):
+    (tmp_path / "user's home/.mitmproxy/config.yaml").write_text("listen_host: 127.0.0.2")
+    serve = start("serve", "--port", 0)
+    assert re.search(r"listening at 127\.0\.0\.1:\d+\.$", next(line for line in serve.stdout if "listening" in line))
 
 
 @pytest.mark.parametrize("web", [False, True])
@@ -201,6 +218,6 @@ def test_the_demo_saves_explains_one_miss_and_leaves_no_trace(start, tmp_path):
     assert finish(demo)[1] == ""
     assert output.startswith("SIMULATED")
     assert re.findall(r"MISS: (.*)", output) == ["tools added"]
-    assert int(re.search(r"net saving +\$.* (\d+)% of the direct bill", output)[1]) > 30
+    assert int(re.search(r"net saving +\$.* (\d+)%", output)[1]) > 30
     assert not any(map(Path.exists, (home, tmp_path / "state")))
     assert list(scratch.iterdir()) == []

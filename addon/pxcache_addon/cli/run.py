@@ -14,6 +14,8 @@ from pxcache_addon.launch.background import BackgroundProxy, Outcome, ProxyFaile
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import NO_UPSTREAM, UPSTREAM, proxy_variables
 
+_FORWARD_MODES = ("regular", "upstream")
+
 
 class _NotFound(Failure):
     exit_code = 127
@@ -41,6 +43,8 @@ def command(
     plan = Plan.of(port, settings_of(profile, folder, assignments), os.environ)
     try:
         with BackgroundProxy(plan) as proxy:
+            if proxy.mode not in _FORWARD_MODES:
+                raise Failure(f"HTTPS_PROXY cannot name a proxy in {proxy.mode} mode; use `pxcache serve` for that")
             environ = {**os.environ, **proxy_variables(proxy.port, proxy.own_hosts, os.environ), **plan.trust.variables}
             environ[UPSTREAM] = os.environ[plan.upstream.variable] if plan.upstream else NO_UPSTREAM
             try:
@@ -56,7 +60,9 @@ def command(
 def _find(name: str) -> str:
     if program := shutil.which(name) or shutil.which(name, os.F_OK):
         return program
-    raise _NotFound(f"{name}: command not found")
+    if "=" in name or " " in name:
+        raise _NotFound(f"{name}: command not found. For a line of shell, use `pxcache run -- sh -c 'LINE'`")
+    raise _NotFound(f"{name}: command not found. If it is an alias or a shell function, give the program's path")
 
 
 def _outcome(proxy: BackgroundProxy) -> Outcome:

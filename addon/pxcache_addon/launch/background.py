@@ -38,6 +38,7 @@ class BackgroundProxy:
         self._plan = plan
         self.port = 0
         self.own_hosts: list[str] = []
+        self.mode = ""  # the name of mitmproxy's mode on that port
 
     def __enter__(self) -> Self:
         self._console = tempfile.TemporaryFile()
@@ -53,7 +54,7 @@ class BackgroundProxy:
         try:
             self._tell([self._plan.port, self._plan.defaults, self._plan.settings])
             assert self._process.stdout
-            self.port, self.own_hosts = self._understand(self._process.stdout.readline())
+            self.port, self.own_hosts, self.mode = self._understand(self._process.stdout.readline())
         except BaseException:
             self.__exit__()
             raise

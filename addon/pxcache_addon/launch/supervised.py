@@ -25,7 +25,8 @@ class Supervised(Pxcache):
         self._service.listeners.append(lambda report: self._tally.add(report.event))
         threading.Thread(target=self._watch_parent, args=[asyncio.get_running_loop()], daemon=True).start()
         if not ctx.master.addons.get("errorcheck").logger.has_errored:
-            _tell_parent([ctx.master.addons.get("proxyserver").listen_addrs()[0][1], self._service.config.hosts])
+            server = next(iter(ctx.master.addons.get("proxyserver").servers))
+            _tell_parent([server.listen_addrs[0][1], self._service.config.hosts, server.mode.type_name])
 
     def _watch_parent(self, loop: asyncio.AbstractEventLoop) -> None:
         """The input closes however the parent ends. Reading it through sys.stdin would hold a lock at exit."""

@@ -7,7 +7,7 @@ import pytest
 
 from pxcache_addon.launch.shells import SHELLS, usual_shell
 
-AWKWARD = "/home/Ann O'Neil/\u2019s \"$HOME\" `id` (a) \\' \\\\ é;\n*\\"
+AWKWARD = "/home/user's home/\u2019s \"$HOME\" `id` (a) \\' \\\\ é;\n*\\"
 
 
 @pytest.mark.parametrize(("name", "program"), [("sh", "sh"), ("sh", "bash"), ("fish", "fish"), ("powershell", "pwsh")])
