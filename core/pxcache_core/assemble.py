@@ -11,7 +11,6 @@ from pxcache_core.ledger.thread import Forms
 from pxcache_core.prompt import Block, Image, Kind, Marker, Prompt
 from pxcache_core.settings import Step
 from pxcache_core.wire.base import Wire
-from pxcache_core.wire.openai_chat import OpenAIChat
 
 _TARGET_GONE = Form(reason="pointer target is gone")
 
@@ -124,8 +123,6 @@ def _shaped(block: Block, form: Form, reader: Reader) -> tuple[Block, list[Block
 
 def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> None:
     """Append user content, in the last message if it has room. A marker at the end moves to the new end."""
-    if additions and additions[0].kind is Kind.TEXT and _joins_text(wire, blocks[-1]):
-        blocks[-1], additions = blocks[-1].rewritten(f"{blocks[-1].text}\n\n{additions[0].text}"), additions[1:]
     if not additions:
         return
     last = blocks[-1]
@@ -134,11 +131,6 @@ def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> Non
         addition.index = last.index
     blocks[-1] = last.marked(None)
     blocks += [*additions[:-1], additions[-1].marked(last.marker)]
-
-
-def _joins_text(wire: Wire, block: Block) -> bool:
-    """A Chat client sends a string as a list of parts while it marks it. Only a single text reads the same in both."""
-    return isinstance(wire, OpenAIChat) and bool(block.text) and not (block.is_tool_part or block.fixed)
 
 
 def _added(kind: Kind, anchor: Block, text: str = "", images: tuple[Image, ...] = ()) -> Block:

@@ -65,14 +65,11 @@ class OpenAIChat(base.Wire):
         if original["role"] == "tool":
             return self._tool_part(blocks[0])
         message = dict(original)
-        content = [block for block in blocks if block.kind not in (Kind.CALL, Kind.THINKING)]
+        content = _joined([block for block in blocks if block.kind not in (Kind.CALL, Kind.THINKING)])
         if calls := [self._part(block) for block in blocks if block.kind is Kind.CALL]:
             message["tool_calls"] = calls
-        if content and all(isinstance(block.node, str | None) and not block.images for block in content):
-            # Some servers take only a string where the client sent one. With a marker it must still be one text.
-            text = "\n\n".join(block.text for block in content)
-            marker = next((block.marker for block in reversed(content) if block.marker), None)
-            message["content"] = [base.with_marker(self.text_part(text), marker)] if marker else text
+        if len(content) == 1 and isinstance(content[0].node, str | None) and not content[0].marker:
+            message["content"] = content[0].text  # some servers take only a string where the client sent one
         elif content:
             message["content"] = [self._part(block) for block in content]
         return message
@@ -97,6 +94,21 @@ class OpenAIChat(base.Wire):
             reply.idents += filter(None, (word(call.get("id")) for call in base.objects(dig(message, "tool_calls"))))
         if isinstance(usage := event.get("usage"), dict):
             reply.usage = _usage(reply.report(usage), event.get("timings"))
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    """Added text joins the text before it.
+
+    A client sends a string as a list of parts while it marks it, and only a single text reads the same in both.
+    """
+    joined = blocks[:1]
+    for block in blocks[1:]:
+        last = joined[-1]
+        if block.node is None and block.text and last.text and not last.fixed:
+            joined[-1] = last.rewritten(f"{last.text}\n\n{block.text}").marked(block.marker or last.marker)
+        else:
+            joined.append(block)
+    return joined
 
 
 def _usage(usage: Json, timings: object) -> Usage:
