@@ -13,8 +13,10 @@ from pxcache_core.prompt import Block, Kind
 from pxcache_core.steps import imaging
 from pxcache_core.steps.imaging import Painter
 from pxcache_core.steps.words import Words
+from pxcache_core.wire.base import dig
 
 _SHORTEST_CHUNK = 1500
+_RUNNING = ("running", "in_progress")
 _NUMBER = re.compile(r"\d[\d,.]*")
 _DRAWABLE = frozenset({Kind.REPLY, Kind.THINKING, Kind.CALL, Kind.RESULT})
 
@@ -29,10 +31,20 @@ def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
     held = list(round_[: last + 1])
     if not held or held[0].role != "assistant" or any(block.kind not in _DRAWABLE for block in held):
         return []
+    if held[0].index == 0 or not _is_closed(held):
+        return []
     before = blocks[held[0].index - 1]
     if any(_recounts(later, before) for later in round_[last + 1 :]):
         held.insert(0, before)
-    return held if blocks[held[0].index - 1].in_chain else []
+    return held if held[0].index and blocks[held[0].index - 1].in_chain else []
+
+
+def _is_closed(round_: Sequence[Block]) -> bool:
+    """Whether it holds all results of its calls, and no others. A late result is refused once its call is gone."""
+    calls = {block.ident for block in round_ if block.kind is Kind.CALL}
+    results = [block for block in round_ if block.kind is Kind.RESULT and block.is_tool_part]
+    is_running = any(dig(result.node, "status") in _RUNNING for result in results)
+    return calls == {result.ident for result in results} and not is_running
 
 
 def _recounts(later: Block, earlier: Block) -> bool:

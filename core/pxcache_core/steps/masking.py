@@ -7,18 +7,21 @@ from enum import Enum, auto
 from itertools import groupby
 
 from pxcache_core.assemble import View
-from pxcache_core.content import unwrap
-from pxcache_core.jsonio import as_text
+from pxcache_core.content import REMINDER, unwrap
+from pxcache_core.jsonio import as_text, try_parse
 from pxcache_core.ledger.chain import Chain
 from pxcache_core.ledger.records import Form, Pointer
 from pxcache_core.prompt import SIGNATURE, Block, Image, Kind
 from pxcache_core.settings import Settings, Step
 from pxcache_core.steps.past import is_unchanged_note
-from pxcache_core.tools import Action, Use
+from pxcache_core.tools import Action, Use, shorten
+from pxcache_core.wire.base import dig
 
 _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
 _IMAGED_WINDOWS = 1.5  # an old file read younger than this many windows becomes pages, not a stub
 _RELAYS_USER = re.compile(r"\buser\b.{0,40}\b(?:sent|said|wrote|message)")
+# How agents open the result of a call that the user turned down or commented on.
+_USERS_ANSWER = re.compile(r"\W{0,9}(?:[Ee]rror\W{1,9})?The user .{0,400}?\b(?:said|feedback)\b", re.DOTALL)
 
 
 class Fate(Enum):
@@ -50,6 +53,7 @@ class Review:
     _relied_on: set[str] = field(default_factory=set)  # paths for which the client said "unchanged"
     _replaced: set[str | int] = field(default_factory=set)  # whole files, and calls, that come again later
     _in_use: set[str] = field(default_factory=set)  # file names
+    _user_spoke: bool = False  # in a later round
 
     def rounds(self, blocks: Sequence[Block]) -> Iterator[Round]:
         """Newest first."""
@@ -64,10 +68,12 @@ class Review:
         round_.collapsible = old and settings.collapse and self.can_image
         for block in reversed(round_.blocks):
             if block.kind is Kind.IMAGE and block.index in self.chain.keys:
-                if settings.mask and old and not block.fixed and not self._form(block).steps:
+                # No call can fetch an attachment again, so those of the request that is being worked on stay.
+                if settings.mask and old and self._user_spoke and not block.fixed and not self._form(block).steps:
                     round_.fates[block.index] = (Fate.MASKED, age - settings.mask_window)
             elif use := self.uses.get(block.index):
                 self._review_result(round_, block, use, age)
+        self._user_spoke = self._user_spoke or any(map(_is_from_user, round_.blocks))
         return round_
 
     def _review_result(self, round_: Round, block: Block, use: Use, age: int) -> None:
@@ -75,7 +81,8 @@ class Review:
         superseded = use.identity in self._replaced or (use.action is Action.READ and use.target in self._replaced)
         in_use = use.prints_files and not superseded and any(_file_name(path) in self._in_use for path in use.paths)
         relied_on = use.action is Action.READ and use.target in self._relied_on
-        held = in_use or relied_on or block.fixed or use.action is Action.WORDS or Pointer(key) in self._needed
+        is_words = use.action is Action.WORDS or bool(_USERS_ANSWER.match(block.text))
+        held = in_use or relied_on or is_words or block.fixed or Pointer(key) in self._needed
         fate, due = (Fate.STAYS, 0) if held else self._fate(block, use, form, age, superseded)
         if fate is not Fate.STAYS:
             round_.fates[block.index] = (fate, age - due)
@@ -137,6 +144,10 @@ class Review:
         return self.seen.forms.get(block.index) or Form()
 
 
+def _is_from_user(block: Block) -> bool:
+    return block.kind is Kind.IMAGE or (block.kind is Kind.TEXT and not block.text.lstrip().startswith(REMINDER))
+
+
 def _file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
@@ -144,7 +155,8 @@ def _file_name(path: str) -> str:
 def masked(block: Block, use: Use | None) -> Form:
     images = "".join(f", {_describe(image)}" for image in block.images)
     if use is None:
-        return Form((Step.MASK,), text=f"{SIGNATURE}: left out of view: the attachment of turn {block.turn}{images}]")
+        stub = f"{SIGNATURE}: old attachment left out: turn {block.turn}{images}. Ask for it again if you need it.]"
+        return Form((Step.MASK,), text=stub)
     advice = "Repeat the call to see it" if use.harmless else "Do not rerun it; check the current state"
     stub = (
         f"{SIGNATURE}: old result left out: {use.label}, turn {block.turn}, "
@@ -157,8 +169,20 @@ def masked(block: Block, use: Use | None) -> Form:
 
 
 def _describe(image: Image) -> str:
+    """An image that is given by reference has a name and no known size. One that is inline has no name of its own."""
+    if name := _reference(image):
+        return f"the image {shorten(name)}"
     size = image.measure()
     return f"a {size[0]}x{size[1]} {image.media_type}" if size else "an image"
+
+
+def _reference(image: Image) -> str:
+    """Its address or file id."""
+    if "/" in image.media_type:  # only inline data has one
+        return ""
+    source = try_parse(image.data) or image.data
+    name = dig(source, "url") or dig(source, "file_id") or source
+    return name.partition("?")[0] if isinstance(name, str) else ""
 
 
 def compacted(result: Block, keep: Sequence[str]) -> str | None:

@@ -168,10 +168,79 @@ def test_old_images_become_placeholders_with_their_size():
         for message in body["messages"][2:3]:
             message["content"][0]["content"] = [{"type": "text", "text": "Captured."}, image]
 
-    sent = after_a_pause(masking(edit=with_images), long_talk())
+    sent = after_a_pause(masking(edit=with_images), long_talk().assistant("Done.").user("Now the docs."))
     assert not sent.pictures
     assert sent.text.count("640x480") == sent.event.epoch.removed.images_masked == 2
     assert "Fix the failing test." in sent.text
+
+
+def attaching(part):
+    def edit(body):
+        first = next(message for message in body.get("messages") or body["input"] if message["role"] == "user")
+        text = [{"type": "text", "text": first["content"]}] if isinstance(first["content"], str) else first["content"]
+        first["content"] = [*text, part]
+
+    return edit
+
+
+def test_an_attachment_stays_while_its_request_is_being_worked_on():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png(640, 480)}}
+    sent = after_a_pause(masking(edit=attaching(image)), long_talk())
+    assert any(masked(sent))
+    assert len(sent.pictures) == 1
+
+
+@pytest.mark.parametrize(
+    ("wire_format", "part", "name"),
+    [
+        ("anthropic", {"type": "image", "source": {"type": "url", "url": "https://a.test/b.png?sig=1"}}, "b.png"),
+        ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "file_01"}}, "file_01"),
+        ("chat", {"type": "image_url", "image_url": {"url": "https://a.test/b.png"}}, "https://a.test/b.png"),
+        ("responses", {"type": "input_image", "file_id": "file-01"}, "the image file-01"),
+    ],
+)
+def test_the_placeholder_of_an_image_given_by_reference_names_it(wire_format, part, name):
+    driver = masking(wire_format, edit=attaching(part))
+    body = driver.prepare(long_talk().assistant("Done.").user("Now the docs.")).body.decode()
+    assert f"{name}. Ask for it again" in body
+
+
+@pytest.mark.parametrize("driver", [masking, collapsing])
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "The user doesn't want to proceed with this tool use. To tell you how to proceed, the user said:\n",
+        "Error: The user rejected permission to use this specific tool call with the following feedback: ",
+    ],
+)
+def test_what_the_user_typed_in_turning_a_call_down_stays_text(driver, opening):
+    answer = opening + "Never touch the vendor folder. " * 20
+    talk = busy(run(long_talk(3), "rm -r vendor", answer, is_error=True), 8, 40)
+    sent = after_a_pause(driver(shorten_errors=True), talk)
+    assert sent.event.epoch
+    assert answer in sent.results
+
+
+def test_a_call_that_is_still_running_is_not_collapsed():
+    def finishing_late(body):
+        for message in body["messages"][4:5]:
+            message["content"][0]["status"] = "running"
+        for message in body["messages"][22:23]:
+            message["content"].append({"type": "tool_result", "tool_use_id": "call_3_0", "content": "Exited."})
+
+    driver = collapsing(edit=finishing_late)
+    began = after_a_pause(driver, long_talk())
+    assert began.event.epoch.removed.turns_collapsed == 10 - WINDOW - 1
+    assert driver.send(busy(busy(long_talk(), 1, 2), 1, 2)).results[-1] == "Exited."
+
+
+def test_a_history_that_opens_with_a_call_can_collapse():
+    def without_opening(body):
+        del body["messages"][0], body["tools"], body["system"]
+
+    exchange = collapsing(edit=without_opening).prepare(long_talk())
+    assert exchange.warnings == []
+    assert exchange.rewrite.draft.forms.epochs[0].chunks
 
 
 @every_format
