@@ -103,7 +103,8 @@ def test_only_the_owner_has_access(ledger):
 
 def test_a_lock_is_waited_for_once(ledger):
     def wait_ms():
-        return ledger._connection().execute("PRAGMA busy_timeout").fetchone()[0]
+        with ledger._database.connection() as db:
+            return db.execute("PRAGMA busy_timeout").fetchone()[0]
 
     ledger.put(b"s", {b"k": b"v"})
     with connect(ledger) as other:

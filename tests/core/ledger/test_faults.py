@@ -129,7 +129,7 @@ def test_a_damaged_record_costs_only_itself(driver, damage):
     ("statement", "cause"), [("BEGIN IMMEDIATE", "is locked"), ("PRAGMA user_version = 99", "from a newer pxcache")]
 )
 def test_a_real_file_that_cannot_be_written(tmp_path, monkeypatch, statement, cause):
-    monkeypatch.setattr("pxcache_addon.sqlite_ledger._LOCK_WAIT_S", 0.02)
+    monkeypatch.setattr("pxcache_addon.sqlite_ledger.database._LOCK_WAIT_S", 0.02)
     with closing(SqliteLedger(tmp_path / "ledger")) as ledger:
         driver = Driver(profile="lossless", ledger=ledger)
         before = driver.play(TWICE)[-1]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pxcache_addon.sqlite_ledger import FORMAT_VERSION, SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_addon.sqlite_ledger.database import FORMAT_VERSION
 from pxcache_core import transform
 
 SAMPLES = Path(__file__).parents[2] / "samples"
