@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pxcache_addon.files import UnreadableFile, read_json, read_json_lines, read_text
+from pxcache_addon.files import UnreadableFile, json_values, open_binary, read_json, read_text
 
 VALUES = [{"text": "café 😀\u2028", "n": [1.5e-7, True, None, -1]}, {"text": "two"}]
 TEXT = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in VALUES)
@@ -16,6 +16,11 @@ SAVED_AS = {
     "cr": TEXT.replace("\n", "\r").encode(),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
 }
+
+
+def read_json_lines(path):
+    with open_binary(path) as stream:
+        return list(json_values(stream, str(path)))
 
 
 @pytest.fixture
@@ -32,7 +37,7 @@ def saved(tmp_path):
 def test_every_form_reads_like_the_clean_one(saved, form):
     path = saved(SAVED_AS[form])
     assert read_text(path) == TEXT
-    assert list(read_json_lines(path)) == list(enumerate(VALUES, 1))
+    assert read_json_lines(path) == list(enumerate(VALUES, 1))
 
 
 def test_a_dash_is_standard_input(monkeypatch):
@@ -53,7 +58,7 @@ def test_a_dash_is_standard_input(monkeypatch):
     ],
 )
 def test_values_and_their_lines(saved, text, expected):
-    assert list(read_json_lines(saved(text))) == expected
+    assert read_json_lines(saved(text)) == expected
 
 
 @pytest.mark.parametrize("ending", [b"", b"\n", b"\r\n\r\n", b"\0\0\0"])
@@ -61,7 +66,7 @@ def test_values_and_their_lines(saved, text, expected):
 def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
     line = json.dumps(VALUES[0], ensure_ascii=escaped).encode()
     for cut in range(len(line)):
-        assert list(read_json_lines(saved(b"{}\n" + line[:cut] + ending))) == [(1, {})], line[:cut]
+        assert read_json_lines(saved(b"{}\n" + line[:cut] + ending)) == [(1, {})], line[:cut]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +89,7 @@ def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
 def test_bad_content_is_named_with_its_place(saved, data, message):
     path = saved(data)
     with pytest.raises(UnreadableFile, match=message) as raised:
-        list(read_json_lines(path))
+        read_json_lines(path)
     assert str(raised.value).startswith(str(path))
 
 
