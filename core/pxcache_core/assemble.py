@@ -8,7 +8,7 @@ from msgspec import structs
 from pxcache_core.ledger.chain import Chain, digest
 from pxcache_core.ledger.records import Chunk, Drawing, Form, Head, HeadPart, Pointer
 from pxcache_core.ledger.thread import Forms
-from pxcache_core.prompt import Block, Image, Kind, Marker, Prompt
+from pxcache_core.prompt import SIGNATURE, Block, Image, Kind, Marker, Prompt
 from pxcache_core.settings import Step
 from pxcache_core.wire.base import Wire
 
@@ -89,7 +89,7 @@ def assemble(prompt: Prompt, chain: Chain, forms: Forms, seen: View, reader: Rea
     for block in prompt.blocks[static:]:
         index = block.index
         if waiting and not (block.kind is Kind.RESULT and block.is_tool_part):
-            _add_to_turn(blocks, waiting, reader.wire)
+            _add_to_turn(blocks, _labelled(waiting, seen), reader.wire)
             waiting = []
         if index in seen.chunks:
             last, chunk = seen.chunks[index]
@@ -103,7 +103,7 @@ def assemble(prompt: Prompt, chain: Chain, forms: Forms, seen: View, reader: Rea
             blocks.append(block.rewritten(seen.inputs[index]) if index in seen.inputs else block)
         if notes and (note := notes.get(chain.keys.get(index, b""))):
             waiting.append(_added(Kind.TEXT, block, note))
-    _add_to_turn(blocks, waiting, reader.wire)
+    _add_to_turn(blocks, _labelled(waiting, seen), reader.wire)
     return blocks
 
 
@@ -119,6 +119,20 @@ def _shaped(block: Block, form: Form, reader: Reader) -> tuple[Block, list[Block
     if block.kind is Kind.IMAGE:
         return structs.replace(block, kind=Kind.TEXT, node="").rewritten(form.text, ()), []
     return block.rewritten(form.text, () if Step.MASK in form.steps else None), []
+
+
+def _labelled(additions: list[Block], seen: View) -> list[Block]:
+    """Where the pages of several results stand together, each set opens with the id in its caption."""
+    drawings = {block.index: seen.forms[block.index].drawing for block in additions if block.images}
+    if len(drawings) < 2:
+        return additions
+    labelled = []
+    for block in additions:
+        if block.images and (drawing := drawings.pop(block.index, None)):
+            label = f"{SIGNATURE} {drawing.id}: the images of the result with this id]"
+            labelled.append(_added(Kind.TEXT, block, label))
+        labelled.append(block)
+    return labelled
 
 
 def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
@@ -58,6 +59,19 @@ def test_where_a_result_takes_no_image_the_pages_follow_all_results_in_a_user_me
     pages = len(drawn.pictures)
     assert pages
     assert [block.kind for block in drawn.blocks[-pages - 2 :]] == ["result", "result", *["image"] * pages]
+    assert later.extends(drawn)
+
+
+@pytest.mark.parametrize("target", [{"wire_format": "chat"}, {"wire_format": "gemini", "model": "gemini-2.5-flash"}])
+def test_pages_that_follow_several_results_say_which_result_they_show(target):
+    talk = START.parallel(("Bash", {"command": "make"}, OUTPUT), ("Bash", {"command": "make more"}, log(2, 180)))
+    drawn, later = drawing(**target).play(talk.user("And?"))[1:]
+    first, second = (re.match(r"\[pxcache (\w{12}):", caption)[1] for caption in drawn.results)
+    shown = [name for name, _ in groupby(block.text or block.kind for block in drawn.blocks)]
+    assert shown[-4:] == [
+        *(f"[pxcache {first}: the images of the result with this id]", "image"),
+        *(f"[pxcache {second}: the images of the result with this id]", "image"),
+    ]
     assert later.extends(drawn)
 
 
