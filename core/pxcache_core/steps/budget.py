@@ -10,16 +10,21 @@ from pxcache_core.content import Bucket, bucket_of, exit_status
 from pxcache_core.jsonio import Unreadable, as_text, parse, try_parse
 from pxcache_core.prompt import SIGNATURE, Block
 from pxcache_core.tools import Use
+from pxcache_core.typeset.cells import without_colours
+
+_LEFT_OUT = SIGNATURE + ": the user's local proxy left part of this result out of view; the source is intact. {}]"
+_ONLY_SPACING = SIGNATURE + ": the user's local proxy took the spacing out of this JSON; every value is here. {}]"
 
 # In the order of their claim to the room: a hundred passing `test_errors` must not crowd out the one that failed.
 _FAILURE = re.compile(
     r"\b(?:ERROR|FAILED|FAIL|FATAL|Traceback|panicked)\b|(?:[Ee]rror|Exception|fatal|panic)(?::|\[| TS\d)"
-    r"|^E {2}|^not ok|✗|✘"
+    r"|^E {2}|^not ok|ERR!|✗|✘"
 )
 _TROUBLE = re.compile(r"error|exception|traceback|fatal|panic|fail|denied|segmentation|assert", re.IGNORECASE)
 _WARNING = re.compile(r"warn|deprecat", re.IGNORECASE)
 _FAILED_RECORD = re.compile(r'"(?:failed|failure|error|fatal)"(?:[,}]|:(?:true|"[^"]|\{"))', re.IGNORECASE)
 _LONGEST_KEPT_LINE = 400
+_BEFORE_FAILURE = 60  # room for a file and a line number
 _GAP_NOTE_CHARS = 45
 _LEAST_GAIN = 500
 _DEEPEST = 20
@@ -38,12 +43,9 @@ def cut(output: str, block: Block, use: Use, budget: Budget) -> str | None:
     """`output` within about `budget.total` characters, or None where that would gain too little."""
     status = exit_status(block.text)
     facts = f"{len(block.text):,} characters, SHA-256 {sha256(block.text.encode()).hexdigest()}"
-    header = (
-        f"{SIGNATURE}: the user's local proxy left part of this result out of view; the source is intact. "
-        f"{use.label}, {'' if status is None else f'exit status {status}, '}{facts}]"
-    )
+    subject = f"{use.label}, {'' if status is None else f'exit status {status}, '}{facts}"
     shortened = _cut_json if _is_json(output) else _cut_text
-    text = shortened(output, header, budget)
+    text = shortened(output, subject, budget)
     return text if len(text) + _LEAST_GAIN <= len(output) else None
 
 
@@ -51,18 +53,18 @@ def _is_json(output: str) -> bool:
     return output.lstrip("\ufeff \t\r\n").startswith(("{", "[", '"')) and try_parse(output) is not None
 
 
-def _cut_json(output: str, header: str, budget: Budget) -> str:
+def _cut_json(output: str, subject: str, budget: Budget) -> str:
     try:
         document = parse(output.encode())
-        return document.encode(
-            {"pxcache": header, "result": _prune(document.value, budget.head + budget.tail, 0)}
-        ).decode()
+        kept = _prune(document.value, budget.head + budget.tail, 0)
+        header = (_ONLY_SPACING if kept == document.value else _LEFT_OUT).format(subject)
+        return document.encode({"pxcache": header, "result": kept}).decode()
     except Unreadable:  # JSON that cannot be written back exactly is left whole
         return output
 
 
-def _cut_text(output: str, header: str, budget: Budget) -> str:
-    return f"{header}\n{_cut_lines(output, budget)}"
+def _cut_text(output: str, subject: str, budget: Budget) -> str:
+    return f"{_LEFT_OUT.format(subject)}\n{_cut_lines(output, budget)}"
 
 
 def _cut_lines(output: str, budget: Budget) -> str:
@@ -73,7 +75,7 @@ def _cut_lines(output: str, budget: Budget) -> str:
     notable = _notable(lines, range(first, last), patterns)
     room = budget.total - budget.head - budget.tail - _LEAST_GAIN
     fitting = _fitting((min(len(lines[at]), _LONGEST_KEPT_LINE) + _GAP_NOTE_CHARS for at in notable), room)
-    kept = {at: _clipped(lines[at], _LONGEST_KEPT_LINE, 0) for at in notable[:fitting]}
+    kept = {at: _excerpt(lines[at]) for at in notable[:fitting]}
     # A line that alone is longer than its end's share is cut, to what the whole lines have left of that share.
     head = budget.head - sum(len(line) + 1 for line in lines[:first])
     tail = budget.tail - sum(len(line) + 1 for line in lines[last:])
@@ -96,8 +98,18 @@ def _notable(lines: list[str], middle: range, patterns: Sequence[re.Pattern[str]
     """Where each distinct line that matches first stands, by the order of the patterns."""
     places: dict[str, int] = {}
     for at in middle:
-        places.setdefault(lines[at][:_LONGEST_KEPT_LINE], at)
+        places.setdefault(without_colours(_excerpt(lines[at])), at)
     return list(dict.fromkeys(at for pattern in patterns for line, at in places.items() if pattern.search(line)))
+
+
+def _excerpt(line: str) -> str:
+    """The start of a long line, and its failure too if that comes later, as after a compiler's many flags."""
+    failure = _FAILURE.search(line) if len(line) > _LONGEST_KEPT_LINE else None
+    if failure is None or failure.end() <= _LONGEST_KEPT_LINE:
+        return _clipped(line, _LONGEST_KEPT_LINE, 0)
+    half = _LONGEST_KEPT_LINE // 2
+    start = failure.start() - _BEFORE_FAILURE
+    return _clipped(line[:start], half - _BEFORE_FAILURE, 0) + _clipped(line[start:], half, 0)
 
 
 def _gaps(start: int, kept: Iterable[int], stop: int) -> Iterator[tuple[range, int]]:

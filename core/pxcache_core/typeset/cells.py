@@ -23,9 +23,13 @@ _BLANK_LINES = re.compile(r"\n\n\n\n+")
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 
 
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
 def compact(text: str) -> str:
     """What a page preserves: all but terminal colours, the CR of CRLF, trailing whitespace and surplus blank lines."""
-    lines = _COLOUR.sub("", text.removeprefix("\ufeff")).split("\n")
+    lines = without_colours(text.removeprefix("\ufeff")).split("\n")
     return _BLANK_LINES.sub("\n\n\n", "\n".join([line.rstrip(" \t\r") for line in lines])).rstrip("\n")
 
 

@@ -50,7 +50,10 @@ def test_the_notes_account_for_every_line(line_end):
 
 @pytest.mark.parametrize(
     "failure",
-    ["test_b FAILED", "E   1 != 2", "ValueError: bad", "error[E0308]: types", "a.ts: error TS2322", "not ok 7"],
+    [
+        *("test_b FAILED", "E   1 != 2", "ValueError: bad", "error[E0308]: types", "a.ts: error TS2322", "not ok 7"),
+        *("npm ERR! code 1", "test_b \x1b[31mFAILED\x1b[0m", "\x1b[1;31merror\x1b[0m: types"),
+    ],
 )
 def test_a_failure_is_not_crowded_out_by_lines_that_only_mention_errors(failure):
     passing = [f"test_error_{number:04} PASSED" for number in range(1000)]
@@ -58,6 +61,12 @@ def test_a_failure_is_not_crowded_out_by_lines_that_only_mention_errors(failure)
     assert failure in text.split("\n")
     assert f", {1000 - text.count('PASSED')} more error or warning lines among those left out]" in text
     assert len(text) < 12_000
+
+
+def test_a_failure_far_into_a_long_line_is_kept():
+    line = f"cc {'-I. ' * 300}a.c:7: error: no such type"
+    kept = f"{line[:140]}[pxcache: 1,010 characters left out]{line[1150:]}"
+    assert kept in cut(with_middle(line)).split("\n")
 
 
 def test_warnings_are_kept_from_logs_alone():
@@ -95,6 +104,14 @@ def test_json_keeps_its_first_last_and_failed_records():
         f"[pxcache: entries 502-{1000 - last} of 1000 left out]",
         *records[-last:],
     ]
+
+
+def test_json_that_loses_only_its_spacing_does_not_claim_a_gap():
+    records = [{"a": {"b": number}} for number in range(400)]
+    value = json.loads(cut(json.dumps(records, indent=4)))
+    assert value["result"] == records
+    assert "every value is here" in value["pxcache"]
+    assert "out of view" in json.loads(cut(json.dumps(records * 9)))["pxcache"]
 
 
 def test_output_inside_json_is_cut_by_lines():
