@@ -29,6 +29,8 @@ NOT_PROFITABLE = "not profitable"
 KEPT_SHARP = "kept sharp"
 LIMIT = "limit"
 
+ID_CHARS = 12
+
 _MARGIN = 1.1
 _SHEET_SHARE = 0.07  # of the text that it stands beside
 _SHARE_OF_LIMITS = 0.9  # the rest is left for images that the client may yet send
@@ -39,7 +41,7 @@ PageCache = Lru[tuple[bytes, PageStyle], tuple[Image, ...]]
 
 
 def recovery_id(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:12]
+    return sha256(text.encode()).hexdigest()[:ID_CHARS]
 
 
 def page_style(vision: Vision, settings: Settings) -> PageStyle:

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,11 @@ def block_id(agent):
 
 def test_recover_gives_a_pipe_the_exact_bytes(pxcache, block_id):
     assert pxcache("recover", block_id).stdout_bytes == ORIGINAL.encode()
+
+
+def test_recover_takes_the_hash_that_heads_a_cut(pxcache, agent):
+    [result] = agent(keep_originals=True, image_results=False).send(run(START, "make all", ORIGINAL)).results
+    assert pxcache("recover", re.search(r"SHA-256 (\w{64})", result)[1]).stdout_bytes == ORIGINAL.encode()
 
 
 def test_recover_gives_a_terminal_no_control_codes(block_id):
