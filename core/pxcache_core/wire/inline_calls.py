@@ -10,7 +10,7 @@ from pxcache_core.prompt import Block, Call
 
 _OBSERVATION = re.compile(r"<returncode>-?\d+</returncode>|OBSERVATION:|Observation:|EXECUTION RESULT of \[")
 _SHELL_PROMPT = "\nbash-$"  # ends each of SWE-agent's observations
-_CLINE_HEADER = re.compile(r"\[(\w{1,60})(?: [^\n]{0,2000})?\] Result:")
+_CLINE_HEADER = re.compile(r"\[(\w{1,60})(?: .{0,2000}?)?\] Result:", re.DOTALL)  # it quotes the whole command
 _CLINE_TYPED = ("<feedback>", "<user_message>", "<answer>")
 _FUNCTION = re.compile(r"<function=([\w.-]{1,60})>")
 _PARAMETER = re.compile(r"<(?:parameter=(\w{1,60})|(\w{1,60}))>")

@@ -7,6 +7,7 @@ from pxcache_core.wire.linking import link
 FENCED = "THOUGHT: look.\n\n```bash\ncat a.py\n```"
 FUNCTION = "<function=bash>\n<parameter=command>cat a.py</parameter>\n</function>"
 CLINE = "<read_file>\n<path>a.py</path>\n</read_file>"
+RUN = "<execute_command>\n<command>cd a\nmake</command>\n</execute_command>"
 HEADER = "[read_file for 'a.py'] Result:"
 BASH, READ = ("bash", {"command": "cat a.py"}), ("read_file", {"path": "a.py"})
 
@@ -26,6 +27,7 @@ def linked(messages, *earlier):
         (FUNCTION, ["Observation: x"], [BASH]),
         (FUNCTION, ["EXECUTION RESULT of [bash]:\nx"], [BASH]),
         (CLINE, [f"{HEADER}\nx"], [READ]),
+        (RUN, ["[execute_command for 'cd a\nmake'] Result:\nx"], [("execute_command", {"command": "cd a\nmake"})]),
         (CLINE, [HEADER, "x", "<environment_details>"], [None, READ, None]),
         (FENCED, ["<returncode>0</returncode>", "<returncode>1</returncode> is what I get"], [BASH, None]),
         (FENCED, ["Observation: that crashes on my machine."], [None]),
