@@ -85,14 +85,16 @@ class OpenAIChat(base.Wire):
         reply.id = word(event.get("id")) or reply.id
         reply.model = word(event.get("model")) or reply.model
         reply.error = base.error_name(event) or reply.error
+        usage = event.get("usage")
         for choice in base.objects(event.get("choices"))[:1]:
+            usage = usage or choice.get("usage")  # where Moonshot streams it
             message = choice.get("message") or choice.get("delta")
             reply.stop = word(choice.get("finish_reason")) or reply.stop
             reply.refused |= reply.stop == "content_filter" or bool(dig(message, "refusal"))
             if isinstance(text := dig(message, "content"), str):
                 reply.text.append(text)
             reply.idents += filter(None, (word(call.get("id")) for call in base.objects(dig(message, "tool_calls"))))
-        if isinstance(usage := event.get("usage"), dict):
+        if isinstance(usage, dict):
             reply.usage = _usage(reply.report(usage), event.get("timings"))
 
 
@@ -116,6 +118,12 @@ def _usage(usage: Json, timings: object) -> Usage:
     total, miss = count(usage.get("prompt_tokens")), count(usage.get("prompt_cache_miss_tokens"))
     if total is None and hit is not None and miss is not None:
         total = hit + miss
-    reads = (hit, count(dig(details, "cached_tokens")), count(dig(timings, "cache_n")))
-    read = next((tokens for tokens in reads if tokens is not None), None)
-    return Usage.of_total(total, read, dig(details, "cache_write_tokens"), {}, usage.get("completion_tokens"))
+    read = _first_count(hit, dig(details, "cached_tokens"), usage.get("cached_tokens"), dig(timings, "cache_n"))
+    written = _first_count(dig(details, "cache_write_tokens"), usage.get("cache_creation_input_tokens"))
+    if total is not None and written and (read or 0) + written > total:  # older LiteLLM leaves writes out of it
+        total += written
+    return Usage.of_total(total, read, written, {}, usage.get("completion_tokens"))
+
+
+def _first_count(*values: object) -> int | None:
+    return next((tokens for tokens in map(count, values) if tokens is not None), None)

@@ -88,6 +88,15 @@ def test_the_usage_is_what_the_provider_billed(name, streams):
         (wire.CHAT, {"usage": {"prompt_tokens": -1, "completion_tokens": True}}, Usage()),
         (wire.CHAT, {"usage": {"prompt_tokens": "9", "completion_tokens": 10**30}}, Usage()),
         (wire.CHAT, {"choices": []}, Usage()),
+        (wire.CHAT, {"choices": [{"usage": {"prompt_tokens": 1000, "cached_tokens": 900}}]}, Usage(1000, 100, 900)),
+        *(
+            (
+                wire.CHAT,
+                {"usage": {"prompt_tokens": total, "cached_tokens": 900, "cache_creation_input_tokens": 90}},
+                Usage(1000, 10, 900, 90),
+            )
+            for total in (1000, 910)
+        ),
         (
             wire.RESPONSES,
             {
