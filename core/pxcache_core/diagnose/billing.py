@@ -113,7 +113,11 @@ class Account:
         """
         total = usage.input or sent.tokens
         # What the estimate leaves unexplained, such as the provider's own preamble, is in both requests.
-        client.scale_to(max(total + client.tokens - sent.tokens, 1))
+        # But if it is too high for what was sent, it is too high for what was left out.
+        left_out = client.tokens - sent.tokens
+        if total < sent.tokens and left_out > 0:
+            left_out = left_out * total // sent.tokens
+        client.scale_to(max(total + left_out, 1))
         sent.scale_to(total)
         if counted:
             client.scale_to(counted.whole, counted.cacheable)

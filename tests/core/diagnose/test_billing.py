@@ -151,6 +151,12 @@ def test_sealed_reasoning_in_the_new_turn_does_not_inflate_the_saving():
     assert found.saved_usd == pytest.approx(1000 * 0.1 * 10 / 1e6, abs=0.005)  # as a write it would be 0.0125
 
 
+def test_an_estimate_that_proves_too_high_does_not_inflate_the_saving():
+    found = bill(request(10_000, 10_000), request(10_000, 2000), used(written=9000))
+
+    assert found.saved_tokens == 8000 * 9000 // 12_000
+
+
 def test_an_unpriced_model_saves_tokens_and_no_known_money():
     client, sent = request(10_000, 5000, marked=False), request(10_000, 1000, marked=False)
     found = bill(client, sent, used(fresh=11_000), model=MODELS.find("localhost", "home-made"))

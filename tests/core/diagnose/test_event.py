@@ -18,6 +18,7 @@ from pxcache_core.prompt import SIGNATURE
 from tests.core.diagnose.talks import RULES, answered, opened, prose, with_result, worked
 from tests.fakes.conversation import FORMATS, TOOLS, Tool
 from tests.fakes.driver import DAY, Driver
+from tests.fakes.judge import Judge
 from tests.fakes.script import Status
 
 ROOT = Path(__file__).parents[3]
@@ -119,7 +120,10 @@ def test_an_epoch_says_what_it_masked_and_the_conversation_keeps_the_totals():
 
     assert (epoch.trigger, epoch.chunks, epoch.no_collapse) == ("cold", (), "switched off")
     assert epoch.removed.results_masked == sum(text.startswith(SIGNATURE) for text in began.results) > 0
-    assert epoch.removed.tokens_saved == pytest.approx(began.event.bill.saved_tokens, rel=0.1)
+    own = began.exchange.job.request
+    really_saved = Judge().ask(own.path, own.body).usage.total - began.seen.usage.total
+    assert began.event.bill.saved_tokens == pytest.approx(really_saved, rel=0.03)
+    assert epoch.removed.tokens_saved == pytest.approx(really_saved, rel=0.15)  # estimated before the reply came
     assert (later.event.epoch, later.event.removed_in_conversation) == (None, epoch.removed)
     assert later.event.no_epoch
 
