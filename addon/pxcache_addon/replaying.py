@@ -32,8 +32,8 @@ class _ProviderCache:
 
     def bill(self, exchange: Exchange) -> Usage:
         job, blocks = exchange.job, exchange.rewrite.blocks
-        rules, marker, now = job.model.cache, job.prompt.marker, job.request.at
-        shape = Shape(layers_of(blocks, job.estimator.blocks(blocks)), rules, marker.lifetime if marker else None)
+        rules, now = job.model.cache, job.request.at
+        shape = Shape(layers_of(blocks, job.estimator.blocks(blocks)), rules, job.prompt)
         entries = self._entries.setdefault((job.request.host, job.model.name, *job.prompt.settings.values()), {})
         cacheable = [at for at, tokens in enumerate(shape.sums) if at and tokens >= rules.minimum]
         reach = [at for mark in shape.writes for at in shape.lookback(mark)] if rules.kind == "explicit" else cacheable

@@ -10,10 +10,11 @@ from pxcache_core.cache.model import WARMTHS, units
 from pxcache_core.diagnose.billing import Bill
 from pxcache_core.diagnose.branches import BRANCHES
 from pxcache_core.diagnose.event import Event
-from pxcache_core.diagnose.examiner import Findings
+from pxcache_core.diagnose.examiner import WARM_UPS, Findings
 from pxcache_core.engine import Ended, Engine, event_for
 from pxcache_core.jsonio import Json, Unreadable, try_parse
 from pxcache_core.ledger import records
+from pxcache_core.ledger.chain import digest
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.prompt import Block, Kind
@@ -68,7 +69,10 @@ def warm_up(engine: Engine, request: Request, settings: Settings) -> tuple[Excha
         head = breakpoints.place(head, later, wishes)
         # A client that sets no marker then gets one on its first request, without which it could not read this entry.
         job.session.put(job.thread.chain.scope(), records.SIGHTINGS.record(job.thread.head_digest, (request.at, b"")))
-    return exchange, _briefly(exchange, _bare_head(exchange, head) or _head_only(exchange, head))
+    errand = _briefly(exchange, _bare_head(exchange, head) or _head_only(exchange, head))
+    # A proxy on the way that shares this ledger shares the log too, and must not bill the request a second time.
+    job.session.put(job.thread.chain.scope(), WARM_UPS.record(digest(errand.body), True))
+    return exchange, errand
 
 
 def keep_alive(exchange: Exchange) -> tuple[Errand, int] | None:

@@ -10,8 +10,9 @@ from msgspec import Struct, structs
 from pxcache_core.layers import Layer, prefix_hashes
 from pxcache_core.ledger.session import Table
 from pxcache_core.models import CacheRules
-from pxcache_core.prompt import Kind
+from pxcache_core.prompt import Kind, Prompt
 from pxcache_core.usage import Usage
+from pxcache_core.wire.base import dig
 
 LOOKBACK = 20
 TOLERATED_LOSS = 0.01  # of what a conversation would have cost without pxcache
@@ -75,12 +76,16 @@ WARMTHS = Table(b"w", Warmth, mutable=True)  # by turn: stored once the provider
 class Shape:
     """A request as one model's cache sees it. Positions are prefix lengths, in layers."""
 
-    def __init__(self, layers: Sequence[Layer], rules: CacheRules, last_marker: str | None = None) -> None:
+    def __init__(self, layers: Sequence[Layer], rules: CacheRules, prompt: Prompt | None = None) -> None:
+        """`prompt` gives what the request says of its cache outside its blocks."""
         self.layers, self.rules = layers, rules
+        self.needs_markers = rules.kind == "explicit" or bool(prompt and _declines_automatic_marker(prompt))
         self.sums = [0, *accumulate(layer.tokens for layer in layers)]
         marks = {at: layer.marker for at, layer in enumerate(layers, 1) if layer.marker is not None}
-        if last_marker is not None or rules.kind != "explicit":
-            marks.setdefault(len(layers), last_marker or "")
+        if prompt and prompt.marker:
+            marks.setdefault(len(layers), prompt.marker.lifetime)
+        elif not self.needs_markers:
+            marks.setdefault(len(layers), "")
         self.marks = marks
 
     @property
@@ -111,6 +116,8 @@ class Shape:
 
     def hit(self, warmth: Warmth, now: float, shared: int) -> int:
         """How much would be read, where `shared` layers are common with the conversation's last request."""
+        if not self.marks:
+            return 0
         if self.rules.kind == "automatic":
             hit = shared if now <= warmth.expires else 0
             return hit if self.sums[hit] >= self.rules.minimum else 0
@@ -148,6 +155,10 @@ class Shape:
             elif key in before.entries and before.is_live(key, now):
                 entries[key] = (now, before.entries[key][1]) if at == hit else before.entries[key]
         return dict(list(entries.items())[-_MOST_ENTRIES:])
+
+
+def _declines_automatic_marker(prompt: Prompt) -> bool:
+    return bool(dig(prompt.body, "prompt_cache_options", "mode") == "explicit")
 
 
 def units(usage: Usage, rules: CacheRules) -> float:

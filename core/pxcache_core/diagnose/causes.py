@@ -50,7 +50,7 @@ ADVICE = {
     Cause.SETTING: "Choose thinking, effort and tool choice before the first request.",
     Cause.EXPIRED: "Use a longer cache lifetime, or pxcache_keep_alive, if such pauses are usual.",
     Cause.TOO_SHORT: "Nothing to do: caching starts once the prompt reaches the model's minimum.",
-    Cause.NO_BREAKPOINT: "Mark the last block with cache_control; pxcache_breakpoints does so from the second turn.",
+    Cause.NO_BREAKPOINT: "Put a cache marker on the last block; for Claude, pxcache_breakpoints does so from turn two.",
     Cause.LOOKBACK: "Put a marker where the previous request ended, or leave pxcache a free one.",
     Cause.EPOCH: "Nothing to do: old turns were rewritten because that is expected to cost less.",
     Cause.OWN_FAULT: "The client's prefix held and pxcache's did not: see this request's warnings, and report it.",
@@ -223,4 +223,6 @@ def _no_entry(evidence: Evidence) -> _Verdict | None:
         return _Verdict(Cause.LOOKBACK)
     if evidence.forks and last_marker and shape.layers[last_marker - 1].turn >= 0:
         return _Verdict(Cause.EXPIRED, "no entry is left where this fork begins")
-    return _Verdict(Cause.NO_BREAKPOINT) if explicit else None
+    if not shape.needs_markers:
+        return None
+    return _Verdict(Cause.NO_BREAKPOINT, "" if explicit else "prompt_cache_options.mode is explicit")

@@ -31,7 +31,7 @@ from pxcache_core.ledger.session import Table
 from pxcache_core.pipeline.prepare import Exchange, Role
 from pxcache_core.prompt import Block, Kind
 from pxcache_core.settings import Step
-from pxcache_core.usage import Reply
+from pxcache_core.usage import Reply, Usage
 
 
 class Detail(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +42,7 @@ class Detail(Struct, frozen=True, omit_defaults=True):
 
 
 DETAILS = Table(b"d", Detail, mutable=True)  # by event id
+WARM_UPS = Table(b"u", bool, mutable=True)  # by the digest of the body
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Examiner:
 
     def examine(self, exchange: Exchange, reply: Reply, event: Event, counted: Counted | None) -> Findings:
         """Fill in `event`, which says so far only how the exchange ended. Its id must be unique in the ledger."""
+        request = exchange.job.request
+        if request.bypass and exchange.job.session.get(WARM_UPS, digest(request.body)):
+            event.kind, event.skipped = "skipped", "a warm-up, which `pxcache warmup` logs itself"
+            event.usage, event.hit_rate = Usage(), None
+            return Findings(event, Detail(), [], [], b"")
         case = _Case(exchange, reply, event, self._traces, self._hashes)
         if exchange.role is Role.TURN:
             case.compare()
@@ -90,8 +96,7 @@ class _Case:
             self.kin = branches.find_kin(job.session, self.anchors, job.request.at, summary, self._same_agent)
         opens = exchange.role is Role.TURN and self.taken
         event.conversation = self.kin.branch.conversation if self.kin.branch else event.id if opens else ""
-        marker = prompt.marker.lifetime if prompt.marker else None
-        self.client, self.sent = Shape(client, job.model.cache, marker), Shape(sent, job.model.cache, marker)
+        self.client, self.sent = Shape(client, job.model.cache, prompt), Shape(sent, job.model.cache, prompt)
         self.client.prefixes = hashes.of(client, f"client {event.conversation}")
         self.sent.prefixes = self.client.prefixes if sent is client else hashes.of(sent, f"sent {event.conversation}")
         self._identify()

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from pxcache_core.engine import Ended
 from pxcache_core.pipeline.job import Request
 from pxcache_core.settings import Settings
+from pxcache_core.usage import Reply, Usage
 from tests.fakes.authority import Authority
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
@@ -89,6 +91,14 @@ def test_the_cost_is_logged_as_a_loss(warm, pxcache, pxcache_json):
     assert report["saved"]["usd"] == -report["billed"]["usd"] < 0
     assert f"${report['billed']['usd']:.4f}" in out
     assert "a loss" in pxcache("inspect").stdout
+
+
+def test_a_proxy_on_the_way_does_not_bill_it_again(warm, state, provider):
+    warm(render(TALK, "anthropic"))
+    (sent,), engine = provider.requests, state.engine()
+    exchange = engine.prepare(Request("localhost", "/v1/messages", sent.raw, time.time(), bypass=True), Settings.of())
+    event = engine.settle(exchange, Ended("on-the-way", Reply(usage=Usage(5000, 0, 0, 5000)))).event
+    assert (event.kind, event.bill, event.usage.input) == ("skipped", None, None)
 
 
 def test_a_prefix_too_short_to_cache_is_pointed_out(warm):

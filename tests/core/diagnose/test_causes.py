@@ -315,6 +315,17 @@ def test_claude_over_chat_completions_needs_markers_too():
     assert (miss.cause, miss.lost_tokens, miss.lost_usd) == (Cause.NO_BREAKPOINT, 11_000, pytest.approx(0.099))
 
 
+def test_openai_s_explicit_mode_caches_nothing_without_a_marker():
+    def explicit(body):
+        body["prompt_cache_options"] = {"mode": "explicit"}
+
+    driver = Driver("chat", "observe", model="gpt-5.6-sol", edit=explicit)
+    assert answered(driver, TALK, chat_usage(11_000, 0)).cache_expires is None
+    miss = answered(driver, NEXT, chat_usage(12_500, 0)).miss
+    assert (miss.cause, miss.detail) == (Cause.NO_BREAKPOINT, "prompt_cache_options.mode is explicit")
+    assert (miss.lost_tokens, miss.lost_usd) == (11_000, pytest.approx(11_000 * 0.9 * 5 / 1e6))
+
+
 def test_claude_over_chat_completions_has_a_look_back_too():
     def mark(body):
         last = body["messages"][-1]
