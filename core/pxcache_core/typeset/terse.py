@@ -51,7 +51,10 @@ _PORTUGUESE = _Language(
 
 _FENCE = re.compile(r"\s*+(?:[-*+] |\d++\. )?(`{3,}+|~{3,}+)")
 # Indented, quoted or numbered lines, diffs, prompts, tables, aligned columns, and the punctuation of code.
-_NOT_PROSE = re.compile(r"^(?: {4}|[-+]\S| ?\s*+[>$@+])|[|\t→{}=│]|\S {3}|\w[(\[]|;\s*+$|//|^\s*+(?:import|from) ")
+_NOT_PROSE = re.compile(
+    r"^(?: {4}|[-+]\S| ?\s*+[>$@+])|[|\t→{}=│]|\S {3}|\w[(\[]|;\s*+$|//|^\s*+(?:import|from) "
+    r"|^\s*+(?:#|/\*|-- |(?:- )?[a-z_][\w.-]*+: |\d++: )|^ \* "  # comments, YAML keys and `12: ` gutters
+)
 _QUOTES = {"`": "`", "``": "``", '"': '"', "“": "”", "«": "»", "'": "'", "\u2018": "\u2019"}
 _QUOTE_MARK = re.compile(r"``?|[\"“”«»\u2018]|(?<!\w)['\u2019]|['\u2019](?!\w)")
 _LETTERS = re.compile(r"[^\W\d_]+")

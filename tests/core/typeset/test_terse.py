@@ -54,3 +54,9 @@ def test_keeps_meaning_code_tables_and_quotes(text):
 def test_a_long_run_of_anything_passes(unit):
     text = "x" + unit * 100_000
     assert terse(text) == text
+
+
+@pytest.mark.parametrize("start", ["# ", "  # ", "/* ", " * ", "-- ", "description: ", "  - name: ", "12: "])
+def test_comments_and_settings_are_code(start):
+    assert terse("Run the tests in the tree") == "Run tests in tree"
+    assert terse(f"{start}Run the tests in the tree") == f"{start}Run the tests in the tree"
