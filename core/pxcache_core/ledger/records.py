@@ -64,6 +64,7 @@ class HeadPart(Record, frozen=True):
     text: tuple[str, ...] | None = None  # if that is not what goes out
     stubs: tuple[str, ...] = ()  # what is left in place beside the drawing
     drawing: Drawing | None = None
+    gate: Gate | None = None  # where imaging was weighed and declined
 
 
 class Head(Record, frozen=True):

@@ -78,7 +78,7 @@ def image_head(job: Job, draft: Draft, painter: Painter) -> None:
     if job.settings.image_system:
         system, text = sheets.system_pages(system, job.prompt.system, painter)
         draft.keep_original(text)
-    if (tools, system) != (head.tools, head.system):
+    if (tools.drawing, system.drawing) != (head.tools.drawing, head.system.drawing):
         draft.steps.add(Step.IMAGE)
     draft.forms.head, draft.new_head = Head(tools, system, head.pack, weighed=True), True
 

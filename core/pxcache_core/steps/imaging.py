@@ -118,6 +118,10 @@ class Painter:
         cropped = self.vision.patch > 1 or not whole_pages
         return round(page * _MARGIN * (pages if cropped else math.ceil(pages)) + sheet_chars(chars, self.settings) / 2)
 
+    def text_tokens(self, text: str, bucket: Bucket) -> int:
+        per_token = self.settings.chars_per_token
+        return round(len(text) / per_token) if per_token else self.estimator.text(text, bucket)
+
     def is_pinned(self, tool: str, text: str) -> bool:
         if tool in self.settings.pin_tools or any(re.search(pattern, text) for pattern in self.settings.pin_patterns):
             return True
@@ -142,9 +146,7 @@ class Painter:
         bucket = bucket or bucket_of(text)
         drawn = drawn_text(text, bucket, self.settings)
         layout = lay_out(drawn, self.style)
-        per_token = self.settings.chars_per_token
-        text_tokens = round(len(text) / per_token) if per_token else self.estimator.text(text, bucket)
-        text_tokens = text_tokens if replaces is None else replaces
+        text_tokens = self.text_tokens(text, bucket) if replaces is None else replaces
         pages = self.vision.tokens(layout.sizes) + BLOCK_OVERHEAD * len(layout.sizes)
         image_tokens = round(pages * _MARGIN) + self.estimator.text(caption)
         text_cost, image_cost = self.horizon.cost(text_tokens), self.horizon.cost(image_tokens)

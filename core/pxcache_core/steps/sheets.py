@@ -9,7 +9,7 @@ from msgspec import structs
 from pxcache_core.content import Bucket
 from pxcache_core.environment import segments, steady
 from pxcache_core.jsonio import Json, as_text, parse
-from pxcache_core.ledger.records import HeadPart
+from pxcache_core.ledger.records import Gate, HeadPart
 from pxcache_core.prompt import SIGNATURE, Block
 from pxcache_core.steps import imaging
 from pxcache_core.steps.imaging import Painter
@@ -65,15 +65,15 @@ def _drawn(
     part: HeadPart, stubs: list[str], text: str, what: str, floor: int, painter: Painter
 ) -> tuple[HeadPart, str]:
     if not text or len(text) < floor:
-        return part, ""
+        return structs.replace(part, gate=Gate(imaging.BELOW_THRESHOLD, len(text))), ""
     left = "\n".join(stubs)
-    removed = painter.estimator.text("\n".join(part.text or part.seen), Bucket.STATIC)
-    removed -= painter.estimator.text(left, Bucket.STATIC)
+    removed = painter.text_tokens("\n".join(part.text or part.seen), Bucket.STATIC)
+    removed -= painter.text_tokens(left, Bucket.STATIC)
     caption = painter.caption(what, text, text, left.__contains__)
     sketch = painter.sketch(text, caption, replaces=removed, bucket=Bucket.STATIC)
     if sketch.gate.verdict != imaging.IMAGED:
-        return part, ""
-    return structs.replace(part, stubs=tuple(stubs), drawing=painter.draw(sketch, text)), text
+        return structs.replace(part, gate=sketch.gate), ""
+    return structs.replace(part, stubs=tuple(stubs), drawing=painter.draw(sketch, text), gate=None), text
 
 
 def _strip(tool: Json) -> str:

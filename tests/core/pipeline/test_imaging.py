@@ -285,6 +285,15 @@ def test_the_system_prompt_keeps_its_identity_and_per_turn_parts_as_text(wire_fo
     assert sent.blocks[-1].text == "Fix the failing test."
 
 
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [({"chars_per_token": 100}, "not profitable"), ({"image_tools_min_chars": 10**6}, "below threshold")],
+)
+def test_a_head_that_stays_text_keeps_the_reason(options, verdict):
+    sent = drawing(image_tools=True, **options).send(WORDY)
+    assert (sent.exchange.rewrite.draft.forms.head.tools.gate.verdict, sent.event.steps) == (verdict, [])
+
+
 def test_by_default_the_system_prompt_and_tools_stay_text():
     assert Driver().send(WORDY).untouched
 
