@@ -168,13 +168,24 @@ def test_a_mistake_is_named_before_the_command_starts(start, tmp_path, arguments
     assert not (tmp_path / "ran").exists()
 
 
-def test_env_warns_of_a_proxy_that_is_not_there(start):
+@pytest.fixture
+def dead_port():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
-        port = held.getsockname()[1]
-        output, errors = finish(start("env", "--port", port))
-    assert f"export HTTPS_PROXY=http://127.0.0.1:{port}\n" in output
-    assert f"No pxcache answers on port {port}." in errors
+        yield held.getsockname()[1]
+
+
+def test_env_warns_of_a_proxy_that_is_not_there(start, dead_port):
+    output, errors = finish(start("env", "--port", dead_port))
+    assert f"export HTTPS_PROXY=http://127.0.0.1:{dead_port}\n" in output
+    assert f"No pxcache answers on port {dead_port}." in errors
+
+
+def test_run_does_not_chain_to_a_local_proxy_that_has_stopped(start, dead_port, tmp_path):
+    url = f"http://127.0.0.1:{dead_port}"
+    _, errors = finish(start("run", "touch", "ran", env={"HTTPS_PROXY": url}), 2)
+    assert f"HTTPS_PROXY names {url}, where nothing listens" in errors
+    assert not (tmp_path / "ran").exists()
 
 
 def test_the_proxy_listens_on_loopback_alone_whatever_config_yaml_says(start, tmp_path):

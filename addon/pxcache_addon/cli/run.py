@@ -12,7 +12,8 @@ from pxcache_addon.inert import inert
 from pxcache_addon.launch import child
 from pxcache_addon.launch.background import BackgroundProxy, Outcome, ProxyFailed
 from pxcache_addon.launch.plan import Plan
-from pxcache_addon.launch.routing import NO_UPSTREAM, UPSTREAM, proxy_variables
+from pxcache_addon.launch.routing import NO_UPSTREAM, UPSTREAM, is_listened_on, proxy_variables
+from pxcache_addon.proxy.hosts import is_loopback
 
 _FORWARD_MODES = ("regular", "upstream")
 
@@ -41,6 +42,8 @@ def command(
     """
     program = _find(arguments[0])
     plan = Plan.of(port, settings_of(profile, folder, assignments), os.environ)
+    if (onward := plan.upstream) and is_loopback(onward.host) and not is_listened_on(onward.port, onward.host):
+        raise Failure(f"{onward.variable} names {onward.url}, where nothing listens; start that proxy or unset it")
     try:
         with BackgroundProxy(plan) as proxy:
             if proxy.mode not in _FORWARD_MODES:

@@ -14,7 +14,7 @@ from cryptography import x509
 from pxcache_addon.events import read_events_backwards
 from pxcache_addon.files import UnreadableFile
 from pxcache_addon.launch import reasons, trust
-from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at
+from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at, upstream_of
 from pxcache_addon.launch.tally import headline
 from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.state import State
@@ -78,6 +78,10 @@ class Checkup:
         return Finding("proxy", "note", f"none at {url}; `pxcache run` starts its own")
 
     def _shell(self) -> Finding:
+        try:
+            upstream_of(self._environ, self._port)
+        except ValueError as error:
+            return Finding("shell", "problem", str(error))
         if not self._is_pointed:
             now = f"{self._named.variable} names {self._named.url}" if self._named else "HTTPS_PROXY is not set"
             return Finding("shell", "note", f"{now}, so programs started here bypass pxcache", (_HOW_TO_POINT,))

@@ -81,10 +81,12 @@ def status_at(port: int) -> dict[str, Any] | None:
     return status if isinstance(status, dict) and "mitmproxy_version" in status else None
 
 
-def is_listened_on(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(_STATUS_WAIT_S)
-        return probe.connect_ex((LOOPBACK, port)) == 0
+def is_listened_on(port: int, host: str = LOOPBACK) -> bool:
+    try:
+        socket.create_connection((host, port), _STATUS_WAIT_S).close()
+    except OSError:
+        return False
+    return True
 
 
 def proxy_url(port: int) -> str:

@@ -35,6 +35,11 @@ def test_a_shell_that_points_at_no_proxy_is_a_problem(doctor, port, monkeypatch)
     assert "secret" not in str(found)
 
 
+def test_a_proxy_that_run_would_refuse_is_a_problem(doctor, port, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{port}")
+    assert doctor(status=1)["shell"]["text"].startswith("ALL_PROXY names a socks5 proxy")
+
+
 def test_the_users_own_local_proxy_is_no_problem(doctor, monkeypatch):
     with Tunnel({}) as own:
         monkeypatch.setenv("HTTPS_PROXY", own.url)
