@@ -46,6 +46,8 @@ def _add_found(sources: Sources, path: Path, relative: Path) -> None:
         sources.left_out.append(f"{path}: its name suggests secrets")
     elif path.is_symlink():
         sources.left_out.append(f"{path}: a link")
+    elif path.is_dir():
+        sources.left_out.append(f"{path}: a repository of its own; name it to take it")
     elif path.is_file():
         try:
             sources.texts[os.fsencode(path.as_posix()).decode(errors="replace")] = read_text(path.absolute())

@@ -65,6 +65,13 @@ def test_what_git_ignores_is_left_out(pxcache_json, program):
     assert pxcache_json("export", "w/src")["files"] == ["w/src/a.py"]
 
 
+def test_a_nested_repository_is_not_left_out_in_silence(pxcache, program):
+    plant({"w/a.py": b"a = 1", "w/lib/b.py": b"b = 1"})
+    for folder in ("w", "w/lib"):
+        subprocess.run([program("git"), "init", "-q", folder], check=True)
+    assert "Left out w/lib: a repository of its own" in pxcache("export", "w").output
+
+
 def test_an_earlier_export_is_replaced_and_no_other_file(pxcache):
     pxcache("export", stdin=TEXT)
     plant({"pxcache-export/notes.txt": b"mine", "scans/page-001.png": b"mine"})
