@@ -160,7 +160,9 @@ def test_an_agent_that_asks_again_after_a_pointer_gets_the_whole_text_and_keeps_
 
 @every_format
 def test_an_agent_that_asks_again_after_a_cut_gets_the_whole_text(wire_format):
-    assert shortened(cutting(wire_format).play(run(run(START, "make", LONG), "make", LONG))[-1]) == [True, False]
+    sent = cutting(wire_format).play(run(run(START, "make", LONG), "make", LONG))[-1]
+    assert shortened(sent) == [True, False]
+    assert sent.event.layers[-1].reason == "asked again"
 
 
 @pytest.mark.parametrize("order", [1, -1])
