@@ -4,6 +4,10 @@ import shutil
 import pytest
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:ldap3.utils.asn1")  # mitmproxy imports it
+
+
 @pytest.fixture(scope="session")
 def program():
     """`program("chromium")` is that program's path. Without it the test is skipped, except in CI, where it fails."""
