@@ -15,12 +15,12 @@ _DATE = (
     rf"{_WEEKDAY}(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{{4}}"
     rf"|{_MONTH} {{1,2}}\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}})?\b|\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}})"
 )
-_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?: ?[AaPp][Mm]\b)?(?:Z|[+-]\d\d:?\d\d)?"
+_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:[ \u00a0\u202f]?[AaPp][Mm]\b)?(?:Z|[+-]\d\d:?\d\d)?"
 _ID = (
     r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|(?=[a-f]{0,63}\d)(?=\d{0,63}[a-f])[0-9a-f]{7,64}\b"
-    r"|1\d{9}(?:\d{3})?\b|[a-z]{2,12}_(?=[a-zA-Z]{0,63}\d)[a-zA-Z0-9]{12,64}\b"
+    r"|1\d{9}(?:\d{3}|\.\d{1,9})?\b|[a-z]{2,12}_(?=[a-zA-Z]{0,63}\d)[a-zA-Z0-9]{12,64}\b"
 )
-_VOLATILE = re.compile(rf"\b(?:{_DATE}(?:T{_TIME})?|{_TIME}|{_ID})")
+_VOLATILE = re.compile(rf"\b(?:{_DATE}(?:T{_TIME})?|{_MONTH} \d{{4}}\b|{_TIME}|{_ID})")
 # A value without a digit, as in `mode_id: plan`, is a name and may be an instruction.
 _LABELLED_ID = re.compile(
     r"((?:(?<![a-zA-Z])(?:id|ID|uuid|UUID|nonce)|Id)\W{0,2}[:=] ?\W?)(?=[\w.-]{0,99}\d)[\w.-]{1,100}"
@@ -31,9 +31,10 @@ ENVIRONMENT_TAGS = ("env", "environment", "environment_context", "environment_de
 _OPENING_TAG = re.compile(rf"\s*<({'|'.join(ENVIRONMENT_TAGS)})>")
 _HEADING = re.compile(r"#{1,3} Environment\s*$")
 _FACT_LINE = re.compile(r"\s*- |You have been invoked|Here is (?:some )?useful information")
+_GIT_PATH = r'(?:"(?:[^"\\]|\\.)++"|\S+)'  # git quotes one that holds a space
 _GIT_LINE = re.compile(
-    r"$|Current branch:|Main branch|Git user:|Status:$|Recent commits:$|\(clean\)$|[ MADRCUT?!]{1,2} \S+(?: -> \S+)?$"
-    r"|[0-9a-f]{7,40} |\.\.\. \(truncated"
+    r"$|Current branch:|Main branch|Git user:|Status:$|Recent commits:$|\(clean\)$"
+    rf"|[ MADRCUT?!]{{1,2}} {_GIT_PATH}(?: -> {_GIT_PATH})?$|[0-9a-f]{{7,40}} |\.\.\. \(truncated"
 )
 _LONGEST_BLOCK_LINES = 2000
 _FIELDS = {

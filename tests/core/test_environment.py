@@ -2,7 +2,7 @@ import pytest
 
 from pxcache_core.environment import Environment, describe_environment, segments, steady
 
-GIT = "gitStatus: a snapshot\nCurrent branch: main\n\nStatus:\n M a.py\n?? b.py\n\nRecent commits:\n1a2b3c4 Fix it"
+GIT = 'gitStatus: a snapshot\nCurrent branch: main\n\nStatus:\n M a.py\n?? "b c.py"\n\nRecent commits:\n1a2b3c4 Fix it'
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,9 @@ GIT = "gitStatus: a snapshot\nCurrent branch: main\n\nStatus:\n M a.py\n?? b.py\
         ("Now: 2026-12-25T09:59:00Z", "Now: 2027-01-01T10:00:00.123+01:00", True),
         ("Today's date: Fri Dec 25 2026", "Today's date: Sat Jan 2 2027", True),
         ("It is Wednesday, September 9th, 2026, 9:05 AM.", "It is Friday, May 1st, 2027, 11:30 pm.", True),
+        ("At 9:00:01\u202fAM", "At 1:00:01\u202fPM", True),
+        ("It is December 2026.", "It is January 2027.", True),
+        ("Clock 1798207209.123", "Clock 1798207299.5", True),
         ("On 25/12/2026", "On 1 Jan 2027", True),
         ("Run 123e4567-e89b-12d3-a456-426614174000", "Run 00000000-0000-0000-0000-000000000000", True),
         ("At commit 1a2b3c4, 1798207209", "At commit 9f8e7d6, 1798207299", True),
