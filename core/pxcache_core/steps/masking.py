@@ -158,10 +158,8 @@ def masked(block: Block, use: Use | None) -> Form:
         stub = f"{SIGNATURE}: old attachment left out: turn {block.turn}{images}. Ask for it again if you need it.]"
         return Form((Step.MASK,), text=stub)
     advice = "Repeat the call to see it" if use.harmless else "Do not rerun it; check the current state"
-    stub = (
-        f"{SIGNATURE}: old result left out: {use.label}, turn {block.turn}, "
-        f"{len(block.text):,} characters{images}. {advice}.]"
-    )
+    size = f", {len(block.text):,} characters" if block.text else ""
+    stub = f"{SIGNATURE}: old result left out: {use.label}, turn {block.turn}{size}{images}. {advice}.]"
     envelope = unwrap(block.text)[1]
     return Form(
         (Step.MASK,), text=envelope.wrap(stub) if envelope.before or _RELAYS_USER.search(envelope.after) else stub

@@ -174,6 +174,16 @@ def test_old_images_become_placeholders_with_their_size():
     assert "Fix the failing test." in sent.text
 
 
+def test_the_stub_of_an_image_that_was_read_gives_its_path_and_size():
+    def with_image(body):
+        source = {"type": "base64", "media_type": "image/png", "data": png(640, 480)}
+        for message in body["messages"][2:3]:
+            message["content"][0]["content"] = [{"type": "image", "source": source}]
+
+    sent = after_a_pause(masking(edit=with_image), busy(read(WORDY, "shot.png", ""), 8, 40))
+    assert 'Read(file_path="shot.png"), turn 1, a 640x480 image/png. Repeat the call' in sent.results[0]
+
+
 def attaching(part):
     def edit(body):
         first = next(message for message in body.get("messages") or body["input"] if message["role"] == "user")
