@@ -106,7 +106,8 @@ def _work(event: Event) -> list[Row]:
 
 
 def _removed(removed: Removed) -> str:
-    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in structs.asdict(removed).items() if count)
+    counts = ((count, name.split("s_")) for name, count in structs.asdict(removed).items() if count)
+    return ", ".join(f"{counted(count, noun)} {fate}" for count, (noun, fate) in counts)
 
 
 def _pages(pages: Pages) -> str:

@@ -5,7 +5,7 @@ import pytest
 from pxcache_addon.inert import inert, inert_lines
 from pxcache_addon.inspection import inspection
 from pxcache_addon.summary import counted, dollars, one_line, percent, size, tokens
-from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnose.event import Event, Removed
 from tests.fakes.conversation import Tool
 from tests.fakes.driver import HOUR, Driver
 from tests.fakes.script import Status
@@ -67,3 +67,5 @@ def test_an_epoch_is_explained():
     event = driver.send(busy(TALK, 15)).event
     assert "begun because the cache was cold" in inspection(event)
     assert f"{event.epoch.removed.results_masked} results masked" in inspection(event)
+    event.removed_in_conversation = Removed(turns_collapsed=2, pages_collapsed=1)
+    assert "2 turns collapsed, 1 page collapsed" in inspection(event)

@@ -84,7 +84,7 @@ def print_total(total: Totals, span: str) -> None:
         else ("misses", "none"),
         ("hit rate", percent(total.hit_rate)),
     ]
-    unbilled = total.requests - total.billed.requests
+    unbilled = total.requests - total.billed.requests - total.skipped
     asides = {"failed": total.failed, "passed on unread": total.skipped, "without a bill": unbilled}
     asides["to models without a price"] = total.billed.unpriced
     listed = ", ".join(f"{count:,} {what}" for what, count in asides.items() if count)

@@ -2,8 +2,10 @@ import json
 from dataclasses import replace
 from datetime import date
 
+import msgspec
 import pytest
 
+from pxcache_core.diagnose.event import Event
 from tests.fakes.work import START, busy, log, run, source
 
 TALK = busy(run(replace(START, system=source(0, 100)), "make all", log("all", 400)), 3)
@@ -58,6 +60,11 @@ def test_a_model_without_a_price_is_unknown_and_not_free(pxcache, pxcache_json, 
     assert "$" not in pxcache("report").stdout
     agent(markers=True).play(busy(START.user("Another task."), 1))
     assert " + unknown" in pxcache("report").stdout
+
+
+def test_a_request_passed_on_unread_is_counted_once(pxcache, state):
+    state.log.append(msgspec.json.encode(Event(id="a", time=1e9, kind="skipped", host="h", skipped="too large")))
+    assert "(1 passed on unread)" in pxcache("report").stdout
 
 
 def test_an_empty_log_is_no_error(pxcache, pxcache_json):
