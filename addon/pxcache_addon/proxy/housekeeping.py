@@ -1,10 +1,11 @@
-"""Work that no request waits for: loading the vocabulary, and pruning the ledger."""
+"""Work that no request waits for: loading the vocabulary, pruning the ledger, and freeing ended flows."""
 
 import asyncio
 import contextlib
 import gc
 
-from pxcache_addon.proxy.service import Service
+from pxcache_addon.proxy.service import Report, Service
+from pxcache_addon.proxy.sweeper import Sweeper
 from pxcache_core.ledger.store import LedgerError
 from pxcache_core.tokens import vocabulary
 
@@ -18,6 +19,8 @@ class Housekeeping:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._task: asyncio.Task[None] | None = None
+        self._sweeper = Sweeper()
+        service.listeners.append(self._sweep)
 
     def running(self) -> None:
         self._task = self._task or asyncio.create_task(self._run())
@@ -25,6 +28,10 @@ class Housekeeping:
     def done(self) -> None:
         if self._task:
             self._task.cancel()
+
+    def _sweep(self, report: Report) -> None:
+        own = len(report.exchange.job.request.body) if report.exchange else 0
+        self._sweeper.note(report.flow, own + len(report.flow.request.raw_content or b""))
 
     async def _run(self) -> None:
         with contextlib.suppress(Exception):  # tokens are then estimated from characters
