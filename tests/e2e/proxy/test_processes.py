@@ -24,7 +24,7 @@ def longer(talk):
 
 
 def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy, connect, provider):
-    proxy, talk = start_proxy(control=True), longer(START)
+    proxy, talk = start_proxy(control=True, pxcache_mask_window=100), longer(START)  # so that no epoch falls due
     clients = connect(proxy)
     clients.post(render(talk, "anthropic", markers=True))
     points = {
