@@ -70,7 +70,7 @@ def test_the_client_s_hashes_and_the_sent_ones_show_a_repair():
 
 
 def test_project_instructions_and_the_typed_message_are_hashed_apart_from_their_wrapping():
-    section = "Contents of /work/CLAUDE.md (project instructions):\n\nUse tabs.\n"
+    section = "Contents of /shop/CLAUDE.md (project instructions):\n\nUse tabs.\n"
     reminder = {"type": "text", "text": f"<system-reminder>\n{section}</system-reminder>"}
     event = Driver().send(opened(), edit=lambda body: body["messages"][0]["content"].insert(0, reminder)).event
 
