@@ -15,7 +15,7 @@ _LOG_LINE = re.compile(
 )
 _EXIT_STATUS = re.compile(
     r"""(?:<returncode>|<exit_code>|"exit_code":\s?|^Exit [Cc]ode:? |"""
-    r"""(?:exited|completed|finished) with (?:exit )?code )"""
+    r"""(?:[Cc]ommand|[Pp]rocess) (?:exited|completed|finished) with (?:exit )?code )"""
     r"(-?\d{1,10})\b",
     re.MULTILINE,
 )

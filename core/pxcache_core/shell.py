@@ -15,7 +15,10 @@ _HARMLESS = _PRINTS_FILES | {
 _GIT_PRINTS_FILES = frozenset({"show", "diff", "blame", "cat-file"})
 _GIT_HARMLESS = _GIT_PRINTS_FILES | {"log", "status", "grep", "ls-files"}
 _PREFIXES = frozenset({"env", "time", "command", "do", "then", "else", "if", "{", "!"})
-_RUNS_OTHERS = frozenset({"xargs", "find", "fd", "sudo", "timeout", "nice", "ssh", "docker", "podman", "kubectl"})
+_RUNS_OTHERS = {
+    *("xargs", "find", "fd", "sudo", "timeout", "nice", "ssh", "docker", "podman", "kubectl"),
+    *("uv", "poetry", "pipenv", "conda", "pixi", "bundle", "npx", "wsl"),
+}
 _SHELLS = frozenset({"bash", "sh", "zsh"})
 _SEPARATORS = frozenset({"&&", "||", ";", "|", "&", "\n", "(", ")"})
 _EVERY_LINE = frozenset({"", "^", ".", ".*"})  # as grep's pattern
@@ -78,6 +81,8 @@ def _program_effects(program: str, arguments: list[str], piped: bool) -> Effects
         harmless = next((word for word in arguments if not word.startswith("-")), "") in _GIT_HARMLESS
     elif program in _RUNS_OTHERS:
         prints = any(word.partition(" ")[0] in _PRINTS_FILES for word in arguments)
+    elif _PATH.fullmatch(program) and arguments[:1] and arguments[0] in _PRINTS_FILES:  # `< a.py cat`
+        prints = True
     elif program in ("grep", "rg"):
         prints = not _EVERY_LINE.isdisjoint([word for word in arguments if not word.startswith("-")][:1])
     elif _INTERPRETER.fullmatch(program):

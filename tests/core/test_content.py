@@ -29,9 +29,10 @@ def test_the_kind_of_a_text(text, bucket):
         ("Exit code 2\nboom", 2),
         ("x" * 999 + "\nExit Code: 3221225477", 3221225477),
         ("Process exited with code 1", 1),
+        ("web-1 exited with code 1", None),
         ("[Command finished with exit code 0]", 0),
         (CODEX_OUTPUT, 0),
-        ("x" * 400 + " exited with code 1 " + "x" * 400, None),
+        ("x" * 400 + " Process exited with code 1 " + "x" * 400, None),
     ],
 )
 def test_the_exit_status_is_read_from_either_end(text, status):

@@ -20,6 +20,8 @@ PRINTS_ONLY = [
     r"find . -name '*.py' -exec cat {} \;",
     "ls | xargs head",
     "timeout 5 cat a.py",
+    "uv run cat a.py",
+    "< a.py cat",
     "docker exec box cat a.py",
     "ssh box 'cat a.py'",
     "python3 -c \"print(open('a.py').read())\"",

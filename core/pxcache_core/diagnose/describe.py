@@ -90,7 +90,7 @@ def _head_forms(exchange: Exchange) -> dict[int, Form]:
         drawing = part.drawing
         for at, block in enumerate(blocks):
             if sent.get(block.index) == block.text:
-                forms[block.index] = Form(reason="as first seen")
+                forms[block.index] = Form(reason="as first seen", gate=part.gate if at == 0 else None)
             else:
                 steps = _head_steps(part, at, block)
                 forms[block.index] = Form(steps, drawing=drawing if Step.IMAGE in steps else None)

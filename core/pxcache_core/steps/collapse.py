@@ -86,7 +86,8 @@ def chunks(
     for run in _adjoining(spans):
         text = transcript(run, forms)
         if len(text) >= _SHORTEST_CHUNK and not painter.is_pinned("", text):
-            sketch = painter.sketch(text, "", replaces=sum(tokens[block.index] for block in run), bucket=Bucket.HISTORY)
+            counted = None if painter.settings.chars_per_token else sum(tokens[block.index] for block in run)
+            sketch = painter.sketch(text, "", replaces=counted, bucket=Bucket.HISTORY)
             if sketch.gate.verdict == imaging.IMAGED and len(sketch.layout.sizes) <= room:
                 room -= len(sketch.layout.sizes)
                 kept.append((run, text, sketch))

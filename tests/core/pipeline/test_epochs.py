@@ -405,3 +405,7 @@ def test_a_long_conversation_is_reviewed_less_often_but_always_when_cold():
     assert min(skipped) > 20
     driver.clock.advance(DAY)
     assert driver.send(busy(talk, 2, 2)).event.epoch.trigger == "cold"
+
+
+def test_the_users_characters_per_token_decide_a_collapse_too():
+    assert not after_a_pause(collapsing(chars_per_token=100), long_talk()).pictures

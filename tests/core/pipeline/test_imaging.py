@@ -291,7 +291,7 @@ def test_the_system_prompt_keeps_its_identity_and_per_turn_parts_as_text(wire_fo
 )
 def test_a_head_that_stays_text_keeps_the_reason(options, verdict):
     sent = drawing(image_tools=True, **options).send(WORDY)
-    assert (sent.exchange.rewrite.draft.forms.head.tools.gate.verdict, sent.event.steps) == (verdict, [])
+    assert (sent.event.layers[0].gate.verdict, sent.event.steps) == (verdict, [])
 
 
 def test_by_default_the_system_prompt_and_tools_stay_text():

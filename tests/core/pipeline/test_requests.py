@@ -73,6 +73,13 @@ def in_a_schema(body):
     body["output_config"] = {"format": {"type": "json_schema", "schema": {}}}
 
 
+def test_an_application_that_asks_for_json_gets_its_long_prompt_cached():
+    driver, app = Driver(edit=in_a_schema), replace(WORDY, tools=(), turns=())
+    sent = [driver.send(app.user(f"Classify record {number}.")) for number in range(3)]
+    assert sent[-1].event.kind == "turn"
+    assert sent[-1].event.hit_rate > 0.9
+
+
 @pytest.mark.parametrize(
     ("system", "how"),
     [
