@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -119,33 +120,35 @@ def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointe
 
 def _runs(lines: Lines, index: LineIndex, asking: str) -> Iterator[Run]:
     """The longest run from each line on, without overlap."""
+    follows = cache(partial(_follows, lines))  # the same for every source
     floor = at = 0
     while at < len(lines.bare):
-        places = index.places.get(lines.bare[at], ())
-        runs = (_grow(lines, at, floor, source, there) for source, there in places if index.precedes(source, asking))
-        run = max(runs, key=lambda run: run.length, default=None)
-        if run and sum(map(len, lines.whole[run.start : run.start + run.length])) > 2 * _LEAST_GAIN:
-            yield run
-            floor = at = run.start + run.length
+        start, end, found = at, at, None
+        for source, there in index.places.get(lines.bare[at], ()):
+            low, high = _grow(lines.bare, follows, at, floor, source, there - at)
+            if high - low > end - start and index.precedes(source, asking):
+                start, end, found = low, high, Run(low, high - low, source, low + there - at)
+        if found and sum(map(len, lines.whole[start:end])) > 2 * _LEAST_GAIN:
+            yield found
+            floor = at = end
         else:
             at += 1
             floor = max(floor, at - _SHORTEST_ANCHOR)
 
 
-def _grow(lines: Lines, at: int, floor: int, source: Source, there: int) -> Run:
-    bare, other = lines.bare, source.bare
-    shift = there - at
-
-    def joins(line: int) -> bool:
-        """Whether both texts go on from the line before, so that the pointer's numbers say everything."""
-        return _follows(lines, line) and _counts_on(source.numbers, line + shift)
-
-    start, end, limit = at, at + 1, min(len(bare), len(other) - shift)
-    while start > max(floor, -shift) and bare[start - 1] == other[start - 1 + shift] and joins(start):
+def _grow(
+    bare: list[str], follows: Callable[[int], bool], at: int, floor: int, source: Source, shift: int
+) -> tuple[int, int]:
+    """The start and end of a run. Both texts must count on within it, so that the pointer's numbers say everything."""
+    other, numbers = source.bare, source.numbers
+    start, end, floor, limit = at, at + 1, max(floor, -shift), min(len(bare), len(other) - shift)
+    while start > floor and bare[start - 1] == other[start - 1 + shift]:
+        if not (follows(start) and _counts_on(numbers, start + shift)):
+            break
         start -= 1
-    while end < limit and bare[end] == other[end + shift] and joins(end):
+    while end < limit and bare[end] == other[end + shift] and follows(end) and _counts_on(numbers, end + shift):
         end += 1
-    return Run(start, end - start, source, start + shift)
+    return start, end
 
 
 def _counts_on(numbers: list[int | None], at: int) -> bool:
