@@ -72,7 +72,7 @@ def _as_json(report: Report, views: tuple[str, ...]) -> Json:
 
 def print_total(total: Totals, span: str) -> None:
     saved, share, lost = total.saved, total.saved_share, total.lost
-    of_direct = f"{percent(share)} of the direct bill" if share is not None else ""
+    of_direct = "" if share is None else f"bill {percent(abs(share))} {'higher' if share < 0 else 'lower'}"
     rows: list[tuple[Cell, ...]] = [
         ("net saving", gain(_money(saved), share), _tokens(saved), of_direct),
         *_parts(measured=total.saved_measured, estimated=total.saved_estimated),

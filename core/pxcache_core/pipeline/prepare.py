@@ -24,7 +24,7 @@ REFUSED = (400, 413, 422)  # the statuses with which a provider objects to what 
 _ATTEMPTS = 3
 _REPAIR = frozenset({Step.REPAIR})
 _EVERY_REQUEST = frozenset({Step.REPAIR, Step.BREAKPOINTS, Step.CONTEXT_EDITING})
-_FORMS_LOST = "earlier forms could not be read, so the original was sent: the cache and any bound thinking are lost"
+_FORMS_LOST = "earlier forms could not be read, so all went as it came: the cache and any bound thinking are lost"
 
 
 class Role(StrEnum):
