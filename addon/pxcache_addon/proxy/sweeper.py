@@ -4,7 +4,9 @@ mitmproxy leaves each flow in a reference cycle. Python's collector goes by the 
 with many clients at once it would let hundreds of megabytes wait.
 """
 
+import ctypes
 import gc
+import sys
 from weakref import WeakKeyDictionary
 
 from mitmproxy.flow import Flow
@@ -30,7 +32,14 @@ class Sweeper:
             gc.collect(1)  # quick, and enough unless requests overlap
         if self._held() > self._allowed:
             gc.collect()
+            _give_back()
             self._allowed = round(_GROWTH * self._held()) + self._slack
 
     def _held(self) -> int:
         return sum(self._sizes.values())
+
+
+def _give_back() -> None:
+    """glibc keeps the holes that bodies leave between longer-lived objects, unless asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
