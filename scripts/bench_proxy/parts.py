@@ -136,7 +136,10 @@ def _heavy_requests(talk: Talk, turns: int = 5) -> Iterator[tuple[bytes, Ticket]
 
 
 async def memory(bench: Bench, conversations: int = 200, at_a_time: int = 32) -> AsyncIterator[Figure]:
-    """Flat means that the peak of the second half is within 5% of that of the first, in which the caches fill."""
+    """Flat means that the median over the last fifth of the requests is within 5% of that over the middle fifth.
+
+    The caches fill in the first two fifths, and single readings swing by a tenth between collections.
+    """
     seeds, resident = iter(range(1, conversations + 1)), list[float]()
 
     async def agent(rig: Rig) -> None:
@@ -149,10 +152,10 @@ async def memory(bench: Bench, conversations: int = 200, at_a_time: int = 32) ->
     async with bench.pxcache() as rig:
         await asyncio.gather(*(agent(rig) for _ in range(at_a_time)))
         peak = rig.megabytes(peak=True)
-    tenth = len(resident) // 10
-    for count in range(tenth, len(resident) + 1, tenth):
-        yield Figure(f"after {count:,} requests", resident[count - 1], "MB")
+    fifth = len(resident) // 5
+    levels = {start: median(resident[start : start + fifth]) for start in range(0, 5 * fifth, fifth)}
+    for start, level in levels.items():
+        yield Figure(f"requests {start + 1:,} to {start + fifth:,}", level, "MB")
     yield Figure("peak", peak, "MB")
-    half = len(resident) // 2
-    earlier, later = max(resident[:half]), max(resident[half:])
-    yield Figure("growth", 100 * (later / earlier - 1), "%", 5, f"peaks of {earlier:.0f} MB, then {later:.0f} MB")
+    growth = 100 * (levels[4 * fifth] / levels[2 * fifth] - 1)
+    yield Figure("growth", growth, "%", 5, "from the middle fifth to the last")
