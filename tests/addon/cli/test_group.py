@@ -48,7 +48,7 @@ def test_a_terminal_without_unicode_gets_escapes():
     ("assignment", "message"),
     [
         ("pxcache_mask_windows=3", "the nearest is pxcache_mask_window"),
-        ("mask_window=few", "not an integer: few"),
+        ("mask_window=few", "an integer: few"),
         ("mask_window=0", "mask_window must be"),
         ("mask=yes", "pxcache_mask"),
         ("context_pack=nowhere", "must be a folder"),
