@@ -14,7 +14,7 @@ from pxcache_core.jsonio import Json, Unreadable, as_text, parse
 # Every note that pxcache writes into a prompt starts with this, so that a model can tell who is speaking.
 SIGNATURE = "[pxcache"
 
-_IMAGE_HEADER_CHARS = 200_000  # a JPEG states its size only after its metadata
+_IMAGE_HEADER_CHARS = (4096, 200_000)  # a JPEG states its size only after its metadata
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")  # all that providers take
 
 
@@ -55,12 +55,12 @@ class Image(Struct, frozen=True):
             return self.size
         import PIL.Image  # slow to load, and most conversations hold no image
 
-        try:
-            header = io.BytesIO(base64.b64decode(self.data[:_IMAGE_HEADER_CHARS]))
-            with PIL.Image.open(header, formats=_IMAGE_FORMATS) as image:
-                return image.size
-        except (OSError, ValueError, PIL.Image.DecompressionBombError):
-            return None
+        for chars in _IMAGE_HEADER_CHARS:
+            with contextlib.suppress(OSError, ValueError, PIL.Image.DecompressionBombError):
+                header = io.BytesIO(base64.b64decode(self.data[:chars]))
+                with PIL.Image.open(header, formats=_IMAGE_FORMATS) as image:
+                    return image.size
+        return None
 
 
 class Call(Struct, frozen=True):

@@ -94,8 +94,12 @@ class Estimator:
         ]
 
     def images(self, images: Iterable[Image]) -> int:
-        vision = self._model.vision
-        return sum(vision.tokens([i.size]) if vision and i.size else CLIENT_IMAGE_TOKENS for i in images)
+        return sum(map(self._image, images))
+
+    def _image(self, image: Image) -> int:
+        if (vision := self._model.vision) is None or (size := image.measure()) is None:
+            return CLIENT_IMAGE_TOKENS
+        return vision.tokens([size]) if image.size else min(vision.tokens([size]), CLIENT_IMAGE_TOKENS)
 
     def measure(self, blocks: Sequence[Block]) -> list[Measure]:
         known = self._known

@@ -6,6 +6,7 @@ from pxcache_core.lru import Lru
 from pxcache_core.models import Model, Vision
 from pxcache_core.prompt import Block, Image, Kind
 from pxcache_core.tokens import Calibration, Estimator, count
+from tests.fakes.work import png
 
 MODEL = Model(tokenizer=1.5, vision=Vision(patch=28, base_tokens=3))
 
@@ -72,3 +73,7 @@ def test_the_kind_of_text_that_was_counted_moves_furthest():
 )
 def test_nothing_is_learnt_from_a_request_that_cannot_be_counted_here(blocks):
     assert estimator().corrected(blocks, 3000) is None
+
+
+def test_a_clients_image_costs_by_its_size_until_the_provider_would_scale_it_down():
+    assert [estimator().images([Image(png(side, side))]) for side in (56, 4000)] == [4 + 3, 1500]
