@@ -14,7 +14,7 @@ SAVED_AS = {
     **{f"marked {encoding}": f"\ufeff{TEXT}".encode(encoding) for encoding in ["utf-8", *WIDE]},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
-    "gzip": gzip.compress(TEXT.encode("utf-16")),
+    "gzip": gzip.compress(TEXT.encode("utf-16"), mtime=0),
 }
 
 
@@ -41,7 +41,7 @@ def test_every_form_reads_like_the_clean_one(saved, form):
 
 
 def test_a_dash_is_standard_input(monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"[1]"))))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"[1]", mtime=0))))
     assert read_json("-") == [1]
 
 
@@ -81,7 +81,7 @@ def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
         (b"{}\nhello", "line 2, column 1: not valid JSON"),
         (b'{}\n["caf\xe9"]\n', "line 2: byte 0xe9 is not UTF-8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
-        (gzip.compress(TEXT.encode())[:-12], "gzip data is cut off"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-12], "gzip data is cut off"),
         pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
         pytest.param(b"[" + b"1" * 5000 + b"]", "too many digits", id="digits"),
     ],
