@@ -6,11 +6,10 @@ from itertools import groupby
 from msgspec import structs
 
 from pxcache_addon.plain_text import Row, excerpt_rows, filled, page, section
-from pxcache_addon.summary import counted, dollars, ending, moment, percent, place, role_of, size
+from pxcache_addon.summary import HASH_CHARS, counted, dollars, ending, kind_of, moment, percent, place, role_of, size
 from pxcache_core.diagnose.event import Event, LayerReport, Pages, Prefixes, Removed
 from pxcache_core.diagnose.examiner import Detail
 
-_HASH_CHARS = 8
 _SHORTEST_FOLD = 4
 _LAYER_HEADINGS = ("", "place", "role", "stability", "sha256", "chars", "sent", "pxcache")
 _DIRECT_BASES = {"counted": "counted by the provider", "unchanged": "the same request was sent"}
@@ -39,7 +38,7 @@ def _request(event: Event) -> list[Row]:
         model=event.model,
         host=f"{event.host} ({event.format})" if event.format else event.host,
         profile=event.profile,
-        kind=f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-"),
+        kind=kind_of(event),
         conversation=event.conversation,
         outcome=(ending(event) or "ok") + (f", stopped by {event.stop}" if event.stop else ""),
         passed_on_unread=event.skipped,
@@ -99,7 +98,7 @@ def _work(event: Event) -> list[Row]:
         epoch=f"begun because {_EPOCH_TRIGGERS.get(epoch.trigger, epoch.trigger)}" if epoch else "",
         no_epoch="" if epoch else event.no_epoch,
         this_epoch=_removed(epoch.removed) if epoch else "",
-        chunks=" ".join(chunk[:_HASH_CHARS] for chunk in epoch.chunks) if epoch else "",
+        chunks=" ".join(chunk[:HASH_CHARS] for chunk in epoch.chunks) if epoch else "",
         no_collapse=epoch.no_collapse if epoch else "",
         all_epochs=_removed(event.removed_in_conversation),
     )
@@ -119,7 +118,7 @@ def _pages(pages: Pages) -> str:
 
 def _prefixes(event: Event) -> list[Row]:
     def row(name: str, of: Prefixes) -> Row:
-        return name, of.static_sha256[:_HASH_CHARS], of.full_sha256[:_HASH_CHARS], f"{of.chars:,}", f"{of.bytes:,}"
+        return name, of.static_sha256[:HASH_CHARS], of.full_sha256[:HASH_CHARS], f"{of.chars:,}", f"{of.bytes:,}"
 
     if event.client is None or event.sent is None:
         return []
@@ -153,7 +152,7 @@ def _layer(layer: LayerReport) -> Row:
     extras += [f"id {layer.id}"] * bool(layer.id)
     role = role_of("tool" if layer.kind == "result" else layer.role, layer.name)
     return (
-        *(_where(layer), role, layer.stability, layer.sha256[:_HASH_CHARS]),
+        *(_where(layer), role, layer.stability, layer.sha256[:HASH_CHARS]),
         *(f"{layer.chars:,}", f"{layer.sent_chars:,}", f"{done} ({', '.join(extras)})" if extras else done),
     )
 

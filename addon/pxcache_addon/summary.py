@@ -4,10 +4,11 @@ from datetime import datetime
 
 from pxcache_addon.inert import inert
 from pxcache_addon.totals import Amount
+from pxcache_core.diagnose.causes import Miss
 from pxcache_core.diagnose.diff import Break
 from pxcache_core.diagnose.event import Event
 
-_HASH_CHARS = 8
+HASH_CHARS = 8
 
 
 def tokens(count: int | None) -> str:
@@ -57,13 +58,20 @@ def place(found: Break) -> str:
     return f"{found.section}[{found.index}] ({role_of(found.role, found.name)}{offset})"
 
 
+def kind_of(event: Event) -> str:
+    return f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-")
+
+
+def cause_of(miss: Miss) -> str:
+    return f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause
+
+
 def one_line(event: Event) -> str:
     if event.kind == "skipped":
         return inert(f"{event.id} {event.host} | passed on unread: {event.skipped}")
-    what = f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-")
     provider = event.provider_diagnosis and f"the provider says {event.provider_diagnosis}"
     parts = (ending(event), _usage(event), _saving(event), _prefix(event), _miss(event), provider)
-    return inert(" | ".join([f"{event.id} {event.model or event.host} {what}", *filter(None, parts)]))
+    return inert(" | ".join([f"{event.id} {event.model or event.host} {kind_of(event)}", *filter(None, parts)]))
 
 
 def ending(event: Event) -> str:
@@ -95,13 +103,12 @@ def _prefix(event: Event) -> str:
     if event.client is None or event.relation is None:
         return ""
     held = {True: " held", False: " changed", None: ""}[event.static_prefix_held]
-    hashes = f"static {event.client.static_sha256[:_HASH_CHARS]}{held}, full {event.client.full_sha256[:_HASH_CHARS]}"
+    hashes = f"static {event.client.static_sha256[:HASH_CHARS]}{held}, full {event.client.full_sha256[:HASH_CHARS]}"
     return f"{hashes} | {f'diverges at {place(event.divergence)}' if event.divergence else event.relation}"
 
 
 def _miss(event: Event) -> str:
     if (miss := event.miss) is None:
         return ""
-    detail = f" ({miss.detail})" if miss.detail else ""
     price = "" if miss.lost_usd is None else f", {dollars(miss.lost_usd)}"
-    return f"MISS: {miss.cause}{detail}, lost {tokens(miss.lost_tokens)} tokens{price}"
+    return f"MISS: {cause_of(miss)}, lost {tokens(miss.lost_tokens)} tokens{price}"

@@ -16,7 +16,7 @@ from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import proxy_url, status_at
 from pxcache_addon.simulator import Simulator, agent
 from pxcache_addon.simulator.prompt import Refusal
-from pxcache_addon.summary import dollars, percent, place, tokens
+from pxcache_addon.summary import cause_of, dollars, percent, place, tokens
 from pxcache_addon.totals import Totals
 from pxcache_core.diagnose.event import Event
 
@@ -67,7 +67,7 @@ def _print(events: list[Event]) -> None:
     print_table("Input tokens, turn by turn", headings, map(_row, events, agent.DOINGS), left=(1, 6))
     for event in events:
         if miss := event.miss:
-            rows = [("cause", f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause)]
+            rows = [("cause", cause_of(miss))]
             rows += [("where", place(event.divergence))] if event.divergence else []
             rows += [("lost", f"{tokens(miss.lost_tokens)} tokens, {dollars(miss.lost_usd)}"), ("advice", miss.advice)]
             say()

@@ -11,7 +11,7 @@ from pxcache_addon.cli.options import dir_option, json_option
 from pxcache_addon.cli.output import Cell, gain, print_fields, print_json, print_table, say, styled
 from pxcache_addon.events import read_events
 from pxcache_addon.state import state_folder
-from pxcache_addon.summary import counted, dollars, moment, money, percent, tokens
+from pxcache_addon.summary import cause_of, counted, dollars, moment, money, percent, tokens
 from pxcache_addon.totals import GROUPINGS, Amount, Report, Totals
 from pxcache_core.diagnose.causes import ADVICE
 from pxcache_core.jsonio import Json
@@ -130,7 +130,7 @@ def _print_misses(report: Report, top: int) -> None:
         [
             (
                 *(missed.id, moment(missed.time)[5:-3], tokens(miss.lost_tokens), dollars(miss.lost_usd)),
-                f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause,
+                cause_of(miss),
             )
             for missed in report.misses
             for miss in [missed.miss]

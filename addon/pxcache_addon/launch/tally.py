@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pxcache_addon.launch import reasons
 from pxcache_addon.launch.background import Outcome
-from pxcache_addon.summary import counted, dollars, money, percent, tokens
+from pxcache_addon.summary import cause_of, counted, dollars, money, percent, tokens
 from pxcache_addon.totals import Missed, Report, Totals
 from pxcache_core.diagnose.event import Event
 from pxcache_core.jsonio import Json
@@ -55,6 +55,5 @@ def _net(total: Totals) -> str:
 
 def _miss(missed: Missed) -> str:
     miss = missed.miss
-    cause = f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause
     lost = f"{tokens(miss.lost_tokens)} tokens" if miss.lost_usd is None else dollars(miss.lost_usd)
-    return f"miss at turn {missed.turn}: {cause}, lost {lost}; see `pxcache inspect {missed.id}`"
+    return f"miss at turn {missed.turn}: {cause_of(miss)}, lost {lost}; see `pxcache inspect {missed.id}`"
