@@ -37,6 +37,19 @@ class Amount:
         return self.usd or 0.0, self.tokens
 
 
+class Causes:
+    """What misses lost, by cause."""
+
+    def __init__(self) -> None:
+        self._amounts: dict[str, Amount] = defaultdict(Amount)
+
+    def add(self, miss: Miss) -> None:
+        self._amounts[str(miss.cause)] += _lost(miss)
+
+    def dearest_first(self) -> dict[str, Amount]:
+        return dict(sorted(self._amounts.items(), key=lambda cause: cause[1].rank, reverse=True))
+
+
 @dataclass
 class Totals:
     """Input only. What a provider reported or counted is summed apart from what pxcache estimated."""
@@ -148,7 +161,7 @@ class Report:
     first: float | None = None
     last: float | None = None
     _groups: dict[str, dict[str, Totals]] = field(default_factory=lambda: {by: defaultdict(Totals) for by in GROUPINGS})
-    _causes: dict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    _causes: Causes = field(default_factory=Causes)
     misses: list[Missed] = field(default_factory=list)  # dearest first
 
     def add(self, event: Event) -> None:
@@ -159,7 +172,7 @@ class Report:
         for grouping, key in zip(GROUPINGS, keys, strict=True):
             self._groups[grouping][key].add(event)
         if miss := event.miss:
-            self._causes[str(miss.cause)] += _lost(miss)
+            self._causes.add(miss)
             self.misses.append(Missed(event.id, event.time, event.model, event.conversation, event.turn, miss))
             self.misses.sort(key=lambda missed: _lost(missed.miss).rank, reverse=True)
             del self.misses[self.most_misses :]
@@ -174,7 +187,7 @@ class Report:
     @property
     def causes(self) -> dict[str, Amount]:
         """What the misses lost, dearest cause first."""
-        return dict(sorted(self._causes.items(), key=lambda cause: cause[1].rank, reverse=True))
+        return self._causes.dearest_first()
 
 
 def _lost(miss: Miss) -> Amount:

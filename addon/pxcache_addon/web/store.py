@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, msgpack, structs
 
-from pxcache_addon.totals import Amount, Totals
+from pxcache_addon.totals import Amount, Causes, Totals
 from pxcache_addon.web.changes import Change, Edit, changes_in
 from pxcache_core.diagnose.branches import Relation
 from pxcache_core.diagnose.event import Event, LayerReport
@@ -114,7 +114,7 @@ class Store:
 
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._totals = Totals()
-        self._causes: dict[str, Amount] = {}
+        self._causes = Causes()
         self._conversations: dict[str, Conversation] = {}  # oldest first
         self._records: Lru[str, bytes] = Lru(capacity // 5)
         runs: Lru[int, bytes] = Lru(capacity // 5)
@@ -131,9 +131,8 @@ class Store:
         record = self._detailed(bare, exchange, findings) if exchange and findings else _Record(bare)
         self._records.put(event.id, *_weighed(msgpack.encode(record)))
         self._totals.add(event)
-        if miss := event.miss:
-            lost = Amount.of(miss.lost_tokens, miss.lost_usd)
-            self._causes[miss.cause.value] = self._causes.get(miss.cause.value, Amount()) + lost
+        if event.miss:
+            self._causes.add(event.miss)
         self._file(event, exchange)
 
     def _detailed(self, bare: Event, exchange: Exchange, findings: Findings) -> _Record:
@@ -180,8 +179,7 @@ class Store:
             replace(talk, totals=copy.copy(talk.totals), requests=talk.requests.copy())
             for talk in reversed(self._conversations.values())
         ]
-        causes = dict(sorted(self._causes.items(), key=lambda cause: cause[1].rank, reverse=True))
-        return Overview(copy.copy(self._totals), causes, conversations)
+        return Overview(copy.copy(self._totals), self._causes.dearest_first(), conversations)
 
     def __contains__(self, event_id: str) -> bool:
         return self._records.get(event_id) is not None
