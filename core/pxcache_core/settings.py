@@ -35,7 +35,8 @@ _SWITCHES: dict[Step, tuple[str, ...]] = {step: (step.value,) for step in Step} 
 }
 
 
-def _option(default: T, summary: str, least: int = 0) -> T:
+def described(default: T, summary: str, least: int = 0) -> T:
+    """A dataclass field that users can set as an option."""
     return field(default=default, metadata={"summary": summary, "least": least})
 
 
@@ -57,57 +58,61 @@ class Settings:
 
     profile: str = "lossless"
 
-    repeats: bool = _option(True, "Send a repeated result, or run of lines, as a pointer to the earlier copy.")
-    repeats_min_chars: int = _option(1024, "Results shorter than this never get pointers.")
-    turn_meta: bool = _option(True, "Send an unchanged turn-metadata block as a reference.")
-    turn_meta_tags: tuple[str, ...] = _option(("turn_meta",), "The tags of turn-metadata blocks.")
+    repeats: bool = described(True, "Send a repeated result, or run of lines, as a pointer to the earlier copy.")
+    repeats_min_chars: int = described(1024, "Results shorter than this never get pointers.")
+    turn_meta: bool = described(True, "Send an unchanged turn-metadata block as a reference.")
+    turn_meta_tags: tuple[str, ...] = described(("turn_meta",), "The tags of turn-metadata blocks.")
 
-    budget: bool = _option(False, "Cut the middle out of long results.")
-    budget_chars: int = _option(12_000, "Results longer than this are cut.", 1)
-    budget_head_chars: int = _option(4000, "How much of a cut result's start is kept.")
-    budget_tail_chars: int = _option(4000, "How much of a cut result's end is kept.")
-    budget_file_reads: bool = _option(False, "Cut file reads too, where they cannot be imaged.")
-    budget_exclude: tuple[str, ...] = _option((), "Tools whose results are never cut.")
+    budget: bool = described(False, "Cut the middle out of long results.")
+    budget_chars: int = described(12_000, "Results longer than this are cut.", 1)
+    budget_head_chars: int = described(4000, "How much of a cut result's start is kept.")
+    budget_tail_chars: int = described(4000, "How much of a cut result's end is kept.")
+    budget_file_reads: bool = described(False, "Cut file reads too, where they cannot be imaged.")
+    budget_exclude: tuple[str, ...] = described((), "Tools whose results are never cut.")
 
-    image_all_models: bool = _option(False, "Image for every vision model, not only those whose reading is published.")
-    image_results: bool = _option(False, "Image long results other than file reads.")
-    image_reads: bool = _option(False, "Image long file reads.")
-    image_results_min_chars: int = _option(6000, "Results shorter than this are not imaged when first sent.")
-    image_old_results: bool = _option(False, "At an epoch, image old results that are not masked.")
-    image_old_results_min_chars: int = _option(2000, "Old results shorter than this are not imaged.")
-    image_tools: bool = _option(False, "Image tool descriptions as one reference sheet.")
-    image_tools_min_chars: int = _option(2000, "Tool descriptions that total less than this stay text.")
-    image_system: bool = _option(False, "Image the static part of the system prompt.")
-    image_system_min_chars: int = _option(2000, "System blocks shorter than this stay text.")
-    image_reminders: bool = _option(False, "Image long system-reminder blocks.")
-    image_reminders_min_chars: int = _option(6000, "Reminders shorter than this stay text.")
-    max_pages: int = _option(10, "The most pages for one result; a longer one is cut to fit.", 1)
-    page_columns: int = _option(1, "Columns side by side on a page.", 1)
-    page_reflow: bool = _option(True, "Fill rows, with a visible sign for each line break.")
-    page_wrap: int = _option(0, "Wrap rows at this many characters; 0 is as wide as fits.")
-    fact_sheet_chars: int = _option(2500, "The most characters in the fact sheet beside a set of pages.")
-    terse: bool = _option(False, "Drop articles, fillers and politeness from prose that is about to be imaged.")
-    pin_tools: tuple[str, ...] = _option((), "Tools whose results are never imaged.")
-    pin_patterns: tuple[str, ...] = _option((), "Text that matches one of these regular expressions is never imaged.")
-    keep_originals: bool = _option(False, "Store the text of imaged and cut blocks for `pxcache recover`.")
-    chars_per_token: float = _option(0.0, "Characters in a token for the imaging gate; 0 counts and calibrates.")
-    expected_turns: int = _option(0, "Further turns to plan for; 0 judges from the conversation so far.")
+    image_all_models: bool = described(
+        False, "Image for every vision model, not only those whose reading is published."
+    )
+    image_results: bool = described(False, "Image long results other than file reads.")
+    image_reads: bool = described(False, "Image long file reads.")
+    image_results_min_chars: int = described(6000, "Results shorter than this are not imaged when first sent.")
+    image_old_results: bool = described(False, "At an epoch, image old results that are not masked.")
+    image_old_results_min_chars: int = described(2000, "Old results shorter than this are not imaged.")
+    image_tools: bool = described(False, "Image tool descriptions as one reference sheet.")
+    image_tools_min_chars: int = described(2000, "Tool descriptions that total less than this stay text.")
+    image_system: bool = described(False, "Image the static part of the system prompt.")
+    image_system_min_chars: int = described(2000, "System blocks shorter than this stay text.")
+    image_reminders: bool = described(False, "Image long system-reminder blocks.")
+    image_reminders_min_chars: int = described(6000, "Reminders shorter than this stay text.")
+    max_pages: int = described(10, "The most pages for one result; a longer one is cut to fit.", 1)
+    page_columns: int = described(1, "Columns side by side on a page.", 1)
+    page_reflow: bool = described(True, "Fill rows, with a visible sign for each line break.")
+    page_wrap: int = described(0, "Wrap rows at this many characters; 0 is as wide as fits.")
+    fact_sheet_chars: int = described(2500, "The most characters in the fact sheet beside a set of pages.")
+    terse: bool = described(False, "Drop articles, fillers and politeness from prose that is about to be imaged.")
+    pin_tools: tuple[str, ...] = described((), "Tools whose results are never imaged.")
+    pin_patterns: tuple[str, ...] = described((), "Text that matches one of these regular expressions is never imaged.")
+    keep_originals: bool = described(False, "Store the text of imaged and cut blocks for `pxcache recover`.")
+    chars_per_token: float = described(0.0, "Characters in a token for the imaging gate; 0 counts and calibrates.")
+    expected_turns: int = described(0, "Further turns to plan for; 0 judges from the conversation so far.")
 
-    breakpoints: bool = _option(True, "Add cache breakpoints where they pay.")
-    repair: bool = _option(True, "Keep the first-seen tool order and system prompt, and tell the model what changed.")
-    move_environment: bool = _option(False, "Move the system prompt's environment block into the conversation.")
+    breakpoints: bool = described(True, "Add cache breakpoints where they pay.")
+    repair: bool = described(True, "Keep the first-seen tool order and system prompt, and tell the model what changed.")
+    move_environment: bool = described(False, "Move the system prompt's environment block into the conversation.")
 
-    mask: bool = _option(False, "At an epoch, replace old results with stubs.")
-    mask_window: int = _option(6, "Results of this many recent turns are not masked or collapsed.", 1)
-    mask_min_chars: int = _option(400, "Results shorter than this are not masked.")
-    mask_never: tuple[str, ...] = _option((), "Tools whose results are never masked.")
-    mask_early: tuple[str, ...] = _option((), "Tools whose results may be masked after one turn.")
-    shorten_errors: bool = _option(False, "Cut and mask errors like other results.")
-    restore: bool = _option(True, "Give the file in place of a client's `unchanged` note whose copy is no longer text.")
-    compact_inputs: bool = _option(False, "At an epoch, cut old write and edit calls down to a few fields.")
-    compact_keep_fields: tuple[str, ...] = _option(("file_path", "filePath", "path"), "The fields that they keep.")
-    collapse: bool = _option(False, "At an epoch, replace old closed rounds with pages.")
-    context_editing: bool = _option(False, "On models that bind thinking, have the provider clear old results.")
+    mask: bool = described(False, "At an epoch, replace old results with stubs.")
+    mask_window: int = described(6, "Results of this many recent turns are not masked or collapsed.", 1)
+    mask_min_chars: int = described(400, "Results shorter than this are not masked.")
+    mask_never: tuple[str, ...] = described((), "Tools whose results are never masked.")
+    mask_early: tuple[str, ...] = described((), "Tools whose results may be masked after one turn.")
+    shorten_errors: bool = described(False, "Cut and mask errors like other results.")
+    restore: bool = described(
+        True, "Give the file in place of a client's `unchanged` note whose copy is no longer text."
+    )
+    compact_inputs: bool = described(False, "At an epoch, cut old write and edit calls down to a few fields.")
+    compact_keep_fields: tuple[str, ...] = described(("file_path", "filePath", "path"), "The fields that they keep.")
+    collapse: bool = described(False, "At an epoch, replace old closed rounds with pages.")
+    context_editing: bool = described(False, "On models that bind thinking, have the provider clear old results.")
 
     # Given a tool's name (empty for other text) and the text; true keeps it from being imaged.
     pin: Callable[[str, str], bool] | None = None

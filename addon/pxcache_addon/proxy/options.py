@@ -3,8 +3,9 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Optional, TypeVar
+from typing import Any, NamedTuple, Optional
 
 from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
@@ -13,9 +14,7 @@ from pxcache_addon.context_pack import RecentPack
 from pxcache_addon.files import UnreadableFile
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.hosts import HostPattern
-from pxcache_core.settings import OPTIONS, PROFILES, Settings
-
-T = TypeVar("T")
+from pxcache_core.settings import OPTIONS, PROFILES, Settings, described
 
 PREFIX = "pxcache_"
 
@@ -31,27 +30,23 @@ _TYPE_NAMES: dict[Any, str] = {
 }
 
 
-def _option(default: T, summary: str, least: int = 0) -> T:
-    return field(default=default, metadata={"summary": summary, "least": least})
-
-
 @dataclass(frozen=True)
 class Config:
     """What the proxy itself can be told, and the settings for rewriting."""
 
-    dir: str = _option("", "The folder for the ledger and the event log; by default, the user's state folder.")
-    hosts: tuple[str, ...] = _option((), "More LLM hosts, each as `name` or `name:port`; `*` matches anything.")
-    allow_remote: bool = _option(False, "Serve clients on other machines too.")
-    websocket: bool = _option(True, "Let clients use WebSocket; if false, they are made to fall back to HTTP.")
-    probe: bool = _option(False, "Ask the provider to count the client's request, in place of an estimate.")
-    keep_alive: int = _option(0, "The most times that an idle conversation's cache is renewed; 0 never renews.")
-    context_pack: str = _option("", "A workspace whose summary is added to the system prompt of new conversations.")
-    ledger_days: int = _option(30, "Forget conversations unused for this many days.", 1)
-    ledger_mb: int = _option(2048, "Forget the longest unused conversations once the ledger is larger than this.", 1)
+    dir: str = described("", "The folder for the ledger and the event log; by default, the user's state folder.")
+    hosts: tuple[str, ...] = described((), "More LLM hosts, each as `name` or `name:port`; `*` matches anything.")
+    allow_remote: bool = described(False, "Serve clients on other machines too.")
+    websocket: bool = described(True, "Let clients use WebSocket; if false, they are made to fall back to HTTP.")
+    probe: bool = described(False, "Ask the provider to count the client's request, in place of an estimate.")
+    keep_alive: int = described(0, "The most times that an idle conversation's cache is renewed; 0 never renews.")
+    context_pack: str = described("", "A workspace whose summary is added to the system prompt of new conversations.")
+    ledger_days: int = described(30, "Forget conversations unused for this many days.", 1)
+    ledger_mb: int = described(2048, "Forget the longest unused conversations once the ledger is larger than this.", 1)
 
     settings: Settings = field(default_factory=lambda: Settings.of("observe"))
 
-    @property
+    @cached_property
     def host_patterns(self) -> list[HostPattern]:
         return [HostPattern.parse(host) for host in self.hosts]
 

@@ -56,7 +56,6 @@ class Service:
         self.listeners: list[Callable[[Report], None]] = []
         self.state = State()
         self._engine: Engine | None = None
-        self._host_patterns = self.config.host_patterns
         self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
         self._reporter = ThreadPoolExecutor(1, "pxcache-report")
         self._settling: set[asyncio.Task[None]] = set()
@@ -70,21 +69,21 @@ class Service:
     def configure(self, config: Config) -> None:
         """Raises UnreadableFile if one of the user's tables is not valid."""
         if self._engine is None:  # a reload carries on after an error, and must then still find its ledger
-            self.state, self.config, self._host_patterns = State(config.dir), config, config.host_patterns
+            self.state, self.config = State(config.dir), config
             self._engine = self.state.engine()
         elif state_folder(config.dir) != self.state.folder:
             state = State(config.dir)
             self._engine, self.state = state.engine(), state
-        self.config, self._host_patterns = config, config.host_patterns
+        self.config = config
 
     def close(self) -> None:
         """Waits for the events under way to reach the log."""
         futures.wait([self._reporter.submit(self.state.ledger.close)], _LAST_WORDS_S)
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
-        if isinstance(client.proxy_mode, mode_specs.ReverseMode) or self.engine.shop.models.knows_host(host):
+        if is_reverse(client) or self.engine.shop.models.knows_host(host):
             return True
-        return any(pattern.matches(host, port) for pattern in self._host_patterns)
+        return any(pattern.matches(host, port) for pattern in self.config.host_patterns)
 
     def route(self, flow: http.HTTPFlow) -> wire.Route | None:
         """None unless the flow's URL is that of an LLM call."""
@@ -183,7 +182,10 @@ class Service:
                 self.console.warn_once(str(fault))
 
 
+def is_reverse(client: connection.Client) -> bool:
+    return isinstance(client.proxy_mode, mode_specs.ReverseMode)
+
+
 def host_of(flow: http.HTTPFlow) -> str:
     """In transparent modes the connection has only an address, and in reverse mode the header may name the proxy."""
-    is_reverse = isinstance(flow.client_conn.proxy_mode, mode_specs.ReverseMode)
-    return flow.request.host if is_reverse else flow.request.pretty_host
+    return flow.request.host if is_reverse(flow.client_conn) else flow.request.pretty_host

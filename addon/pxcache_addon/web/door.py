@@ -5,9 +5,9 @@ from weakref import WeakKeyDictionary
 
 from mitmproxy import connection, http
 from mitmproxy.net.http import url
-from mitmproxy.proxy import mode_specs
 
 from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.proxy.service import is_reverse
 
 ROOT = "/pxcache"
 
@@ -47,10 +47,6 @@ class Door:
         if request.method not in ("GET", "HEAD") and request.headers.get("origin") != f"http://{host}":
             return "Only the pxcache page itself can change a setting."
         return ""
-
-
-def is_reverse(client: connection.Client) -> bool:
-    return isinstance(client.proxy_mode, mode_specs.ReverseMode)
 
 
 def _names_this_machine(authority: str, our_port: int) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 from mitmproxy import ctx, http
 from mitmproxy.exceptions import OptionsError
 
-from pxcache_addon.proxy.service import Service
+from pxcache_addon.proxy.service import Service, is_reverse
 from pxcache_addon.web import view
-from pxcache_addon.web.door import ROOT, is_reverse
+from pxcache_addon.web.door import ROOT
 from pxcache_addon.web.status import Status
 from pxcache_addon.web.store import Store
 from pxcache_core.settings import PROFILES
