@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.proxy.options import PREFIX, adopt_deferred, declarations, read
@@ -19,8 +18,5 @@ def settings_of(profile: str, assignments: Sequence[str]) -> Settings:
     options.set(f"{PREFIX}profile={profile}", *specs, defer=True)
     for declaration in declarations():
         options.add_option(*declaration)
-    try:
-        adopt_deferred(options)
-    except (OptionsError, TypeError) as error:
-        raise ValueError(str(error)) from None
+    adopt_deferred(options)
     return read(options).settings

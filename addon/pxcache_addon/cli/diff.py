@@ -8,8 +8,9 @@ from pxcache_addon.cli.output import print_json, print_sections
 from pxcache_addon.diff_text import diff_text
 from pxcache_addon.files import UnreadableFile, name_of, read_json
 from pxcache_addon.recordings.recorded import encode
-from pxcache_core.diagnose.diff import diff, read_any
+from pxcache_core.diagnose.diff import diff_prompts, read_any
 from pxcache_core.jsonio import Unreadable
+from pxcache_core.prompt import Prompt
 
 
 @click.command("diff")
@@ -25,7 +26,7 @@ def command(context: click.Context, a: Path, b: Path, every_pair: bool, show_tex
     Each file holds a request body (Messages, Chat Completions, Responses or Gemini) or OpenTelemetry GenAI input
     messages; - is standard input. The exit status is 0 for an intact prefix, 1 for a break and 2 for unreadable input.
     """
-    found = diff(_request_in(a), _request_in(b))
+    found = diff_prompts(_request_in(a), _request_in(b))
     if as_json:
         print_json(found if show_text else structs.replace(found, excerpt=None))
     else:
@@ -33,10 +34,9 @@ def command(context: click.Context, a: Path, b: Path, every_pair: bool, show_tex
     context.exit(0 if found.intact else 1)
 
 
-def _request_in(path: Path) -> bytes:
+def _request_in(path: Path) -> Prompt:
     body = encode(read_json(path))
     try:
-        read_any(body)
+        return read_any(body)
     except Unreadable as error:
         raise UnreadableFile(name_of(path), str(error)) from None
-    return body
