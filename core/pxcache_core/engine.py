@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pxcache_core.diagnose.billing import Counted
 from pxcache_core.diagnose.event import Event
-from pxcache_core.diagnose.examiner import Examiner, Findings
+from pxcache_core.diagnose.examiner import Examiner, Findings, was_taken
 from pxcache_core.ledger.session import Memory
 from pxcache_core.ledger.store import Ledger, MemoryLedger
 from pxcache_core.models import ModelTable
@@ -51,7 +51,7 @@ class Engine:
     def settle(self, exchange: Exchange, ended: Ended) -> Findings:
         reply = ended.reply
         event = event_for(exchange, ended, exchange.role)
-        if exchange.role is not Role.COUNT and (ended.outcome == "ok" or reply.usage.input is not None):
+        if exchange.role is not Role.COUNT and was_taken(event):
             learn(exchange, reply)
         return self._examiner.examine(exchange, reply, event, ended.counted)
 

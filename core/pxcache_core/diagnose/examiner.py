@@ -54,6 +54,11 @@ class Findings:
     branch: bytes  # where it is remembered, if it was answered
 
 
+def was_taken(event: Event) -> bool:
+    """Whether the provider worked on the request, even if its reply then broke off."""
+    return event.outcome == "ok" or event.usage.input is not None
+
+
 class Examiner:
     def __init__(self) -> None:
         self._traces, self._hashes = Traces(), RecentHashes()
@@ -78,7 +83,7 @@ class _Case:
     def __init__(self, exchange: Exchange, reply: Reply, event: Event, traces: Traces, hashes: RecentHashes) -> None:
         self.exchange, self.job, self.reply, self.event = exchange, exchange.job, reply, event
         self.traces, self.detail, self.stored_as = traces, Detail(), b""
-        self.taken = event.outcome == "ok" or reply.usage.input is not None
+        self.taken = was_taken(event)
         job, prompt = self.job, self.job.prompt
         self.opening, self.tags = landmarks.opening(prompt.blocks), landmarks.tagged_blocks(prompt.system)
         self._changes: dict[str, Change | None] = {}
