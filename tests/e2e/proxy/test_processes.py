@@ -50,19 +50,35 @@ def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy
     assert [event["miss"] for event in proxy.all_events()] == [None] * 5
 
 
-def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provider, proxy):
-    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_profile="lossless")
-    senders = [connect(each) for each in (proxy, other) * 3]
-    talk = START
+def race(senders, provider, rounds):
+    """Send each turn through all `senders` at once, and return the one request that the provider saw of each."""
+    talk, seen = START, []
     with ThreadPoolExecutor(len(senders)) as threads:
-        for _ in range(4):
+        for _ in range(rounds):
             request = render(talk := longer(talk), "chat")
             statuses = threads.map(lambda clients, request=request: clients.post(request).status_code, senders)
             assert set(statuses) == {200}
-            assert len({seen.raw for seen in provider.requests[-len(senders) :]}) == 1
-    assert all(extends(later, earlier) for earlier, later in pairwise(provider.requests))
-    assert sum(map(is_pointer, provider.requests[-1].results)) == 4
+            assert len({copy.raw for copy in provider.requests[-len(senders) :]}) == 1
+            seen.append(provider.requests[-1])
+    return seen
+
+
+def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provider, proxy):
+    proxy.set(pxcache_mask_window=100)  # so that no epoch falls due, whoever wins
+    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_profile="lossless")
+    seen = race([connect(each) for each in (proxy, other) * 3], provider, 4)
+    assert all(extends(later, earlier) for earlier, later in pairwise(seen))
+    assert sum(map(is_pointer, seen[-1].results)) == 4
     assert len({event["id"] for event in proxy.events(24)}) == 24
+    assert "warning" not in proxy.console + other.console
+
+
+def test_and_begin_each_epoch_once(start_proxy, connect, provider, proxy):
+    proxy.set(pxcache_expected_turns=40)
+    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_expected_turns=40)
+    seen = race([connect(each) for each in (proxy, other) * 3], provider, 7)
+    breaks = sum(not extends(later, earlier) for earlier, later in pairwise(seen))
+    assert 0 < breaks == sum(event["epoch"] is not None for event in proxy.events(42))
     assert "warning" not in proxy.console + other.console
 
 
