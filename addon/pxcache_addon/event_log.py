@@ -15,6 +15,7 @@ from pxcache_addon.files import UnreadableFile, json_values
 LOG_NAME = "events.jsonl"
 
 _ROTATED_NAME = re.compile(r"events\.([0-9]+)\.jsonl")
+_APPENDS_ARE_ATOMIC = os.name == "posix"
 _LOCK_WAIT_S = 1.0
 _LOCK_POLL_S = 0.001
 _BLOCK_BYTES = 1 << 16
@@ -31,12 +32,25 @@ class EventLog:
 
     def append(self, line: bytes) -> None:
         """Add one line of JSON, given without its newline. Raises `OSError` if it cannot be written."""
+        if _APPENDS_ARE_ATOMIC and self._append_plainly(line + b"\n"):
+            return
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._lock.acquire(poll_interval=_LOCK_POLL_S):
             self._make_room(len(line) + 1)
-            # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
-            with open(self.path, "a+b", opener=_open_owner_only) as file:
+            with self._open() as file:
                 file.write((b"\n" if _ends_torn(file) else b"") + line + b"\n")
+
+    def _append_plainly(self, line: bytes) -> bool:
+        """The usual case, which needs no lock: nothing to create, rotate or mend."""
+        with suppress(FileNotFoundError), self._open() as file:
+            if not _ends_torn(file) and 0 < file.tell() <= self._max_bytes - len(line):
+                file.write(line)
+                return True
+        return False
+
+    def _open(self) -> BinaryIO:
+        """Anew each time, since another process may have rotated the file, and Windows cannot rename an open one."""
+        return open(self.path, "a+b", opener=_open_owner_only)
 
     def _make_room(self, needed: int) -> None:
         # On Windows a reader blocks renaming and deleting; a later append tries again.
