@@ -24,3 +24,11 @@ def test_replacing_or_popping_an_entry_frees_its_weight():
     assert (cache.pop("b"), cache.pop("b")) == ("b", None)
     cache.put("c", "c", 5)
     assert list(cache.get_many("abc")) == ["a", "c"]
+
+
+def test_when_all_were_used_the_oldest_goes():
+    cache = Lru(2)
+    for key in "abc":
+        cache.put(key, key)
+        cache.get_many("abc")
+    assert cache.values() == ["b", "c"]
