@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pxcache_core.ledger.store import LedgerError
 
@@ -78,7 +78,8 @@ class Database:
                 raise Unusable(_DAMAGED)
             with self._connection() as db:
                 db.execute("BEGIN IMMEDIATE")
-                _is_set_up(db)  # A newer release may have upgraded the file since it was opened.
+                if db.execute("PRAGMA user_version").fetchone()[0] != FORMAT_VERSION:
+                    _is_set_up(db)  # A newer release has upgraded the file since it was opened.
                 yield db
             if self._lock_wait_s != _LOCK_WAIT_S:
                 self._set_lock_wait(_LOCK_WAIT_S)
@@ -154,8 +155,7 @@ class Unusable(Exception):
     """A fault that SQLite does not raise itself. The message completes "The ledger ..."."""
 
 
-@dataclass(frozen=True)
-class _FileState:
+class _FileState(NamedTuple):
     inode: int
     size: int
     modified_ns: int

@@ -41,7 +41,7 @@ class Memory:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.copy: Lru[bytes, Any] = Lru(_COPY_BYTES)
+        self.copy: Lru[bytes, tuple[Any, int]] = Lru(_COPY_BYTES)  # each value, with the hash of its encoding
         self.owed: deque[_Debt] = deque(maxlen=_MOST_OWED)
         self.repaying = threading.Lock()
 
@@ -53,22 +53,29 @@ class Session:
         self._memory = memory
         self.fault = ""
         self.blind = False  # something may be stored that could not be read
+        self._expected: list[bytes] = []
+        self._read_ahead: dict[bytes, bytes | None] = {}
+
+    def expect(self, table: Table[Any], key: bytes) -> None:
+        """Have the next trip to the ledger fetch this record too, for the first `get` that asks for it."""
+        self._read_ahead.pop(table.prefix + key, None)
+        self._expected.append(table.prefix + key)
 
     def get(self, table: Table[T], key: bytes) -> T | None:
         return self.get_many(table, [key]).get(key)
 
     def get_many(self, table: Table[T], keys: Iterable[bytes]) -> dict[bytes, T]:
         full = [table.prefix + key for key in keys]
-        found: dict[bytes, T] = self._memory.copy.get_many(full)
+        found = self._memory.copy.get_many(full)
         wanted = full if table.mutable else [key for key in full if key not in found]
         for key, data in self._read(wanted).items():
+            if data is None or (key in found and found[key][1] == hash(data)):
+                continue
             try:
-                found[key] = table.decoder.decode(data)
+                found[key] = self._keep(key, table.decoder.decode(data), data)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 self.fault, self.blind = "the ledger holds a damaged record; `pxcache purge` starts afresh", True
-            else:
-                self._keep(key, found[key], data)
-        return {key[1:]: value for key, value in found.items()}
+        return {key[1:]: kept[0] for key, kept in found.items()}
 
     def add(self, scope: bytes, records: Mapping[bytes, Any]) -> bool:
         """Whether the records were stored. If not and there is no `fault`, what was read before is out of date."""
@@ -100,12 +107,18 @@ class Session:
         with self._memory.repaying:
             self._memory.owed.append(_Debt(scope, encoded, replaces))
 
-    def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        try:
-            return self._memory.ledger.read(keys) if keys else {}
-        except LedgerError as error:
-            self.fault, self.blind = str(error), True
-            return {}
+    def _read(self, keys: list[bytes]) -> dict[bytes, bytes | None]:
+        found = {key: self._read_ahead.pop(key, None) for key in keys if key in self._read_ahead}
+        if missing := [key for key in keys if key not in found]:
+            expected, self._expected = [key for key in self._expected if key not in keys], []
+            try:
+                stored = self._memory.ledger.read(missing + expected)
+            except LedgerError as error:
+                self.fault, self.blind = str(error), True
+                return found
+            self._read_ahead |= {key: stored.pop(key, None) for key in expected}
+            found |= stored
+        return found
 
     def _repay(self) -> bool:
         """Whether the copy agreed with the ledger. Where it does not, the ledger wins: other processes go by that."""
@@ -125,11 +138,14 @@ class Session:
         return agreed
 
     def _keep_all(self, records: Mapping[bytes, Any], encoded: dict[bytes, bytes]) -> None:
+        self._read_ahead = {}
         for key, value in records.items():
             self._keep(key, value, encoded[key])
 
-    def _keep(self, key: bytes, value: Any, data: bytes) -> None:
-        self._memory.copy.put(key, value, len(data) + _RECORD_OVERHEAD)
+    def _keep(self, key: bytes, value: Any, data: bytes) -> tuple[Any, int]:
+        kept = value, hash(data)
+        self._memory.copy.put(key, kept, len(data) + _RECORD_OVERHEAD)
+        return kept
 
 
 def _encode(records: Mapping[bytes, Any]) -> dict[bytes, bytes]:
