@@ -1,6 +1,5 @@
 """The last look at a rewritten request: would the provider refuse it, or the model be misled?"""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pxcache_core.assemble import View
@@ -8,6 +7,8 @@ from pxcache_core.cache.breakpoints import free_slots
 from pxcache_core.ledger.chain import Chain
 from pxcache_core.models import Model
 from pxcache_core.prompt import Block, Kind, Prompt
+
+_TEXTS = frozenset({Kind.TEXT, Kind.SYSTEM, Kind.REPLY})
 
 
 def problems(prompt: Prompt, model: Model) -> set[str]:
@@ -21,11 +22,11 @@ def problems(prompt: Prompt, model: Model) -> set[str]:
 
 
 def _pairing(blocks: Sequence[Block]) -> Iterator[str]:
-    waiting: Counter[str] = Counter()
+    waiting: dict[str, int] = {}
     asked: set[str] = set()
     for block in blocks:
         if block.kind is Kind.CALL:
-            waiting[block.ident] += 1
+            waiting[block.ident] = waiting.get(block.ident, 0) + 1
             asked.add(block.ident)
         elif block.kind is Kind.RESULT and block.is_tool_part:
             if (left := waiting.pop(block.ident, 0) - 1) > 0:
@@ -41,7 +42,7 @@ def _pairing(blocks: Sequence[Block]) -> Iterator[str]:
 
 def _content(blocks: Sequence[Block]) -> Iterator[str]:
     for block in blocks:
-        if block.kind in (Kind.TEXT, Kind.SYSTEM, Kind.REPLY) and (not block.text or block.text.isspace()):
+        if block.kind in _TEXTS and (not block.text or block.text.isspace()):
             yield "a text block is empty"
         elif block.images and block.error:
             yield "an error result holds an image"

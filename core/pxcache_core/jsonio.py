@@ -30,6 +30,7 @@ class Unreadable(ValueError):
 class Document:
     value: Any
     has_stand_ins: bool = False
+    is_compact: bool = False  # every part of it was spelled just as `dumps` spells it
 
     def encode(self, value: Any) -> bytes:
         """`value`, an edited copy of this document, as bytes."""
@@ -43,7 +44,7 @@ def parse(data: bytes) -> Document:
     try:
         value = orjson.loads(data)
         if orjson.dumps(value) == data.strip():
-            return Document(value)
+            return Document(value, is_compact=True)
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
     return _parse_exactly(data)
@@ -60,6 +61,11 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
 
 def as_text(value: Any) -> str:
     return dumps(value).decode()
+
+
+def spelled(value: Any) -> str:
+    """For a member that should be a string. `str` would give a kept number's address, which differs at each reading."""
+    return value if isinstance(value, str) else as_text(value)
 
 
 def try_parse(text: str | bytes) -> Any:

@@ -69,8 +69,8 @@ class Vision(_Entry, frozen=True):
     def __post_init__(self) -> None:
         self.style()
 
-    def style(self) -> PageStyle:
-        return PageStyle(self.font, self.width, self.height, self.patch)
+    def style(self, *, columns: int = 1, reflow: bool = True, wrap: int = 0) -> PageStyle:
+        return PageStyle(self.font, self.width, self.height, self.patch, columns, reflow, wrap)
 
     def tokens(self, sizes: Iterable[tuple[int, int]]) -> int:
         patches = (math.ceil(width / self.patch) * math.ceil(height / self.patch) for width, height in sizes)

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from pxcache_core.jsonio import Json, Unreadable, as_text, parse
+from pxcache_core.jsonio import Json, Unreadable, as_text, parse, spelled
 
 # Every note that pxcache writes into a prompt starts with this, so that a model can tell who is speaking.
 SIGNATURE = "[pxcache"
@@ -39,7 +39,7 @@ class Marker(Struct, frozen=True):
     @property
     def lifetime(self) -> str:
         """As named in the model table; empty for the model's default."""
-        return str(self.value.get("ttl") or "")
+        return spelled(self.value.get("ttl") or "")
 
 
 class Image(Struct, frozen=True):
@@ -159,4 +159,4 @@ class Prompt(Struct):
 
 
 def opaque(node: Any, role: str, message: int | None, name: Any = "") -> Block:
-    return Block(Kind.OPAQUE, role, as_text(node), node, message, name=str(name or ""), fixed=True)
+    return Block(Kind.OPAQUE, role, as_text(node), node, message, name=spelled(name or ""), fixed=True)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from pxcache_core import shell, tables
-from pxcache_core.jsonio import Json, as_text, dumps, try_parse
+from pxcache_core.jsonio import Json, as_text, dumps, spelled, try_parse
 from pxcache_core.prompt import Call
 
 _USUAL_TARGETS = ("file_path", "filePath", "path", "command", "cmd", "pattern", "query", "url")
@@ -124,8 +124,8 @@ def _scripted_commands(source: str) -> list[str]:
 
 def _plain(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(item if isinstance(item, str) else as_text(item) for item in value)
-    return value if isinstance(value, str) else as_text(value)
+        return " ".join(map(spelled, value))
+    return spelled(value)
 
 
 def _label(name: str, arguments: Json) -> str:

@@ -4,7 +4,7 @@ System, tools, markers, call ids and reasoning stay out, so that forks, retries 
 the same keys, while an edited history gets new ones from the edit on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 from pxcache_core.prompt import Block
@@ -24,18 +24,15 @@ def digest(*parts: bytes | str) -> bytes:
 
 @dataclass(frozen=True)
 class Chain:
-    keys: dict[int, bytes]  # by block index, in order
-    tip: bytes
-    length: int
+    keys: dict[int, bytes] = field(default_factory=dict)  # by block index, in order
+    tip: bytes = b""
+    length: int = 0
     # The keys at which a ledger scope begins, with their depth. Every user of a record passes the start of its
     # scope, so none is pruned while in use, and conversations that only open alike do not keep each other alive.
-    scopes: tuple[tuple[int, bytes], ...]
+    scopes: tuple[tuple[int, bytes], ...] = ()
 
-    @classmethod
-    def of(
-        cls, blocks: list[Block], tip: bytes = b"", length: int = 0, scopes: tuple[tuple[int, bytes], ...] = ()
-    ) -> "Chain":
-        keys = {}
+    def extended(self, blocks: list[Block]) -> "Chain":
+        keys, tip, length, scopes = dict(self.keys), self.tip, self.length, self.scopes
         for block in blocks:
             if block.in_chain:
                 asked = f"{block.call.name}\0{block.call.source}" if block.call else ""
@@ -43,7 +40,7 @@ class Chain:
                 length += 1
                 if length <= _OPENING or length.bit_count() == 1:
                     scopes += ((length, tip),)
-        return cls(keys, tip, length, scopes)
+        return Chain(keys, tip, length, scopes)
 
     def scope(self, newest: int = 1) -> bytes:
         """Where to store records about the `newest` links."""

@@ -73,19 +73,19 @@ def reply_keys(tip: bytes, idents: Iterable[str], text: str) -> list[bytes]:
     return [digest(tip, piece) for piece in pieces[:_MOST_REPLY_PIECES]]
 
 
-def open_thread(session: Session, prompt: Prompt, binds: bool) -> Thread:
-    """Link the prompt's blocks and chain them, from where a stored response ended if the prompt continues one."""
-    resumed = None
-    if prompt.continues:
-        unknown = Resumption(tip=digest(prompt.continues), whole=False)
-        resumed = session.get(records.RESUMPTIONS, prompt.continues.encode()) or unknown
-    if resumed is None or not resumed.tip:  # or it continues a warm-up, which held no conversation
+def open_thread(session: Session, prompt: Prompt, chain: Chain | None, binds: bool) -> Thread:
+    """Without a `chain`, link the prompt's blocks and chain them from where the response that it continues ended."""
+    if chain:
+        return Thread(chain, None, *_head_texts(prompt), binds)
+    unknown = Resumption(tip=digest(prompt.continues), whole=False)
+    resumed = session.get(records.RESUMPTIONS, prompt.continues.encode()) or unknown
+    if not resumed.tip:  # it continues a warm-up, which held no conversation
         link(prompt.blocks)
-        return Thread(Chain.of(prompt.blocks), None, *_head_texts(prompt), binds)
+        return Thread(Chain().extended(prompt.blocks), None, *_head_texts(prompt), binds)
     for block in prompt.blocks:
         block.static &= block.message is None
     link(prompt.blocks, resumed.calls, resumed.said, resumed.turn)
-    chain = Chain.of(prompt.blocks, resumed.tip, resumed.length, resumed.scopes)
+    chain = Chain({}, resumed.tip, resumed.length, resumed.scopes).extended(prompt.blocks)
     return Thread(chain, resumed, *_head_texts(prompt), binds)
 
 
@@ -93,11 +93,12 @@ def recall(session: Session, prompt: Prompt, thread: Thread, *, forget_turn: boo
     """The thread with what the ledger knows. With `forget_turn`, as it stood when the provider last answered."""
     thread = Thread(thread.chain, thread.resumed, thread.tools, thread.system, thread.binds)
     chain = thread.chain
-    stored = session.get_many(records.FORMS, chain.keys.values())
-    forms = {index: stored[key] for index, key in chain.keys.items() if key in stored}
     if thread.resumed:
         _resume(session, thread, thread.resumed.turn_key)
     thread.head_digest = digest(*thread.tools, "", *thread.system)
+    _expect_usual(session, prompt, thread)
+    stored = session.get_many(records.FORMS, chain.keys.values())
+    forms = {index: stored[key] for index, key in chain.keys.items() if key in stored}
     if not thread.resumed and prompt.blocks[-1].turn:
         _find_parent(session, prompt, thread, list(forms))
     thread.turn = session.get(records.TURNS, thread.key)
@@ -123,6 +124,15 @@ def unanswered(session: Session, thread: Thread) -> Turn | None:
     if thread.sibling:
         return None if session.get(records.ANSWERED, thread.chain.tip) else thread.sibling
     return None if thread.parent_answered else thread.parent
+
+
+def _expect_usual(session: Session, prompt: Prompt, thread: Thread) -> None:
+    """What `recall` asks for when a request adds one turn to the last."""
+    keys, blocks = thread.chain.keys, prompt.blocks
+    session.expect(records.TURNS, thread.key)
+    session.expect(records.FIRST_TURNS, thread.chain.tip)
+    if last := next((keys[index] for index in reversed(keys) if blocks[index].turn < blocks[-1].turn), None):
+        session.expect(records.RIVALS, last)
 
 
 def _forget(session: Session, prompt: Prompt, thread: Thread, turn: Turn, forms: dict[int, Form]) -> dict[int, Form]:

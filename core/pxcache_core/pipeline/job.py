@@ -12,6 +12,7 @@ from pxcache_core.ledger.session import Memory, Session, Table
 from pxcache_core.ledger.thread import Forms, Thread
 from pxcache_core.lru import Lru
 from pxcache_core.models import Model, ModelTable
+from pxcache_core.pipeline.reading import Stems
 from pxcache_core.prompt import Block, Kind, Prompt
 from pxcache_core.settings import Settings
 from pxcache_core.steps.imaging import PageCache, Painter, Room, page_style
@@ -41,6 +42,7 @@ class Workshop:
     memory: Memory
     models: ModelTable
     tools: Toolbook
+    stems: Stems = field(default_factory=Stems)
     measures: Lru[bytes, Measure] = field(default_factory=lambda: Lru(30_000))
     uses: Lru[bytes, Use] = field(default_factory=lambda: Lru(10_000))
     pages: PageCache = field(default_factory=lambda: Lru(8 * 2**20))
@@ -58,6 +60,12 @@ class Job:
     thread: Thread
     model: Model
     settings: Settings
+
+    def expect_lookups(self) -> None:
+        """Those of the properties below, which then take one trip to the ledger."""
+        self.session.expect(CALIBRATIONS, self.model.name.encode())
+        self.session.expect(WARMTHS, self.thread.parent_key)
+        self.session.expect(records.CONFIRMED, self.confirmation_key)
 
     @cached_property
     def estimator(self) -> Estimator:
@@ -106,7 +114,7 @@ class Job:
         accepted = wire.takes_markers or (host.chat_markers and wire.name == "chat")
         return accepted and host.takes_new_fields and self.model.cache.kind == "explicit"
 
-    @property
+    @cached_property
     def confirmation_key(self) -> bytes:
         return digest(self.request.host, self.model.name)
 

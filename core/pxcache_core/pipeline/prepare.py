@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from pxcache_core import wire
 from pxcache_core.assemble import View
-from pxcache_core.jsonio import Document, Unreadable, parse
+from pxcache_core.jsonio import Document, Unreadable
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Turn
 from pxcache_core.ledger.session import Session
@@ -35,7 +35,7 @@ class Role(StrEnum):
     COUNT = "count"
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     """A request as it goes out, with all that is needed to account for its reply."""
 
@@ -130,11 +130,10 @@ def _open(shop: Workshop, request: Request, settings: Settings) -> tuple[Job, Do
     route = wire.route(request.path)
     if route is None:
         raise Unreadable("the path is not that of an LLM call")
-    document = parse(request.body)
-    prompt = route.read(document.value)
+    document, prompt, chain = shop.stems.read(route, request.body)
     session = Session(shop.memory)
     model = shop.models.find(request.host, prompt.model)
-    thread = open_thread(session, prompt, model.binds_thinking)
+    thread = open_thread(session, prompt, chain, model.binds_thinking)
     return Job(shop, session, request, route, prompt, thread, model, settings), document
 
 
@@ -142,9 +141,12 @@ def _recalled(job: Job, *, forget_turn: bool = False) -> Job:
     """A fresh job with what the ledger holds now, and without the steps that this conversation must avoid."""
     thread = recall(job.session, job.prompt, job.thread, forget_turn=forget_turn)
     avoided, turn = thread.avoided, thread.turn or thread.parent
+    job = replace(job, thread=thread)
+    job.expect_lookups()
     if turn and job.session.get(records.REFUSALS, turn.conversation):
         avoided |= {Step.IMAGE}
-    return replace(job, thread=thread, settings=job.settings.without(avoided))
+    job.settings = job.settings.without(avoided)
+    return job
 
 
 def _restricted(job: Job, keep: frozenset[Step] = frozenset()) -> Job:

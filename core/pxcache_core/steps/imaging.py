@@ -5,7 +5,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 
@@ -45,7 +45,7 @@ def recovery_id(text: str) -> str:
 
 
 def page_style(vision: Vision, settings: Settings) -> PageStyle:
-    return replace(vision.style(), columns=settings.page_columns, reflow=settings.page_reflow, wrap=settings.page_wrap)
+    return vision.style(columns=settings.page_columns, reflow=settings.page_reflow, wrap=settings.page_wrap)
 
 
 def drawn_text(text: str, bucket: Bucket, settings: Settings) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_core.jsonio import Json, as_text, parse
+from pxcache_core.jsonio import Json, as_text, parse, spelled
 from pxcache_core.prompt import Block, Call, Image, Kind, Prompt, opaque
 from pxcache_core.usage import Reply, Usage, count
 from pxcache_core.wire import base
@@ -29,7 +29,7 @@ class Anthropic(base.Wire):
         for index, message in enumerate(base.listed(body["messages"])):
             role, content = base.string(message["role"]), message.get("content")
             blocks += self._read_content(content, role, index) if content else [opaque(message, role, index)]
-        edits = [str(edit.get("type")) for edit in base.objects(dig(body, "context_management", "edits"))]
+        edits = [spelled(edit.get("type")) for edit in base.objects(dig(body, "context_management", "edits"))]
         return Prompt(
             body,
             blocks,
@@ -64,7 +64,7 @@ class Anthropic(base.Wire):
                     yield Block(Kind.THINKING, role, text, part, message, ident=ident, fixed=True)
                 case "image":
                     source = part["source"]
-                    image = Image(base.string(source.get("data") or as_text(source)), str(source.get("media_type")))
+                    image = Image(base.string(source.get("data") or as_text(source)), spelled(source.get("media_type")))
                     yield Block(Kind.IMAGE, role, "", part, message, images=(image,), marker=base.marker_of(part))
                 case _:
                     yield base.unknown_block(part, role, message)

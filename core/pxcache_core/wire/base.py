@@ -2,16 +2,19 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from itertools import groupby
+from operator import attrgetter, is_
 from typing import Any, ClassVar
 
-from pxcache_core.jsonio import Json, as_text, parse
+from pxcache_core.jsonio import Json, as_text, parse, spelled
 from pxcache_core.prompt import Block, Image, Kind, Marker, Prompt, opaque
 from pxcache_core.usage import Reply
 
 _MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint")
+_MESSAGE = attrgetter("message")
 _NAME = re.compile(r"[\w.:/@\[\]-]{1,200}")
 
 
@@ -65,9 +68,9 @@ class Wire(ABC):
         loose = [block for block in blocks if block.static and block.message is None]
         tools = [block for block in loose if block.kind is Kind.TOOL]
         system = [block for block in loose if block.kind is not Kind.TOOL]
-        originals = self._messages(body)
+        originals = self.messages(body)
         messages = list(self._write_messages(originals, prompt, blocks))
-        if list(map(id, messages)) != list(map(id, originals)):
+        if len(messages) != len(originals) or not all(map(is_, messages, originals)):
             body[self.messages_key] = messages
         if any(block.edited for block in tools):
             self._write_tools(body, [self._part(block) for block in tools])
@@ -79,21 +82,20 @@ class Wire(ABC):
         """Whether user text and images may join the message that holds `block`."""
         return block.role == "user" and (self.results_in_user_messages or not block.is_tool_part)
 
-    def _messages(self, body: Json) -> list[Any]:
+    def messages(self, body: Json) -> list[Any]:
+        """The list itself, where the body has one."""
         messages: list[Any] = body[self.messages_key]
         return messages
 
     def _write_messages(self, originals: list[Any], prompt: Prompt, blocks: list[Block]) -> Iterator[Any]:
-        sizes = [0] * len(originals)
-        for block in prompt.blocks:
-            if block.message is not None:
-                sizes[block.message] += 1
-        held = (block for block in blocks if block.message is not None or not block.static)
-        for index, run in groupby(held, key=lambda block: block.message):
+        sizes = Counter(map(_MESSAGE, prompt.blocks))
+        edited = {block.message for block in blocks if block.edited}
+        held = [block for block in blocks if block.message is not None or not block.static]
+        for index, run in groupby(held, key=_MESSAGE):
             group = list(run)
             if index is None:
                 yield {"role": "user", self.parts_key: [self._part(block) for block in group]}
-            elif len(group) == sizes[index] and not any(block.edited for block in group):
+            elif index not in edited and len(group) == sizes[index]:
                 yield originals[index]
             else:
                 yield self._write_message(originals[index], group)
@@ -163,7 +165,7 @@ def tool_block(node: Json, message: int | None = None, *, fixed: bool = False) -
         text,
         node,
         message,
-        str(name),
+        spelled(name),
         marker=marker_of(node),
         static=True,
         fixed=fixed,

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from pxcache_core.jsonio import Json, as_text, parse
+from pxcache_core.jsonio import Json, as_text, parse, spelled
 from pxcache_core.prompt import Block, Call, Image, Kind, Prompt, opaque
 from pxcache_core.usage import Reply, Usage, count
 from pxcache_core.wire import base
@@ -35,7 +35,7 @@ class Gemini(base.Wire):
             blocks += self._read_parts(system["parts"], "system", None)
         for block in blocks:
             block.static = True
-        for index, content in enumerate(self._messages(inner)):
+        for index, content in enumerate(self.messages(body)):
             role, parts = "assistant" if content.get("role") == "model" else "user", content.get("parts")
             blocks += self._read_parts(parts, role, index) if parts else [opaque(content, role, index)]
         return Prompt(
@@ -47,14 +47,14 @@ class Gemini(base.Wire):
             pinned=bool(inner.get("continuationToken")),
         )
 
-    def _messages(self, body: Json) -> list[Any]:
-        return _many(body["contents"])
+    def messages(self, body: Json) -> list[Any]:
+        return _many(_unwrapped(body)["contents"])
 
     def _read_parts(self, parts: Any, role: str, message: int | None) -> Iterator[Block]:
         for part in _many(parts):
             if node := _get(part, "functionCall"):
                 call = Call(base.string(node["name"]), as_text(node.get("args") or {}))
-                signed = str(_get(part, "thoughtSignature") or "")
+                signed = spelled(_get(part, "thoughtSignature") or "")
                 yield Block(
                     Kind.CALL, role, call.source, part, message, call.name, _ident(node), call, signature=signed
                 )
@@ -167,7 +167,7 @@ def _main_field(response: Json) -> str | None:
 
 def _image(part: Json) -> Image | None:
     data = _get(part, "inlineData")
-    media_type = str(_get(data, "mimeType")) if data else ""
+    media_type = spelled(_get(data, "mimeType")) if data else ""
     return Image(base.string(data["data"]), media_type) if media_type.startswith("image/") else None
 
 

@@ -9,14 +9,16 @@ from pxcache_core.wire import inline_calls
 _OUTPUT_WITHIN = 4  # texts after the reply; searching it for every later one would be quadratic
 
 
-def link(blocks: list[Block], calls: Mapping[str, Call] | None = None, said: str = "", turn: int = 0) -> None:
-    """For a request that continues a stored response, `calls`, `said` and `turn` are that response's."""
+def link(
+    blocks: list[Block], calls: Mapping[str, Call] | None = None, said: str = "", turn: int = 0, start: int = 0
+) -> None:
+    """`calls`, `said` and `turn` are of what precedes the blocks: a stored response, or `start` other blocks."""
     unanswered: defaultdict[str, deque[Call]] = defaultdict(deque)
     latest = dict(calls or {})  # a running tool may send several results under one id
     replies = [said] if said else []
     previous: Block | None = None
     texts = 0
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(blocks, start):
         if block.role == "assistant" and not (previous and previous.role == "assistant"):
             turn, replies, texts = turn + 1, [], 0
             unanswered.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_core.jsonio import Json
+from pxcache_core.jsonio import Json, spelled
 from pxcache_core.prompt import Block, Call, Image, Kind, Prompt, opaque
 from pxcache_core.usage import Reply, Usage
 from pxcache_core.wire import base, openai
@@ -23,8 +23,8 @@ class OpenAIResponses(base.Wire):
         blocks = [base.tool_block(tool) for tool in base.listed(body.get("tools") or [])]
         if instructions := body.get("instructions"):
             blocks.append(base.text_block(base.string(instructions), "system", None))
-        for index, item in enumerate(self._messages(body)):
-            blocks += list(self._read_item(item, index)) or [opaque(item, str(item.get("role")), index)]
+        for index, item in enumerate(self.messages(body)):
+            blocks += list(self._read_item(item, index)) or [opaque(item, spelled(item.get("role")), index)]
         conversation = dig(body, "conversation", "id") or body.get("conversation")
         return Prompt(
             body,
@@ -36,7 +36,7 @@ class OpenAIResponses(base.Wire):
             trimmed=body.get("truncation") == "auto" or bool(body.get("context_management")),
         )
 
-    def _messages(self, body: Json) -> list[Any]:
+    def messages(self, body: Json) -> list[Any]:
         items = body.get("input") or []
         return [{"role": "user", "content": items}] if isinstance(items, str) else base.listed(items)
 
@@ -52,7 +52,7 @@ class OpenAIResponses(base.Wire):
             result = Block(Kind.RESULT, "user", "", item, index, kind, base.string(item.get("call_id") or ""))
             yield base.merged(openai.read_content(item.get("output") or [], "user", index), result)
         elif kind == "reasoning":
-            text = "\n".join(str(part.get("text")) for part in base.objects(item.get("summary")))
+            text = "\n".join(spelled(part.get("text")) for part in base.objects(item.get("summary")))
             ident = base.string(item.get("encrypted_content") or item.get("id") or "")
             yield Block(Kind.THINKING, "assistant", text, item, index, ident=ident, fixed=True)
         elif kind == "additional_tools":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_core.jsonio import Json, Unreadable, as_text, try_parse
+from pxcache_core.jsonio import Json, Unreadable, as_text, spelled, try_parse
 from pxcache_core.prompt import Block, Call, Kind, Prompt
 from pxcache_core.wire import SHAPE_ERRORS, base
 
@@ -30,7 +30,7 @@ def read(value: Any) -> Prompt:
 def _attributes(span: Any) -> Json:
     attributes = span.get("attributes", span) if isinstance(span, dict) else None
     if isinstance(attributes, list):  # as OTLP exports them
-        return {str(pair.get("key")): base.dig(pair, "value", "stringValue") for pair in base.objects(attributes)}
+        return {spelled(pair.get("key")): base.dig(pair, "value", "stringValue") for pair in base.objects(attributes)}
     return attributes if isinstance(attributes, dict) else {}
 
 
@@ -40,7 +40,7 @@ def _decoded(value: Any) -> list[Any]:
 
 def _read_parts(parts: list[Any], role: str, message: int | None) -> Iterator[Block]:
     for part in parts:
-        ident = str(part.get("id") or "")
+        ident = spelled(part.get("id") or "")
         match part.get("type"):
             case "text":
                 yield base.text_block(base.string(part["content"]), role, message)
