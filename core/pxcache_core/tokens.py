@@ -23,7 +23,7 @@ BLOCK_OVERHEAD = 4
 CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by their own rules
 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
-_FALLBACK_CHARS_PER_TOKEN = 3.5
+_ROUGH_CHARS_PER_TOKEN = 3.5
 _LEAST_TO_LEARN_FROM = 500
 _CLOSE_ENOUGH = 0.002
 _SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
@@ -62,7 +62,7 @@ def count(text: str) -> int:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException:  # a panic in the tokenizer is not an Exception
-        return round(len(text) / _FALLBACK_CHARS_PER_TOKEN)
+        return round(len(text) / _ROUGH_CHARS_PER_TOKEN)
 
 
 class Measure(NamedTuple):
@@ -92,6 +92,11 @@ class Estimator:
             round(base_tokens * self.scales[bucket]) + BLOCK_OVERHEAD + (self.images(b.images) if b.images else 0)
             for b, (base_tokens, bucket) in zip(blocks, self.measure(blocks), strict=True)
         ]
+
+    def rough(self, block: Block) -> int:
+        """Without the tokenizer."""
+        base_tokens = len(block.text.encode()) / _ROUGH_CHARS_PER_TOKEN
+        return round(base_tokens * self.scales[Bucket.HISTORY]) + BLOCK_OVERHEAD + self.images(block.images)
 
     def images(self, images: Iterable[Image]) -> int:
         return sum(map(self._image, images))

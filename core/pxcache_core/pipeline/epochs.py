@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from pxcache_core.assemble import View, call_index
 from pxcache_core.cache.breakpoints import free_slots
@@ -56,7 +57,7 @@ def _is_warm(job: Job, draft: Draft) -> bool:
 
 def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
     """Adds an epoch to `draft`, or the reason for none. `seen` and `sent` are the request as it would go without."""
-    tokens = job.estimator.blocks(sent)
+    tokens = _tokens(job, sent)
     survey = _survey(job, seen, sent, tokens)
     savings = list(_savings(survey, draft))
     if not savings:
@@ -69,6 +70,13 @@ def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
         draft.no_epoch = "does not pay yet"
 
 
+def _tokens(job: Job, sent: list[Block]) -> list[int]:
+    """Rough for the newest turn, which no epoch changes: counting it can wait until the request has left."""
+    newest = sum(1 for _ in takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))
+    older = len(sent) - newest
+    return job.estimator.blocks(sent[:older]) + [job.estimator.rough(block) for block in sent[older:]]
+
+
 def _survey(job: Job, seen: View, sent: list[Block], tokens: list[int]) -> Survey:
     painter = job.painter(sent)
     review = Review(job.thread.chain, seen, job.uses, job.settings, can_image=painter is not None)
@@ -76,8 +84,7 @@ def _survey(job: Job, seen: View, sent: list[Block], tokens: list[int]) -> Surve
     sizes = dict.fromkeys(range(-1, len(job.prompt.blocks)), 0)  # -1 is for what is added ahead of them all
     for block, size in zip(sent, tokens, strict=True):
         sizes[block.index] += size
-    billed = sum(size for block, size in zip(sent, tokens, strict=True) if not block.hidden)
-    return Survey(job, seen, billed, sizes, rounds[::-1], painter)
+    return Survey(job, seen, sent, sizes, rounds[::-1], painter)
 
 
 def _savings(survey: Survey, draft: Draft) -> Iterator[Saving]:

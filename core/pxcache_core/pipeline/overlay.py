@@ -25,7 +25,7 @@ class Survey:
 
     job: Job
     seen: View
-    tokens: int
+    sent: list[Block]
     sizes: dict[int, int]  # tokens, by the index of the client's block
     rounds: list[Round]  # oldest first
     painter: Painter | None
@@ -52,8 +52,10 @@ def with_epoch(survey: Survey, draft: Draft, first: int, *, trigger: str, start:
 
 
 def _tokens_saved(survey: Survey, draft: Draft) -> int:
-    _, sent = survey.job.apply(draft.forms)
-    return survey.tokens - sum(survey.job.estimator.blocks([block for block in sent if not block.hidden]))
+    def billed(blocks: list[Block]) -> int:
+        return sum(survey.job.estimator.blocks([block for block in blocks if not block.hidden]))
+
+    return billed(survey.sent) - billed(survey.job.apply(draft.forms)[1])
 
 
 class _Overlay:

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 
+from pxcache_core import tokens
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.follower import expanded
@@ -54,6 +55,14 @@ def test_a_warm_cache_is_rewritten_only_where_that_pays_and_then_rarely():
     epochs = [sent.event.epoch for sent in masking(expected_turns=100).play(talk) if sent.event.epoch]
     assert {epoch.trigger for epoch in epochs} == {"pays"}
     assert len(epochs) <= 24 / 3
+
+
+def test_no_request_waits_for_its_newest_result_to_be_counted(monkeypatch):
+    driver, counted = masking(), []
+    driver.play(long_talk())
+    monkeypatch.setattr(tokens, "count", lambda text: counted.append(text) or 1)
+    assert driver.prepare(busy(long_talk(), 1)).rewrite.draft.no_epoch == "does not pay yet"
+    assert counted == []
 
 
 def test_a_nearly_full_window_triggers_one_and_a_warning():
