@@ -10,7 +10,8 @@ from pxcache_addon.recordings import Recorded
 from pxcache_addon.totals import Amount, Report
 from pxcache_core import wire
 from pxcache_core.cache.model import Shape
-from pxcache_core.engine import Ended, Engine
+from pxcache_core.diagnose.ending import Ended
+from pxcache_core.engine import Engine
 from pxcache_core.jsonio import Unreadable, parse
 from pxcache_core.layers import layers_of
 from pxcache_core.models import ModelTable

@@ -9,9 +9,10 @@ from pxcache_core.cache import breakpoints
 from pxcache_core.cache.model import WARMTHS, units
 from pxcache_core.diagnose.billing import Bill
 from pxcache_core.diagnose.branches import BRANCHES
+from pxcache_core.diagnose.ending import Ended, begin_event
 from pxcache_core.diagnose.event import Event
 from pxcache_core.diagnose.examiner import WARM_UPS, Findings
-from pxcache_core.engine import Ended, Engine, event_for
+from pxcache_core.engine import Engine
 from pxcache_core.jsonio import Json, Unreadable, try_parse
 from pxcache_core.ledger import records
 from pxcache_core.ledger.chain import digest
@@ -90,7 +91,7 @@ def keep_alive(exchange: Exchange) -> tuple[Errand, int] | None:
 def settle_errand(exchange: Exchange, ended: Ended, kind: str, at: float, renews: Findings | None = None) -> Event:
     """The event of a warm-up or keep-alive. Without pxcache it would not have been sent, so all of it is a loss."""
     job, usage = exchange.job, ended.reply.usage
-    event = event_for(exchange, ended, kind)
+    event = ended.complete(begin_event(exchange, kind))
     event.time, event.conversation = at, renews.event.conversation if renews else ""
     if usage.input is not None:
         basis = "estimated" if usage.fresh is None else "reported"

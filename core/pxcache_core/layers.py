@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
-from itertools import pairwise
 from zlib import crc32
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pxcache_core.lru import Lru
 from pxcache_core.prompt import Block, Kind
@@ -78,16 +77,20 @@ def layers_of(blocks: Sequence[Block], tokens: Iterable[int]) -> list[Layer]:
 
 
 def layers_as_sent(
-    sent: Sequence[Block], blocks: Sequence[Block], own: Sequence[Layer], estimate: Callable[[list[Block]], list[int]]
+    sent: Sequence[Block], own: Sequence[Layer], estimate: Callable[[list[Block]], list[int]]
 ) -> list[Layer]:
-    """The layers of `sent`, which shares most of its messages with `blocks`, whose layers are `own`."""
-    kept = {id(blocks[layer.origin]): layer for layer in own if layer.turn >= 0}
-    # An added block takes its index from the one before it, so that one is needed too.
-    added_after = {id(block) for block, following in pairwise(sent) if following.message is None}
-    others = [block for block in sent if id(block) not in kept or id(block) in added_after]
-    made = zip((block for block in others if not block.hidden), layers_of(others, estimate(others)), strict=True)
-    layers = kept | {id(block): layer for block, layer in made}
-    return [layers[id(block)] for block in sent if not block.hidden]
+    """The layers of `sent`, most of whose blocks are the client's, which has the layers `own`."""
+    kept = {layer.origin: layer for layer in own}
+    others = [block for block in sent if block.static or block.edited]
+    made = iter(layers_of(others, estimate(others)))
+    layers: list[Layer] = []
+    for block in sent:
+        if not block.hidden:
+            layer = next(made) if block.static or block.edited else kept[block.index]
+            if block.message is None and layers and layers[-1].section == "messages":  # added, and numbered like that
+                layer = structs.replace(layer, index=layers[-1].index)
+            layers.append(layer)
+    return layers
 
 
 def label(name: str) -> str:
@@ -116,9 +119,9 @@ class RecentHashes:
     """Works out only the prefix hashes that the last request on the same line did not have."""
 
     def __init__(self) -> None:
-        self._last: Lru[str, tuple[Sequence[Layer], list[bytes]]] = Lru(_LAYERS_IN_MEMORY)
+        self._last: Lru[bytes, tuple[Sequence[Layer], list[bytes]]] = Lru(_LAYERS_IN_MEMORY)
 
-    def of(self, layers: Sequence[Layer], line: str) -> list[bytes]:
+    def of(self, layers: Sequence[Layer], line: bytes) -> list[bytes]:
         earlier, known = self._last.get(line) or ([], [])
         hashes = prefix_hashes(layers, known[: shared_length(earlier, layers) + 1])
         self._last.put(line, (layers, hashes), len(hashes))

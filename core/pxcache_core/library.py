@@ -10,7 +10,8 @@ import msgspec
 
 from pxcache_core import wire
 from pxcache_core.content import bucket_of
-from pxcache_core.engine import Ended, Engine
+from pxcache_core.diagnose.ending import Ended
+from pxcache_core.engine import Engine
 from pxcache_core.jsonio import Json, Unreadable, dumps, parse
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.store import Ledger

@@ -13,7 +13,7 @@ def test_reusing_the_client_s_layers_gives_the_same_as_starting_afresh(wire_form
     blocks, sent, estimate = exchange.job.prompt.blocks, exchange.rewrite.blocks, exchange.job.estimator.blocks
     own, afresh = layers_of(blocks, estimate(blocks)), layers_of(sent, estimate(sent))
 
-    assert layers_as_sent(sent, blocks, own, estimate) == afresh != own
+    assert layers_as_sent(sent, own, estimate) == afresh != own
     assert prefix_hashes(afresh, prefix_hashes(afresh[:3])) == prefix_hashes(afresh)
 
 

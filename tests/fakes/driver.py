@@ -12,8 +12,9 @@ from functools import cache
 from hashlib import sha256
 
 from pxcache_addon.simulator import thinking
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.diagnose.event import Event
-from pxcache_core.engine import Ended, Engine
+from pxcache_core.engine import Engine
 from pxcache_core.ledger.store import MemoryLedger
 from pxcache_core.models import ModelTable
 from pxcache_core.pipeline.job import Request
@@ -73,6 +74,8 @@ class Sent:
 
 class Driver:
     """`edit(body)` changes each request in place before the engine gets it; `models` is TOML for the model table."""
+
+    studies = True  # each request ahead of its reply, as the proxy does
 
     def __init__(
         self,
@@ -135,6 +138,8 @@ class Driver:
 
     def deliver(self, exchange, action=DEFAULT_REPLY):
         self.judge.script = lambda _: action
+        if self.studies:
+            self.engine.study(exchange)
         seen = self.judge.ask(exchange.job.request.path, exchange.body)
         assert seen.refusal is None, seen.refusal
         reader = ReplyReader(exchange.job.route.wire)

@@ -183,6 +183,11 @@ class Proxy:
         self.do("catch_up")
         return self.events()
 
+    def whole_console(self):
+        """An event reaches the console after the log: this waits for that, where `console` may not have it yet."""
+        self.do("catch_up")
+        return self.console
+
     def _event_lines(self):
         log = self.state_dir / "events.jsonl"
         return log.read_bytes().split(b"\n")[:-1] if log.exists() else []

@@ -87,6 +87,7 @@ async def wait_for_vocabulary():
 
 async def catch_up():
     await _service().rewrite(lambda: None)
+    _service().audience.catch_up()
 
 
 async def reset():
@@ -94,8 +95,7 @@ async def reset():
     heal()
     await catch_up()
     ctx.master.addons.get("pxcache-keep-alive").done()
-    service = _service()
-    service.console = type(service.console)()
+    _service().console.__init__()  # so that it gives each warning again
     ours = [name for name in ctx.options.keys() if name.startswith("pxcache_")]  # noqa: SIM118 (it is no dict)
     kept = ("pxcache_dir", "pxcache_hosts")
     others = ("save_stream_file", "stream_large_bodies", "connection_strategy", "map_local")

@@ -26,8 +26,8 @@ from pxcache_addon.recordings.recorded import encode
 from pxcache_addon.state import State
 from pxcache_addon.summary import dollars
 from pxcache_core import wire
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.diagnose.event import Event
-from pxcache_core.engine import Ended
 from pxcache_core.errands import settle_errand, warm_up
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.models import CacheRules

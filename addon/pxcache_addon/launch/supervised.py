@@ -22,7 +22,7 @@ class Supervised(Pxcache):
     def running(self) -> None:
         super().running()
         self._tally = Tally()
-        self._service.listeners.append(lambda report: self._tally.add(report.event))
+        self._service.audience.at_once.append(lambda report: self._tally.add(report.event))
         threading.Thread(target=self._watch_parent, args=[asyncio.get_running_loop()], daemon=True).start()
         if not ctx.master.addons.get("errorcheck").logger.has_errored:
             server = next(iter(ctx.master.addons.get("proxyserver").servers))

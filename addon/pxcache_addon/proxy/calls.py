@@ -13,7 +13,7 @@ from pxcache_addon.proxy.outbound import HANDLED
 from pxcache_addon.proxy.probe import Probe
 from pxcache_addon.proxy.service import Service, host_of, new_id
 from pxcache_addon.proxy.tee import Tee
-from pxcache_core.engine import Ended
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
@@ -131,11 +131,12 @@ class Calls:
     def _begin(self, flow: http.HTTPFlow, call: _Call) -> None:
         call.client_headers = flow.request.headers.copy()
         if call.encoded is not flow.request.raw_content:
-            flow.backup()
+            outbound.keep_original(flow)
             outbound.set_body(flow.request, call.encoded)
         signals.ask_for_beta(flow.request, call.exchange.rewrite.beta)
         flow.metadata[HANDLED] = call.id
         self._open[flow.id] = call
+        self._service.once_sent(call.exchange)
 
     def _end(self, flow: http.HTTPFlow) -> None:
         call, response = self._open.pop(flow.id, None), flow.response

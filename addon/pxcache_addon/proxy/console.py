@@ -50,5 +50,5 @@ class Console:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    is_routine = _ROUTINE.match(record.getMessage())
+    is_routine = record.levelno <= logging.DEBUG or _ROUTINE.match(record.getMessage())
     return not is_routine or getattr(ctx.options, "termlog_verbosity", "debug") == "debug"

@@ -12,8 +12,9 @@ from pxcache_addon.events import find_event
 from pxcache_addon.files import UnreadableFile
 from pxcache_addon.inspection import inspection
 from pxcache_addon.proxy import codings, compat
+from pxcache_addon.proxy.audience import Report
 from pxcache_addon.proxy.outbound import HANDLED
-from pxcache_addon.proxy.service import Report, Service
+from pxcache_addon.proxy.service import Service
 from pxcache_addon.summary import one_line
 from pxcache_addon.web.store import Store
 from pxcache_core.diagnose.causes import Cause
@@ -32,7 +33,7 @@ class FlowView:
 
     def __init__(self, service: Service, store: Store) -> None:
         self._service, self._store = service, store
-        service.listeners.append(_annotate)
+        service.audience.in_a_lull.append(_annotate)
 
     def load(self, loader: object) -> None:
         compat.add_content_view("pxcache", self._view, self._is_known_request)
@@ -63,6 +64,7 @@ class FlowView:
 
     def _find(self, flow: Flow) -> tuple[Event, Detail | None]:
         """In memory, or else in the event log, which also knows flows that were loaded from a file."""
+        self._service.audience.catch_up()
         if not (event_id := _event_id(flow)):
             raise CommandError(_NO_EVENT)
         request = self._store.request(event_id)

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import gc
 
-from pxcache_addon.proxy.service import Report, Service
+from pxcache_addon.proxy.audience import Report
+from pxcache_addon.proxy.service import Service
 from pxcache_addon.proxy.sweeper import Sweeper
 from pxcache_core.ledger.store import LedgerError
 from pxcache_core.tokens import vocabulary
@@ -20,7 +21,7 @@ class Housekeeping:
         self._service = service
         self._task: asyncio.Task[None] | None = None
         self._sweeper = Sweeper()
-        service.listeners.append(self._sweep)
+        service.audience.in_a_lull.append(self._sweep)
 
     def running(self) -> None:
         self._task = self._task or asyncio.create_task(self._run())

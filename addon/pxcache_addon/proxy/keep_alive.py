@@ -8,11 +8,12 @@ from functools import partial
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
-from pxcache_addon.proxy.service import Report, Service, new_id
+from pxcache_addon.proxy.audience import Report
+from pxcache_addon.proxy.service import Service, new_id
 from pxcache_addon.proxy.tee import Tee
 from pxcache_core import errands
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.diagnose.examiner import Findings
-from pxcache_core.engine import Ended
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline.prepare import Exchange
 
@@ -26,7 +27,7 @@ class KeepAlive:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._watches: dict[bytes, asyncio.Task[None]] = {}  # by conversation, oldest first
-        service.listeners.append(self._start)
+        service.audience.at_once.append(self._start)
 
     def done(self) -> None:
         for watch in self._watches.values():

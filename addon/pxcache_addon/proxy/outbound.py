@@ -57,6 +57,12 @@ async def _send(flow: http.HTTPFlow) -> http.Response | None:
     return None if flow.error or flow.response is None or flow.response.raw_content is None else flow.response
 
 
+def keep_original(flow: http.HTTPFlow) -> None:
+    """For `pxcache.diff`, `pxcache replay` and reverting. It is slow, so not for a flow that will be dropped."""
+    if ctx.master.addons.get("view") or ctx.options.save_stream_file:
+        flow.backup()
+
+
 def set_body(request: http.Request, encoded: bytes) -> None:
     request.raw_content = encoded
     if "transfer-encoding" not in request.headers:

@@ -1,4 +1,4 @@
-"""The engine behind worker threads, and the way of each event to the log, the console and the listeners."""
+"""The engine behind worker threads, and the way of each event to the log and its audience."""
 
 import asyncio
 import secrets
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,14 +14,15 @@ import msgspec
 from mitmproxy import connection, http
 from mitmproxy.proxy import mode_specs
 
+from pxcache_addon.proxy.audience import Audience, Report
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.faults import Fault, contained
 from pxcache_addon.proxy.options import Config
 from pxcache_addon.state import State, state_folder
 from pxcache_core import wire
+from pxcache_core.diagnose.ending import Ended, begin_event
 from pxcache_core.diagnose.event import Event
-from pxcache_core.diagnose.examiner import Findings
-from pxcache_core.engine import Ended, Engine, event_for
+from pxcache_core.engine import Engine
 from pxcache_core.jsonio import Unreadable
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import Exchange
@@ -31,16 +32,6 @@ T = TypeVar("T")
 
 _REWRITERS = 2  # more only take the interpreter from the event loop
 _LAST_WORDS_S = 5
-
-
-@dataclass(frozen=True)
-class Report:
-    """An event, with what is known of its request. A skipped request or an errand has only the event."""
-
-    event: Event
-    flow: http.HTTPFlow
-    exchange: Exchange | None = None
-    findings: Findings | None = None
 
 
 def new_id() -> str:
@@ -53,7 +44,7 @@ class Service:
     def __init__(self) -> None:
         self.config = Config()
         self.console = Console()
-        self.listeners: list[Callable[[Report], None]] = []
+        self.audience = Audience(self.console)
         self.state = State()
         self._engine: Engine | None = None
         self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
@@ -78,6 +69,7 @@ class Service:
 
     def close(self) -> None:
         """Waits for the events under way to reach the log."""
+        self.audience.catch_up()
         futures.wait([self._reporter.submit(self.state.ledger.close)], _LAST_WORDS_S)
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
@@ -107,6 +99,12 @@ class Service:
         if self._settling:
             await asyncio.wait(self._settling)
         return await self._run(self._rewriters, work)
+
+    def once_sent(self, exchange: Exchange) -> None:
+        """Use the time for which the provider is busy. A fault in the study is met again, and reported, in `settle`."""
+        loop = asyncio.get_running_loop()  # it writes the request before it turns to these
+        loop.call_soon(self.audience.catch_up)
+        loop.call_soon(self._reporter.submit, self.engine.study, exchange)
 
     async def account(self, work: Callable[[], T]) -> T:
         """Run `work` off the event loop, in the order of asking. Raises only Unreadable."""
@@ -140,7 +138,7 @@ class Service:
             try:
                 findings = contained(partial(engine.settle, exchange, ended))
             except Unreadable as fault:
-                event = event_for(exchange, ended, exchange.role)
+                event = ended.complete(begin_event(exchange, exchange.role))
                 event.warnings = [f"{fault}, so the request was not diagnosed"]
                 return Report(event, flow)
             return Report(findings.event, flow, exchange, findings)
@@ -174,12 +172,7 @@ class Service:
         report, problem = await self.account(write)
         # A folder that takes no events takes no ledger either, and one warning is enough.
         self.console.warn_once(*report.event.warnings or [problem])
-        self.console.show(report.event)
-        for listener in self.listeners:
-            try:
-                contained(partial(listener, report))
-            except Unreadable as fault:
-                self.console.warn_once(str(fault))
+        self.audience.announce(report)
 
 
 def is_reverse(client: connection.Client) -> bool:

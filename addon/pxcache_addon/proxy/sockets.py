@@ -15,7 +15,7 @@ from mitmproxy.websocket import WebSocketMessage
 from pxcache_addon.proxy import codings, refusals, signals
 from pxcache_addon.proxy.service import Service, host_of, new_id
 from pxcache_core import wire
-from pxcache_core.engine import Ended
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.jsonio import Json, Unreadable, parse, try_parse
 from pxcache_core.pipeline.job import Request
 from pxcache_core.pipeline.prepare import REFUSED, Exchange
@@ -97,6 +97,7 @@ class Sockets:
                 return
             exchange, message.content = prepared
             frame, call = exchange.document.value, _Call(exchange)
+            self._service.once_sent(exchange)
         except Unreadable as error:
             self._service.skip(flow, str(error))
             frame, call = _glance(message), _Call()  # it keeps its place, or its reply would go to the next request

@@ -21,8 +21,9 @@ class Explorer:
     name = "pxcache-explorer"
 
     def __init__(self, service: Service, status: Status, store: Store) -> None:
+        self._audience = service.audience
         self._door, self._site = Door(), Site(service, status, store)
-        service.listeners.append(lambda report: store.add(report.event, report.exchange, report.findings))
+        service.audience.in_a_lull.append(lambda report: store.add(report.event, report.exchange, report.findings))
 
     def next_layer(self, data: layer.NextLayer) -> None:
         self._door.overhear(data.context.client, data.data_client())
@@ -42,6 +43,7 @@ class Explorer:
     async def _respond(self, flow: http.HTTPFlow) -> http.Response:
         if refusal := self._door.refusal(flow):
             return answer(403, refusal)
+        self._audience.catch_up()
         try:
             return await self._site.respond(flow)
         except Exception:  # left unanswered, the request would go upstream

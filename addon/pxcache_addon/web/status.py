@@ -8,7 +8,8 @@ from pathlib import Path
 
 from mitmproxy import ctx, tls, version
 
-from pxcache_addon.proxy.service import Report, Service
+from pxcache_addon.proxy.audience import Report
+from pxcache_addon.proxy.service import Service
 from pxcache_core.jsonio import Json
 
 _MOST_HOSTS = 50
@@ -37,7 +38,7 @@ class Status:
         self.still_refused = RecentHosts()  # with no request since
         self._events: Counter[str] = Counter()
         self._last_event: float | None = None
-        service.listeners.append(self._count)
+        service.audience.at_once.append(self._count)
 
     def _count(self, report: Report) -> None:
         self._events[report.event.kind] += 1

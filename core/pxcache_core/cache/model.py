@@ -53,9 +53,10 @@ class Warmth(Struct, frozen=True):
     def holds_for(self, model: str) -> bool:
         return self.model == model and not self.distrusted
 
-    def is_live(self, prefix: bytes, now: float) -> bool:
-        entry = self.entries.get(prefix[:_ENTRY_KEY_BYTES])
-        return entry is not None and now - entry[0] <= max(entry[1], self.outlived)
+    def live(self, now: float) -> set[bytes]:
+        """The keys of the entries that have not expired."""
+        idle = self.outlived
+        return {key for key, (used, lifetime) in self.entries.items() if now - used <= lifetime or now - used <= idle}
 
     def renewed(self, now: float) -> "Warmth":
         """After the same request was sent once more."""
@@ -106,13 +107,14 @@ class Shape:
         last = len(self.layers) if cacheable is None else max(self.marks, default=0)
         known = total if cacheable is None else min(cacheable, total) * bool(last)
         base, rest = self.sums[last], self.tokens - self.sums[last]
-        self.sums = [
-            round(size * known / max(base, 1) if at <= last else known + (size - base) * (total - known) / max(rest, 1))
-            for at, size in enumerate(self.sums)
+        head, tail = known / max(base, 1), (total - known) / max(rest, 1)
+        self.sums = [round(size * head) for size in self.sums[: last + 1]] + [
+            round(known + (size - base) * tail) for size in self.sums[last + 1 :]
         ]
 
     def live_entries(self, warmth: Warmth, now: float) -> list[int]:
-        return [at for at, prefix in enumerate(self.prefixes) if warmth.is_live(prefix, now)]
+        live = warmth.live(now)
+        return [at for at, prefix in enumerate(self.prefixes) if prefix[:_ENTRY_KEY_BYTES] in live]
 
     def hit(self, warmth: Warmth, now: float, shared: int) -> int:
         """How much would be read, where `shared` layers are common with the conversation's last request."""
@@ -123,7 +125,8 @@ class Shape:
             return hit if self.sums[hit] >= self.rules.minimum else 0
         explicit = self.rules.kind == "explicit"
         reach = (at for mark in self.writes for at in self.lookback(mark)) if explicit else range(len(self.sums))
-        return max((at for at in reach if warmth.is_live(self.prefixes[at], now)), default=0)
+        live = warmth.live(now)
+        return max((at for at in reach if self.prefixes[at][:_ENTRY_KEY_BYTES] in live), default=0)
 
     def lookback(self, mark: int) -> Iterator[int]:
         """The positions at which a marker finds entries. A run of calls, or of results, counts once."""
@@ -148,13 +151,13 @@ class Shape:
     def left_behind(self, before: Warmth, now: float, hit: int) -> dict[bytes, tuple[float, int]]:
         """The entries along this request once it has been answered, shortest first."""
         entries, writes = {}, self.writes
-        for at, prefix in enumerate(self.prefixes):
-            key = prefix[:_ENTRY_KEY_BYTES]
+        for at in sorted({*writes, *self.live_entries(before, now)})[-_MOST_ENTRIES:]:
+            key = self.prefixes[at][:_ENTRY_KEY_BYTES]
             if at in writes:
                 entries[key] = (now, self.rules.seconds(writes[at]))
-            elif key in before.entries and before.is_live(key, now):
+            else:
                 entries[key] = (now, before.entries[key][1]) if at == hit else before.entries[key]
-        return dict(list(entries.items())[-_MOST_ENTRIES:])
+        return entries
 
 
 def _declines_automatic_marker(prompt: Prompt) -> bool:

@@ -76,6 +76,7 @@ class Anchors:
         self.layers, self.messages = layers, layers[static:]
         self.head = _key(b"head", *fingerprints(layers[:static]))
         self._fingerprints = fingerprints(self.messages)
+        self._shared: dict[str, tuple[int, int]] = {}
         # The lengths at which a request may have ended, longest first: it would have done so on the user's side.
         self.ends = [at for at, layer in enumerate(self.messages, 1) if layer.role != "assistant"][::-1]
 
@@ -86,6 +87,15 @@ class Anchors:
             so_far.update(b"".join(self._fingerprints[start:end]))
             messages, start = so_far.digest(), end
             yield _key(self.head, messages), messages, _key(b"last", *self._fingerprints[max(end - 2, 0) : end])
+
+    def shared_with(self, branch: Branch) -> tuple[int, int]:
+        """How many layers open both requests, and how many open the messages of both."""
+        if branch.event not in self._shared:
+            theirs, whole = static_length(branch.client), shared_length(branch.client, self.layers)
+            same_head = whole >= theirs == len(self.layers) - len(self.messages)
+            messages = whole - theirs if same_head else shared_length(branch.client[theirs:], self.messages)
+            self._shared[branch.event] = whole, messages
+        return self._shared[branch.event]
 
     def records(self, branch: bytes) -> dict[bytes, Any]:
         keys = [self.head, *next(self.at(self.ends[:1]), ())]
@@ -129,13 +139,13 @@ def _closest(branches: list[Branch], anchors: Anchors) -> Branch | None:
     ranked = []
     for branch in branches:
         theirs = messages_of(branch.client)
-        shared = overlap = shared_length(theirs, anchors.messages)
+        whole, shared = anchors.shared_with(branch)
+        overlap = shared
         if shared < len(theirs):
             mine, others = ({layer.identity for layer in layers} for layers in (anchors.messages, theirs))
             overlap = len(mine & others)
             if not shared and overlap < max(_LEAST_OVERLAP, min(len(mine), len(others)) / 2):
                 continue
-        whole = shared_length(branch.client, anchors.layers)
         ranked.append(((whole == len(branch.client), shared, overlap, whole, branch.at), branch))
     return max(ranked, key=lambda entry: entry[0])[1] if ranked else None
 
@@ -153,7 +163,7 @@ def _reopens(branch: Branch, anchors: Anchors, now: float, same_agent: Callable[
 
 def _relation(branch: Branch, anchors: Anchors) -> Relation:
     layers, earlier = anchors.layers, branch.client
-    shared = shared_length(earlier, layers)
+    shared, _ = anchors.shared_with(branch)
     if shared == len(earlier):
         return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
     if layers[-1].turn <= 0:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
+from pxcache_core.cache.model import Shape
 from pxcache_core.content import Bucket
 from pxcache_core.diagnose.event import EpochReport, Event, LayerReport, Pages, Prefixes, Removed
 from pxcache_core.layers import Layer, label, static_length
@@ -40,13 +41,12 @@ def describe(event: Event, exchange: Exchange, own: Sequence[Layer]) -> None:
     event.chars_per_token = {
         b.value: round(chars[b] / tokens[b] / scale, 2) for b, scale in job.estimator.scales.items() if tokens[b]
     }
-    event.warnings = [*exchange.warnings, *_warnings(exchange, own)]
+    event.warnings = list(_warnings(exchange, own))
 
 
-def prefixes(layers: Sequence[Layer], hashes: Sequence[bytes], blocks: Sequence[Block], size: int) -> Prefixes:
-    return Prefixes(
-        hashes[static_length(layers)].hex(), hashes[-1].hex(), sum(len(block.text) for block in blocks), size
-    )
+def prefixes(shape: Shape, blocks: Sequence[Block], size: int) -> Prefixes:
+    static, full = shape.prefixes[static_length(shape.layers)], shape.prefixes[-1]
+    return Prefixes(static.hex(), full.hex(), sum(len(block.text) for block in blocks), size)
 
 
 def _layers(exchange: Exchange, own: Sequence[Layer]) -> Iterator[LayerReport]:

@@ -6,32 +6,30 @@ from typing import Any
 
 from msgspec import Struct
 
-from pxcache_core.cache.model import WARMTHS, Shape
+from pxcache_core.cache.model import WARMTHS
 from pxcache_core.diagnose import branches, deltas, landmarks
 from pxcache_core.diagnose.billing import Account, Counted
-from pxcache_core.diagnose.branches import Anchors, Branch, Ending, Kinship, Relation
+from pxcache_core.diagnose.branches import Branch, Ending, Kinship, Relation
 from pxcache_core.diagnose.causes import Evidence, explain
-from pxcache_core.diagnose.describe import describe, prefixes
 from pxcache_core.diagnose.diff import Excerpt, changed_settings, split_from
+from pxcache_core.diagnose.ending import Ended, begin_event
 from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnose.study import Studies
 from pxcache_core.diagnose.traces import Change, Traces
 from pxcache_core.environment import Environment, describe_environment
 from pxcache_core.layers import (
     Layer,
-    RecentHashes,
-    layers_as_sent,
     layers_of,
     messages_of,
     same_layers,
-    shared_length,
     static_length,
 )
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Table
 from pxcache_core.pipeline.prepare import Exchange, Role
-from pxcache_core.prompt import Block, Kind
+from pxcache_core.prompt import Kind
 from pxcache_core.settings import Step
-from pxcache_core.usage import Reply, Usage
+from pxcache_core.usage import Usage
 
 
 class Detail(Struct, frozen=True, omit_defaults=True):
@@ -54,62 +52,48 @@ class Findings:
     branch: bytes  # where it is remembered, if it was answered
 
 
-def was_taken(event: Event) -> bool:
-    """Whether the provider worked on the request, even if its reply then broke off."""
-    return event.outcome == "ok" or event.usage.input is not None
-
-
 class Examiner:
     def __init__(self) -> None:
-        self._traces, self._hashes = Traces(), RecentHashes()
+        self.studies, self._traces = Studies(), Traces()
 
-    def examine(self, exchange: Exchange, reply: Reply, event: Event, counted: Counted | None) -> Findings:
-        """Fill in `event`, which says so far only how the exchange ended. Its id must be unique in the ledger."""
+    def examine(self, exchange: Exchange, ended: Ended, to_store: dict[bytes, Any]) -> Findings:
+        """Adds to `to_store` what the next request will be compared with."""
         request = exchange.job.request
         if request.bypass and exchange.job.session.get(WARM_UPS, digest(request.body)):
-            event.kind, event.skipped = "skipped", "a warm-up, which `pxcache warmup` logs itself"
-            event.usage, event.hit_rate = Usage(), None
+            event = ended.complete(begin_event(exchange, "skipped"))
+            event.skipped, event.usage, event.hit_rate = "a warm-up, which `pxcache warmup` logs itself", Usage(), None
             return Findings(event, Detail(), [], [], b"")
-        case = _Case(exchange, reply, event, self._traces, self._hashes)
+        case = _Case(exchange, ended, self.studies, self._traces)
         if exchange.role is Role.TURN:
             case.compare()
-        if exchange.role is not Role.COUNT and case.taken:
-            case.settle(counted)
+        if exchange.role is not Role.COUNT and ended.was_taken:
+            to_store |= case.settle(ended.counted)
         earlier = case.kin.branch.client if case.kin.branch else []
-        return Findings(event, case.detail, earlier, case.client.layers, case.stored_as)
+        return Findings(case.event, case.detail, earlier, case.client.layers, case.stored_as)
 
 
 class _Case:
-    def __init__(self, exchange: Exchange, reply: Reply, event: Event, traces: Traces, hashes: RecentHashes) -> None:
-        self.exchange, self.job, self.reply, self.event = exchange, exchange.job, reply, event
+    def __init__(self, exchange: Exchange, ended: Ended, studies: Studies, traces: Traces) -> None:
+        study = self.study = studies.take(exchange)
+        self.exchange, self.job, self.reply = exchange, exchange.job, ended.reply
         self.traces, self.detail, self.stored_as = traces, Detail(), b""
-        self.taken = was_taken(event)
-        job, prompt = self.job, self.job.prompt
-        self.opening, self.tags = landmarks.opening(prompt.blocks), landmarks.tagged_blocks(prompt.system)
         self._changes: dict[str, Change | None] = {}
-        client = sent = self._layers(prompt.blocks)
-        describe(event, exchange, client)
-        if exchange.changed:
-            sent = layers_as_sent(exchange.rewrite.blocks, prompt.blocks, client, job.estimator.blocks)
+        job, outline = self.job, study.outline
         self.kin = Kinship(Relation.NEW)
         is_delta = job.thread.resumed is not None  # what continues an empty warm-up is whole
         if is_delta:
-            self.kin, client, sent = self._continue(client, sent)
-        self.anchors = Anchors(client)
+            self.kin, client, sent = self._continue(outline.client.layers, outline.sent.layers)
+            outline = studies.outline(exchange, client, sent)
+        self.client, self.sent, self.anchors = outline.client, outline.sent, outline.anchors
         if not is_delta and self.anchors.messages and exchange.role is not Role.COUNT:
-            summary = landmarks.summary_hash(self.opening)
-            self.kin = branches.find_kin(job.session, self.anchors, job.request.at, summary, self._same_agent)
-        opens = exchange.role is Role.TURN and self.taken
+            self.kin = branches.find_kin(job.session, self.anchors, job.request.at, study.summary, self._same_agent)
+        event = self.event = ended.complete(study.event)
+        opens = exchange.role is Role.TURN and ended.was_taken
         event.conversation = self.kin.branch.conversation if self.kin.branch else event.id if opens else ""
-        self.client, self.sent = Shape(client, job.model.cache, prompt), Shape(sent, job.model.cache, prompt)
-        self.client.prefixes = hashes.of(client, f"client {event.conversation}")
-        self.sent.prefixes = self.client.prefixes if sent is client else hashes.of(sent, f"sent {event.conversation}")
-        self._identify()
+        event.client, event.sent = outline.prefixes
+        event.warnings = [*exchange.warnings, *event.warnings]
 
-    def _layers(self, blocks: Sequence[Block]) -> list[Layer]:
-        return layers_of(blocks, self.job.estimator.blocks(blocks))
-
-    def _continue(self, client: list[Layer], sent: list[Layer]) -> tuple[Kinship, list[Layer], list[Layer]]:
+    def _continue(self, client: Sequence[Layer], sent: Sequence[Layer]) -> tuple[Kinship, list[Layer], list[Layer]]:
         session, response = self.job.session, self.job.prompt.continues
         ending = session.get(branches.ENDINGS, response.encode())
         if ending and (branch := session.get(branches.BRANCHES, ending.branch)):
@@ -129,26 +113,18 @@ class _Case:
         mine = "\n".join(block.text for block in self.job.prompt.system)
         return landmarks.same_agent(tools(branch.client), theirs, tools(self.anchors.layers), mine)
 
-    def _identify(self) -> None:
-        event, exchange, blocks = self.event, self.exchange, self.job.prompt.blocks
-        event.client = prefixes(self.client.layers, self.client.prefixes, blocks, len(self.job.request.body))
-        event.sent = prefixes(self.sent.layers, self.sent.prefixes, exchange.rewrite.blocks, len(exchange.body))
-        event.instructions_sha256 = landmarks.instructions_hash(self.opening)
-        event.first_message_sha256 = landmarks.first_message_hash(self.opening)
-        event.unknown_tags = landmarks.unknown_tags(self.tags)
-        event.turn = blocks[-1].turn + 1 if blocks else 0
-
     def compare(self) -> None:
         event, branch, layers = self.event, self.kin.branch, self.client.layers
         event.relation = self.kin.relation
         if branch is None:
-            self.detail = Detail(environment=describe_environment("\n".join(block.text for block in self.opening)))
+            opening = "\n".join(block.text for block in self.study.opening)
+            self.detail = Detail(environment=describe_environment(opening))
             event.static_prefix_held = True if self.job.session.get(branches.ANCHORS, self.anchors.head) else None
             return
         event.compared_with = branch.event
         before = branch.client
         event.static_prefix_held = same_layers(before[: static_length(before)], layers[: static_length(layers)])
-        event.changed_tags = landmarks.changed_tags(branch.tags, self.tags)
+        event.changed_tags = landmarks.changed_tags(branch.tags, self.study.tags)
         if change := self._change_from("tools"):
             event.divergence, self.detail = change.found, Detail(change.excerpt)
 
@@ -169,8 +145,8 @@ class _Case:
             return Change(split.found)
         return self.traces.locate(self.job.session, split, self.job.prompt.blocks[split.new.origin])
 
-    def settle(self, counted: Counted | None) -> None:
-        """For a request that the provider took: the bill, the miss, and what the next request needs to know."""
+    def settle(self, counted: Counted | None) -> dict[bytes, Any]:
+        """For a request that the provider took: the bill, the miss, and the records that the next request needs."""
         job, event, branch, at = self.job, self.event, self.kin.branch, self.job.request.at
         settings = {name: digest(value)[:8] for name, value in job.prompt.settings.items()}
         changes = changed_settings(branch.model, branch.settings, job.model.name, settings) if branch else []
@@ -185,20 +161,20 @@ class _Case:
         )
         event.bill = account.bill(job.model, at)
         if self.exchange.role is Role.SIDE:
-            return
+            return {}
         mine = self._as_branch(account, settings, changed, counted)
         event.cache_expires = mine.sent_warmth.expires or None
         if branch:
             event.miss = explain(self._evidence(branch, mine, account, changes), job.model, at)
-        self._store(mine)
+        self.stored_as = mine.key
+        return self._records(mine)
 
     @property
     def _repaired(self) -> bool:
         return self.exchange.turn is not None and Step.REPAIR in self.exchange.turn.tried
 
     def _holds_all_of(self, branch: Branch) -> bool:
-        theirs = messages_of(branch.client)
-        return shared_length(theirs, self.anchors.messages) == len(theirs)
+        return self.anchors.shared_with(branch)[1] == len(messages_of(branch.client))
 
     def _succeeds(self, branch: Branch) -> bool:
         """Whether this request can take the branch's place. Under another head it may be another agent's."""
@@ -224,8 +200,8 @@ class _Case:
             client_warmth=account.client.warmth_after(model, missed=missed),
             sent_warmth=account.sent.warmth_after(model, missed=missed, rewritten=written_again, bill=self.event.bill),
             reported=self.reply.usage.input,
-            billing_line=digest(*(block.text for block in self.opening if block.hidden)),
-            tags=self.tags,
+            billing_line=digest(*(block.text for block in self.study.opening if block.hidden)),
+            tags=self.study.tags,
             rewritten=changed,
             epochs=len(self.exchange.rewrite.draft.forms.epochs),
             counted=counted.cacheable if counted else None,
@@ -245,7 +221,7 @@ class _Case:
             billing_line_changed=mine.billing_line != branch.billing_line and not host.strips_billing_line,
         )
 
-    def _store(self, mine: Branch) -> None:
+    def _records(self, mine: Branch) -> dict[bytes, Any]:
         job, reply = self.job, self.reply
         known = {layer.digest for layer in self.kin.branch.client} if self.kin.branch else set()
         stored: dict[bytes, Any] = self.traces.remember(
@@ -258,6 +234,6 @@ class _Case:
             stored |= DETAILS.record(self.event.id.encode(), self.detail)
         if reply.id and job.route.wire.stores_responses(job.prompt.body):
             lengths = deltas.held_length(mine.client), deltas.held_length(mine.sent)
-            stored |= branches.ENDINGS.record(reply.id.encode(), Ending(mine.key, *lengths, self._layers(reply.blocks)))
-        job.session.put(job.thread.chain.scope(), stored)
-        self.stored_as = mine.key
+            answer = layers_of(reply.blocks, job.estimator.blocks(reply.blocks))
+            stored |= branches.ENDINGS.record(reply.id.encode(), Ending(mine.key, *lengths, answer))
+        return stored

@@ -13,12 +13,14 @@ from pxcache_core.pipeline.prepare import Exchange
 from pxcache_core.usage import Reply
 
 _TOUCH_EVERY_S = 3600
+_NOTICEABLE = 0.01  # a smaller correction is not worth studying the request again for, and waits for the next
 
 
-def learn(exchange: Exchange, reply: Reply) -> None:
-    """For a request that the provider took."""
+def learn(exchange: Exchange, reply: Reply) -> dict[bytes, Any]:
+    """For a request that the provider took. Returns the records that are still to store, in the request's scope."""
     job, thread = exchange.job, exchange.job.thread
     stored: dict[bytes, Any] = {}
+    job.session.expect(records.CONFIRMED, job.confirmation_key)
     if turn := exchange.turn:
         keys = reply_keys(thread.chain.tip, reply.idents, "".join(reply.text))
         claimed = job.session.get_many(records.REPLIES, keys)
@@ -31,11 +33,10 @@ def learn(exchange: Exchange, reply: Reply) -> None:
             stored |= records.SIGHTINGS.record(thread.head_digest, (job.request.at, thread.chain.tip))
     if reply.id and job.route.wire.stores_responses(job.prompt.body):
         stored |= records.RESUMPTIONS.record(reply.id.encode(), _resumption(exchange, reply))
-    if stored:
-        job.session.put(thread.chain.scope(), stored)
     _confirm_model(job, reply)
     _calibrate(exchange, reply)
     _touch_scopes(exchange, job.shop.touched)
+    return stored
 
 
 def _resumption(exchange: Exchange, reply: Reply) -> Resumption:
@@ -57,12 +58,13 @@ def _resumption(exchange: Exchange, reply: Reply) -> Resumption:
 
 
 def _calibrate(exchange: Exchange, reply: Reply) -> None:
-    job = exchange.job
+    job, scales = exchange.job, exchange.job.estimator.scales
     if reply.usage.input and not (job.thread.resumed or job.prompt.trimmed):
         blocks = [block for block in exchange.rewrite.blocks if not block.hidden]
         if calibration := job.estimator.corrected(blocks, reply.usage.input):
             job.session.put(SHARED_SCOPE, CALIBRATIONS.record(job.model.name.encode(), calibration))
-            job.estimator.scales = calibration.scales
+            if any(abs(calibration.scales[bucket] / was - 1) > _NOTICEABLE for bucket, was in scales.items()):
+                job.estimator.scales = calibration.scales
 
 
 def _confirm_model(job: Job, reply: Reply) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pxcache_core.engine import Ended
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.pipeline.job import Request
 from pxcache_core.settings import Settings
 from pxcache_core.usage import Reply, Usage

@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import replace
 
-from pxcache_core.engine import Ended
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.wire.stream import ReplyReader
 from tests.fakes.conversation import Conversation
 

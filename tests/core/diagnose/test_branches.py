@@ -7,7 +7,7 @@ import pytest
 
 from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.diagnose.causes import Cause
-from pxcache_core.engine import Ended
+from pxcache_core.diagnose.ending import Ended
 from pxcache_core.wire.stream import ReplyReader
 from tests.core.diagnose.talks import RULES, answered, chat_usage, opened, prose, with_result, with_turns, worked
 from tests.fakes.conversation import FORMATS, TOOLS, Conversation, User

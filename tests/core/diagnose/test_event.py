@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec import structs
 
 from pxcache_addon.events import find_event, read_events
 from pxcache_core.diagnose.branches import Relation
@@ -20,6 +21,7 @@ from tests.fakes.conversation import FORMATS, TOOLS, Tool
 from tests.fakes.driver import DAY, Driver
 from tests.fakes.judge import Judge
 from tests.fakes.script import Status
+from tests.fakes.work import long_talk
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs" / "events.md").read_text(encoding="utf-8")
@@ -237,3 +239,15 @@ def test_a_log_of_the_first_release_still_opens_with_nothing_lost(tmp_path):
     for line in stored:
         assert holds(json.loads(msgspec.json.encode(find_event(tmp_path, line["id"]))), line)
     assert {line["kind"] for line in stored} == {"turn", "side", "count", "warmup", "keep_alive", "skipped"}
+
+
+@pytest.mark.parametrize("wire_format", FORMATS)
+def test_events_are_the_same_whether_or_not_requests_are_studied_ahead(wire_format):
+    ahead, late = (Driver(wire_format, "max", expected_turns=40) for _ in range(2))
+    late.studies = False
+    events = [
+        [structs.replace(sent.event, id="", conversation="", compared_with="") for sent in driver.play(long_talk(20))]
+        for driver in (ahead, late)
+    ]
+    assert any(event.epoch for event in events[0])
+    assert events[0] == events[1]

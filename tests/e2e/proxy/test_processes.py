@@ -65,21 +65,21 @@ def race(senders, provider, rounds):
 
 def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provider, proxy):
     proxy.set(pxcache_mask_window=100)  # so that no epoch falls due, whoever wins
-    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_profile="lossless")
+    other = start_proxy(control=True, pxcache_dir=proxy.state_dir, pxcache_profile="lossless")
     seen = race([connect(each) for each in (proxy, other) * 3], provider, 4)
     assert all(extends(later, earlier) for earlier, later in pairwise(seen))
     assert sum(map(is_pointer, seen[-1].results)) == 4
     assert len({event["id"] for event in proxy.events(24)}) == 24
-    assert "warning" not in proxy.console + other.console
+    assert "warning" not in proxy.whole_console() + other.whole_console()
 
 
 def test_and_begin_each_epoch_once(start_proxy, connect, provider, proxy):
     proxy.set(pxcache_expected_turns=40)
-    other = start_proxy(pxcache_dir=proxy.state_dir, pxcache_expected_turns=40)
+    other = start_proxy(control=True, pxcache_dir=proxy.state_dir, pxcache_expected_turns=40)
     seen = race([connect(each) for each in (proxy, other) * 3], provider, 7)
     breaks = sum(not extends(later, earlier) for earlier, later in pairwise(seen))
     assert 0 < breaks == sum(event["epoch"] is not None for event in proxy.events(42))
-    assert "warning" not in proxy.console + other.console
+    assert "warning" not in proxy.whole_console() + other.whole_console()
 
 
 def test_a_slow_reply_holds_up_no_other_client(proxy, provider, clients, connect):

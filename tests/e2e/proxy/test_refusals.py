@@ -51,7 +51,7 @@ def test_for_any_other_client_the_proxy_sends_again(each_mode, proxy, provider, 
     assert outcomes(proxy, 2) == [("rejected", 400), ("ok", 200)]
     refused, answered = proxy.events()
     assert (answered["turn"], answered["usage"]["input"]) == (refused["turn"], again.usage.total)
-    assert proxy.console.count("the provider refused a request after new repeats") == 1
+    assert proxy.whole_console().count("the provider refused a request after new repeats") == 1
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)

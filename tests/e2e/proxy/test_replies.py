@@ -61,6 +61,8 @@ def test_a_reply_is_untouched_read_and_kept_on_the_flow(proxy, provider, clients
     flows = read_flows_from_paths([tmp_path / "flows"])
     assert [flow.response.content for flow in flows] == plain
     assert [flow.request.content for flow in flows] == [streamed.raw, whole.raw]
+    flows[0].revert()
+    assert flows[0].request.content == STREAMED.raw != streamed.raw
 
 
 @pytest.mark.parametrize(
