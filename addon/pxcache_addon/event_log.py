@@ -3,19 +3,19 @@
 import io
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock
+from filelock import lock_descriptor, unlock_descriptor
 
 from pxcache_addon.files import UnreadableFile, json_values
 
 LOG_NAME = "events.jsonl"
 
 _ROTATED_NAME = re.compile(r"events\.([0-9]+)\.jsonl")
-_APPENDS_ARE_ATOMIC = os.name == "posix"
 _LOCK_WAIT_S = 1.0
 _LOCK_POLL_S = 0.001
 _BLOCK_BYTES = 1 << 16
@@ -28,29 +28,33 @@ class EventLog:
         self.path = folder / LOG_NAME
         self._max_bytes = max_bytes
         self._keep = keep
-        self._lock = FileLock(folder / "events.lock", timeout=_LOCK_WAIT_S, mode=0o600)
+        self._lock_path = folder / "events.lock"
 
     def append(self, line: bytes) -> None:
         """Add one line of JSON, given without its newline. Raises `OSError` if it cannot be written."""
-        if _APPENDS_ARE_ATOMIC and self._append_plainly(line + b"\n"):
-            return
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._lock.acquire(poll_interval=_LOCK_POLL_S):
+        with self._locked():
             self._make_room(len(line) + 1)
-            with self._open() as file:
+            # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
+            with open(self.path, "a+b", opener=_open_owner_only) as file:
                 file.write((b"\n" if _ends_torn(file) else b"") + line + b"\n")
 
-    def _append_plainly(self, line: bytes) -> bool:
-        """The usual case, which needs no lock: nothing to create, rotate or mend."""
-        with suppress(FileNotFoundError), self._open() as file:
-            if not _ends_torn(file) and 0 < file.tell() <= self._max_bytes - len(line):
-                file.write(line)
-                return True
-        return False
-
-    def _open(self) -> BinaryIO:
-        """Anew each time, since another process may have rotated the file, and Windows cannot rename an open one."""
-        return open(self.path, "a+b", opener=_open_owner_only)
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A `FileLock` takes longer than the write."""
+        try:
+            lock = _open_owner_only(self._lock_path, os.O_RDWR | os.O_CREAT)
+        except FileNotFoundError:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = _open_owner_only(self._lock_path, os.O_RDWR | os.O_CREAT)
+        with ExitStack() as cleanup:
+            cleanup.callback(os.close, lock)
+            deadline = time.monotonic() + _LOCK_WAIT_S
+            while not lock_descriptor(lock, blocking=False):
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(_LOCK_POLL_S)
+            cleanup.callback(unlock_descriptor, lock)
+            yield
 
     def _make_room(self, needed: int) -> None:
         # On Windows a reader blocks renaming and deleting; a later append tries again.
@@ -79,7 +83,7 @@ def read_log_backwards(folder: Path) -> Iterator[dict[str, Any]]:
             yield from _events_backwards(file)
 
 
-def _open_owner_only(path: str, flags: int) -> int:
+def _open_owner_only(path: str | Path, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 

@@ -2,9 +2,12 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock
 
+from pxcache_addon import event_log
 from pxcache_addon.event_log import EventLog, read_log, read_log_backwards
 from pxcache_addon.files import UnreadableFile
 
@@ -91,6 +94,21 @@ for n in range(200):
     events = list(read_log(tmp_path))
     for writer in range(3):
         assert [event["n"] for event in events if event["writer"] == writer] == list(range(200))
+
+
+def test_a_long_line_that_another_writer_has_begun_is_not_taken_for_a_torn_one(tmp_path):
+    line = json.dumps({"text": "x" * 30_000}).encode()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: EventLog(tmp_path).append(line), range(400)))
+    assert (tmp_path / "events.jsonl").read_bytes().splitlines() == [line] * 400
+
+
+def test_a_lock_that_is_never_released_is_a_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_log, "_LOCK_WAIT_S", 0.01)
+    with FileLock(tmp_path / "events.lock"), pytest.raises(TimeoutError):
+        EventLog(tmp_path).append(b"{}")
+    EventLog(tmp_path).append(b'{"n":1}')
+    assert_holds(tmp_path, [{"n": 1}])
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
