@@ -23,7 +23,7 @@ BLOCK_OVERHEAD = 4
 CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by their own rules
 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
-_ROUGH_CHARS_PER_TOKEN = 3.5
+_FALLBACK_CHARS_PER_TOKEN = 3.5
 _LEAST_TO_LEARN_FROM = 500
 _CLOSE_ENOUGH = 0.002
 _SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
@@ -62,7 +62,7 @@ def count(text: str) -> int:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException:  # a panic in the tokenizer is not an Exception
-        return round(len(text) / _ROUGH_CHARS_PER_TOKEN)
+        return round(len(text) / _FALLBACK_CHARS_PER_TOKEN)
 
 
 class Measure(NamedTuple):
@@ -93,10 +93,9 @@ class Estimator:
             for b, (base_tokens, bucket) in zip(blocks, self.measure(blocks), strict=True)
         ]
 
-    def rough(self, block: Block) -> int:
-        """Without the tokenizer."""
-        base_tokens = len(block.text.encode()) / _ROUGH_CHARS_PER_TOKEN
-        return round(base_tokens * self.scales[Bucket.HISTORY]) + BLOCK_OVERHEAD + self.images(block.images)
+    def at_most(self, block: Block) -> int:
+        """Without the tokenizer, which makes no more than one token of a byte."""
+        return round(len(block.text.encode()) * max(self.scales.values())) + BLOCK_OVERHEAD + self.images(block.images)
 
     def images(self, images: Iterable[Image]) -> int:
         return sum(map(self._image, images))

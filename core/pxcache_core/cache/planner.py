@@ -45,7 +45,7 @@ class Planner:
             return None
         if not self.entries:
             return Choice("cold", 0)
-        if self.shape.tokens > _NEARLY_FULL * self.window and removed[0] > _LEAST_RELIEF * self.shape.tokens:
+        if is_nearly_full(self.shape.tokens, self.window) and removed[0] > _LEAST_RELIEF * self.shape.tokens:
             return Choice("window", max((at for at in self.entries if self.first_origin(at) <= origins[0]), default=0))
         carried = _sums_from([saving.tokens * saving.waited for saving in savings])
         gains = []
@@ -76,6 +76,10 @@ class Planner:
     def _rewrite(self, start: int, removed: int) -> float:
         rewritten = self.shape.sums[self.entries[-1]] - self.shape.sums[start] - removed
         return rewritten * (self.horizon.write - self.horizon.read)
+
+
+def is_nearly_full(tokens: int, window: int) -> bool:
+    return tokens > _NEARLY_FULL * window
 
 
 def _sums_from(values: list[int]) -> list[int]:

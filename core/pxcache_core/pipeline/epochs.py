@@ -7,7 +7,7 @@ from itertools import takewhile
 from pxcache_core.assemble import View, call_index
 from pxcache_core.cache.breakpoints import free_slots
 from pxcache_core.cache.model import LOOKBACK, Shape
-from pxcache_core.cache.planner import Choice, Planner, Saving
+from pxcache_core.cache.planner import Choice, Planner, Saving, is_nearly_full
 from pxcache_core.layers import layers_of, static_length
 from pxcache_core.pipeline.draft import Draft
 from pxcache_core.pipeline.head import may_image_head
@@ -57,24 +57,26 @@ def _is_warm(job: Job, draft: Draft) -> bool:
 
 def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
     """Adds an epoch to `draft`, or the reason for none. `seen` and `sent` are the request as it would go without."""
-    tokens = _tokens(job, sent)
+    tokens = _least_tokens(job, sent)
     survey = _survey(job, seen, sent, tokens)
     savings = list(_savings(survey, draft))
     if not savings:
         draft.no_epoch = "nothing is old enough and free to go"
         return
-    planner = _planner(job, sent, tokens)
-    if (choice := planner.choose(savings)) and (begun := _tried(survey, draft, planner, choice)):
-        vars(draft).update(vars(begun))
-    else:
-        draft.no_epoch = "does not pay yet"
+    draft.no_epoch = "does not pay yet"
+    if _planner(job, sent, tokens).choose(savings):  # a shorter request only makes an epoch look better
+        planner = _planner(job, sent, job.estimator.blocks(sent))
+        if (choice := planner.choose(savings)) and (begun := _tried(survey, draft, planner, choice)):
+            vars(draft).update(vars(begun), no_epoch="")
 
 
-def _tokens(job: Job, sent: list[Block]) -> list[int]:
-    """Rough for the newest turn, which no epoch changes: counting it can wait until the request has left."""
-    newest = sum(1 for _ in takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))
-    older = len(sent) - newest
-    return job.estimator.blocks(sent[:older]) + [job.estimator.rough(block) for block in sent[older:]]
+def _least_tokens(job: Job, sent: list[Block]) -> list[int]:
+    """None for the newest turn, unless it might fill the window. No epoch changes it, so counting it can wait."""
+    newest = list(takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))
+    older = job.estimator.blocks(sent[: len(sent) - len(newest)])
+    if is_nearly_full(sum(older) + sum(map(job.estimator.at_most, newest)), job.model.window):
+        return job.estimator.blocks(sent)
+    return older + [0] * len(newest)
 
 
 def _survey(job: Job, seen: View, sent: list[Block], tokens: list[int]) -> Survey:

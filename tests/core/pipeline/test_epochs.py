@@ -65,6 +65,16 @@ def test_no_request_waits_for_its_newest_result_to_be_counted(monkeypatch):
     assert counted == []
 
 
+@pytest.mark.parametrize(
+    ("output", "trigger"), [("1,2,3,4\n" * 4000, "window"), (f"a{' ' * 200}\n" * 500, None)], ids=["dense", "padded"]
+)
+def test_the_newest_result_fills_the_window_by_its_tokens_and_not_by_its_size(output, trigger):
+    driver = masking(models='[models."claude-fable-5"]\nwindow = 36000')
+    driver.play(long_talk(12))
+    epoch = driver.send(run(long_talk(12), "make table", output)).event.epoch
+    assert (epoch and epoch.trigger) == trigger
+
+
 def test_a_nearly_full_window_triggers_one_and_a_warning():
     sent = masking(models='[models."claude-fable-5"]\nwindow = 20000').play(long_talk(20, 60))
     assert "window" in {one.event.epoch.trigger for one in sent if one.event.epoch}
