@@ -21,6 +21,7 @@ from tests.fakes.clients import Clients
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import MITMDUMP, Proxy
+from tests.fakes.rereading import reread
 from tests.fakes.script import PATIENCE, Hold, Status
 
 PASSWORD = "made-up-password"
@@ -148,6 +149,18 @@ def test_the_commands_inspect_a_flow_and_compare_the_clients_own_requests(flows,
     assert web.run("pxcache.diff", f"{second},{first[1:]}").startswith("Intact")
     assert "takes one flow or two, not 4" in web.run("pxcache.diff", "@all")
     assert "has no earlier request" in web.run("pxcache.diff", first)
+
+
+def test_the_original_is_kept_while_a_filter_hides_every_flow(running, web):
+    web.run("view.filter.set", "~u nothing")
+    try:
+        assert web.flows() == []
+        logged = len(web.events())
+        running[2].post(render(reread(), "anthropic"))
+        web.events(logged + 1)
+    finally:
+        web.run("view.filter.set", "~all")
+    assert web.newest()["modified"]
 
 
 def test_a_flow_that_is_no_llm_call_is_left_alone(running, web):

@@ -59,7 +59,7 @@ async def _send(flow: http.HTTPFlow) -> http.Response | None:
 
 def keep_original(flow: http.HTTPFlow) -> None:
     """For `pxcache.diff`, `pxcache replay` and reverting. It is slow, so not for a flow that will be dropped."""
-    if ctx.master.addons.get("view") or ctx.options.save_stream_file:
+    if ctx.master.addons.get("view") is not None or ctx.options.save_stream_file:
         flow.backup()
 
 
