@@ -17,8 +17,10 @@ from pxcache_core.wire.base import Wire
 from pxcache_core.wire.linking import link
 
 _OPEN_TURNS = 2  # clients move their cache markers among the last turns, which changes their bytes
-_STEM_BYTES = 4 * 2**20  # in all; what was made of them takes about three times as much
-_LEAST_WEIGHT = _STEM_BYTES // 64  # so that there are few to compare with
+_MEMORY = 24 * 2**20  # for all stems, or for the newest alone if that takes more
+_MOST_WEIGHT = 128 * 2**20
+_LEAST_WEIGHT = _MEMORY // 64  # so that there are few to compare with
+_WEIGHT_OF_A_BYTE, _WEIGHT_OF_A_BRACKET = 4, 300  # roughly, in bytes of memory once parsed
 
 
 class Reading(NamedTuple):
@@ -33,6 +35,7 @@ class _Stem:
     data: bytes
     opening: int  # how many of those bytes precede the first message
     head: int  # how many blocks precede those of the messages
+    weight: int = 0  # of its messages
     messages: list[Any] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)  # of the messages
     calls: dict[str, Call] = field(default_factory=dict)
@@ -51,7 +54,7 @@ class _Part(NamedTuple):
 
 class Stems:
     def __init__(self) -> None:
-        self._recent: Lru[bytes, _Stem] = Lru(_STEM_BYTES)
+        self._recent: Lru[bytes, _Stem] = Lru(_MEMORY)
 
     def read(self, route: Route, data: bytes) -> Reading:
         """Raises Unreadable."""
@@ -73,13 +76,14 @@ class Stems:
         link(rest.head)
         link(blocks, stem.calls, turn=stem.blocks[-1].turn if stem.blocks else 0, start=stem.head + len(stem.blocks))
         settled = _settled(blocks)
-        longer = _grown(stem, rest, settled, data) if settled else stem
-        for block in blocks:
+        longer = _grown(stem, settled, rest.messages[: (settled[-1].message or 0) + 1], data) if settled else stem
+        for block in blocks:  # until here they were numbered by the messages of `rest`
             block.message = len(stem.messages) + (block.message or 0)
-        rest.messages[:0], prompt.blocks[stem.head : stem.head] = stem.messages, stem.blocks
-        if longer.blocks:
-            self._recent.pop(stem.chain.tip)
-            self._recent.put(longer.chain.tip, longer, max(len(longer.data), _LEAST_WEIGHT))
+        rest.messages[:0] = stem.messages  # the body's own list
+        prompt.blocks = [*rest.head, *stem.blocks, *blocks]
+        self._recent.pop(stem.chain.tip)
+        if longer.blocks and longer.weight <= _MOST_WEIGHT:
+            self._recent.put(longer.chain.tip, longer, max(longer.weight + longer.opening, _LEAST_WEIGHT))
         return Reading(rest.document, prompt, longer.chain.extended(blocks[len(settled) :]))
 
 
@@ -88,7 +92,7 @@ def _read(route: Route, data: bytes) -> _Part:
     prompt = route.read(document.value)
     head = list(takewhile(lambda block: block.message is None, prompt.blocks))
     messages = route.wire.messages(prompt.body)
-    is_listed = messages is route.wire.messages(prompt.body)  # not made up for a lone message
+    is_listed = messages is route.wire.messages(prompt.body)  # a lone message gets a new list each time
     is_plain = is_listed and document.is_compact and not prompt.continues
     joins = is_plain and all(block.kind in (Kind.TOOL, Kind.SYSTEM) for block in head)
     return _Part(document, prompt, head, messages, _span(messages, data) if joins else None)
@@ -117,13 +121,15 @@ def _settled(blocks: list[Block]) -> list[Block]:
     return settled if settled and settled[-1].message != blocks[len(settled)].message else []
 
 
-def _grown(stem: _Stem, rest: _Part, settled: list[Block], data: bytes) -> _Stem:
-    messages = rest.messages[: (settled[-1].message or 0) + 1]
+def _grown(stem: _Stem, settled: list[Block], messages: list[Any], data: bytes) -> _Stem:
+    longer = data[: len(stem.data) + len(dumps(messages)) - 1]  # the brackets go, and a comma comes
+    brackets = sum(longer.count(bracket, len(stem.data)) for bracket in (b"{", b"["))
     return _Stem(
         stem.wire,
-        data[: len(stem.data) + len(dumps(messages)) - 1],  # the brackets go, and a comma comes
+        longer,
         stem.opening,
         stem.head,
+        stem.weight + _WEIGHT_OF_A_BYTE * (len(longer) - len(stem.data)) + _WEIGHT_OF_A_BRACKET * brackets,
         stem.messages + messages,
         stem.blocks + settled,
         stem.calls | {block.ident: block.call for block in settled if block.kind is Kind.CALL and block.call},

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from pxcache_core import wire
 from pxcache_core.jsonio import Unreadable, parse
 from pxcache_core.ledger.chain import Chain
+from pxcache_core.pipeline import reading
 from pxcache_core.pipeline.reading import Stems
 from pxcache_core.wire.linking import link
 from scripts.fuzz import mutated
@@ -133,3 +134,11 @@ def test_real_clients_bodies_with_damage_at_random(sample):
         for _ in range(5):
             messages += random.choice([pool, mutated(pool, random), random.choices(pool, k=2)])
             assert_read_alike(stems, path, compact(grown))
+
+
+def test_a_body_that_would_take_too_much_memory_is_not_kept(monkeypatch):
+    monkeypatch.setattr(reading, "_MOST_WEIGHT", 100_000)
+    for rows, is_kept in ((10, True), (1000, False)):
+        data, stems = compact(body_of(busy(START.tool("Grep", {"rows": [{}] * rows}, "none"), 4, 1))), Stems()
+        first, again = (stems.read(wire.route("/v1/messages"), data).prompt.blocks for _ in range(2))
+        assert (first[6] is again[6]) == is_kept
