@@ -1,5 +1,7 @@
 """The core as one object: requests in, bytes out; replies in, events out."""
 
+from typing import Any
+
 from pxcache_core.diagnose.ending import Ended
 from pxcache_core.diagnose.examiner import Examiner, Findings
 from pxcache_core.ledger.session import Memory
@@ -28,14 +30,16 @@ class Engine:
         return prepare(self.shop, request, settings, trial=trial)
 
     def study(self, exchange: Exchange) -> None:
-        """Do now the part of `settle` that needs no reply. The findings are the same without this call."""
+        """Do now the part of `settle` that needs no reply. `settle` does it otherwise."""
         self._examiner.studies.make_ahead(exchange)
 
     def settle(self, exchange: Exchange, ended: Ended) -> Findings:
         job = exchange.job
-        to_store = learn(exchange, ended.reply) if exchange.role is not Role.COUNT and ended.was_taken else {}
+        to_store: dict[bytes, Any] = {}
         try:
+            if exchange.role is not Role.COUNT and ended.was_taken:
+                learn(exchange, ended.reply, to_store)
             return self._examiner.examine(exchange, ended, to_store)
-        finally:  # one write for both, and the next request needs what was learnt even if the diagnosis fails
+        finally:  # one write for both, and the next request needs what was learnt even after a fault
             if to_store:
                 job.session.put(job.thread.chain.scope(), to_store)

@@ -49,8 +49,9 @@ class Studies:
         study = self._ahead.pop(exchange, None)
         return study if study and study.scales == exchange.job.estimator.scales else self._make(exchange)
 
-    def outline(self, exchange: Exchange, own: Sequence[Layer], out: Sequence[Layer]) -> Outline:
-        job, line = exchange.job, exchange.turn.conversation if exchange.turn else b""
+    def outline(self, exchange: Exchange, own: Sequence[Layer], out: Sequence[Layer], *, whole: bool = True) -> Outline:
+        job = exchange.job
+        line = exchange.turn.conversation if exchange.turn and whole else b""
         client, sent = Shape(own, job.model.cache, job.prompt), Shape(out, job.model.cache, job.prompt)
         client.prefixes = self._hashes.of(own, b"client" + line)
         sent.prefixes = client.prefixes if out is own else self._hashes.of(out, b"sent" + line)
@@ -72,5 +73,5 @@ class Studies:
         event.instructions_sha256 = landmarks.instructions_hash(opening)
         event.first_message_sha256 = landmarks.first_message_hash(opening)
         event.unknown_tags = landmarks.unknown_tags(tags)
-        outline = self.outline(exchange, own, out)
+        outline = self.outline(exchange, own, out, whole=job.thread.resumed is None)
         return Study(event, outline, opening, tags, landmarks.summary_hash(opening), job.estimator.scales)

@@ -108,7 +108,9 @@ class Session:
             self._memory.owed.append(_Debt(scope, encoded, replaces))
 
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes | None]:
-        found = {key: self._read_ahead.pop(key, None) for key in keys if key in self._read_ahead}
+        ahead = self._read_ahead
+        found = {key: ahead[key] for key in keys if key in ahead}
+        self._read_ahead = {key: data for key, data in ahead.items() if key not in found}
         if missing := [key for key in keys if key not in found]:
             expected, self._expected = [key for key in self._expected if key not in keys], []
             try:

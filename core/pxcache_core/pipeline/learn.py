@@ -16,27 +16,25 @@ _TOUCH_EVERY_S = 3600
 _NOTICEABLE = 0.01  # a smaller correction is not worth studying the request again for, and waits for the next
 
 
-def learn(exchange: Exchange, reply: Reply) -> dict[bytes, Any]:
-    """For a request that the provider took. Returns the records that are still to store, in the request's scope."""
+def learn(exchange: Exchange, reply: Reply, to_store: dict[bytes, Any]) -> None:
+    """For a request that the provider took. Adds to `to_store` the records that belong in the request's scope."""
     job, thread = exchange.job, exchange.job.thread
-    stored: dict[bytes, Any] = {}
     job.session.expect(records.CONFIRMED, job.confirmation_key)
     if turn := exchange.turn:
         keys = reply_keys(thread.chain.tip, reply.idents, "".join(reply.text))
         claimed = job.session.get_many(records.REPLIES, keys)
         for key in keys:
-            stored |= records.REPLIES.record(key, thread.key if claimed.get(key, thread.key) == thread.key else b"")
-        stored |= records.ANSWERED.record(thread.key, True) | records.ANSWERED.record(thread.chain.tip, True)
+            to_store |= records.REPLIES.record(key, thread.key if claimed.get(key, thread.key) == thread.key else b"")
+        to_store |= records.ANSWERED.record(thread.key, True) | records.ANSWERED.record(thread.chain.tip, True)
         if reply.refused:
-            stored |= records.REFUSALS.record(turn.conversation, True)
+            to_store |= records.REFUSALS.record(turn.conversation, True)
         if thread.parent is None:
-            stored |= records.SIGHTINGS.record(thread.head_digest, (job.request.at, thread.chain.tip))
+            to_store |= records.SIGHTINGS.record(thread.head_digest, (job.request.at, thread.chain.tip))
     if reply.id and job.route.wire.stores_responses(job.prompt.body):
-        stored |= records.RESUMPTIONS.record(reply.id.encode(), _resumption(exchange, reply))
+        to_store |= records.RESUMPTIONS.record(reply.id.encode(), _resumption(exchange, reply))
     _confirm_model(job, reply)
     _calibrate(exchange, reply)
     _touch_scopes(exchange, job.shop.touched)
-    return stored
 
 
 def _resumption(exchange: Exchange, reply: Reply) -> Resumption:

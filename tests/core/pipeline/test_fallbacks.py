@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_core.ledger.records import Form, Pointer
+from pxcache_core.ledger.records import ANSWERED, Form, Pointer
 from pxcache_core.pipeline.prepare import retract
 from pxcache_core.settings import Step
 from tests.fakes.conversation import FORMATS
@@ -174,3 +174,13 @@ def test_a_bare_429_is_ours_only_after_the_system_prompt_was_reshaped():
     driver = Driver(profile="max")
     driver.send(START)
     assert refused(driver, run(START, "make", LONG), 429) is None
+
+
+@pytest.mark.parametrize("faulty", ["pipeline.learn._calibrate", "diagnose.examiner.Examiner.examine"])
+def test_the_ledger_hears_of_a_reply_even_if_accounting_for_it_fails(monkeypatch, faulty):
+    driver = Driver()
+    exchange = driver.prepare(long_talk(1))
+    monkeypatch.setattr(f"pxcache_core.{faulty}", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        driver.deliver(exchange)
+    assert driver.ledger.read(list(ANSWERED.record(exchange.job.thread.key, True)))
