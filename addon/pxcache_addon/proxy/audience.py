@@ -40,11 +40,20 @@ class Audience:
         self.in_a_lull: list[Listener] = [lambda report: console.show(report.event)]
         self._waiting: deque[Report] = deque()
         self._timer: asyncio.TimerHandle | None = None
+        self._is_closing = False
 
     def announce(self, report: Report) -> None:
         self._tell(self.at_once, report)
         self._waiting.append(report)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_LULL_S, self.catch_up)
+        if self._is_closing:
+            self.catch_up()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LULL_S, self.catch_up)
+
+    def close(self) -> None:
+        """The event loop may not last until the next lull."""
+        self._is_closing = True
+        self.catch_up()
 
     def catch_up(self) -> None:
         if self._timer:

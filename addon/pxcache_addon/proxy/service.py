@@ -69,7 +69,7 @@ class Service:
 
     def close(self) -> None:
         """Waits for the events under way to reach the log."""
-        self.audience.catch_up()
+        self.audience.close()
         futures.wait([self._reporter.submit(self.state.ledger.close)], _LAST_WORDS_S)
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:

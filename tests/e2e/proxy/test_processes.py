@@ -73,7 +73,7 @@ def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provi
     assert "warning" not in proxy.whole_console() + other.whole_console()
 
 
-def test_and_begin_each_epoch_once(start_proxy, connect, provider, proxy):
+def test_racing_processes_and_requests_begin_each_epoch_once(start_proxy, connect, provider, proxy):
     proxy.set(pxcache_expected_turns=40)
     other = start_proxy(control=True, pxcache_dir=proxy.state_dir, pxcache_expected_turns=40)
     seen = race([connect(each) for each in (proxy, other) * 3], provider, 7)

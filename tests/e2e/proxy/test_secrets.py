@@ -90,7 +90,7 @@ def test_secrets_stay_out_of_the_console_the_log_and_the_state_folder(proxy, pro
     assert all(SECRET in seen.path and SECRET in seen.headers["x-odd"] for seen in provider.requests)
 
     files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert (SECRET in proxy.console, MARK in proxy.console) == (False, False)
+    assert (SECRET in proxy.whole_console(), MARK in proxy.console) == (False, False)
     assert [path.name for path, content in files.items() if SECRET.encode() in content] == []
     assert {path.stem for path, content in files.items() if MARK.encode() in content} == {"ledger"}
     modes = {
