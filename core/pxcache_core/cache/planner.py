@@ -12,7 +12,7 @@ _LEAST_SAVING = 500  # tokens; less is not worth what it hides from the model
 _NEARLY_FULL = 0.85
 _LEAST_RELIEF = 0.05
 _PATIENCE = 0.6
-_EXPOSED_TURNS = 24  # for an epoch that removed the whole prompt
+_EXPOSED_TURNS = 18  # for an epoch that removed the whole prompt
 
 
 class Saving(NamedTuple):
