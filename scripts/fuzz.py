@@ -11,15 +11,20 @@ import gc
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from random import Random
 from types import FunctionType
 from typing import Any
 
+import orjson
+from msgspec.structs import asdict
+
 from pxcache_core import wire
 from pxcache_core.jsonio import Unreadable, dumps, parse
+from pxcache_core.ledger.chain import Chain
+from pxcache_core.pipeline.reading import Reading, Stems
 from pxcache_core.tools import Toolbook
 from pxcache_core.usage import Reply
 from pxcache_core.wire import otel
@@ -30,7 +35,10 @@ from tests.core.wire.samples import REQUESTS, STREAMS
 
 WIRES = (wire.ANTHROPIC, wire.CHAT, wire.RESPONSES, wire.GEMINI)
 
-_INSTRUMENTED = tuple(f"pxcache_core.{name}" for name in ("jsonio", "wire", "prompt", "usage", "tools", "shell"))
+_INSTRUMENTED = tuple(
+    f"pxcache_core.{name}" for name in ("jsonio", "wire", "pipeline.reading", "prompt", "usage", "tools", "shell")
+)
+_SHARED_BYTES = 32  # enough to tell which sample an input grew from
 _TOOLS = Toolbook()
 _ODD_VALUES: tuple[Any, ...] = (None, True, 0, -1, 1e22, 10**30, "", "\ud83d", [], {}, [None], [[]], [{}], {"": {}})
 
@@ -61,6 +69,14 @@ def check_body(data: bytes) -> None:
                 image.measure()
 
 
+def check_sequence(stems: Stems, path: str, *bodies: bytes) -> None:
+    """Each body is read after those before it just as it would be alone."""
+    route = wire.route(path)
+    assert route is not None
+    for data in bodies:
+        assert _outcome(stems.read, route, data) == _outcome(_read_whole, route, data)
+
+
 def check_stream(data: bytes, random: Random) -> None:
     """Nothing is raised, and where the chunks end makes no difference."""
     cuts = sorted(random.randint(0, len(data)) for _ in range(random.randint(1, 30)))
@@ -89,6 +105,10 @@ def mutated(value: Any, random: Random) -> Any:
     return value
 
 
+def compact(body: Any) -> bytes:
+    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
 def as_events(events: list[Any], line_end: str = "\n") -> bytes:
     lines = (f"event: e{line_end}data: {json.dumps(event, ensure_ascii=False)}{line_end * 2}" for event in events)
     return "".join(lines).encode(errors="backslashreplace")
@@ -105,6 +125,25 @@ def _exactly(data: bytes) -> Any:
     return json.loads(data.decode("utf-8-sig"), parse_int=str, parse_float=str, object_pairs_hook=tuple)
 
 
+def _read_whole(route: wire.Route, data: bytes) -> Reading:
+    document = parse(data)
+    prompt = route.read(document.value)
+    if prompt.continues:
+        return Reading(document, prompt, None)
+    link(prompt.blocks)
+    return Reading(document, prompt, Chain().extended(prompt.blocks))
+
+
+def _outcome(read: Callable[[wire.Route, bytes], Reading], route: wire.Route, data: bytes) -> object:
+    """As bytes, since equality takes 1 for true and overlooks the order of keys."""
+    try:
+        document, prompt, chain = read(route, data)
+    except Unreadable as error:
+        return str(error)
+    blocks = orjson.dumps(prompt, default=lambda value: value.hex() if isinstance(value, bytes) else asdict(value))
+    return document.encode(document.value), blocks, chain
+
+
 def _heard(each: Wire, chunks: list[bytes]) -> Reply:
     reader = ReplyReader(each)
     for chunk in chunks:
@@ -112,22 +151,36 @@ def _heard(each: Wire, chunks: list[bytes]) -> Reply:
     return reader.close()
 
 
-def _check(data: bytes) -> None:
-    check_body(data)
-    check_stream(data, Random(data))
+def _long_bodies() -> Iterator[tuple[str, bytes]]:
+    """With enough turns that the first ones are not read again."""
+    for path, sample in REQUESTS.values():
+        body = json.loads(json.dumps(sample))
+        if route := wire.route(path):
+            messages = route.wire.messages(body)
+            messages *= 3
+            yield path, compact(body)
 
 
 def main() -> None:
     import atheris  # type: ignore[import-untyped]
 
+    long_bodies = list(_long_bodies())
+
+    def check(data: bytes) -> None:
+        check_body(data)
+        check_stream(data, Random(data))
+        for path, earlier in long_bodies:
+            if data.startswith(earlier[:_SHARED_BYTES]):
+                check_sequence(Stems(), path, earlier, data, data)
+
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         random = Random(seed)
         if random.randrange(2):
             with contextlib.suppress(ValueError, RecursionError):
-                return json.dumps(mutated(json.loads(data), random)).encode()[:most]
+                return compact(mutated(json.loads(data), random))[:most]
         return bytes(atheris.Mutate(data, most))
 
-    seeds = [json.dumps(body).encode() for _, body in REQUESTS.values()]
+    seeds = [json.dumps(body).encode() for _, body in REQUESTS.values()] + [data for _, data in long_bodies]
     seeds += [data for events in STREAMS.values() for data in (json.dumps(events).encode(), as_events(events, "\r\n"))]
     for function in gc.get_objects():
         if isinstance(function, FunctionType) and str(function.__module__).startswith(_INSTRUMENTED):
@@ -136,7 +189,7 @@ def main() -> None:
         for number, seed in enumerate(seeds):
             Path(corpus, str(number)).write_bytes(seed)
         has_inputs = any(not argument.startswith("-") for argument in sys.argv[1:])
-        atheris.Setup(sys.argv if has_inputs else [*sys.argv, corpus], _check, custom_mutator=mutate)
+        atheris.Setup(sys.argv if has_inputs else [*sys.argv, corpus], check, custom_mutator=mutate)
         atheris.Fuzz()
 
 

@@ -4,17 +4,12 @@ import json
 from dataclasses import replace
 from random import Random
 
-import orjson
 import pytest
-from msgspec.structs import asdict
 
 from pxcache_core import wire
-from pxcache_core.jsonio import Unreadable, parse
-from pxcache_core.ledger.chain import Chain
 from pxcache_core.pipeline import reading
 from pxcache_core.pipeline.reading import Stems
-from pxcache_core.wire.linking import link
-from scripts.fuzz import mutated
+from scripts.fuzz import check_sequence, compact, mutated
 from tests.core.wire.samples import REQUESTS
 from tests.fakes.conversation import FORMATS, TOOLS, render
 from tests.fakes.work import START, busy, run
@@ -22,34 +17,6 @@ from tests.fakes.work import START, busy, run
 TALK = busy(START, 3, 2, thinks=True).assistant("Done.").user("And the «café» test? 🙂")
 TALK = busy(TALK.parallel(("Bash", {"command": "ls"}, "a.py"), ("Bash", {"command": "pwd"}, "/", True)), 4, 2)
 SHAPES = {name: {"wire_format": name} for name in FORMATS} | {"wrapped": {"wire_format": "gemini", "code_assist": True}}
-
-
-def compact(body):
-    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
-
-
-def read_whole(route, data):
-    document = parse(data)
-    prompt = route.read(document.value)
-    if prompt.continues:
-        return document, prompt, None
-    link(prompt.blocks)
-    return document, prompt, Chain().extended(prompt.blocks)
-
-
-def outcome(read, route, data):
-    """As bytes, since equality takes 1 for true and overlooks the order of keys."""
-    try:
-        document, prompt, chain = read(route, data)
-    except Unreadable as error:
-        return str(error)
-    blocks = orjson.dumps(prompt, default=lambda value: value.hex() if isinstance(value, bytes) else asdict(value))
-    return document.encode(document.value), blocks, chain
-
-
-def assert_read_alike(stems, path, *bodies):
-    for data in bodies:
-        assert outcome(stems.read, wire.route(path), data) == outcome(read_whole, wire.route(path), data)
 
 
 def body_of(talk, **changes):
@@ -74,35 +41,35 @@ def test_turns_retries_forks_and_changed_heads(shape):
     talks = [*steps, TALK, steps[4], run(steps[4], "ls", "b.py"), TALK, replace(TALK, system="Other rules.")]
     talks += [replace(TALK, tools=TOOLS[:2]), replace(TALK, turns=TALK.turns[2:]), TALK]
     requests = [render(talk, markers=True, **SHAPES[shape]) for talk in talks]
-    assert_read_alike(Stems(), requests[0].path, *(request.raw for request in requests))
+    check_sequence(Stems(), requests[0].path, *(request.raw for request in requests))
 
 
 def test_a_head_that_follows_the_messages_may_change():
     talks = [TALK, replace(TALK, system="Other rules."), replace(TALK, tools=TOOLS[:2]), replace(TALK, system="")]
-    assert_read_alike(Stems(), "/v1/messages", *(compact({"messages": []} | body_of(talk)) for talk in talks))
+    check_sequence(Stems(), "/v1/messages", *(compact({"messages": []} | body_of(talk)) for talk in talks))
 
 
 def test_old_values_that_python_takes_for_equal_are_told_apart():
     inputs = [{"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": True, "b": 2}, {"a": 1.0, "b": 2}]
     bodies = (compact(body_of(busy(START.tool("Grep", given, "none"), 4, 1))) for given in inputs)
-    assert_read_alike(Stems(), "/v1/messages", *bodies)
+    check_sequence(Stems(), "/v1/messages", *bodies)
 
 
 def test_another_list_that_reads_like_the_messages_misleads_nobody():
     steps = [body_of(step) for step in TALK.steps()]
     copied = [{"copy": body["messages"]} | body for body in steps]
-    assert_read_alike(Stems(), "/v1/messages", *map(compact, copied))
+    check_sequence(Stems(), "/v1/messages", *map(compact, copied))
     request = render(TALK, "gemini")
     last = request.body["contents"][-2]
     hijacked = request.body | {"contents": [*request.body["contents"][:-4], last], "request": {"contents": last}}
-    assert_read_alike(Stems(), request.path, request.raw, compact(hijacked))
+    check_sequence(Stems(), request.path, request.raw, compact(hijacked))
 
 
 def test_a_late_result_finds_its_call_in_the_part_that_is_not_read_again():
     body = body_of(TALK)
     late = body | {"messages": [*body["messages"], body["messages"][2]]}
     stems = Stems()
-    assert_read_alike(stems, "/v1/messages", compact(body), compact(late))
+    check_sequence(stems, "/v1/messages", compact(body), compact(late))
     assert stems.read(wire.route("/v1/messages"), compact(late)).prompt.blocks[-1].call.name == "Bash"
 
 
@@ -121,7 +88,7 @@ def test_whatever_follows_the_part_that_was_read_before():
     stems = Stems()
     for start in starts:
         for ending in endings:
-            assert_read_alike(stems, "/v1/messages", data, data[:start] + ending)
+            check_sequence(stems, "/v1/messages", data, data[:start] + ending)
 
 
 @pytest.mark.parametrize("sample", [name for name in REQUESTS if name != "no input"])
@@ -133,7 +100,7 @@ def test_real_clients_bodies_with_damage_at_random(sample):
         pool = list(messages)
         for _ in range(5):
             messages += random.choice([pool, mutated(pool, random), random.choices(pool, k=2)])
-            assert_read_alike(stems, path, compact(grown))
+            check_sequence(stems, path, compact(grown))
 
 
 def test_a_body_that_would_take_too_much_memory_is_not_kept(monkeypatch):
