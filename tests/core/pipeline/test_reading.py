@@ -65,6 +65,29 @@ def test_another_list_that_reads_like_the_messages_misleads_nobody():
     check_sequence(Stems(), request.path, request.raw, compact(hijacked))
 
 
+def test_a_compact_copy_of_spaced_messages_is_not_taken_for_them():
+    messages = body_of(TALK)["messages"]
+    start = b'{"copy":' + compact(messages) + b',"messages":'
+    for dropped in range(len(messages)):
+        bodies = (start + json.dumps(kept).encode() + b"}" for kept in (messages, messages[dropped:]))
+        check_sequence(Stems(), "/v1/messages", *bodies)
+
+
+def test_a_fork_may_go_on_with_the_last_turn_that_was_read_before():
+    calls = [{"id": "0", "function": {"name": name, "arguments": "{}"}} for name in ("first", "second", "third")]
+    ask, result = {"role": "user", "content": "Go on."}, {"role": "tool", "tool_call_id": "0", "content": "ok"}
+    start = [ask, {"role": "assistant", "tool_calls": calls}, result]
+    stems, route = Stems(), wire.route("/v1/chat/completions")
+    stems.read(route, compact({"messages": start + [{"role": "assistant", "content": "Done."}, ask] * 2}))
+    assert stems.read(route, compact({"messages": [*start, result]})).prompt.blocks[-1].call.name == "second"
+
+
+def test_the_same_bytes_in_another_format_are_read_anew():
+    stems, data = Stems(), compact({"messages": body_of(TALK)["messages"]})
+    for path in ("/v1/messages", "/v1/chat/completions", "/v1/messages"):
+        check_sequence(stems, path, data)
+
+
 def test_a_late_result_finds_its_call_in_the_part_that_is_not_read_again():
     body = body_of(TALK)
     late = body | {"messages": [*body["messages"], body["messages"][2]]}
