@@ -64,11 +64,15 @@ class Wire(ABC):
 
     def write(self, prompt: Prompt, blocks: list[Block]) -> Json:
         """The body that holds `blocks`. It shares with the client's all that did not change."""
-        body = dict(prompt.body)
+        return self._written(prompt.body, prompt, blocks)
+
+    def _written(self, holder: Json, prompt: Prompt, blocks: list[Block]) -> Json:
+        """A copy of `holder`, which is the prompt's body less any wrapper."""
+        body = dict(holder)
         loose = [block for block in blocks if block.static and block.message is None]
         tools = [block for block in loose if block.kind is Kind.TOOL]
         system = [block for block in loose if block.kind is not Kind.TOOL]
-        originals = self.messages(body)
+        originals = self.messages(prompt.body)
         messages = list(self._write_messages(originals, prompt, blocks))
         if len(messages) != len(originals) or not all(map(is_, messages, originals)):
             body[self.messages_key] = messages

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import structs
-
 from pxcache_core.jsonio import Json, as_text, parse, spelled
 from pxcache_core.prompt import Block, Call, Image, Kind, Prompt, opaque
 from pxcache_core.usage import Reply, Usage, count
@@ -70,7 +68,7 @@ class Gemini(base.Wire):
                 yield opaque(part, role, message, next(iter(part), ""))
 
     def write(self, prompt: Prompt, blocks: list[Block]) -> Json:
-        return _rewrapped(prompt.body, super().write(structs.replace(prompt, body=_unwrapped(prompt.body)), blocks))
+        return _rewrapped(prompt.body, self._written(_unwrapped(prompt.body), prompt, blocks))
 
     def text_part(self, text: str) -> Json:
         return {"text": text}

@@ -182,6 +182,13 @@ def test_codex_output_is_one_text_and_stays_a_list():
     assert sent["input"][5] == CODEX["input"][5] | {"output": [{"type": "input_text", "text": "short"}]}
 
 
+@pytest.mark.parametrize("member", [{}, {"contents": [{"role": "model", "parts": [{"text": "other"}]}]}])
+def test_a_member_named_like_the_wrapper_is_not_unwrapped(member):
+    body = {"request": {"contents": [{"role": "user", "parts": [{"text": "one"}]}], "request": member}}
+    sent = written(REQUESTS["code assist"][0], body, lambda block: block.rewritten("1"))
+    assert json.dumps(sent) == json.dumps(body).replace('"one"', '"1"')
+
+
 def test_the_code_assist_wrapper_survives_an_edit():
     sent = written(*REQUESTS["code assist"], lambda block: block.text == "one" and block.rewritten("1"))
     assert json.dumps(sent) == json.dumps(REQUESTS["code assist"][1]).replace('"one"', '"1"')
