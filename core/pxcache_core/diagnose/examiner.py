@@ -17,13 +17,7 @@ from pxcache_core.diagnose.event import Event
 from pxcache_core.diagnose.study import Studies
 from pxcache_core.diagnose.traces import Change, Traces
 from pxcache_core.environment import Environment, describe_environment
-from pxcache_core.layers import (
-    Layer,
-    layers_of,
-    messages_of,
-    same_layers,
-    static_length,
-)
+from pxcache_core.layers import Layer, layers_of, messages_of, same_layers, static_length
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.session import Table
 from pxcache_core.pipeline.prepare import Exchange, Role
@@ -80,12 +74,11 @@ class _Case:
         self._changes: dict[str, Change | None] = {}
         job, outline = self.job, study.outline
         self.kin = Kinship(Relation.NEW)
-        is_delta = job.thread.resumed is not None  # what continues an empty warm-up is whole
-        if is_delta:
-            self.kin, client, sent = self._continue(outline.client.layers, outline.sent.layers)
+        if outline is None:
+            self.kin, client, sent = self._continue(*study.layers)
             outline = studies.outline(exchange, client, sent)
         self.client, self.sent, self.anchors = outline.client, outline.sent, outline.anchors
-        if not is_delta and self.anchors.messages and exchange.role is not Role.COUNT:
+        if study.outline and self.anchors.messages and exchange.role is not Role.COUNT:
             self.kin = branches.find_kin(job.session, self.anchors, job.request.at, study.summary, self._same_agent)
         event = self.event = ended.complete(study.event)
         opens = exchange.role is Role.TURN and ended.was_taken

@@ -29,7 +29,8 @@ class Outline:
 @dataclass(frozen=True)
 class Study:
     event: Event  # with nothing in it that takes the reply or an earlier request
-    outline: Outline  # for a delta, of that alone
+    layers: tuple[list[Layer], list[Layer]]  # of the client's request and of the one sent
+    outline: Outline | None  # None for a delta, whose history is filled in once the reply has come
     opening: list[Block]
     tags: dict[str, bytes]
     summary: bytes | None
@@ -49,9 +50,9 @@ class Studies:
         study = self._ahead.pop(exchange, None)
         return study if study and study.scales == exchange.job.estimator.scales else self._make(exchange)
 
-    def outline(self, exchange: Exchange, own: Sequence[Layer], out: Sequence[Layer], *, whole: bool = True) -> Outline:
+    def outline(self, exchange: Exchange, own: Sequence[Layer], out: Sequence[Layer]) -> Outline:
         job = exchange.job
-        line = exchange.turn.conversation if exchange.turn and whole else b""
+        line = exchange.turn.conversation if exchange.turn else b""
         client, sent = Shape(own, job.model.cache, job.prompt), Shape(out, job.model.cache, job.prompt)
         client.prefixes = self._hashes.of(own, b"client" + line)
         sent.prefixes = client.prefixes if out is own else self._hashes.of(out, b"sent" + line)
@@ -73,5 +74,5 @@ class Studies:
         event.instructions_sha256 = landmarks.instructions_hash(opening)
         event.first_message_sha256 = landmarks.first_message_hash(opening)
         event.unknown_tags = landmarks.unknown_tags(tags)
-        outline = self.outline(exchange, own, out, whole=job.thread.resumed is None)
-        return Study(event, outline, opening, tags, landmarks.summary_hash(opening), job.estimator.scales)
+        outline = self.outline(exchange, own, out) if job.thread.resumed is None else None
+        return Study(event, (own, out), outline, opening, tags, landmarks.summary_hash(opening), job.estimator.scales)
