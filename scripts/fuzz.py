@@ -32,6 +32,7 @@ from pxcache_core.wire.base import Wire
 from pxcache_core.wire.linking import link
 from pxcache_core.wire.stream import ReplyReader
 from tests.core.wire.samples import REQUESTS, STREAMS
+from tests.fakes.conversation import compact
 
 WIRES = (wire.ANTHROPIC, wire.CHAT, wire.RESPONSES, wire.GEMINI)
 
@@ -103,10 +104,6 @@ def mutated(value: Any, random: Random) -> Any:
             else:
                 del holder[key]
     return value
-
-
-def compact(body: Any) -> bytes:
-    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 def as_events(events: list[Any], line_end: str = "\n") -> bytes:

@@ -103,9 +103,13 @@ class Request:
 
     @property
     def raw(self):
-        """Compact UTF-8 JSON, as agents send it."""
-        text = json.dumps(self.body, ensure_ascii=False, separators=(",", ":"))
-        return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+        return compact(self.body)
+
+
+def compact(body: object) -> bytes:
+    """Compact UTF-8 JSON, as agents send it."""
+    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
 def anthropic(conversation, *, model="claude-fable-5", stream=False, markers=False):

@@ -23,7 +23,7 @@ from pxcache_core.settings import PROFILES
 
 _MOST_BARS = 80
 _SHORTEST_FOLD = 3
-_WORDING = ("counted", "dollars", "ending", "moment", "money", "percent", "place", "tokens")
+_WORDING = ("counted", "dollars", "ending", "kind_of", "moment", "money", "percent", "place", "tokens")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pxcache_core.assemble import chunk_digest
 from pxcache_core.content import Bucket
-from pxcache_core.jsonio import as_text
+from pxcache_core.jsonio import spelled
 from pxcache_core.ledger.chain import Chain
 from pxcache_core.ledger.records import Chunk, Form
 from pxcache_core.prompt import Block, Kind
@@ -63,7 +63,7 @@ def _lines(block: Block, form: Form | None) -> Iterator[str]:
     elif block.kind is Kind.CALL and block.call:
         yield f"<turn {block.turn} call {block.name}>"
         for name, value in block.call.arguments.items():
-            yield f"{name}: {value if isinstance(value, str) else as_text(value)}"
+            yield f"{name}: {spelled(value)}"
     elif block.kind is Kind.RESULT:
         text = form.text if form and form.text and not form.pointers else block.text
         yield f"<turn {block.turn} {'error' if block.error else 'result'}> {text}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pxcache_core.jsonio import Json, Unreadable, as_text, spelled, try_parse
+from pxcache_core.jsonio import Json, Unreadable, spelled, try_parse
 from pxcache_core.prompt import Block, Call, Kind, Prompt
 from pxcache_core.wire import SHAPE_ERRORS, base
 
@@ -45,14 +45,10 @@ def _read_parts(parts: list[Any], role: str, message: int | None) -> Iterator[Bl
             case "text":
                 yield base.text_block(base.string(part["content"]), role, message)
             case "tool_call":
-                call = Call(base.string(part["name"]), _plain(part.get("arguments")))
+                call = Call(base.string(part["name"]), spelled(part.get("arguments")))
                 yield Block(Kind.CALL, role, call.source, part, message, call.name, ident, call)
             case "tool_call_response":
-                text = _plain(part.get("response", part.get("result")))
+                text = spelled(part.get("response", part.get("result")))
                 yield Block(Kind.RESULT, "user", text, part, message, "tool_call_response", ident)
             case _:
                 yield base.unknown_block(part, role, message)
-
-
-def _plain(value: Any) -> str:
-    return value if isinstance(value, str) else as_text(value)

@@ -9,9 +9,9 @@ import pytest
 from pxcache_core import wire
 from pxcache_core.pipeline import reading
 from pxcache_core.pipeline.reading import Stems
-from scripts.fuzz import check_sequence, compact, mutated
+from scripts.fuzz import check_sequence, mutated
 from tests.core.wire.samples import REQUESTS
-from tests.fakes.conversation import FORMATS, TOOLS, render
+from tests.fakes.conversation import FORMATS, TOOLS, compact, render
 from tests.fakes.work import START, busy, run
 
 TALK = busy(START, 3, 2, thinks=True).assistant("Done.").user("And the «café» test? 🙂")
@@ -19,8 +19,8 @@ TALK = busy(TALK.parallel(("Bash", {"command": "ls"}, "a.py"), ("Bash", {"comman
 SHAPES = {name: {"wire_format": name} for name in FORMATS} | {"wrapped": {"wire_format": "gemini", "code_assist": True}}
 
 
-def body_of(talk, **changes):
-    return render(talk, "anthropic").body | changes
+def body_of(talk):
+    return render(talk, "anthropic").body
 
 
 @pytest.mark.parametrize("markers", [False, True])
