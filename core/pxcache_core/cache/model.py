@@ -55,8 +55,7 @@ class Warmth(Struct, frozen=True):
 
     def live(self, now: float) -> set[bytes]:
         """The keys of the entries that have not expired."""
-        idle = self.outlived
-        return {key for key, (used, lifetime) in self.entries.items() if now - used <= lifetime or now - used <= idle}
+        return {key for key, (used, lifetime) in self.entries.items() if now - used <= max(lifetime, self.outlived)}
 
     def renewed(self, now: float) -> "Warmth":
         """After the same request was sent once more."""

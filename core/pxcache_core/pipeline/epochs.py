@@ -75,7 +75,7 @@ def _least_tokens(job: Job, sent: list[Block]) -> list[int]:
     newest = list(takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))
     older = job.estimator.blocks(sent[: len(sent) - len(newest)])
     if is_nearly_full(sum(older) + sum(map(job.estimator.at_most, newest)), job.model.window):
-        return job.estimator.blocks(sent)
+        return older + job.estimator.blocks(newest)
     return older + [0] * len(newest)
 
 

@@ -4,7 +4,7 @@ A stem is the start of a body, up to one of its last turns. A body that begins w
 messages cut out, by the same readers as any other, and the stem's messages and blocks are then put back.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -124,14 +124,12 @@ def _settled(blocks: list[Block]) -> list[Block]:
 def _grown(stem: _Stem, settled: list[Block], messages: list[Any], data: bytes) -> _Stem:
     longer = data[: len(stem.data) + len(dumps(messages)) - 1]  # the brackets go, and a comma comes
     brackets = sum(longer.count(bracket, len(stem.data)) for bracket in (b"{", b"["))
-    return _Stem(
-        stem.wire,
-        longer,
-        stem.opening,
-        stem.head,
-        stem.weight + _WEIGHT_OF_A_BYTE * (len(longer) - len(stem.data)) + _WEIGHT_OF_A_BRACKET * brackets,
-        stem.messages + messages,
-        stem.blocks + settled,
-        stem.calls | {block.ident: block.call for block in settled if block.kind is Kind.CALL and block.call},
-        stem.chain.extended(settled),
+    return replace(
+        stem,
+        data=longer,
+        weight=stem.weight + _WEIGHT_OF_A_BYTE * (len(longer) - len(stem.data)) + _WEIGHT_OF_A_BRACKET * brackets,
+        messages=stem.messages + messages,
+        blocks=stem.blocks + settled,
+        calls=stem.calls | {block.ident: block.call for block in settled if block.kind is Kind.CALL and block.call},
+        chain=stem.chain.extended(settled),
     )
