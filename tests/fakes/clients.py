@@ -24,10 +24,8 @@ class Clients:
         is_reverse = proxy is not None and proxy.mode.startswith("reverse")
         self.url = proxy.url if is_reverse else provider.url
         self._proxy_url = proxy.url if proxy and not is_reverse else None
-        self._trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if proxy or provider.tls:
-            self._trust.load_verify_locations(ca_file or (proxy or provider.tls).ca_file)
-        self.http = httpx2.Client(proxy=self._proxy_url, verify=self._trust, trust_env=False, timeout=PATIENCE)
+        self._ca_file = (ca_file or (proxy or provider.tls).ca_file) if proxy or provider.tls else None
+        self.http = httpx2.Client(proxy=self._proxy_url, verify=self._trust(), trust_env=False, timeout=PATIENCE)
 
     def __enter__(self):
         return self
@@ -46,10 +44,17 @@ class Clients:
     @contextmanager
     def hanging_up(self, request, headers=None):
         """Send a request through a regular proxy, and hang up after the `with` block without waiting for a reply."""
-        with closing(http.client.HTTPSConnection(urlsplit(self._proxy_url).netloc, context=self._trust)) as connection:
+        connection = http.client.HTTPSConnection(urlsplit(self._proxy_url).netloc, context=self._trust())
+        with closing(connection):
             connection.set_tunnel(urlsplit(self.url).netloc)
             connection.request("POST", request.path, request.raw, headers or {})
             yield
+
+    def _trust(self):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self._ca_file:
+            context.load_verify_locations(self._ca_file)
+        return context
 
     def _build(self, request, content, headers):
         return self.http.build_request(
@@ -102,12 +107,15 @@ class Clients:
 
     def responses_socket(self):
         """The openai SDK's Responses WebSocket, for a `with` block."""
-        secure = {"ssl": self._trust} if self.url.startswith("https") else {}
-        options = {"proxy": self._proxy_url, **secure}
-        return self.openai.responses.connect(websocket_connection_options=options, max_retries=0)
+        return self.openai.responses.connect(websocket_connection_options=self._socket_options(), max_retries=0)
 
     def socket(self, path="/v1/responses", headers=None):
         """A bare WebSocket, for a `with` block."""
-        secure = {"ssl": self._trust} if self.url.startswith("https") else {}
         url = self.url.replace("http", "ws", 1) + path
-        return websocket.connect(url, proxy=self._proxy_url, additional_headers=headers, max_size=None, **secure)
+        return websocket.connect(url, additional_headers=headers, max_size=None, **self._socket_options())
+
+    def _socket_options(self):
+        # This client reads in one thread and writes in another, so TLS 1.3's session tickets race its first write.
+        trust = self._trust()
+        trust.maximum_version = ssl.TLSVersion.TLSv1_2
+        return {"proxy": self._proxy_url, "ssl": trust if self.url.startswith("https") else None}
