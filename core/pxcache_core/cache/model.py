@@ -122,10 +122,10 @@ class Shape:
         if self.rules.kind == "automatic":
             hit = shared if now <= warmth.expires else 0
             return hit if self.sums[hit] >= self.rules.minimum else 0
-        explicit = self.rules.kind == "explicit"
-        reach = (at for mark in self.writes for at in self.lookback(mark)) if explicit else range(len(self.sums))
-        live = warmth.live(now)
-        return max((at for at in reach if self.prefixes[at][:_ENTRY_KEY_BYTES] in live), default=0)
+        readable = set(self.live_entries(warmth, now))
+        if self.rules.kind == "explicit":
+            readable &= {at for mark in self.writes for at in self.lookback(mark)}
+        return max(readable, default=0)
 
     def lookback(self, mark: int) -> Iterator[int]:
         """The positions at which a marker finds entries. A run of calls, or of results, counts once."""
