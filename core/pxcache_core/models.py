@@ -69,7 +69,9 @@ class Vision(_Entry, frozen=True):
     def __post_init__(self) -> None:
         self.style()
 
-    def style(self, *, columns: int = 1, reflow: bool = True, wrap: int = 0) -> PageStyle:
+    def style(
+        self, *, columns: int = PageStyle.columns, reflow: bool = PageStyle.reflow, wrap: int = PageStyle.wrap
+    ) -> PageStyle:
         return PageStyle(self.font, self.width, self.height, self.patch, columns, reflow, wrap)
 
     def tokens(self, sizes: Iterable[tuple[int, int]]) -> int:
