@@ -18,9 +18,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pxcache_addon.events import read_events
-from pxcache_core.diagnose.causes import Cause
-from pxcache_core.diagnose.event import Event
+from pxcache_addon.storage.events import read_events
+from pxcache_core.diagnostics.causes import Cause
+from pxcache_core.diagnostics.event import Event
 
 T = TypeVar("T")
 Texts = list[str]  # the system prompt, then the user's and the assistant's messages in turn
@@ -154,12 +154,17 @@ def check(case: Case, wire_format: str, server: int, proxy: int, folder: Path) -
     return agrees
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str, model: str) -> argparse.Namespace:
+    """Return the command line's arguments. `model` says what kind of model is needed."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("server", help="the llama-server program")
-    parser.add_argument("model", type=Path, help="a GGUF chat model whose cache can be cut anywhere: no sliding window")
+    parser.add_argument("model", type=Path, help=model)
     parser.add_argument("--mitmdump", default=Path(sys.executable).with_name("mitmdump"), help="default: beside python")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = arguments(__doc__, "a GGUF chat model whose cache can be cut anywhere: no sliding window")
     # One slot and no saved prompts, so that the cache holds the previous request and nothing else.
     one_cache = ["--parallel", 1, "--cache-ram", 0, "--ctx-size", 2048]
     results = []

@@ -4,36 +4,28 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pxcache_addon.proxy.options import OWN_OPTIONS, PREFIX
-from pxcache_core.settings import OPTIONS, PROFILES, Settings
+from pxcache_core.pipeline.settings import GROUPS, OPTIONS, PROFILES, Settings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 
 _MARK = "<!-- scripts/document_options.py writes the rest of this page. -->\n"
-# Each heading, by the first option under it.
-_HEADINGS = {
-    "repeats": "Repeats and turn metadata",
-    "budget": "Output budget",
-    "image_all_models": "Text as pages",
-    "keep_originals": "Originals and estimates",
-    "breakpoints": "The cache",
-    "mask": "Old turns",
-}
 
 
 def current_page() -> str:
     own = [(f"`{PREFIX}{o.name}`", _shown(o.default, ("false", "true")), o.metadata["summary"]) for o in OWN_OPTIONS]
     sections = [_section("The proxy", ("Option", "Default", "Meaning"), own)]
     rows: dict[str, list[Sequence[str]]] = {}
-    heading = ""
     for option in OPTIONS:
-        heading = _HEADINGS.get(option.name, heading)
-        defaults = (_shown(getattr(Settings.of(profile), option.name), ("off", "on")) for profile in PROFILES)
+        heading = GROUPS[option.name].heading
+        defaults = (_shown(Settings.of(profile).value(option.name), ("off", "on")) for profile in PROFILES)
         rows.setdefault(heading, []).append((f"`{PREFIX}{option.name}`", *defaults, option.metadata["summary"]))
     sections += [_section(heading, ("Option", *PROFILES, "Meaning"), rows[heading]) for heading in rows]
     return PAGE.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK + "".join(sections)
 
 
 def _shown(value: object, switch: tuple[str, str]) -> str:
+    if value is None:
+        return "unset"
     if isinstance(value, bool):
         return switch[value]
     text = ", ".join(value) if isinstance(value, tuple) else f"{value:g}" if isinstance(value, float) else str(value)

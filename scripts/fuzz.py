@@ -16,31 +16,32 @@ from itertools import pairwise
 from pathlib import Path
 from random import Random
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from msgspec.structs import asdict
 
-from pxcache_core import wire
-from pxcache_core.jsonio import Unreadable, dumps, parse
-from pxcache_core.ledger.chain import Chain
-from pxcache_core.pipeline.reading import Reading, Stems
-from pxcache_core.tools import Toolbook
-from pxcache_core.usage import Reply
-from pxcache_core.wire import otel
-from pxcache_core.wire.base import Wire
-from pxcache_core.wire.linking import link
-from pxcache_core.wire.stream import ReplyReader
-from tests.core.wire.samples import REQUESTS, STREAMS
+from pxcache_core import formats
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.formats import otel
+from pxcache_core.formats.base import Wire
+from pxcache_core.formats.linking import link
+from pxcache_core.formats.stream import ReplyReader
+from pxcache_core.pipeline import parsing
+from pxcache_core.pipeline.parsing import ParsedPrefix
+from pxcache_core.pipeline.request import Request
+from pxcache_core.prompt.blocks import Prompt
+from pxcache_core.prompt.jsonio import Document, Unreadable, dumps, parse
+from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.chain import Chain
+from tests.core.formats.samples import REQUESTS, STREAMS
 from tests.fakes.conversation import compact
 
-WIRES = (wire.ANTHROPIC, wire.CHAT, wire.RESPONSES, wire.GEMINI)
+WIRES = (formats.ANTHROPIC, formats.CHAT, formats.RESPONSES, formats.GEMINI, formats.CONVERSE)
 
-_INSTRUMENTED = tuple(
-    f"pxcache_core.{name}" for name in ("jsonio", "wire", "pipeline.reading", "prompt", "usage", "tools", "shell")
-)
+_INSTRUMENTED = tuple(f"pxcache_core.{name}" for name in ("prompt", "formats", "pipeline.parsing", "agents"))
 _SHARED_BYTES = 32  # enough to tell which sample an input grew from
-_TOOLS = Toolbook()
+_TOOLS = ToolCatalog()
 _ODD_VALUES: tuple[Any, ...] = (None, True, 0, -1, 1e22, 10**30, "", "\ud83d", [], {}, [None], [[]], [{}], {"": {}})
 
 
@@ -52,13 +53,13 @@ def check_body(data: bytes) -> None:
         return
     assert _exactly(document.encode(document.value)) == _exactly(data)
     with contextlib.suppress(Unreadable):
-        wire.guess_route(document.value)
+        formats.guess_route(document.value)
     with contextlib.suppress(Unreadable):
         if otel.is_trace(document.value):
             link(otel.read(document.value).blocks)
     for each in WIRES:
         try:
-            prompt = wire.Route(each).read(document.value)
+            prompt = formats.Route(each).read(document.value)
         except Unreadable:
             continue
         link(prompt.blocks)
@@ -70,12 +71,29 @@ def check_body(data: bytes) -> None:
                 image.measure()
 
 
-def check_sequence(stems: Stems, path: str, *bodies: bytes) -> None:
+class Reading(NamedTuple):
+    document: Document
+    prompt: Prompt
+    chain: Chain | None
+
+
+class Parser:
+    """Reads bodies as the engine does, each with the prefixes of the last few."""
+
+    def __init__(self) -> None:
+        self._prefixes: dict[bytes, ParsedPrefix] = {}
+
+    def read(self, path: str, data: bytes) -> Reading:
+        parsed = parsing.parse(Request("", path, data, 0), self._prefixes)
+        self._prefixes.pop(parsed.source, None)
+        self._prefixes |= {parsed.prefix.chain.tip: parsed.prefix} if parsed.prefix else {}
+        return Reading(parsed.document, parsed.prompt, parsed.chain)
+
+
+def check_sequence(parser: Parser, path: str, *bodies: bytes) -> None:
     """Each body is read after those before it just as it would be alone."""
-    route = wire.route(path)
-    assert route is not None
     for data in bodies:
-        assert _outcome(stems.read, route, data) == _outcome(_read_whole, route, data)
+        assert _outcome(parser.read, path, data) == _outcome(_read_whole, path, data)
 
 
 def check_stream(data: bytes, random: Random) -> None:
@@ -122,7 +140,9 @@ def _exactly(data: bytes) -> Any:
     return json.loads(data.decode("utf-8-sig"), parse_int=str, parse_float=str, object_pairs_hook=tuple)
 
 
-def _read_whole(route: wire.Route, data: bytes) -> Reading:
+def _read_whole(path: str, data: bytes) -> Reading:
+    route = formats.route(path)
+    assert route is not None
     document = parse(data)
     prompt = route.read(document.value)
     if prompt.continues:
@@ -131,10 +151,10 @@ def _read_whole(route: wire.Route, data: bytes) -> Reading:
     return Reading(document, prompt, Chain().extended(prompt.blocks))
 
 
-def _outcome(read: Callable[[wire.Route, bytes], Reading], route: wire.Route, data: bytes) -> object:
+def _outcome(read: Callable[[str, bytes], Reading], path: str, data: bytes) -> object:
     """As bytes, since equality takes 1 for true and overlooks the order of keys."""
     try:
-        document, prompt, chain = read(route, data)
+        document, prompt, chain = read(path, data)
     except Unreadable as error:
         return str(error)
     blocks = orjson.dumps(prompt, default=lambda value: value.hex() if isinstance(value, bytes) else asdict(value))
@@ -152,7 +172,7 @@ def _long_bodies() -> Iterator[tuple[str, bytes]]:
     """With enough turns that the first ones are not read again."""
     for path, sample in REQUESTS.values():
         body = json.loads(json.dumps(sample))
-        if route := wire.route(path):
+        if route := formats.route(path):
             messages = route.wire.messages(body)
             messages *= 3
             yield path, compact(body)
@@ -168,7 +188,7 @@ def main() -> None:
         check_stream(data, Random(data))
         for path, earlier in long_bodies:
             if data.startswith(earlier[:_SHARED_BYTES]):
-                check_sequence(Stems(), path, earlier, data, data)
+                check_sequence(Parser(), path, earlier, data, data)
 
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         random = Random(seed)

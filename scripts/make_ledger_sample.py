@@ -40,6 +40,10 @@ def system(day: int) -> str:
     return f"You are an agent.\n{lines('rule', 45)}\n<env>\nToday's date: 2026-01-{day:02}\n</env>"
 
 
+def call_id(turn: int) -> str:
+    return f"call_{hashlib.sha256(bytes([turn])).hexdigest()[:24]}"
+
+
 def work() -> list[tuple[str, Json, str]]:
     """A tool, its arguments and its output, for each turn."""
     builds = [("Bash", {"command": f"make {n}"}, lines(f"build {n}", 22)) for n in range(3)]
@@ -52,13 +56,31 @@ def anthropic(turns: int, day: int) -> Json:
     png = io.BytesIO()
     Image.new("1", (8, 8)).save(png, "PNG")
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png.getvalue()).decode()}
-    messages = [{"role": "user", "content": [{"type": "text", "text": "Go."}, {"type": "image", "source": source}]}]
+    messages: list[Json] = [
+        {"role": "user", "content": [{"type": "text", "text": "Go."}, {"type": "image", "source": source}]}
+    ]
     for at, (name, arguments, output) in enumerate(work()[:turns]):
-        use = {"type": "tool_use", "id": f"c{at}", "name": name, "input": arguments}
-        result = {"type": "tool_result", "tool_use_id": f"c{at}", "content": output}
+        use = {"type": "tool_use", "id": call_id(at), "name": name, "input": arguments}
+        result = {"type": "tool_result", "tool_use_id": call_id(at), "content": output}
         messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
     tools = [TOOL | {"description": lines("usage", 45), "input_schema": SCHEMA}]
     return {"model": "claude-fable-5", "max_tokens": 9, "tools": tools, "system": system(day), "messages": messages}
+
+
+def bound(turns: int, day: int) -> Json:
+    """A model that binds its thinking, with a person who speaks at the end and a document in a result."""
+    body: Json = anthropic(turns, day) | {"model": "claude-opus-5-5"}
+    document = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE" * 500}}
+    for at, message in enumerate(body["messages"]):
+        if message["role"] == "assistant":
+            message["content"].insert(0, {"type": "thinking", "thinking": "", "signature": call_id(at) * 100})
+        elif at == 2:
+            message["content"][0]["content"] = [document]
+    if turns >= len(work()) - 1:
+        at = 2 * len(work()) - 3
+        body["messages"][at]["content"][1:] = [{"type": "text", "text": "Done."}]
+        body["messages"][at + 1]["content"] = [{"type": "text", "text": "Now list the files."}]
+    return body
 
 
 def chat(turns: int, day: int) -> Json:
@@ -66,16 +88,20 @@ def chat(turns: int, day: int) -> Json:
     meta = f"<turn_meta>\n{lines('meta', 3)}\n</turn_meta>"
     messages = [{"role": "system", "content": system(day)}, *[{"role": "user", "content": meta}] * 2]
     for name, arguments, output in work()[:turns]:
-        messages.append({"role": "assistant", "content": f"```bash\n{arguments.get('command', name)}\n```"})
+        messages.append(
+            {"role": "assistant", "content": f"{lines('plan', 12)}\n```bash\n{arguments.get('command', name)}\n```"}
+        )
         messages.append({"role": "user", "content": f"<returncode>0</returncode>\n{output}"})
     return {"model": "gpt-5.6-terra", "messages": messages}
 
 
 def gemini(turns: int, day: int) -> Json:
     contents: list[Json] = [{"role": "user", "parts": [{"text": "Begin."}]}]
-    for name, arguments, output in work()[:turns]:
-        answer = {"functionResponse": {"name": name, "response": {"output": output}}}
-        contents.append({"role": "model", "parts": [{"functionCall": {"name": name, "args": arguments}}]})
+    for at, (name, arguments, output) in enumerate(work()[:turns]):
+        answer = {"functionResponse": {"id": call_id(at), "name": name, "response": {"output": output}}}
+        contents.append(
+            {"role": "model", "parts": [{"functionCall": {"id": call_id(at), "name": name, "args": arguments}}]}
+        )
         contents.append({"role": "user", "parts": [answer]})
     tools = [{"functionDeclarations": [TOOL | {"parameters": SCHEMA}]}]
     return {"systemInstruction": {"parts": [{"text": system(day)}]}, "tools": tools, "contents": contents}
@@ -84,9 +110,13 @@ def gemini(turns: int, day: int) -> Json:
 def responses(turns: int, day: int) -> Json:
     items: list[Json] = [{"role": "user", "content": "Start."}]
     for at, (name, arguments, output) in enumerate(work()[:turns]):
-        items.append({"type": "function_call", "call_id": f"c{at}", "name": name, "arguments": json.dumps(arguments)})
-        items.append({"type": "function_call_output", "call_id": f"c{at}", "output": output})
+        items.append(
+            {"type": "function_call", "call_id": call_id(at), "name": name, "arguments": json.dumps(arguments)}
+        )
+        items.append({"type": "function_call_output", "call_id": call_id(at), "output": output})
     tools = [{"type": "function", **TOOL, "parameters": SCHEMA}]
+    tools += [{"type": "mcp", "server_label": "docs", "server_url": "https://mcp.example", "authorization": "made-up"}]
+    tools = tools[::-1] if turns % 2 else tools
     return {"model": "gpt-5.6-terra", "instructions": system(day), "tools": tools, "input": items}
 
 
@@ -102,9 +132,16 @@ class Conversation:
         for turns in range(last + 1):
             body, now = self.body(turns, 1 + (turns > 2)), turns + DAY * (turns == last)
             sent = transform(body, ledger, now=now, url=self.url, **SMALL | self.options)
-            calls = responses(turns + 1, 1)["input"][-2:-1]
-            stored = {"id": f"resp_{turns}", "status": "completed", "output": calls}
-            sent.settle(stored if self.body is responses else {})
+            sent.settle(self.reply(turns))
+
+    def reply(self, turns: int) -> Json:
+        """Return what the model said to the request with so many turns."""
+        after = self.body(turns + 1, 1)
+        if self.body is responses:
+            return {"id": f"resp_{turns}", "status": "completed", "output": after["input"][-2:-1]}
+        if self.body is gemini:
+            return {"candidates": [{"content": after["contents"][-2]}]}
+        return {"choices": [{"message": after["messages"][-2]}]} if self.body is chat else dict(after["messages"][-2])
 
     def later_requests(self) -> Iterator[Json]:
         """A fork from before the epoch, a retry, and the next turn."""
@@ -118,6 +155,7 @@ CONVERSATIONS = [
     Conversation(
         "https://api.anthropic.com/v1/messages", anthropic, {"profile": "max", "mask": False, "image_results": False}
     ),
+    Conversation("https://api.anthropic.com/v1/messages", bound, {"profile": "balanced", **SHORT_BUDGET}),
     Conversation("https://api.openai.com/v1/chat/completions", chat, {"profile": "max", "collapse": False}),
     Conversation(
         "https://generativelanguage.googleapis.com/v1beta/models/gemini-3.8-flash:generateContent",

@@ -69,7 +69,7 @@ set_up_run_env() {
         rm -rf "$test_env" # it was a layer over the old environment
         create_env "$python" "$run_env"
     fi
-    install_into "$run_env" --editable "$root"
+    install_into "$run_env" --editable "$root[otel,postgres]"
 }
 
 set_up_test_env() {

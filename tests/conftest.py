@@ -1,22 +1,44 @@
 import os
 import shutil
+import signal
 
 import pytest
 
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:ldap3.utils.asn1")  # mitmproxy imports it
+    os.environ.pop("PXCACHE_STORE", None)  # no test may reach the developer's own
+    # A shell's background job ignores Ctrl-C, and so would every program that the tests start and then interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
 def program():
     """`program("chromium")` is that program's path. Without it the test is skipped, except in CI, where it fails."""
 
-    def find(name):
-        path = shutil.which(name)
-        if path is None:
-            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-            give_up(f"{name} is not installed")
-        return path
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])  # where Debian puts nginx
+    return lambda name: installed(name, shutil.which(name, path=path))
 
-    return find
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A running PostgreSQL. A test that stops it starts it again. If it is not installed, as for `program`."""
+    from tests.fakes.postgres import Postgres, find_programs
+
+    installed("PostgreSQL", find_programs())
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def store(postgres):
+    """The URL of an empty database, for `pxcache_store`."""
+    yield (url := postgres.new_database())
+    postgres.drop_database(url)
+
+
+def installed(name, path):
+    if path is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"{name} is not installed")
+    return path

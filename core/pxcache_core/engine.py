@@ -1,45 +1,82 @@
 """The core as one object: requests in, bytes out; replies in, events out."""
 
-from typing import Any
-
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.diagnose.examiner import Examiner, Findings
-from pxcache_core.ledger.session import Memory
-from pxcache_core.ledger.store import Ledger, MemoryLedger
-from pxcache_core.models import ModelTable
-from pxcache_core.pipeline.job import Request, Workshop
-from pxcache_core.pipeline.learn import learn
-from pxcache_core.pipeline.prepare import Exchange, Role, prepare
-from pxcache_core.settings import Settings
-from pxcache_core.tools import Toolbook
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis, expect_usual
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.pipeline import handover, learn
+from pxcache_core.pipeline.exchange import Exchange, Role
+from pxcache_core.pipeline.forecast import why_no_epoch
+from pxcache_core.pipeline.parsing import Parsed, parse
+from pxcache_core.pipeline.prepare import prepare, retract
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.resume import SharedCaches
+from pxcache_core.pipeline.settings import Settings
+from pxcache_core.store.ledger import Ledger, MemoryLedger
+from pxcache_core.store.session import CachedLedger, Session, WaitUntil
 
 
 class Engine:
     """Safe to use from several threads."""
 
     def __init__(
-        self, ledger: Ledger | None = None, models: ModelTable | None = None, tools: Toolbook | None = None
+        self,
+        ledger: Ledger | None = None,
+        models: ModelTable | None = None,
+        tools: ToolCatalog | None = None,
+        wait_until: WaitUntil | None = None,
     ) -> None:
-        self.shop = Workshop(
-            Memory(MemoryLedger() if ledger is None else ledger), models or ModelTable(), tools or Toolbook()
-        )
-        self._examiner = Examiner()
+        cached = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
+        self.caches = SharedCaches(cached, models or ModelTable(), tools or ToolCatalog())
+        self._diagnoser = Diagnoser(self.caches.models)
 
-    def prepare(self, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
-        """Raises Unreadable for a body that is no request in a known format. A `trial` stores nothing."""
-        return prepare(self.shop, request, settings, trial=trial)
+    def session(self, request: Request) -> Session:
+        return Session(self.caches.ledger, request.tenant)
 
-    def study(self, exchange: Exchange) -> None:
+    def forget(self, prefix: bytes) -> None:
+        """Drop from memory what is held of the tenant whose keys start with `prefix`. The ledger is left alone."""
+        self.caches.forget(prefix)
+        self._diagnoser.forget(prefix)
+
+    def parse(self, request: Request) -> Parsed:
+        """Read a request, without the ledger. Raises Unreadable for a body that is no request in a known format."""
+        return parse(request, self.caches.checkpoints.prefixes(request.tenant))
+
+    def prepare(self, request: Request | Parsed, settings: Settings, *, trial: bool = False) -> Exchange:
+        """Return what goes out for a request. A `trial` stores nothing. Raises Unreadable, as `parse` does."""
+        parsed = request if isinstance(request, Parsed) else self.parse(request)
+        return prepare(self.caches, parsed, settings, trial=trial)
+
+    def why_no_epoch(self, request: Request, settings: Settings) -> str:
+        """Return why a request would begin no epoch, or nothing if it would. It stores nothing. Raises Unreadable."""
+        return why_no_epoch(self.caches, request, settings)
+
+    def retract(self, exchange: Exchange, status: int) -> Exchange | None:
+        """Return what goes out after a refusal; None if the refusal is not pxcache's doing."""
+        return retract(self.caches, exchange, status)
+
+    def analyse(self, exchange: Exchange) -> None:
         """Do now the part of `settle` that needs no reply. `settle` does it otherwise."""
-        self._examiner.studies.make_ahead(exchange)
+        self._diagnoser.analysis(exchange)
 
-    def settle(self, exchange: Exchange, ended: Ended) -> Findings:
-        job = exchange.job
-        to_store: dict[bytes, Any] = {}
+    def announce(self, exchange: Exchange) -> None:
+        """Let other proxies know now that a conversation has gone on. `settle` does it otherwise."""
+        session = self.session(exchange.request)
+        session.stage(exchange.lineage.chain.scope(), handover.latest_record(exchange))
+        session.flush()
+
+    def settle(self, exchange: Exchange, outcome: Outcome) -> Diagnosis:
+        """Learn from how an exchange ended, and return its event."""
+        session = self.session(exchange.request)
+        stored = handover.latest_record(exchange)
         try:
-            if exchange.role is not Role.COUNT and ended.was_taken:
-                learn(exchange, ended.reply, to_store)
-            return self._examiner.examine(exchange, ended, to_store)
-        finally:  # one write for both, and the next request needs what was learnt even after a fault
-            if to_store:
-                job.session.put(job.thread.chain.scope(), to_store)
+            if exchange.role is not Role.COUNT and outcome.was_taken:
+                expect_usual(session, exchange)
+                stored |= learn.reply_records(session, exchange, outcome.reply, broke_off=outcome.outcome != "ok")
+                learn.touch_scopes(session, exchange, self.caches.touched)
+                learn.learn_of_model(session, exchange, outcome.reply, self._diagnoser.analysis(exchange).sent)
+            return self._diagnoser.diagnose(session, exchange, outcome, stored)
+        finally:  # one write for all, since the next request waits for it, and needs what was learnt even after a fault
+            if stored:
+                session.stage(exchange.lineage.chain.scope(), stored)
+            session.flush()

@@ -2,32 +2,37 @@
 
 import math
 import re
+import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
-from pxcache_core import wire
-from pxcache_core.content import bucket_of
-from pxcache_core.diagnose.ending import Ended
+from pxcache_core import formats
+from pxcache_core.agents.content import bucket_of
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.costs.tokens import Calibration, Estimator
+from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
-from pxcache_core.jsonio import Json, Unreadable, dumps, parse
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.store import Ledger
-from pxcache_core.lru import Lru
-from pxcache_core.models import ModelTable
-from pxcache_core.pipeline.job import Request
-from pxcache_core.pipeline.prepare import Exchange, retract
-from pxcache_core.settings import Settings
-from pxcache_core.steps.imaging import drawn_text, page_style, sheet_chars
-from pxcache_core.tokens import Calibration, Estimator
-from pxcache_core.typeset.facts import fact_sheet
-from pxcache_core.typeset.layout import lay_out, legend
-from pxcache_core.typeset.pages import draw
-from pxcache_core.wire.stream import ReplyReader
+from pxcache_core.formats.stream import ReplyReader
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.settings import Settings
+from pxcache_core.prompt.jsonio import Json, Unreadable, dumps, parse, try_parse
+from pxcache_core.prompt.lru import Lru
+from pxcache_core.rendering.facts import fact_sheet
+from pxcache_core.rendering.layout import lay_out, legend
+from pxcache_core.rendering.pages import draw
+from pxcache_core.steps.renderer import ImageOptions
+from pxcache_core.store.chain import digest
+from pxcache_core.store.ledger import Ledger
 
 _BASE_PATH = re.compile(r"(?:^|/v\d\w{0,9}(?:/openai)?|/anthropic)/?$")  # as an SDK's base URL ends
+_engines: dict[tuple[int, str], Engine] = {}
+_model_table, _tool_catalog = lru_cache(8)(ModelTable), lru_cache(1)(ToolCatalog)
 
 
 @dataclass(frozen=True)
@@ -36,21 +41,22 @@ class Transformed:
     changed: bool
     beta: str  # to add to the `anthropic-beta` header, if not empty
     warnings: list[str]
+    _ledger: Ledger = field(repr=False)  # keeps it alive, which the engine does not
     _engine: Engine = field(repr=False)
     _exchange: Exchange = field(repr=False)
 
     def settle(self, reply: bytes | str | Json, status: int = 200) -> Json:
         """Learn from the provider's reply, streamed or not, and return the event for this request."""
-        reader, request = ReplyReader(self._exchange.job.route.wire), self._exchange.job.request
+        reader, request = ReplyReader(self._exchange.wire), self._exchange.request
         reader.feed(_as_bytes(reply))
         name = digest(request.body, str(request.at)).hex()[:12]
-        event = self._engine.settle(self._exchange, Ended(name, reader.close(), status)).event
+        event = self._engine.settle(self._exchange, Outcome(name, reader.close(), status)).event
         return dict(msgspec.json.decode(msgspec.json.encode(event)))
 
     def retract(self, status: int) -> "Transformed | None":
-        """After a refusal, the request to send in its place; None if the refusal is not pxcache's doing."""
-        again = retract(self._exchange, status)
-        return _transformed(self._engine, again) if again else None
+        """After a refusal, return the request to send in its place; None if the refusal is not pxcache's doing."""
+        again = self._engine.retract(self._exchange, status)
+        return _transformed(self._ledger, self._engine, again) if again else None
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def transform(
     models: str = "",
     **options: Any,
 ) -> Transformed:
-    """The request to send in place of `body`. Every request of a conversation must use the same `ledger`.
+    """Return the request to send in place of `body`. Every request of a conversation must use the same `ledger`.
 
     `now` is in seconds since the epoch. Without a `url`, the format is told from the body's shape.
     `models` is TOML to merge over the model table.
@@ -84,23 +90,25 @@ def transform(
         raise ValueError(f"ledger must be a MemoryLedger(), a SqliteLedger(path) or the like, not {ledger!r}")
     if not (isinstance(now, int | float) and math.isfinite(now)):
         raise ValueError(f"now must be a number of seconds, as from time.time(), not {now!r}")
-    data, parts, engine = _as_bytes(body), _split(url), Engine(ledger, ModelTable(models))
-    path = wire.usual_path(parse(data).value) if _BASE_PATH.search(parts.path) else parts.path
+    data, parts, engine = _as_bytes(body), _split(url), _engine(ledger, models)
+    path = parts.path
+    if _BASE_PATH.search(path):
+        path = formats.usual_path(body if isinstance(body, dict) else try_parse(data) or parse(data).value)
     request = Request(parts.hostname or "", path, data, now)
-    return _transformed(engine, engine.prepare(request, Settings.of(profile, **options)))
+    return _transformed(ledger, engine, engine.prepare(request, Settings.of(profile, **options)))
 
 
 def render(text: str, model: str, *, models: str = "", **options: Any) -> Rendered:
-    """`text` as the pages that the proxy would draw for `model`. `models` is TOML to merge over the model table.
+    """Return `text` as the pages that the proxy would draw for `model`. `models` is as for `transform`.
 
     Raises ValueError for a model without vision, or a bad option.
     """
-    settings, rules = Settings.of(**options), ModelTable(models).find("", model)
+    imaging, rules = Settings.of(**options)[ImageOptions], _model_table(models).find("", model)
     if rules.vision is None:
         raise ValueError(f"the model table has no image rules for {model!r}")
-    style, bucket = page_style(rules.vision, settings), bucket_of(text)
-    layout = lay_out(drawn_text(text, bucket, settings), style)
-    facts = fact_sheet(text, lambda _: False, sheet_chars(len(text), settings))
+    style, bucket = imaging.style(rules.vision), bucket_of(text)
+    layout = lay_out(imaging.drawn_text(text, bucket), style)
+    facts = fact_sheet(text, lambda _: False, imaging.sheet_chars(len(text)))
     estimator = Estimator(rules, Calibration(), Lru(1))
     return Rendered(
         pages=list(draw(layout)),
@@ -113,12 +121,25 @@ def render(text: str, model: str, *, models: str = "", **options: Any) -> Render
     )
 
 
-def _transformed(engine: Engine, exchange: Exchange) -> Transformed:
-    return Transformed(exchange.body, exchange.changed, exchange.rewrite.beta, exchange.warnings, engine, exchange)
+def _engine(ledger: Ledger, models: str) -> Engine:
+    """Return the engine for a ledger. It lasts as long as the ledger, so that its checkpoints serve the next call."""
+    key = id(ledger), models
+    if (engine := _engines.get(key)) is None:
+        table = _model_table(models)
+        try:
+            engine = _engines[key] = Engine(cast(Ledger, weakref.proxy(ledger)), table, _tool_catalog())
+        except TypeError:  # its class has slots
+            return Engine(ledger, table, _tool_catalog())
+        weakref.finalize(ledger, _engines.pop, key, None)
+    return engine
+
+
+def _transformed(ledger: Ledger, engine: Engine, exchange: Exchange) -> Transformed:
+    return Transformed(exchange.body, exchange.changed, exchange.beta, exchange.warnings, ledger, engine, exchange)
 
 
 def _split(url: str) -> SplitResult:
-    """Of a URL with or without its scheme, or of a path alone."""
+    """Split a URL with or without its scheme, or a path alone."""
     text = str(url or "")  # the SDKs keep theirs as objects
     return urlsplit(text if "://" in text or text.startswith("/") else f"//{text}")
 

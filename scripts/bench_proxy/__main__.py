@@ -10,7 +10,7 @@ import click
 
 from tests.fakes.proxy import create_mitmproxy_ca
 
-from . import parts
+from . import parts, store
 from .parts import Figure
 from .rig import Bench, Invalid
 
@@ -18,8 +18,11 @@ _PARTS: dict[str, Callable[[Bench], AsyncIterator[Figure]]] = {
     "delay": parts.delay,
     "ready": parts.ready,
     "size": parts.size,
+    "growth": parts.growth,
+    "pdf": parts.pdf,
     "stream": parts.stream,
     "memory": parts.memory,
+    "store": store.store,
 }
 _ROW = "{:<8}{:<30}{:>8} {:<7}{:>7}  {:<8}{}"
 

@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
+from itertools import count
 from statistics import median, quantiles
 from typing import NamedTuple
 
+from .growth import prepare_seconds
 from .rig import Bench, Invalid, Rig
 from .talk import TURNS, Talk
 from .upstream import Ticket
@@ -26,7 +28,7 @@ class Figure(NamedTuple):
         return self.most is not None and self.value > self.most
 
 
-def _ratio(name: str, seconds: float, base: float, most: float | None = None) -> Figure:
+def ratio(name: str, seconds: float, base: float, most: float | None = None) -> Figure:
     return Figure(name, seconds / base, "times", most, f"{seconds * 1e3:,.1f} ms against {base * 1e3:,.1f} ms")
 
 
@@ -43,9 +45,9 @@ async def delay(bench: Bench, conversations: int = 8) -> AsyncIterator[Figure]:
                 await ours.idle()
                 base += await _converse(bare, seed, pause)
             ours_cpu, bare_cpu = ours.cpu_seconds() - ours_cpu, bare.cpu_seconds() - bare_cpu
-            yield _ratio(f"{name}: median", median(delays), median(base), 2.5)
-            yield _ratio(f"{name}: 99th percentile", quantiles(delays, n=100)[-1], quantiles(base, n=100)[-1], 8)
-            yield _ratio(f"{name}: CPU a request", ours_cpu / len(delays), bare_cpu / len(base))
+            yield ratio(f"{name}: median", median(delays), median(base), 2.5)
+            yield ratio(f"{name}: 99th percentile", quantiles(delays, n=100)[-1], quantiles(base, n=100)[-1], 8)
+            yield ratio(f"{name}: CPU a request", ours_cpu / len(delays), bare_cpu / len(base))
             basis = f"against {bare.megabytes(peak=True):.0f} MB"
             yield Figure(f"{name}: peak memory", ours.megabytes(peak=True), "MB", _MOST_MEGABYTES, basis)
     middles = [Talk(seed, TURNS // 2) for seed in range(1, conversations + 1)]
@@ -90,10 +92,55 @@ async def size(bench: Bench, rounds: int = 3, next_turns: int = 5) -> AsyncItera
                     delays[case, turns].append(await client.turn(talk))
                     await rig.idle()
         for case in ("first seen", "next turn"):
-            yield _ratio(case, median(delays[case, large]), median(delays[case, small]), 12)
+            yield ratio(case, median(delays[case, large]), median(delays[case, small]), 12)
         basis = f"{megabytes[large]:.1f} MB against {megabytes[small]:.2f} MB"
         yield Figure("bytes", megabytes[large] / megabytes[small], "times", basis=basis)
         yield Figure("peak memory", rig.megabytes(peak=True), "MB")
+
+
+async def growth(bench: Bench) -> AsyncIterator[Figure]:
+    """The time to prepare one small new turn, at turn 400 against turn 100, without a proxy."""
+    for profile in ("lossless", "balanced"):
+        early, late = prepare_seconds(profile, (100, 400))
+        yield ratio(f"{profile}: turn 400 over 100", late, early, 2)
+
+
+async def pdf(bench: Bench, rounds: int = 5) -> AsyncIterator[Figure]:
+    """The delay of small requests while another client sends a 10 MB PDF, and while that is accounted for."""
+    ours: list[list[float]] = []
+    bare: list[list[float]] = []
+    seeds = count(1)
+    async with bench.pxcache() as our_rig, bench.bare() as bare_rig:
+        await our_rig.warm_up()
+        await bare_rig.warm_up()
+        for _ in range(rounds):
+            ours.append(await _delays_beside_pdf(our_rig, seeds))
+            bare.append(await _delays_beside_pdf(bare_rig, seeds))
+    for name, pick, most in (("the worst", max, 100), ("a round's worst, median", median, None)):
+        worst, base = (pick(map(max, delays)) * 1e3 for delays in (ours, bare))
+        yield Figure(name, worst, "ms", most, f"against {base:.1f} ms; {rounds} PDFs, {sum(map(len, ours))} requests")
+
+
+async def _delays_beside_pdf(rig: Rig, seeds: Iterator[int]) -> list[float]:
+    """Return the delays of conversations that open every 10 ms, from a PDF's send until a second after its reply."""
+    heavy, delays = Talk(next(seeds)), []
+    heavy.attach_pdf(10_000_000)
+    body, ticket = heavy.request(), Ticket(heavy.seed, heavy.advance(), usage={"input_tokens": 150_000})
+
+    async def send_pdf() -> None:
+        async with rig.client() as sender:
+            await sender.send(body, ticket)
+        await asyncio.sleep(1)
+
+    async with rig.client() as client:
+        await client.turn(Talk(next(seeds)))  # which opens the connection to the upstream
+        sending = asyncio.create_task(send_pdf())
+        while not sending.done():
+            await asyncio.sleep(0.01)
+            delays.append(await client.turn(Talk(next(seeds))))
+        await sending
+    await rig.idle()
+    return delays
 
 
 async def stream(bench: Bench) -> AsyncIterator[Figure]:

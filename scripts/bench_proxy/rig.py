@@ -107,9 +107,11 @@ class Bench:
         return self._running(script=Path(__file__).with_name("stream_replies.py"))
 
     @contextlib.asynccontextmanager
-    async def pxcache(self, profile: str = "balanced") -> AsyncIterator[Rig]:
+    async def pxcache(
+        self, profile: str = "balanced", upstream: Upstream | None = None, **options: object
+    ) -> AsyncIterator[Rig]:
         """Raises Invalid if it took a short cut with any request."""
-        async with self._running(script=ADDON, pxcache_profile=profile) as rig:
+        async with self._running(upstream, script=ADDON, pxcache_profile=profile, **options) as rig:
             yield rig
             await rig.idle()
             for event in rig.proxy.events(at_least=1):
@@ -119,8 +121,8 @@ class Bench:
                     raise Invalid(f"pxcache did not treat a request as a plain turn: {event['kind']}, {problem}")
 
     @contextlib.asynccontextmanager
-    async def _running(self, **options: object) -> AsyncIterator[Rig]:
-        upstream = Upstream()
+    async def _running(self, upstream: Upstream | None = None, **options: object) -> AsyncIterator[Rig]:
+        upstream = upstream or Upstream()
         async with upstream.listening() as port:
             with tempfile.TemporaryDirectory(prefix="pxcache-bench-") as folder:
                 proxy = Proxy(folder, ca_folder=self.ca_folder, mode=f"reverse:http://127.0.0.1:{port}", **options)

@@ -1,12 +1,14 @@
 """A coding agent's conversation in the Messages format, the same for the same seed."""
 
+import base64
 import random
 from collections.abc import Sequence
+from hashlib import sha256
 
 import orjson
 
-from pxcache_addon.simulator import Call, workspace
-from pxcache_addon.simulator.prompt import Json
+from pxcache_addon.demo import Call, workspace
+from pxcache_addon.demo.prompt import Json
 
 MODEL = "claude-fable-5"
 TURNS = 50  # of a usual conversation, whose median request has about 130 KB and 130 blocks
@@ -46,10 +48,16 @@ class Talk:
         system = [*_SYSTEM[:-1], _SYSTEM[-1] | _MARKER]
         return orjson.dumps(head | {"system": system, "messages": [orjson.Fragment(messages)]})
 
+    def attach_pdf(self, size: int) -> None:
+        """Add a document of `size` bytes to the present request. They are random, as compressed streams nearly are."""
+        data = base64.b64encode(b"%PDF-1.7\n" + self._choose.randbytes(size)).decode()
+        source = {"type": "base64", "media_type": "application/pdf", "data": data}
+        self._newest.insert(0, {"type": "document", "source": source})
+
     def advance(self, uses: Sequence[_Use] = ()) -> list[Json]:
         """Gives the model's answer to the present request, and runs its tools."""
         uses = uses or [self._use() for _ in range(self._choose.choice((1, 1, 2, 3)))]
-        calls = [Call(f"toolu_{self.seed}_{self.blocks + at}", *use[:2]) for at, use in enumerate(uses)]
+        calls = [Call(self._call_id(at), *use[:2]) for at, use in enumerate(uses)]
         answer: list[Json] = [{"type": "text", "text": self._choose.choice(_RULES)}]
         answer += [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in calls]
         self._history += [_message("user", self._newest), _message("assistant", answer)]
@@ -68,6 +76,10 @@ class Talk:
     def test(self, tests: int) -> _Use:
         log = workspace.run_of_tests(self._choose.getrandbits(64), tests, failing=self._choose.random() < 0.5)
         return "Bash", {"command": "pytest -v"}, log
+
+    def _call_id(self, at: int) -> str:
+        """Return an id that looks random, like a provider's: only such an id proves a request's parent."""
+        return f"toolu_{sha256(f'{self.seed} {self.blocks + at}'.encode()).hexdigest()[:24]}"
 
     def _use(self) -> _Use:
         choose = self._choose

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from pxcache_addon.simulator.prompt import Json
+from pxcache_addon.demo.prompt import Json
 
 from .talk import MODEL
 
@@ -30,6 +30,7 @@ class Ticket:
     conversation: int
     answer: list[Json]
     hold: asyncio.Event | None = None  # until it is set, the reply goes on in small events
+    usage: Json | None = None  # to report, where working it out would hold up other clients
     arrived: float = 0.0
     images: int = 0
     ticks: list[float] = field(default_factory=list)  # when each of those events left
@@ -53,10 +54,10 @@ class Upstream:
                 body = await reader.readexactly(int(headers["content-length"]))
                 ticket = self.tickets.pop(headers[TICKET_HEADER])
                 ticket.arrived = time.perf_counter()
-                await _stream(writer, ticket, self._usage(ticket, body))
+                await _stream(writer, ticket, ticket.usage or self.usage(ticket, body))
 
-    def _usage(self, ticket: Ticket, body: bytes) -> Json:
-        """A prompt that extends the last one reads all of that; any other reads only the system and tools."""
+    def usage(self, ticket: Ticket, body: bytes) -> Json:
+        """Return the usage to report. A prompt that extends the last one reads all of that; any other, its head."""
         page = b" " * round(_PAGE_TOKENS * _BYTES_PER_TOKEN)
         prompt, ticket.images = _IMAGE_DATA.subn(page, _MARKER.sub(b"", body).removesuffix(b"]}"))
         length, checksum = self._cached.get(ticket.conversation, (0, 0))

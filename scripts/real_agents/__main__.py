@@ -10,9 +10,11 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli.output import note, print_table, say, styled
-from pxcache_addon.summary import percent
+from pxcache_addon.reporting.summary import percent
 
+from . import samples
 from .agents import AGENTS
+from .installing import install
 from .verdict import Verdict
 
 _ROOT = Path(__file__).parents[2]
@@ -29,13 +31,20 @@ _HEADINGS = ("agent", "version", "profile", "requests", "direct", "billed", "sav
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="Keeps the agents and each trial's traffic. The traffic holds the agents' own prompts: do not publish it.",
 )
-def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None) -> None:
+@click.option("--samples", "keeps_logs", is_flag=True, help="Judge nothing, and renew the logs in tests/samples/logs.")
+def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None, keeps_logs: bool) -> None:
     """Drive each agent named, or all, through pxcache. Needs Linux on x86-64 or ARM64, npm, git, unshare and ip."""
     if missing := [program for program in ("npm", "node", "git", "unshare", "ip") if not shutil.which(program)]:
         raise click.ClickException(f"not installed: {', '.join(missing)}")
     with tempfile.TemporaryDirectory(prefix="pxcache-agents-") as temporary:
         folder = scratch or Path(temporary)
-        versions = {name: _install(AGENTS[name].package, folder / "npm") for name in names or AGENTS}
+        if keeps_logs:
+            for name in names or samples.LOGS:
+                install(AGENTS[name], folder)
+                _trial(name, "observe", folder)
+                samples.keep(name, folder / f"{name}-observe", _ROOT / "tests" / "samples" / "logs")
+            return
+        versions = {name: install(AGENTS[name], folder) for name in names or AGENTS}
         verdicts = {(name, profile): _trial(name, profile, folder) for profile in profiles for name in versions}
     rows = [(name, versions[name], profile, *_figures(verdict)) for (name, profile), verdict in verdicts.items()]
     print_table("The simulated input bill, in tokens weighted by price", _HEADINGS, rows, left=(0, 1, 2, 9))
@@ -45,17 +54,6 @@ def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None
     sys.exit(int(any(verdict.faults for verdict in verdicts.values())))
 
 
-def _install(package: str, prefix: Path) -> str:
-    """Gives its version. None of the package's code runs here, since here there is a network."""
-    manifest = prefix / "node_modules" / package / "package.json"
-    if not manifest.exists():
-        note(f"Installing {package}")
-        flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error")
-        if subprocess.run(["npm", "install", "--prefix", prefix, *flags, package], stdout=sys.stderr).returncode:
-            raise click.ClickException(f"npm could not install {package}")
-    return str(json.loads(manifest.read_text())["version"])
-
-
 def _trial(name: str, profile: str, scratch: Path) -> Verdict:
     note(f"Running {name} with the {profile} profile")
     folder = scratch / f"{name}-{profile}"
@@ -63,7 +61,7 @@ def _trial(name: str, profile: str, scratch: Path) -> Verdict:
     folder.mkdir(parents=True)
     programs = [str(Path(shutil.which(program) or "").parent) for program in ("node", "git", "unshare", "ip")]
     environ = {"PATH": ":".join(dict.fromkeys([*programs, "/usr/bin", "/bin"])), "PYTHONPATH": str(_ROOT)}
-    trial = [sys.executable, "-P", "-m", f"{__package__}.trial", name, profile, str(scratch / "npm" / "node_modules")]
+    trial = [sys.executable, "-P", "-m", f"{__package__}.trial", name, profile, str(scratch)]
     done = subprocess.run([*_ISOLATED, *trial], cwd=folder, env=environ, stdout=subprocess.PIPE)
     if done.returncode:
         return Verdict(faults=[f"the trial ended with status {done.returncode}"])

@@ -13,14 +13,19 @@ _CPU = "arm64" if platform.machine() == "aarch64" else "x64"
 
 
 @dataclass(frozen=True)
-class Agent(ABC):
+class Client(ABC):
+    """Says how a program is installed and started."""
+
     model: str
     settings: tuple[str, ...] = ()  # for pxcache
+    jobs: int = 0  # further turns, each with a log of its own
 
     package: ClassVar[str]
-    program: ClassVar[str]  # under node_modules
+    program: ClassVar[str]  # under node_modules, or under its Python environment
+    python: ClassVar[tuple[str, ...]] = ()  # for a package from PyPI, the interpreters that it runs on
     host: ClassVar[str]
     key_variable: ClassVar[str]
+    resumes: ClassVar[bool] = True  # without a terminal
 
     @property
     def uses_websocket(self) -> bool:
@@ -28,6 +33,14 @@ class Agent(ABC):
 
     @abstractmethod
     def arguments(self, prompt: str, *, resume: bool) -> list[str]: ...
+
+    def typed(self, prompt: str) -> str:
+        """Return the program's standard input."""
+        return ""
+
+
+class Agent(Client):
+    """A client whose model calls tools."""
 
     @abstractmethod
     def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool: ...
@@ -43,7 +56,7 @@ class Agent(ABC):
 
     @abstractmethod
     def delegate(self, task: str) -> list[Use]:
-        """One call a turn, until the sub-agent has answered."""
+        """One call a turn, until the sub-agent has answered. None for an agent that has no sub-agents."""
 
     def report_back(self, answer: str) -> Use | None:
         """The call with which a sub-agent ends, if plain words do not."""
@@ -163,13 +176,99 @@ class Opencode(Agent):
         return [("task", {"description": "Review", "prompt": task, "subagent_type": "general"})]
 
 
-AGENTS: dict[str, Agent] = {
+class Pi(Agent):
+    package = "@earendil-works/pi-coding-agent"
+    program = f"{package}/dist/cli.js"
+    host = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return ["--offline", "--model", f"anthropic/{self.model}", *["--continue"] * resume, "-p", prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return False
+
+    def read(self, path: Path) -> Use:
+        return "read", {"path": str(path)}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "edit", {"path": str(path), "edits": [{"oldText": old_line, "newText": new_line}]}
+
+    def shell(self, command: str) -> Use:
+        return "bash", {"command": command}
+
+    def delegate(self, task: str) -> list[Use]:
+        return []
+
+
+class Cline(Agent):
+    package = "cline"
+    program = f"{package}/bin/cline"
+    host = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+    resumes = False
+
+    _REVIEWER = "You review one module, and change nothing."
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return ["--act", "--provider", "anthropic", "--model", self.model, prompt]
+
+    def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
+        return self._REVIEWER in json.dumps(body.get("system"))
+
+    def read(self, path: Path) -> Use:
+        return "read_files", {"files": [{"path": str(path)}]}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "editor", {"path": str(path), "old_text": old_line, "new_text": new_line}
+
+    def shell(self, command: str) -> Use:
+        return "run_commands", {"commands": [command]}
+
+    def delegate(self, task: str) -> list[Use]:
+        return [("spawn_agent", {"systemPrompt": self._REVIEWER, "task": task})]
+
+
+@dataclass(frozen=True)
+class Aider(Client):
+    flags: tuple[str, ...] = ()
+
+    package = "aider-chat"
+    program = "bin/aider"
+    python = ("python3.12", "python3.11")
+    host = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        # When it streams, Aider can deadlock: it leaves a reply to the garbage collector, which needs httpcore's lock.
+        unwanted = (
+            "stream",
+            "analytics",
+            "check-update",
+            "show-release-notes",
+            "fancy-input",
+            "auto-commits",
+            "auto-lint",
+        )
+        return ["--model", self.model, "--yes-always", *(f"--no-{name}" for name in unwanted), *self.flags]
+
+    def typed(self, prompt: str) -> str:
+        return prompt
+
+
+AGENTS: dict[str, Client] = {
+    "aider": Aider("claude-sonnet-4-5"),  # sets no marker
+    "aider-marking": Aider("claude-sonnet-4-5", flags=("--cache-prompts",)),
     "claude": ClaudeCode("claude-fable-5"),
     "claude-opus": ClaudeCode("claude-opus-5-6"),  # binds its thinking to all that precedes it
     "claude-sonnet": ClaudeCode("claude-sonnet-4-5"),  # the client puts a counter inside its results
+    "cline": Cline("claude-fable-5"),
     "codex": Codex("gpt-6.3-astra"),
+    "codex-long": Codex("gpt-6.3-astra", jobs=50),
+    "codex-long-no-resend": Codex("gpt-6.3-astra", ("pxcache_websocket_resend=false",), jobs=50),
     "codex-http": Codex("gpt-6.3-astra", ("pxcache_websocket=false",)),
     "gemini": GeminiCli("gemini-3.7-flash"),
     "gemini-auto": GeminiCli("auto"),  # asks a small model which one to use
     "opencode": Opencode("claude-fable-5"),
+    "pi": Pi("claude-sonnet-4-6"),
 }

@@ -1,11 +1,13 @@
 """The project that the agents work on, and what the scripted model says about it."""
 
 import itertools
+import secrets
 from collections import deque
 from pathlib import Path
 from typing import Any
 
-from pxcache_addon.simulator import Call, Reply, workspace
+from pxcache_addon.demo import Call, Reply, workspace
+from tests.fakes.work import log
 
 from .agents import Agent, Use
 
@@ -22,12 +24,14 @@ def edited_file(project: Path) -> Path:
     return project / "shop" / "refunds.py"
 
 
-def create_project(project: Path) -> None:
+def create_project(project: Path, jobs: int) -> None:
     (project / "shop").mkdir(parents=True)
     for name, functions in _MODULES.items():
         (project / "shop" / f"{name}.py").write_text(workspace.source(name, functions) + "\n")
     for run in range(_TEST_RUNS):
         (project / f".run-{run}").write_text(workspace.run_of_tests(run, 330, failing=run == 0) + "\n")
+    for job in range(jobs):
+        (project / f".run-job{job}").write_text(log(job, 80) + "\n")
     (project / "test.sh").write_text('cat ".run-$1"\n')
 
 
@@ -37,7 +41,8 @@ class Model:
     def __init__(self, agent: Agent, project: Path) -> None:
         self._agent, self._project, self._numbers = agent, project, itertools.count(1)
         self.threads: dict[int, str] = {}  # by the id of the provider's exchange
-        self.lines = {"main": deque(self._main()), "sub": deque(self._sub())}
+        self.prompts = PROMPTS if agent.resumes else PROMPTS[:1]
+        self.lines = {"main": deque(self._main()), "sub": deque(self._sub() if agent.delegate("") else [])}
 
     def __call__(self, exchange: Any) -> Reply:
         if not any(block.kind == "tool" for block in exchange.blocks):
@@ -61,11 +66,12 @@ class Model:
             self._read("prices"),
             self._read("coupons", "baskets"),
             self._test(2),
-            Reply("Refunds now round half up.", thinking="The tests pass."),
-            # Resumed from here.
+            *[Reply("Refunds now round half up.", thinking="The tests pass.")] * agent.resumes,
+            # Resumed from here, if the agent can.
             self._read("refunds"),
             self._read("taxes"),
             *(self._calls(agent.shell(f"grep -n -m 12 {word} shop/taxes.py")) for word in _SEARCHED),
+            *(self._calls(agent.shell(f"sh test.sh job{job}")) for job in range(agent.jobs)),
             self._test(3),
             self._read("orders"),
             self._read("taxes"),
@@ -85,5 +91,5 @@ class Model:
         return self._calls(self._agent.shell(f"sh test.sh {run}"))
 
     def _calls(self, *uses: Use) -> Reply:
-        calls = tuple(Call(f"call_{next(self._numbers):04}", *use) for use in uses)
+        calls = tuple(Call(f"call_{secrets.token_hex(12)}_{next(self._numbers):04}", *use) for use in uses)
         return Reply(calls=calls, thinking=f"Next comes {calls[0].name}, as step {calls[0].id[-2:]}.")

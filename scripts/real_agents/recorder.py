@@ -26,10 +26,12 @@ def websocket_message(flow: http.HTTPFlow) -> None:
     if message.from_client:
         _frames[flow.id] = message.content, message
     elif asked := _frames.pop(flow.id, None):
-        _note(asked[0], asked[1].content)
+        _note(asked[0], asked[1].content, withheld=asked[1].dropped)
 
 
-def _note(came: bytes, left: bytes) -> None:
-    line = json.dumps({"came": came.decode(errors="replace"), "left": hashlib.sha256(left).hexdigest()})
+def _note(came: bytes, left: bytes, *, withheld: bool = False) -> None:
+    line = json.dumps(
+        {"came": came.decode(errors="replace"), "left": hashlib.sha256(left).hexdigest(), "withheld": withheld}
+    )
     with Path(os.environ["PXCACHE_DIR"]).with_name("client.jsonl").open("a") as log:
         print(line, file=log)

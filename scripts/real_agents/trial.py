@@ -5,16 +5,18 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from pxcache_addon.events import read_events
+from pxcache_addon.storage.events import read_events
 from tests.fakes.authority import Authority
 from tests.fakes.provider import FakeProvider
 from tests.fakes.tunnel import Tunnel
 
-from . import play
-from .agents import AGENTS, Agent
+from . import chat, play, resends
+from .agents import AGENTS, Agent, Client
+from .installing import program_of
 from .verdict import Verdict, judge
 
 _PATIENCE_S = 300
@@ -26,18 +28,20 @@ def _enter_namespace() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-def _converse(agent: Agent, profile: str, program: Path, environ: dict[str, str], folder: Path) -> list[str]:
+def _converse(
+    agent: Client, prompts: Sequence[str], profile: str, program: Path, environ: dict[str, str], folder: Path
+) -> list[str]:
     """Gives the faults."""
     settings = [*agent.settings, f"scripts={Path(__file__).with_name('recorder.py')}"]
     pxcache = [Path(sys.executable).with_name("pxcache"), "run", "--profile", profile]
-    for number, prompt in enumerate(play.PROMPTS):
+    for number, prompt in enumerate(prompts):
         command = [*pxcache, *(f"--set={each}" for each in settings), "--", program]
         with (folder / "screen.txt").open("a") as screen:
             status = subprocess.run(
                 [*map(str, command), *agent.arguments(prompt, resume=number > 0)],
                 cwd=folder / "project",
                 env=environ,
-                stdin=subprocess.DEVNULL,
+                input=agent.typed(prompt).encode(),
                 stdout=screen,
                 stderr=screen,
                 timeout=_PATIENCE_S,
@@ -47,13 +51,14 @@ def _converse(agent: Agent, profile: str, program: Path, environ: dict[str, str]
     return []
 
 
-def _run(agent: Agent, profile: str, modules: Path, folder: Path, path: str) -> Verdict:
+def _run(agent: Client, profile: str, program: Path, folder: Path, path: str) -> Verdict:
     project = folder / "project"
-    play.create_project(project)
+    play.create_project(project, agent.jobs)
     subprocess.run(["git", "init", "--quiet", project], check=True)
     for name in ("home", "tmp"):
         (folder / name).mkdir()
-    model, authority = play.Model(agent, project), Authority(folder, [agent.host])
+    model = play.Model(agent, project) if isinstance(agent, Agent) else chat.Model()
+    authority = Authority(folder, [agent.host])
     # The provider is reached as from behind a company's proxy, which gives it the real one's name.
     with FakeProvider(model, tls=authority) as provider, Tunnel({agent.host: provider.port}) as tunnel:
         environ = {
@@ -63,24 +68,33 @@ def _run(agent: Agent, profile: str, modules: Path, folder: Path, path: str) -> 
             "PXCACHE_DIR": str(folder / "state"),
             "HTTPS_PROXY": tunnel.url,
             "SSL_CERT_FILE": str(authority.ca_file),
+            "AWS_EC2_METADATA_DISABLED": "true",
             agent.key_variable: "sk-made-up",
         }
-        faults = _converse(agent, profile, modules / agent.program, environ, folder)
+        faults = _converse(agent, model.prompts, profile, program, environ, folder)
     with (folder / "sent.jsonl").open("w") as log:
         log.writelines(json.dumps({"path": each.path, "body": each.body}) + "\n" for each in provider.requests)
+    billed = [each.usage for each in provider.requests if each.usage and id(each) in model.threads]
+    totals = {name: sum(getattr(usage, name) for usage in billed) for name in ("fresh", "read", "written")}
+    (folder / "billed.json").write_text(json.dumps({"requests": len(billed)} | totals))
     faults += [f"the {thread} thread left {len(lines)} turns untaken" for thread, lines in model.lines.items() if lines]
     if play.NEW_LINE not in play.edited_file(project).read_text():
         faults.append("the edit was not made")
     if not (folder / "client.jsonl").exists():
         return Verdict(faults=[*faults, "no request came through"])
-    notes = map(json.loads, (folder / "client.jsonl").read_text().splitlines())
+    notes = list(map(json.loads, (folder / "client.jsonl").read_text().splitlines()))
     originals = {note["left"]: note["came"].encode() for note in notes}
-    verdict = judge(agent, provider.requests, originals, model.threads, list(read_events(folder / "state")))
+    events = list(read_events(folder / "state"))
+    verdict = judge(agent, provider.requests, originals, model.threads, events)
+    if agent.uses_websocket:
+        allowed = profile in ("balanced", "max") and "pxcache_websocket_resend=false" not in agent.settings
+        faults += resends.faults(notes, provider.requests, allowed=allowed, due=allowed and agent.jobs > 0)
     verdict.faults[:0] = faults
     return verdict
 
 
 if __name__ == "__main__":
     _enter_namespace()
-    name, profile, modules = sys.argv[1:]
-    print(json.dumps(asdict(_run(AGENTS[name], profile, Path(modules), Path.cwd(), os.environ["PATH"]))))
+    name, profile, scratch = sys.argv[1:]
+    program = program_of(AGENTS[name], Path(scratch))
+    print(json.dumps(asdict(_run(AGENTS[name], profile, program, Path.cwd(), os.environ["PATH"]))))

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-from pxcache_addon.simulator import thinking
-from pxcache_addon.totals import Totals
-from pxcache_core.diagnose.causes import Cause
-from pxcache_core.diagnose.event import Event
-from pxcache_core.models import ModelTable
+from pxcache_addon.demo import thinking
+from pxcache_addon.reporting.totals import Totals
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.causes import Cause
+from pxcache_core.diagnostics.event import Event
 from tests.fakes.judge import Judge
 
-from .agents import Agent
+from .agents import Client
 
 _MODELS = ModelTable()
 _NEVER_TRUE = (Cause.OWN_FAULT, Cause.UNEXPLAINED, Cause.EXPIRED)  # this provider evicts nothing
@@ -42,7 +42,7 @@ class _Request:
 
 
 def judge(
-    agent: Agent,
+    agent: Client,
     exchanges: Sequence[Any],
     originals: Mapping[str, bytes],
     threads: Mapping[int, str],

@@ -1,7 +1,9 @@
+import gc
 import json
 import math
 import re
 import time
+import weakref
 from datetime import datetime
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 
 from pxcache_core import MemoryLedger, Unreadable, render, transform
 from tests.fakes import conversation
+from tests.fakes.conversation import render as render_talk
 from tests.fakes.judge import Judge
 from tests.fakes.work import START, busy, log, read, run, source
 
@@ -105,3 +108,22 @@ def test_a_url_may_be_a_base_url_or_lack_its_scheme(url, host, wire_format):
 def test_the_url_of_another_call_is_unreadable():
     with pytest.raises(Unreadable, match="not that of an LLM call"):
         transform(body(TWICE), MemoryLedger(), now=0, url="https://api.openai.com/v1/embeddings")
+
+
+def test_transform_keeps_its_engine_for_as_long_as_the_ledger_lives():
+    class Counting(MemoryLedger):
+        keys = 0
+
+        def read(self, keys):
+            self.keys += len(keys)
+            return super().read(keys)
+
+    ledger = Counting()
+    for turns in (59, 60):
+        ledger.keys = 0
+        transform(render_talk(busy(START, turns, 1), "anthropic").raw, ledger, now=turns)
+    assert ledger.keys < 30
+    alive = weakref.ref(ledger)
+    del ledger
+    gc.collect()
+    assert alive() is None

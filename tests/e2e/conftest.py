@@ -5,6 +5,7 @@ import pytest
 from tests.fakes.authority import Authority
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import Proxy, create_mitmproxy_ca
+from tests.fakes.script import PATIENCE
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +60,30 @@ def connect(provider, cleanup):
 @pytest.fixture
 def clients(connect, proxy):
     return connect(proxy)
+
+
+@pytest.fixture(scope="module")  # Playwright occupies the thread's event loop, which other modules need
+def browser(program):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def window(browser):
+    with browser.new_context() as context:
+        yield context
+
+
+@pytest.fixture
+def page(window):
+    """The test fails if a script does, or if the page breaks its own content security policy."""
+    with window.new_page() as page:
+        page.set_default_timeout(PATIENCE * 1000)
+        faults = []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda said: faults.extend([said.text] * ("Content Security Policy" in said.text)))
+        yield page
+    assert faults == []

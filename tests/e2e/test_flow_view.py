@@ -12,6 +12,7 @@ import time
 
 import httpx2
 import pytest
+from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from pxcache_addon.proxy.compat import IS_11
@@ -149,6 +150,37 @@ def test_the_commands_inspect_a_flow_and_compare_the_clients_own_requests(flows,
     assert web.run("pxcache.diff", f"{second},{first[1:]}").startswith("Intact")
     assert "takes one flow or two, not 4" in web.run("pxcache.diff", "@all")
     assert "has no earlier request" in web.run("pxcache.diff", first)
+
+
+def test_focus_is_the_flow_that_is_selected_in_the_browser(flows, web, page):
+    ids = [event["id"] for event in web.events()[-4:]]
+    page.goto(f"{web.api.base_url}/?token={PASSWORD}")
+    page.get_by_text("Options", exact=True).click()
+    page.get_by_text("Display Command Bar").click()
+
+    def inspect_focus():
+        page.locator(".command-input input").fill("pxcache.inspect @focus")
+        page.keyboard.press("Enter")
+        return expect(page.locator(".command-result > div").last)
+
+    inspect_focus().to_contain_text("matched 0")
+    for row, tab in ((3, "Request"), (2, "Timing"), (1, "Timing")):  # the server hears nothing of the last click
+        page.locator(".flow-table td.col-path").nth(row).click()
+        page.locator(".flow-detail nav").get_by_text(tab).click()
+        inspect_focus().to_contain_text(f"Request {ids[row]}")
+
+
+def test_a_replayed_flow_loses_the_verdict_of_its_first_run(flows, web, page):
+    first = web.events()[-1]["id"]
+    page.goto(f"{web.api.base_url}/?token={PASSWORD}")
+    row = page.locator(".flow-table tr:has(td.col-path)").last
+    expect(row).to_contain_text("🔴")
+    row.locator(".col-path").click()
+    page.keyboard.press("r")
+    expect(row).not_to_contain_text("🔴")
+    replayed = web.flows()[-1]
+    assert (replayed["marked"], replayed["comment"].startswith(f"a replay of {first}")) == ("", True)
+    assert f"`pxcache inspect {first}` explains its first run" in web.run("pxcache.inspect", f"@{replayed['id']}")
 
 
 def test_the_original_is_kept_while_a_filter_hides_every_flow(running, web):

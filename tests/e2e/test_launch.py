@@ -10,9 +10,11 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import grpc
 import pytest
 
 from pxcache_addon.launch.routing import status_at
@@ -37,6 +39,17 @@ connection.set_tunnel("wiki.example")
 connection.connect()
 print(connection.sock.getpeercert()["issuer"])
 exit(7)
+"""
+GRPC = """
+import grpc, queue, sys
+channel, requests = grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials()), queue.SimpleQueue()
+print(channel.unary_unary("/Model/Once")(b"once", timeout=30))
+replies = channel.stream_stream("/Model/Talk")(iter(requests.get, None), timeout=30)
+for word in (b"one", b"two"):
+    requests.put(word)
+    print(next(replies))
+requests.put(None)
+print(list(replies), replies.code().name)
 """
 IN_TERMINAL = """
 import os, sys
@@ -100,8 +113,10 @@ def test_runs_at_once_share_a_ledger_and_each_counts_its_own(start, provider, tm
     runs = [start("run", *local, "--", sys.executable, "-c", POST, *[provider.url] * count) for count in (1, 2)]
     (output, one), (_, two) = map(finish, runs)
     assert output == ""
-    assert re.fullmatch(r"pxcache: 1 request \| cache hit \d+% \| 0 misses \| net saving ~\$.*\n", one)
-    assert two.startswith("pxcache: 2 requests ")
+    notice, summary = one.splitlines()
+    assert "pxcache_keep_alive=0 turns that off" in notice
+    assert re.fullmatch(r"pxcache: 1 request \| cache hit \d+% \| 0 misses \| net saving ~\$.*", summary)
+    assert two.splitlines()[1].startswith("pxcache: 2 requests ")
     assert [is_pointer(seen.results[-1]) for seen in provider.requests] == [True] * 3
     assert len((tmp_path / "state" / "events.jsonl").read_text().splitlines()) == 3
 
@@ -118,6 +133,20 @@ def test_it_chains_to_the_users_proxy_and_shows_its_password_nowhere(start, prov
     assert re.findall(r"pxcache: (1 request|no LLM request)", errors) == ["1 request", "no LLM request"]
     assert "launch.worker" in output
     assert not re.search(r"top(@|%40)secret", output + errors)
+
+
+def test_a_grpc_client_trusts_the_proxy_and_streams_both_ways(start, authority, cleanup):
+    server, chain = grpc.server(ThreadPoolExecutor()), authority.ca_file.with_name("provider.pem").read_bytes()
+    methods = {
+        "Once": grpc.unary_unary_rpc_method_handler(lambda word, _: word.upper()),
+        "Talk": grpc.stream_stream_rpc_method_handler(lambda words, _: map(bytes.upper, words)),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Model", methods)])
+    target = f"localhost:{server.add_secure_port('127.0.0.1:0', grpc.ssl_server_credentials([(chain, chain)]))}"
+    server.start()
+    cleanup.callback(server.stop, None)
+    output, _ = finish(start("run", "--set", f"hosts={target}", "--", sys.executable, "-c", GRPC, target))
+    assert output.splitlines() == ["b'ONCE'", "b'ONE'", "b'TWO'", "[] OK"]
 
 
 def test_other_hosts_pass_unopened_through_both_proxies_and_the_status_is_passed_on(start, provider):
@@ -151,6 +180,15 @@ def test_nothing_outlives_a_run_that_is_killed(start):
     assert run.stdout.readline() == "interrupted\n"
     run.kill()
     eventually(lambda: not is_running(proxy) and not is_running(child))
+
+
+def test_a_run_under_nohup_keeps_its_child_and_its_proxy_through_a_hangup(start):
+    run = start(PXCACHE, "run", "--", sys.executable, "-c", WAIT, program="nohup", process_group=0)
+    _, port = map(int, run.stdout.readline().split())
+    os.killpg(run.pid, signal.SIGHUP)
+    run.send_signal(signal.SIGINT)
+    assert run.stdout.readline() == "interrupted\n"
+    assert status_at(port)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from pxcache_addon.summary import dollars
+from pxcache_addon.reporting.summary import dollars
 from tests.addon.web.story import TRIMMED, task, trimmed
 from tests.fakes import work
 from tests.fakes.clients import Clients
@@ -20,25 +20,6 @@ from tests.fakes.conversation import Conversation, render
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import Proxy
 from tests.fakes.script import PATIENCE
-
-expect.set_options(timeout=PATIENCE * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser(program):
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program("chromium")) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """The test fails if a script does, or if the page breaks its own content security policy."""
-    with browser.new_page() as page:
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: faults.extend([said.text] * ("Content Security Policy" in said.text)))
-        yield page
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +89,7 @@ def test_a_missed_request_shows_its_cause_its_break_and_its_changed_block(worked
     page.locator(".bar:has(.miss)").click()
     expect(page.locator("#miss")).to_contain_text("history edited")
     expect(page.locator("tr.break")).to_contain_text(re.compile(r"messages\[4\].*length change", re.DOTALL))
-    expect(page.locator("ins")).to_contain_text(TRIMMED)
+    expect(page.locator("#miss ins")).to_contain_text(TRIMMED)
     assert page.locator("#before pre").text_content() == trimmed(task("", 5), 4).turns[4].results[0].text
     picture = page.locator(".page img").first
     picture.scroll_into_view_if_needed()
@@ -142,17 +123,18 @@ def test_the_page_fits_a_narrow_window_and_follows_the_colour_scheme(worked, pag
 def test_prompt_text_is_inert(proxy, provider, clients, page):
     markup = """"'></pre></title><img id=planted src=x><script>document.title="ran"</script>{{ 7 * 7 }}"""
     talk = Conversation().user(f"x{markup}\N{RIGHT-TO-LEFT OVERRIDE}")
+    clients.post(render(work.busy(talk, 2), "anthropic", markers=True))
     for output in ("first\x1b[2J \ud83d", markup):
         step = work.run(work.busy(talk, 2), "make", f"{output}\n{work.log(1, 170)}")
         clients.post(render(work.busy(step, 1), "anthropic", markers=True))
     clients.post(render(Conversation().user("Another"), "anthropic", model=markup))
-    page.goto(f"{proxy.url}/pxcache?request={proxy.events(3)[1]['id']}")
+    page.goto(f"{proxy.url}/pxcache?request={proxy.events(4)[2]['id']}")
     expect(page.locator("#conversation-title")).to_have_text(f"x{markup}\\u202e")
     expect(page.locator("#before pre")).to_contain_text(markup)
-    expect(page.locator("del")).to_contain_text("first\\x1b[2J")
+    expect(page.locator(".excerpt del").first).to_contain_text("first\\x1b[2J")
     assert (page.title(), page.locator("#planted").count(), page.locator("script").count()) == ("pxcache", 0, 1)
     served = ask(proxy, page.locator(".page img").first.get_attribute("src")).body
-    assert base64.b64encode(served) in provider.requests[1].raw
+    assert base64.b64encode(served) in provider.requests[2].raw
 
 
 def test_the_profile_is_switched_from_the_page_by_keyboard(proxy, clients, page):
@@ -186,6 +168,9 @@ def test_an_unknown_profile_is_refused_with_the_known_ones(worked):
         ("/", 303),
         ("/pxcache/", 200),
         ("/pxcache?request=%ff%00&change=z&conversation=none", 200),
+        ("/pxcache?view=none&page=-1&by=%00&cause=%ff", 200),
+        ("/pxcache?view=spending&by=tag:%00&page=99999999999999999999", 200),
+        ("/pxcache?since=yesterday", 400),
         ("/pxcache/templates/page.html", 404),
         ("/pxcache/pages/00/1.png", 404),
         ("/pxcache/pages/0/0.png", 404),

@@ -7,8 +7,9 @@ growing = [render(step, "gemini") for step in talk.steps()]  # each request that
 
 import json
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
-from pxcache_addon.simulator import Call
+from pxcache_addon.demo import Call
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,10 @@ class Conversation:
 
     def parallel(self, *uses, text="", thinking=None):
         """Calls made together, each given as (name, arguments, output) or (name, arguments, output, is_error)."""
+        # The same call after the same words must still get a new id.
+        seed = self.turns[-1:] * max(self.turns.count(self.turns[-1]) if self.turns else 0, 1)
         results = tuple(
-            Result(Call(f"call_{len(self.turns)}_{index}", name, arguments), *outcome)
+            Result(Call(random_id(seed, index, name, arguments), name, arguments), *outcome)
             for index, (name, arguments, *outcome) in enumerate(uses)
         )
         return self.then(Assistant(text, tuple(result.call for result in results), thinking), Results(results))
@@ -104,6 +107,11 @@ class Request:
     @property
     def raw(self):
         return compact(self.body)
+
+
+def random_id(*seed):
+    """An id like those that providers draw at random, but the same for the same seed."""
+    return f"call_{sha256(ascii(seed).encode()).hexdigest()[:24]}"
 
 
 def compact(body: object) -> bytes:
@@ -233,12 +241,45 @@ def _gemini_content(turn):
             return {"role": "user", "parts": [{"functionResponse": answer} for answer in answers]}
 
 
+def converse(conversation, *, model="claude-fable-5", stream=False, markers=False):
+    """Cache points go where agents put them: after the system prompt and after the last block."""
+    system = [{"text": conversation.system}] if conversation.system else []
+    messages = [_converse_message(turn) for turn in conversation.turns]
+    if markers:
+        for parts in filter(None, (system, messages[-1]["content"] if messages else [])):
+            parts.append({"cachePoint": {"type": "default"}})
+    specs = [_declaration(tool, "inputSchema") | {"inputSchema": {"json": tool.schema}} for tool in conversation.tools]
+    head = _present(system=system, toolConfig=specs and {"tools": [{"toolSpec": spec} for spec in specs]})
+    body = {"inferenceConfig": {"maxTokens": 1024}, **head, "messages": messages}
+    path = f"/model/us.anthropic.{model}/converse{'-stream' * stream}"
+    return Request("bedrock-runtime.us-east-1.amazonaws.com", path, body)
+
+
+def _converse_message(turn):
+    match turn:
+        case User(text):
+            return {"role": "user", "content": [{"text": text}]}
+        case Assistant(text, calls, thinking, signature):
+            reasoning = {"reasoningContent": {"reasoningText": {"text": thinking, "signature": signature}}}
+            content = [reasoning] * (thinking is not None) + [{"text": text}] * bool(text)
+            content += [{"toolUse": {"toolUseId": c.id, "name": c.name, "input": c.arguments}} for c in calls]
+            return {"role": "assistant", "content": content}
+        case Results(results):
+            answers = [
+                {"toolUseId": r.call.id, "content": [{"text": r.text}], **_present(status="error" * r.is_error)}
+                for r in results
+            ]
+            return {"role": "user", "content": [{"toolResult": answer} for answer in answers]}
+
+
+# The vendors' own formats, which most tests cover. The tests of the promises cover ALL_FORMATS.
 FORMATS = {"anthropic": anthropic, "chat": chat, "responses": responses, "gemini": gemini}
+ALL_FORMATS = FORMATS | {"converse": converse}
 
 
 def render(conversation, wire_format, **options):
-    """The request for `conversation` in one of FORMATS. Each takes `model`, `stream` and `markers`."""
-    return FORMATS[wire_format](conversation, **options)
+    """The request for `conversation` in one of ALL_FORMATS. Each takes `model`, `stream` and `markers`."""
+    return ALL_FORMATS[wire_format](conversation, **options)
 
 
 def _text(kind, text):

@@ -7,21 +7,21 @@ driver.clock.advance(HOUR); driver.restart(); driver.configure("observe")
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from hashlib import sha256
 
-from pxcache_addon.simulator import thinking
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.diagnose.event import Event
+from pxcache_addon.demo import thinking
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.diagnoser import Diagnosis
+from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
-from pxcache_core.ledger.store import MemoryLedger
-from pxcache_core.models import ModelTable
-from pxcache_core.pipeline.job import Request
-from pxcache_core.pipeline.prepare import Exchange
-from pxcache_core.settings import Settings
-from pxcache_core.tools import Toolbook
-from pxcache_core.wire.stream import ReplyReader
+from pxcache_core.formats.stream import ReplyReader
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.settings import Settings
+from pxcache_core.store.ledger import MemoryLedger
 from tests.fakes import judge
 from tests.fakes.conversation import Assistant, render
 from tests.fakes.script import DEFAULT_REPLY, Reply
@@ -31,7 +31,7 @@ DAY = 24 * HOUR
 BOUND = "claude-fable-5-1"  # signs its thinking against all that precedes it
 
 _SECONDS_A_TURN = 5
-_TOOLS = Toolbook()
+_TOOLS = ToolCatalog()
 _model_table = cache(ModelTable)
 
 
@@ -41,7 +41,11 @@ class Sent:
 
     exchange: Exchange
     seen: judge.Exchange
-    event: Event
+    diagnosis: Diagnosis
+
+    @property
+    def event(self):
+        return self.diagnosis.event
 
     @property
     def body(self):
@@ -65,7 +69,7 @@ class Sent:
 
     @property
     def untouched(self):
-        return self.seen.raw == self.exchange.job.request.body
+        return self.seen.raw == self.exchange.request.body
 
     def extends(self, earlier):
         """Cache markers aside."""
@@ -97,6 +101,7 @@ class Driver:
         self._models = _model_table(models)
         self._prompts = {}  # the turns so far -> what the provider last saw for them
         self._signatures = {}
+        self.flags = {}  # fields that every Request gets
         self.configure(profile, **options)
         self.restart()
 
@@ -112,16 +117,18 @@ class Driver:
         sent, keys = [], _keys(talk)
         for step in talk.steps():
             if keys[len(step.turns)] not in self._prompts:
-                turn = next(iter(talk.turns[len(step.turns) :]), None)
-                reply = Reply(turn.text, turn.calls, turn.thinking) if isinstance(turn, Assistant) else DEFAULT_REPLY
-                sent.append(self.send(step, reply))
+                sent.append(self.send(step, reply_to(step, talk)))
         return sent
 
     def send(self, talk, action=DEFAULT_REPLY, **how):
         """One request, which the provider must find valid. `how` is as for `prepare`."""
         sent = self.deliver(self.prepare(talk, **how), action)
-        self._prompts[_keys(talk)[-1]] = sent.seen.prompt
+        self.remember(talk, sent.seen)
         return sent
+
+    def remember(self, talk, seen):
+        """The thinking in the reply to `talk` is signed against what the provider saw of it."""
+        self._prompts[_keys(talk)[-1]] = seen.prompt
 
     def count(self, talk, **how):
         """The token-count request for `talk`, in a format that has one."""
@@ -129,23 +136,27 @@ class Driver:
         path += {"anthropic": "/count_tokens", "responses": "/input_tokens", "gemini": ""}[self.wire_format]
         return self.deliver(self.prepare(talk, path=path, edit=lambda body: body.pop("max_tokens", None), **how))
 
-    def prepare(self, talk, *, path=None, signed=False, auxiliary=False, bypass=False, **options):
-        """`options` are for the format's renderer."""
+    def prepare(self, talk, **how):
+        """`how` is as for `own_request`."""
         self.clock.advance(_SECONDS_A_TURN)
+        return self.engine.prepare(self.own_request(talk, **how), self.settings)
+
+    def own_request(self, talk, *, path=None, **options):
+        """The request as the engine gets it. `options` are its own fields, or else for the format's renderer."""
+        flags = self.flags | {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
         own = self.request(talk, **options)
-        request = Request(own.host, path or own.path, own.raw, self.clock(), signed, auxiliary, bypass)
-        return self.engine.prepare(request, self.settings)
+        return Request(own.host, path or own.path, own.raw, self.clock(), **flags)
 
     def deliver(self, exchange, action=DEFAULT_REPLY):
         self.judge.script = lambda _: action
         if self.studies:
-            self.engine.study(exchange)
-        seen = self.judge.ask(exchange.job.request.path, exchange.body)
+            self.engine.analyse(exchange)
+        seen = self.judge.ask(exchange.request.path, exchange.body)
         assert seen.refusal is None, seen.refusal
-        reader = ReplyReader(exchange.job.route.wire)
+        reader = ReplyReader(exchange.wire)
         reader.feed(json.dumps(seen.response).encode())
-        ended = Ended(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
-        return Sent(exchange, seen, self.engine.settle(exchange, ended).event)
+        ended = Outcome(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
+        return Sent(exchange, seen, self.engine.settle(exchange, ended))
 
     def request(self, talk, **options):
         """The client's own request."""
@@ -160,7 +171,7 @@ class Driver:
 
     def _signed(self, talk):
         """Thinking is signed against what the provider saw: the client's own request, if the engine never did."""
-        if self.wire_format != "anthropic":
+        if self.wire_format not in ("anthropic", "converse"):
             return talk
         turns, keys = list(talk.turns), _keys(talk)
         for at, turn in enumerate(turns):
@@ -174,6 +185,12 @@ class Driver:
     def _direct(self, talk):
         request = self._rendered(talk)
         return judge.Judge().ask(request.path, request.raw).prompt
+
+
+def reply_to(step, talk):
+    """What the model says to `step` in `talk`, which goes on from it."""
+    turn = next(iter(talk.turns[len(step.turns) :]), None)
+    return Reply(turn.text, turn.calls, turn.thinking) if isinstance(turn, Assistant) else DEFAULT_REPLY
 
 
 def _keys(talk):

@@ -10,16 +10,19 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field
 
-from pxcache_addon.simulator.cache import PromptCache, Usage
-from pxcache_addon.simulator.prompt import Prompt, Refusal, refusing_malformed
+from pxcache_addon.demo.cache import PromptCache, Usage
+from pxcache_addon.demo.prompt import Prompt, Refusal, refusing_malformed
 from tests.fakes.content_encoding import decompress
 from tests.fakes.conversation import Assistant
 from tests.fakes.formats.anthropic import Anthropic
 from tests.fakes.formats.base import Format
 from tests.fakes.formats.chat import Chat
+from tests.fakes.formats.converse import Converse, Invoke
 from tests.fakes.formats.gemini import Gemini
 from tests.fakes.formats.responses import Responses
 from tests.fakes.script import DEFAULT_REPLY, ErrorEvent, Reply, Status
+
+_FORMATS = (Anthropic, Chat, Responses, Gemini, Converse, Invoke)
 
 
 class Clock:
@@ -91,6 +94,9 @@ class Judge:
         """Make every `previous_response_id` so far unknown."""
         self._stored_responses.clear()
 
+    def forget_cache(self):
+        self._cache = PromptCache(self.clock)
+
     def ask(self, path, body, headers=None):
         """`body` is bytes, or a dict to send as JSON."""
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -105,7 +111,7 @@ class Judge:
         return exchange
 
     def _read(self, exchange):
-        kind = next((kind for kind in (Anthropic, Chat, Responses, Gemini) if kind.serves(exchange.path)), None)
+        kind = next((kind for kind in _FORMATS if kind.serves(exchange.path)), None)
         if kind is None:
             exchange.status, exchange.refusal = 404, "No such path"
             exchange.response = {"error": {"message": exchange.refusal}}

@@ -1,4 +1,4 @@
-"""A provider on loopback that speaks all four formats, over HTTP or TLS, and Responses over WebSocket.
+"""A provider on loopback that speaks every format, over HTTP or TLS, and Responses over WebSocket.
 
 with FakeProvider([Reply("Hello"), Status(529)], tls=Authority(folder), encoding="br") as provider:
     ...  # send to provider.url
@@ -12,7 +12,7 @@ import wsproto
 from wsproto import events as websocket
 from wsproto.extensions import PerMessageDeflate
 
-from pxcache_addon.simulator.server import Handler, LoopbackServer
+from pxcache_addon.demo.server import Handler, LoopbackServer
 from tests.fakes.content_encoding import compress, compress_stream
 from tests.fakes.formats.responses import Responses
 from tests.fakes.judge import Judge
@@ -28,6 +28,8 @@ class FakeProvider(Judge):
         self.encoding = encoding
         self.content_type = content_type
         self.websockets = websockets  # if false, an upgrade is answered with 426
+        self.reply_headers = {}  # added to every reply, and to a WebSocket's handshake
+        self.preamble = []  # frames that precede every response on a WebSocket
         self.reads_bodies = True  # if false, every request is refused unread
         self._server = _Server(self)
         self.port = self._server.server_port
@@ -101,7 +103,7 @@ class _Handler(Handler):
             self.send_whole(426, {}, b"")
 
     def _headers(self, exchange, content_type):
-        headers = {"request-id": f"req_{len(self.provider.requests):06}"}
+        headers = {"request-id": f"req_{len(self.provider.requests):06}"} | self.provider.reply_headers
         if self.provider.content_type:
             headers["content-type"] = content_type
         if self.provider.encoding:
@@ -148,8 +150,11 @@ class _Handler(Handler):
 
     def _answer_frame(self, connection, message):
         exchange = self.provider.ask(self.path, message.encode(), self.headers)
-        events = exchange.events or [{"type": "error", "status": exchange.status, **exchange.response}]
-        for event in _interrupted(events, exchange.action):
+        if exchange.status >= 400 and exchange.body and exchange.body.get("store") is False:
+            exchange.format.state.pop(exchange.body.get("previous_response_id"), None)  # only the connection held it
+        lane = {name: value for name, value in (exchange.body or {}).items() if name == "stream_id"}
+        events = exchange.events or [{"type": "error", "status": exchange.status, **exchange.response, **lane}]
+        for event in _interrupted([*self.provider.preamble, *events], exchange.action):
             self._send_frame(connection, event)
 
     def _send_frame(self, connection, event):
@@ -161,7 +166,9 @@ class _Handler(Handler):
             for event in connection.events():
                 match event:
                     case websocket.Request():
-                        self.wfile.write(connection.send(websocket.AcceptConnection(extensions=[PerMessageDeflate()])))
+                        headers = [(name.encode(), text.encode()) for name, text in self.provider.reply_headers.items()]
+                        accepted = websocket.AcceptConnection(extensions=[PerMessageDeflate()], extra_headers=headers)
+                        self.wfile.write(connection.send(accepted))
                     case websocket.Ping():
                         self.wfile.write(connection.send(event.response()))
                     case websocket.CloseConnection():

@@ -7,16 +7,19 @@ import asyncio
 import gc
 import inspect
 import json
+import logging
 import os
 import pkgutil
 import signal
 import threading
+import time
 import traceback
+from types import SimpleNamespace
 
 from mitmproxy import ctx
 from mitmproxy.exceptions import OptionsError
 
-_originals = []
+_originals, _skipped = [], []
 _stalled, _healed = threading.Event(), threading.Event()
 
 
@@ -29,6 +32,10 @@ def set_options(options):
         ctx.options.update(**options)
     except OptionsError as error:
         return str(error)
+
+
+def get_option(name):
+    return getattr(ctx.options, name)
 
 
 async def switch_mode(mode):
@@ -71,6 +78,62 @@ def assign(target, value):
     setattr(owner, name, value)
 
 
+def resolve_nothing():
+    """Make the relay's own look-ups find nothing, as if a name had changed its address before mitmproxy's."""
+    assign("pxcache_addon.proxy.relay:_resolve", lambda host: asyncio.sleep(0, []))
+
+
+def use_fast_clock():
+    """Let `pass_time` move the clock of the idle timeout, for connections that are opened from now on."""
+
+    def now():
+        return time.time() + sum(_skipped)
+
+    async def sleep(seconds):
+        until = now() + seconds
+        while now() <= until:
+            await asyncio.sleep(0)
+
+    assign("mitmproxy.proxy.server:time", SimpleNamespace(time=now))
+    assign("mitmproxy.proxy.server:asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+
+
+async def pass_time(seconds):
+    _skipped.append(seconds)
+    for _ in range(10):  # for the timeouts that are now due
+        await asyncio.sleep(0)
+
+
+def hold_renewals():
+    """Plan each pause at once, and let no renewal fall due before `release_renewals`."""
+    released = asyncio.Event()
+
+    async def sleep(seconds):
+        await (released.wait() if seconds > 1 else asyncio.sleep(0))
+
+    held = vars(asyncio) | {"sleep": sleep, "release": released.set}
+    assign("pxcache_addon.proxy.keep_alive:asyncio", SimpleNamespace(**held))
+
+
+async def release_renewals():
+    """Returns once every pause has had its renewals, or has been given up."""
+    await catch_up()
+    pkgutil.resolve_name("pxcache_addon.proxy.keep_alive:asyncio").release()
+    watches = ctx.master.addons.get("pxcache-keep-alive")._watches.values()
+    await asyncio.gather(*(task for _, task in watches))
+
+
+def log_fault_as_the_core_does(message):
+    try:
+        try:
+            raise KeyError(message)
+        except KeyError as error:
+            error.add_note(message)
+            raise ValueError(message) from error
+    except ValueError:
+        logging.getLogger("pxcache.faults").debug("a step failed", exc_info=True)
+
+
 async def wait_for_stall():
     await asyncio.to_thread(_stalled.wait)
 
@@ -82,12 +145,16 @@ def heal():
 
 
 async def wait_for_vocabulary():
-    await asyncio.to_thread(pkgutil.resolve_name("pxcache_core.tokens:vocabulary"))
+    await asyncio.to_thread(pkgutil.resolve_name("pxcache_core.costs.tokens:vocabulary"))
+
+
+async def keep_house():
+    await ctx.master.addons.get("pxcache-housekeeping").prune()
 
 
 async def catch_up():
-    await _service().rewrite(lambda: None)
-    _service().audience.catch_up()
+    await _service().until_booked()
+    _service().events.catch_up()
 
 
 async def reset():
@@ -106,6 +173,31 @@ async def count_requests_in_memory():
     await catch_up()
     gc.collect()
     return sum(type(thing).__name__ == "Exchange" for thing in gc.get_objects())
+
+
+async def store_events():
+    await catch_up()
+    await asyncio.to_thread(_service().recorder.flush)
+
+
+async def notice_purges():
+    await ctx.master.addons.get("pxcache-purging").catch_up()
+
+
+async def tenants_in_memory(names):
+    """Those of `names` of whom a request is still held, as in a checkpoint or for a renewal."""
+    await catch_up()
+    gc.collect()
+    things = gc.get_objects()
+    held = {
+        thing.tenant for thing in things if type(thing).__name__ in ("Request", "_Watch") and hasattr(thing, "tenant")
+    }
+    return [name for name in names if name in held]
+
+
+def spend_on_shadow_checks(tenant, usd):
+    spending = pkgutil.resolve_name("pxcache_core.costs.spending:Spending")
+    spending(_service().engine.caches.ledger, tenant).add(usd, time.time())
 
 
 def _service():

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from pxcache_addon.simulator import Call, Reply
+from pxcache_addon.demo import Call, Reply
 
 __all__ = ["DEFAULT_REPLY", "PATIENCE", "Call", "Die", "ErrorEvent", "Hold", "Reply", "Status"]
 

@@ -5,7 +5,7 @@ import select
 import socket
 from contextlib import suppress
 
-from pxcache_addon.simulator.server import Handler, LoopbackServer
+from pxcache_addon.demo.server import Handler, LoopbackServer
 
 
 class Tunnel(LoopbackServer):

@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
-from pxcache_addon.inert import inert
+from pxcache_addon.reporting.escaping import escape_control
 
 # Each name is a module of this package that defines `command`. `pxcache --help` lists them in this order.
 COMMANDS = {
+    "audit": "Show what your agents spent and lost to cache misses, from their own logs.",
     "demo": "See a saving and a cache miss on a simulated conversation, with no key.",
     "run": "Run a command behind the proxy, as in `pxcache run -- claude`.",
     "serve": "Run the proxy on its own.",
@@ -19,12 +20,14 @@ COMMANDS = {
     "doctor": "Check the set-up, and say why nothing is saved.",
     "inspect": "Explain one request: its layers, its cache miss and what pxcache did.",
     "report": "Show the net saving, the hit rate and the dearest misses.",
+    "statusline": "Print one line about a session, for the status line of Claude Code.",
     "diff": "Find where one request breaks another's cached prefix.",
     "replay": "Work out what each profile would have cost on recorded traffic.",
     "export": "Draw files as the pages that a model would be sent.",
     "legibility": "Measure how exactly a model reads each page style.",
     "warmup": "Prime the provider's cache with a request's static prefix.",
     "recover": "Print the original text of an imaged or cut block.",
+    "copy": "Copy a state folder into a team's PostgreSQL store.",
     "purge": "Empty the ledger.",
 }
 
@@ -37,7 +40,7 @@ class Failure(click.ClickException):
     exit_code = 2
 
     def format_message(self) -> str:
-        return inert(self.message)
+        return escape_control(self.message)
 
 
 class _Commands(click.Group):
@@ -71,8 +74,8 @@ class _Commands(click.Group):
 
 
 def _faults_of_input() -> tuple[type[Exception], ...]:
-    """The errors whose messages are written for users. Unreadable is a ValueError."""
-    from pxcache_addon.files import UnreadableFile
+    """Return the error types whose messages are written for users."""
+    from pxcache_addon.workspace.files import UnreadableFile
     from pxcache_core import LedgerError
 
     return UnreadableFile, LedgerError, ValueError

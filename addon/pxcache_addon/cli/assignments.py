@@ -4,12 +4,22 @@ from collections.abc import Sequence
 
 from mitmproxy.optmanager import OptManager
 
-from pxcache_addon.proxy.options import PREFIX, adopt_deferred, declarations, read
-from pxcache_core.settings import Settings
+from pxcache_addon.proxy.options import PREFIX, Config, adopt_deferred, declarations, read
+from pxcache_addon.replay.lane import Profile
+from pxcache_core.pipeline.settings import Settings
 
 
 def settings_of(profile: str, assignments: Sequence[str]) -> Settings:
-    """A name may leave out its prefix. Raises ValueError."""
+    return _config_of(profile, assignments).settings
+
+
+def profile_of(profile: str, assignments: Sequence[str]) -> Profile:
+    config = _config_of(profile, assignments)
+    return Profile(config.settings, config.renewal_limit)
+
+
+def _config_of(profile: str, assignments: Sequence[str]) -> Config:
+    """Return the profile with `--set` values applied; `pxcache_` is optional. Raises ValueError."""
     specs = [PREFIX + assignment.removeprefix(PREFIX) for assignment in assignments]
     for name in ("profile", "dir"):
         if any(spec.partition("=")[0] == PREFIX + name for spec in specs):
@@ -19,4 +29,4 @@ def settings_of(profile: str, assignments: Sequence[str]) -> Settings:
     for declaration in declarations():
         options.add_option(*declaration)
     adopt_deferred(options)
-    return read(options).settings
+    return read(options)

@@ -10,15 +10,15 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.output import Cell, console, gain, print_fields, print_table, say, styled
 from pxcache_addon.cli.report import print_total
-from pxcache_addon.events import read_events
+from pxcache_addon.demo import Simulator, agent
+from pxcache_addon.demo.prompt import Refusal
 from pxcache_addon.launch.background import BackgroundProxy, ProxyFailed
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import proxy_url, status_at
-from pxcache_addon.simulator import Simulator, agent
-from pxcache_addon.simulator.prompt import Refusal
-from pxcache_addon.summary import cause_of, dollars, percent, place, tokens
-from pxcache_addon.totals import Totals
-from pxcache_core.diagnose.event import Event
+from pxcache_addon.reporting.summary import cause_of, dollars, percent, place, tokens
+from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.storage.events import read_events
+from pxcache_core.diagnostics.event import Event
 
 _LOG_WAIT_S = 30
 
@@ -53,7 +53,7 @@ def command(profile: str | None, page: bool, port: int) -> None:
 
 
 def _await_events(port: int, count: int) -> None:
-    """An event is written a moment after its reply."""
+    """Wait for `count` events, which are logged just after their replies."""
     deadline = time.monotonic() + _LOG_WAIT_S
     while not (status := status_at(port)) or sum(status["events_by_kind"].values()) < count:
         if time.monotonic() > deadline:
@@ -68,7 +68,7 @@ def _print(events: list[Event]) -> None:
     for event in events:
         if miss := event.miss:
             rows = [("cause", cause_of(miss))]
-            rows += [("where", place(event.divergence))] if event.divergence else []
+            rows += [("where", place(miss.place))] if miss.place else []
             rows += [("lost", f"{tokens(miss.lost_tokens)} tokens, {dollars(miss.lost_usd)}"), ("advice", miss.advice)]
             say()
             print_fields(f"The cache miss at turn {event.turn}", rows)

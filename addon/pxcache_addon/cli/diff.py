@@ -5,12 +5,12 @@ from msgspec import structs
 
 from pxcache_addon.cli.options import json_option, show_text_option
 from pxcache_addon.cli.output import print_json, print_sections
-from pxcache_addon.diff_text import diff_text
-from pxcache_addon.files import UnreadableFile, name_of, read_json
-from pxcache_addon.recordings.recorded import encode
-from pxcache_core.diagnose.diff import diff_prompts, read_any
-from pxcache_core.jsonio import Unreadable
-from pxcache_core.prompt import Prompt
+from pxcache_addon.replay.recordings.recorded import encode
+from pxcache_addon.reporting.diff_text import diff_text
+from pxcache_addon.workspace.files import UnreadableFile, name_of, read_json
+from pxcache_core.diagnostics.diff import diff_prompts, read_any
+from pxcache_core.prompt.blocks import Prompt
+from pxcache_core.prompt.jsonio import Unreadable
 
 
 @click.command("diff")
@@ -23,8 +23,9 @@ from pxcache_core.prompt import Prompt
 def command(context: click.Context, a: Path, b: Path, every_pair: bool, show_text: bool, as_json: bool) -> None:
     """Find where request B breaks the prefix that request A left in the cache.
 
-    Each file holds a request body (Messages, Chat Completions, Responses or Gemini) or OpenTelemetry GenAI input
-    messages; - is standard input. The exit status is 0 for an intact prefix, 1 for a break and 2 for unreadable input.
+    Each file holds a request body (Messages, Chat Completions, Responses, Gemini or Converse) or OpenTelemetry GenAI
+    input messages; - is standard input. The exit status is 0 for an intact prefix, 1 for a break and 2 for unreadable
+    input.
     """
     found = diff_prompts(_request_in(a), _request_in(b))
     if as_json:

@@ -9,11 +9,11 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, note, print_fields, print_json
-from pxcache_addon.sources import gather
-from pxcache_addon.state import MODELS_FILE, State
-from pxcache_addon.summary import counted, dollars, percent, size
+from pxcache_addon.reporting.summary import counted, dollars, percent, size
+from pxcache_addon.storage.state import MODELS_FILE, State
+from pxcache_addon.workspace.sources import gather
 from pxcache_core.library import Rendered, render
-from pxcache_core.settings import OPTIONS
+from pxcache_core.pipeline.settings import OPTIONS
 
 _FACT_SHEET = "fact-sheet.txt"
 _OWN_FILE = re.compile(r"page-\d{3,}\.png|fact-sheet\.txt")
@@ -49,7 +49,7 @@ def command(
         settings_of("balanced", assignments),
         _earlier_export(out),
     )
-    options = {option.name: getattr(settings, option.name) for option in OPTIONS}
+    options = {option.name: settings.value(option.name) for option in OPTIONS}
     sources = gather(paths or [Path("-")], without=out)
     text = sources.document
     rendered = render(text, model, models=state.overrides(MODELS_FILE), **options)
@@ -79,7 +79,7 @@ def command(
 
 
 def _earlier_export(out: Path) -> list[Path]:
-    """The files to replace. Without a fact sheet beside them, pages are someone else's."""
+    """Return an earlier export's files. Pages without a fact sheet are not ours, so they raise Failure."""
     own = [path for path in out.iterdir() if _OWN_FILE.fullmatch(path.name)] if out.exists() else []
     if own and out / _FACT_SHEET not in own:
         raise Failure(f"{min(own)} is not from an export and would be lost; choose another folder with --out")

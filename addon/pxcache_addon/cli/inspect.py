@@ -1,16 +1,20 @@
+from contextlib import closing
 from pathlib import Path
 
 import click
 import msgspec
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.options import dir_option, json_option, show_text_option
+from pxcache_addon.cli.options import dir_option, json_option, show_text_option, store_option
 from pxcache_addon.cli.output import note, print_json, print_sections
 from pxcache_addon.cli.stored import look_up
-from pxcache_addon.events import find_event
-from pxcache_addon.inspection import inspection
-from pxcache_addon.state import State
-from pxcache_core.diagnose.examiner import DETAILS
+from pxcache_addon.history.opening import history_of
+from pxcache_addon.reporting.inspection import inspection
+from pxcache_addon.storage.events import find_event
+from pxcache_addon.storage.state import State
+from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_core.diagnostics.diagnoser import DETAILS
+from pxcache_core.diagnostics.event import Event
 
 
 @click.command("inspect")
@@ -21,20 +25,35 @@ from pxcache_core.diagnose.examiner import DETAILS
 @show_text_option
 @json_option
 @dir_option
-def command(event_id: str, every_layer: bool, show_text: bool, as_json: bool, folder: Path | None) -> None:
+@store_option
+def command(
+    event_id: str, every_layer: bool, show_text: bool, as_json: bool, folder: Path | None, store: StoreUrl | None
+) -> None:
     """Explain one request: its bill, its cache miss, its layers and what pxcache did.
 
     ID is the start of an id from the console or from `pxcache report`. Without it, the latest request is shown.
     """
-    state = State(folder)
-    event = find_event(state.folder, event_id.strip().lower())
+    state = State(folder, store)
+    event = _find(state, event_id.strip().lower())
     if event is None:
         missing = f"no request with the id {event_id!r} is" if event_id else "no request has been"
-        raise Failure(f"{missing} logged in {state.folder}")
-    detail = look_up(state, DETAILS, event.id) if show_text else None
+        raise Failure(f"{missing} logged in {state.place}")
+    detail = look_up(state, DETAILS, event.id, event.tenant) if show_text else None
     if as_json:
         print_json(msgspec.to_builtins(event) | ({"text": detail} if show_text else {}))
         return
     print_sections(inspection(event, detail, every_layer=every_layer))
+    if store and event.sent and not event.layers:
+        note("The layers of this request are only in the event log of the proxy that served it.")
     if show_text and not (detail and (detail.excerpt or not event.divergence)):
         note("The ledger holds no text for this request.")
+
+
+def _find(state: State, start_of_id: str) -> Event | None:
+    """Return the newest event with this id prefix. The folder's copy is preferred, since a store keeps no layers."""
+    logged = find_event(state.folder, start_of_id)
+    if state.store is None:
+        return logged
+    with closing(history_of(state)) as history, history.reading() as view:
+        stored = view.newest_event(start_of_id)
+    return max(filter(None, (logged, stored)), key=lambda event: event.time, default=None)

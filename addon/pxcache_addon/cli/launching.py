@@ -1,4 +1,4 @@
-"""What the commands that start or find the proxy share."""
+"""Helpers for the commands that start or find the proxy."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR
+from pxcache_addon.storage.store_url import StoreUrl
 
 port_option = partial(click.option, "--port", type=click.IntRange(0, 65_535), metavar="PORT")
 
@@ -23,6 +24,8 @@ confdir_option = click.option(
 )
 
 
-def settings_of(profile: str | None, folder: Path | None, assignments: Sequence[str]) -> list[str]:
-    chosen = {"pxcache_profile": profile, "pxcache_dir": folder}
+def settings_of(
+    profile: str | None, folder: Path | None, assignments: Sequence[str], store: StoreUrl | None = None
+) -> list[str]:
+    chosen = {"pxcache_profile": profile, "pxcache_dir": folder, "pxcache_store": store and store.secret}
     return [*(f"{name}={value}" for name, value in chosen.items() if value), *assignments]

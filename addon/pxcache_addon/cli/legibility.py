@@ -4,15 +4,15 @@ from pathlib import Path
 
 import click
 
-from pxcache_addon.calling import call
 from pxcache_addon.cli.options import base_url_option, dir_option, json_option, key_env_option
 from pxcache_addon.cli.output import gain, print_json, print_table, progress_bar, say, styled
-from pxcache_addon.endpoints import WIRES, find_endpoint
-from pxcache_addon.legibility import FONTS, Score, Sheet, densest_passing, measure, request_body, table_entry
-from pxcache_addon.state import MODELS_FILE, State
-from pxcache_addon.summary import percent
-from pxcache_core.jsonio import Json, dumps
-from pxcache_core.usage import Reply
+from pxcache_addon.providers.calling import call
+from pxcache_addon.providers.endpoints import WIRES, find_endpoint
+from pxcache_addon.providers.legibility import FONTS, Score, Sheet, densest_passing, measure, request_body, table_entry
+from pxcache_addon.reporting.summary import percent
+from pxcache_addon.storage.state import MODELS_FILE, State
+from pxcache_core.prompt.jsonio import Json, dumps
+from pxcache_core.prompt.usage import Reply
 
 
 @click.command("legibility")

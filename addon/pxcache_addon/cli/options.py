@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from pxcache_addon.storage.store_url import store_url
+
 DEFAULT_MODEL = "claude-fable-5"
 
 dir_option = click.option(
@@ -11,6 +13,12 @@ dir_option = click.option(
     "folder",
     type=click.Path(file_okay=False, path_type=Path),
     help="The state folder. [default: $PXCACHE_DIR, or the user's state folder]",
+)
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    callback=lambda _context, _option, url: store_url(url),
+    help="A team's PostgreSQL store, as postgresql://user@host/database. [default: $PXCACHE_STORE]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 show_text_option = click.option("--show-text", is_flag=True, help="Print prompt text too.")

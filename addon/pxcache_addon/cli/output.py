@@ -1,4 +1,4 @@
-"""Printing. Whatever comes from a prompt, a file or a provider is made inert on its way here."""
+"""Prints to the terminal, with control characters escaped."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from pxcache_addon.inert import inert
+from pxcache_addon.reporting.escaping import escape_control
 
 Cell = str | Text
 
@@ -37,16 +37,16 @@ def say(*parts: Cell) -> None:
 
 
 def note(text: str) -> None:
-    """On standard error, so that it stays out of what a program reads."""
+    """Print to standard error, so that piped output stays clean."""
     console(stderr=True).print(styled(text, "dim"), soft_wrap=True)
 
 
 def styled(text: str, style: str) -> Text:
-    return Text(inert(text), style=style)
+    return Text(escape_control(text), style=style)
 
 
 def gain(text: str, amount: float | None) -> Text:
-    """Green for a saving and red for a loss."""
+    """Colour a saving green and a loss red."""
     return styled(text, "" if not amount else "green" if amount > 0 else "red")
 
 
@@ -56,7 +56,7 @@ def print_json(value: Any) -> None:
 
 
 def print_sections(text: str) -> None:
-    """Plain text whose titles are the lines that are not indented."""
+    """Print text with its unindented lines in bold."""
     lines = (
         styled(line, "" if line.startswith(" ") else f"bold {_VERDICT_COLOURS.get(line.partition(':')[0], '')}")
         for line in text.split("\n")
@@ -65,7 +65,7 @@ def print_sections(text: str) -> None:
 
 
 def print_fields(title: str, rows: Iterable[Sequence[Cell]]) -> None:
-    """Labelled values under a title."""
+    """Print labelled values under a title."""
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*map(_text, row))
@@ -75,7 +75,7 @@ def print_fields(title: str, rows: Iterable[Sequence[Cell]]) -> None:
 def print_table(
     title: str, headings: Sequence[str], rows: Iterable[Sequence[Cell]], left: Collection[int] = (0,)
 ) -> None:
-    """Figures are set flush right, and the columns numbered in `left` flush left."""
+    """Print a table, right-aligned except for the columns in `left`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), header_style="dim", border_style="dim")
     for at, heading in enumerate(headings):
         table.add_column(heading, justify="left" if at in left else "right")
@@ -85,7 +85,7 @@ def print_table(
 
 
 def progress_bar(title: str) -> Progress:
-    """Shown only on a terminal, and gone when the work is done."""
+    """Return a temporary progress bar that shows only on a terminal."""
     screen = console(stderr=True)
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     return Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal, redirect_stdout=False)
@@ -103,4 +103,4 @@ def _print_titled(title: str, table: Table) -> None:
 
 
 def _text(cell: Cell) -> Text:
-    return cell if isinstance(cell, Text) else Text(inert(cell))
+    return cell if isinstance(cell, Text) else Text(escape_control(cell))

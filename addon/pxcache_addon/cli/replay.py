@@ -5,15 +5,17 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.assignments import settings_of
+from pxcache_addon.cli.assignments import profile_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, print_json, print_table, progress_bar, say, styled
-from pxcache_addon.recordings import read_recording
-from pxcache_addon.replaying import Lane, Replay, in_time
-from pxcache_addon.state import State
-from pxcache_addon.summary import counted, money, percent, tokens
-from pxcache_core.jsonio import Json
-from pxcache_core.settings import PROFILES
+from pxcache_addon.replay.lane import Lane
+from pxcache_addon.replay.recordings import read_recording
+from pxcache_addon.replay.replaying import Replay, in_time
+from pxcache_addon.reporting.summary import counted, dollars, money, percent, tokens
+from pxcache_addon.storage.state import State
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.pipeline.settings import PROFILES
+from pxcache_core.prompt.jsonio import Json
 
 _DIRECT = "observe"
 _OTHERS = [name for name in PROFILES if name != _DIRECT]
@@ -42,26 +44,28 @@ def command(
 ) -> None:
     """Work out what each profile would have cost on recorded traffic. Nothing is sent and nothing is stored.
 
-    A FILE is a mitmproxy flow file, a HAR file, JSON Lines of request bodies, a Claude Code transcript or a
-    conversation, gzipped or not; - is standard input.
+    A FILE is a mitmproxy flow file, a HAR file, JSON Lines of request bodies, a conversation, or an agent's log or
+    a folder of them, gzipped or not; - is standard input.
     """
     state = State(folder)
-    settings = {name: settings_of(name, assignments) for name in profiles or _OTHERS if name != _DIRECT}
-    replay = Replay(settings, state.models(), state.tools(), model=model, fallback_model=DEFAULT_MODEL)
-    total = _count(files)
+    models = state.models()
+    settings = {name: profile_of(name, assignments) for name in profiles or _OTHERS if name != _DIRECT}
+    replay = Replay(settings, models, state.tools(), model=model, fallback_model=DEFAULT_MODEL)
+    total = _count(files, models)
     with progress_bar("Replaying") as bar:
-        for recorded, at in bar.track(in_time(map(read_recording, files), time.time()), total):
+        for recorded, at in bar.track(in_time((read_recording(file, models) for file in files), time.time()), total):
             replay.send(recorded, at)
+    replay.finish()
     if not replay.direct.report.total.requests:
         raise Failure("; ".join(["found no LLM request to replay", *_left_out(replay)]))
     lanes = {_DIRECT: replay.direct} | replay.lanes
     print_json(_as_json(replay, lanes)) if as_json else _print(replay, lanes)
 
 
-def _count(files: tuple[Path, ...]) -> int | None:
-    """A first reading finds a bad file before the slow work starts. A pipe can be read only once."""
+def _count(files: tuple[Path, ...], models: ModelTable) -> int | None:
+    """Count the requests, which finds a bad file early. Return None for a pipe, which cannot be reread."""
     rereadable = [path for path in files if str(path) != "-" and (path.is_file() or path.is_dir() or not path.exists())]
-    count = sum(1 for path in rereadable for _ in read_recording(path))
+    count = sum(1 for path in rereadable for _ in read_recording(path, models))
     return count if len(rereadable) == len(files) else None
 
 
@@ -70,6 +74,7 @@ def _as_json(replay: Replay, lanes: dict[str, Lane]) -> Json:
         "requests": replay.direct.report.total.requests,
         "models": list(replay.direct.report.by("model")),
         "without_model": replay.without_model,
+        "with_usage": replay.anchored,
         "left_out": dict(replay.left_out),
         "profiles": {
             name: {
@@ -78,6 +83,8 @@ def _as_json(replay: Replay, lanes: dict[str, Lane]) -> Json:
                 "billed": asdict(lane.report.total.billed),
                 "saved": asdict(replay.saved(lane)),
                 "epochs": lane.epochs,
+                "renewals": asdict(lane.report.total.renewals),
+                "rereads_usd": lane.rereads_usd,
                 "misses": {cause: asdict(lost) for cause, lost in lane.report.causes.items()},
             }
             for name, lane in lanes.items()
@@ -91,7 +98,7 @@ def _print(replay: Replay, lanes: dict[str, Lane]) -> None:
     conversations = counted(len(direct.by("conversation")), "conversation")
     print_table(
         f"{counted(direct.total.requests, 'request')} in {conversations} ({models})",
-        ("profile", "tokens", "hit rate", "epochs", "input bill", "saved", "of direct"),
+        ("profile", "tokens", "hit rate", "epochs", "input bill", "saved", "of direct", "re-reads"),
         [_row(replay, name, lane) for name, lane in lanes.items()],
     )
     if causes := direct.causes:
@@ -104,7 +111,11 @@ def _print(replay: Replay, lanes: dict[str, Lane]) -> None:
             f"Taken to be {DEFAULT_MODEL}: {counted(replay.without_model, 'request')} with no model. See --model."
         )
     say()
-    for remark in (*remarks, "Estimates: tokens are counted locally, the cache is simulated, and no model ran."):
+    if replay.anchored:
+        basis = f"The direct bill of {counted(replay.anchored, 'request')} is as recorded. The rest are estimates"
+    else:
+        basis = "Estimates"
+    for remark in (*remarks, f"{basis}: tokens are counted locally, the cache is simulated, and no model ran."):
         say(styled(remark, "dim"))
 
 
@@ -112,9 +123,10 @@ def _row(replay: Replay, name: str, lane: Lane) -> tuple[Cell, ...]:
     total, ratio = lane.report.total, replay.bill_ratio(lane)
     figures = tokens(total.billed.tokens), percent(total.hit_rate), f"{lane.epochs:,}", money(total.billed)
     if lane is replay.direct:
-        return f"{name} (direct)", *figures, "", ""
+        return f"{name} (direct)", *figures, "", "", ""
     share = None if ratio is None else 1 - ratio
-    return name, *figures, gain(money(replay.saved(lane)), share), gain("" if ratio is None else f"{ratio:.2f}", share)
+    saving = gain(money(replay.saved(lane)), share), gain("" if ratio is None else f"{ratio:.2f}", share)
+    return name, *figures, *saving, dollars(lane.rereads_usd) if lane.rereads_usd else ""
 
 
 def _left_out(replay: Replay) -> list[str]:

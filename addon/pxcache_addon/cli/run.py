@@ -1,21 +1,26 @@
 import os
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
-from pxcache_addon.cli.options import dir_option, set_option
-from pxcache_addon.inert import inert
+from pxcache_addon.cli.options import dir_option, set_option, store_option
 from pxcache_addon.launch import child
 from pxcache_addon.launch.background import BackgroundProxy, Outcome, ProxyFailed
+from pxcache_addon.launch.limits import Limits, parse_causes, parse_rate, with_limits
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import NO_UPSTREAM, UPSTREAM, is_listened_on, proxy_variables
 from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.storage.folder import state_folder
+from pxcache_addon.storage.store_url import StoreUrl
 
 _FORWARD_MODES = ("regular", "upstream")
+_LIMIT_BROKEN = 1
 
 
 class _NotFound(Failure):
@@ -31,33 +36,77 @@ class _NotExecutable(Failure):
 @set_option
 @port_option(default=0, help="The port of the proxy and its live page. [default: a free one]")
 @dir_option
+@store_option
+@click.option("--min-hit-rate", type=parse_rate, metavar="SHARE", help="Fail below this hit rate, as in 0.8 or 80%.")
+@click.option(
+    "--fail-on",
+    type=parse_causes,
+    multiple=True,
+    metavar="CAUSES",
+    help="Fail on a miss of these causes, as in clock,tools or any. May be repeated.",
+)
+@click.option(
+    "--hits",
+    type=click.Choice(["auto", "predicted", "reported"]),
+    default="auto",
+    help="Which cache hits the limits apply to. [default: predicted, except on a provider's own host]",
+)
+@click.option("--show-text", is_flag=True, help="Print the prompt text at each place that breaks a limit.")
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
-    profile: str | None, assignments: tuple[str, ...], port: int, folder: Path | None, arguments: tuple[str, ...]
+    profile: str | None,
+    assignments: tuple[str, ...],
+    port: int,
+    folder: Path | None,
+    store: StoreUrl | None,
+    min_hit_rate: float | None,
+    fail_on: tuple[list[str], ...],
+    hits: str,
+    show_text: bool,
+    arguments: tuple[str, ...],
 ) -> None:
     """Run a command behind a proxy of its own, as in `pxcache run -- claude`.
 
     Only that command is pointed at the proxy and trusts its certificate. When it ends, the proxy stops, a summary
     goes to standard error, and pxcache exits with the command's status.
+
+    With --min-hit-rate or --fail-on it guards an application's cache hits in CI, also against a mock server: it changes
+    no request, lists each offending place, and exits with 1 if the command succeeds but breaks a limit.
     """
+    limits = Limits(min_hit_rate, [cause for listed in fail_on for cause in listed], hits, show_text)
+    has_limits = min_hit_rate is not None or bool(fail_on)
+    if not has_limits and (show_text or hits != "auto"):
+        raise click.UsageError("--hits and --show-text need --min-hit-rate or --fail-on")
+    if has_limits and click.get_current_context().get_parameter_source("store") is ParameterSource.DEFAULT:
+        store = None  # a test's traffic does not belong in the store of $PXCACHE_STORE
     program = _find(arguments[0])
-    plan = Plan.of(port, settings_of(profile, folder, assignments), os.environ)
+    plan = Plan.of(port, settings_of(profile, folder, assignments, store), os.environ)
     if (onward := plan.upstream) and is_loopback(onward.host) and not is_listened_on(onward.port, onward.host):
         raise Failure(f"{onward.variable} names {onward.url}, where nothing listens; start that proxy or unset it")
+    variables = {"PXCACHE_DIR": str(state_folder(folder))} if folder else {}  # for `pxcache statusline`
+    with with_limits(plan, limits) if has_limits else nullcontext(plan) as plan:
+        status, outcome = _run(plan, arguments, program, variables)
+    _print(outcome)
+    child.exit_like(status or (_LIMIT_BROKEN if has_limits and not outcome.passed else 0))
+
+
+def _run(plan: Plan, arguments: tuple[str, ...], program: str, variables: dict[str, str]) -> tuple[int, Outcome]:
+    """Run the command behind its proxy, and return its status and the proxy's summary."""
     try:
         with BackgroundProxy(plan) as proxy:
             if proxy.mode not in _FORWARD_MODES:
                 raise Failure(f"HTTPS_PROXY cannot name a proxy in {proxy.mode} mode; use `pxcache serve` for that")
             environ = {**os.environ, **proxy_variables(proxy.port, proxy.own_hosts, os.environ), **plan.trust.variables}
             environ[UPSTREAM] = os.environ[plan.upstream.variable] if plan.upstream else NO_UPSTREAM
+            if proxy.notice:
+                click.secho(f"pxcache {proxy.notice}", dim=True, err=True)
             try:
-                status = child.run(arguments, program, environ, started=proxy.guard)
+                status = child.run(arguments, program, environ | variables, started=proxy.guard)
             except OSError as error:
                 raise _NotExecutable(f"{arguments[0]} cannot be run: {error.strerror}") from None
-            _print(_outcome(proxy))
+            return status, _outcome(proxy)
     except ProxyFailed as error:
         raise Failure(f"the proxy did not start: {error}") from None
-    child.exit_like(status)
 
 
 def _find(name: str) -> str:
@@ -72,11 +121,12 @@ def _outcome(proxy: BackgroundProxy) -> Outcome:
     try:
         return proxy.finish()
     except ProxyFailed as error:
-        return Outcome(f"the proxy stopped before the command did: {error}", ["`pxcache report` has what it logged."])
+        remark = "`pxcache report` has what it logged."
+        return Outcome(f"the proxy stopped before the command did: {error}", [remark], passed=False)
 
 
 def _print(outcome: Outcome) -> None:
     with suppress(OSError):  # the terminal may have closed
-        click.echo(f"{click.style('pxcache:', bold=True)} {inert(outcome.headline)}", err=True)
+        click.echo(f"{click.style('pxcache:', bold=True)} {escape_control(outcome.headline)}", err=True)
         for remark in outcome.remarks:
-            click.secho(f"  {inert(remark)}", dim=True, err=True)
+            click.secho(f"  {escape_control(remark)}", dim=outcome.passed, err=True)

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import click
 
-import pxcache_addon.proxy
+import pxcache_addon.app
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
-from pxcache_addon.cli.options import dir_option, set_option
+from pxcache_addon.cli.options import dir_option, set_option, store_option
 from pxcache_addon.cli.output import note
 from pxcache_addon.launch import mitm
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import DEFAULT_PORT
 from pxcache_addon.launch.shells import SHELLS, usual_shell
+from pxcache_addon.storage.store_url import StoreUrl
 
 
 @click.command("serve")
@@ -20,16 +21,19 @@ from pxcache_addon.launch.shells import SHELLS, usual_shell
 @port_option(default=DEFAULT_PORT, show_default=True, help="The port, on loopback.")
 @click.option("--web", is_flag=True, help="Use mitmweb, which shows every flow and keeps them all in memory.")
 @dir_option
-def command(profile: str | None, assignments: tuple[str, ...], port: int, web: bool, folder: Path | None) -> None:
+@store_option
+def command(
+    profile: str | None, assignments: tuple[str, ...], port: int, web: bool, folder: Path | None, store: StoreUrl | None
+) -> None:
     """Run the proxy until Ctrl-C, printing a line for each request.
 
     --set takes mitmproxy's options too, as in --set mode=reverse:http://localhost:11434.
     """
-    plan = Plan.of(port, settings_of(profile, folder, assignments), os.environ)
+    plan = Plan.of(port, settings_of(profile, folder, assignments, store), os.environ)
     if plan.upstream:
         note(f"Chaining to {plan.upstream.url}, from {plan.upstream.variable}.")
     if port and not any(setting.startswith("mode=reverse:") for setting in assignments):
         env = "pxcache env" + f" --port {port}" * (port != DEFAULT_PORT)
         note(f"To point another terminal at this proxy: {SHELLS[usual_shell(os.environ)].usage.format(env)}")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    mitm.run(Path(pxcache_addon.proxy.__file__).with_name("script.py"), port, plan.defaults, plan.settings, web=web)
+    mitm.run(Path(pxcache_addon.app.__file__).with_name("script.py"), port, plan.defaults, plan.settings, web=web)

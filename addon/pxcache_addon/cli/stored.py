@@ -2,18 +2,18 @@
 
 from typing import TypeVar
 
-from pxcache_addon.state import State
-from pxcache_core.ledger.session import Memory, Session, Table
-from pxcache_core.ledger.store import LedgerError
+from pxcache_addon.storage.state import State
+from pxcache_core.store.ledger import LedgerError
+from pxcache_core.store.session import CachedLedger, Session, Table
 
 T = TypeVar("T")
 
 
-def look_up(state: State, table: Table[T], key: str) -> T | None:
-    """Starts no ledger where there is none. Raises LedgerError."""
-    if not state.ledger.path.exists():
+def look_up(state: State, table: Table[T], key: str, tenant: str) -> T | None:
+    """Return a tenant's record or None, without creating a ledger. Raises LedgerError."""
+    if not state.has_ledger:
         return None
-    session = Session(Memory(state.ledger))
+    session = Session(CachedLedger(state.ledger), tenant)
     try:
         found = session.get(table, key.encode(errors="replace"))
     finally:

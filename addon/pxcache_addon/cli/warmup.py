@@ -2,12 +2,12 @@ import os
 import re
 import secrets
 import time
+from contextlib import closing
 from pathlib import Path
 
 import click
 import msgspec
 
-from pxcache_addon.calling import call
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import (
@@ -17,22 +17,28 @@ from pxcache_addon.cli.options import (
     key_env_option,
     set_option,
     show_text_option,
+    store_option,
 )
 from pxcache_addon.cli.output import note, print_fields, print_json
-from pxcache_addon.endpoints import find_endpoint
-from pxcache_addon.files import UnreadableFile, name_of, read_json
-from pxcache_addon.plain_text import filled
-from pxcache_addon.recordings.recorded import encode
-from pxcache_addon.state import State
-from pxcache_addon.summary import dollars
-from pxcache_core import wire
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.diagnose.event import Event
-from pxcache_core.errands import settle_errand, warm_up
-from pxcache_core.jsonio import Unreadable
-from pxcache_core.models import CacheRules
-from pxcache_core.pipeline.job import Request
-from pxcache_core.settings import PROFILES
+from pxcache_addon.history.opening import history_of
+from pxcache_addon.history.store import HistoryError
+from pxcache_addon.providers.calling import call
+from pxcache_addon.providers.endpoints import find_endpoint
+from pxcache_addon.replay.recordings.recorded import encode
+from pxcache_addon.reporting.plain_text import filled
+from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.storage.state import State
+from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_addon.workspace.files import UnreadableFile, name_of, read_json
+from pxcache_core import formats
+from pxcache_core.catalog.models import CacheRules
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.outcome import Outcome, begin_event
+from pxcache_core.diagnostics.synthetic import synthetic_event
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.settings import PROFILES
+from pxcache_core.pipeline.synthetic import warm_up
+from pxcache_core.prompt.jsonio import Unreadable
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
@@ -69,6 +75,7 @@ def _headers(_context: click.Context, _option: click.Parameter, lines: tuple[str
 @show_text_option
 @json_option
 @dir_option
+@store_option
 def command(
     file: Path,
     profile: str,
@@ -80,43 +87,60 @@ def command(
     show_text: bool,
     as_json: bool,
     folder: Path | None,
+    store: StoreUrl | None,
 ) -> None:
     """Prime the provider's cache with a request's tools and system prompt, as the proxy would send them.
 
     This sends one billed request for the least output allowed, with the key in the vendor's usual variable, such as
     ANTHROPIC_API_KEY. Its cost goes into the event log.
     """
-    state, settings, now = State(folder), settings_of(profile, assignments), time.time()
+    state, settings, now = State(folder, store), settings_of(profile, assignments), time.time()
     try:
         wire_format, model, body = _read(file, model)
         endpoint = find_endpoint(
             model, os.environ, wire_format=wire_format, base_url=base_url, key_variable=key_variable
         )
-        exchange, errand = warm_up(state.engine(), Request(endpoint.host, endpoint.path, body, now), settings)
+        engine, request = state.engine(), Request(endpoint.host, endpoint.path, body, now)
+        exchange, session = engine.prepare(request, settings, trial=True), engine.session(request)
+        synthetic = warm_up(session, exchange)
     except Unreadable as error:
         raise UnreadableFile(name_of(file), str(error)) from None
     finally:
         state.ledger.close()
-    if fault := exchange.job.session.fault:
+    if fault := exchange.fault or session.fault:
         raise Failure(f"nothing was sent, since the proxy's forms are unknown: {fault}")
-    answer = call(endpoint, errand.body, headers)
-    event = settle_errand(exchange, Ended(secrets.token_hex(6), answer.reply, answer.status), "warmup", now)
+    answer = call(endpoint, synthetic.body, headers)
+    ended = Outcome(secrets.token_hex(6), answer.reply, answer.status)
+    event = synthetic_event(begin_event(exchange, "warmup"), exchange.model, ended, now)
     try:
         state.log.append(msgspec.json.encode(event))
     except OSError as error:
         note(f"The cost could not be logged in {state.log.path}: {error.strerror or error}")
+    if store:
+        _add_to_history(state, event)
     answer.check(endpoint, quote=show_text)
-    print_json(event) if as_json else _print(event, exchange.job.model.cache)
+    print_json(event) if as_json else _print(event, exchange.model.cache)
+
+
+def _add_to_history(state: State, event: Event) -> None:
+    """Store the event now, since no proxy may follow this folder's log."""
+    try:
+        with closing(history_of(state)) as history:
+            history.add([event])
+    except HistoryError as error:
+        note(f"The cost could not be stored. {error}")
 
 
 def _read(file: Path, model: str) -> tuple[str, str, bytes]:
-    """The format, the model and the body."""
+    """Return the request's format, model and body."""
     body = read_json(file)
-    speaks = wire.guess_route(body).wire
+    speaks = formats.guess_route(body).wire
+    if speaks is formats.CONVERSE:
+        raise Unreadable("a Converse request cannot be sent from here, since Bedrock is not supported")
     model = model or str(body.get("model") or "")
     if not model:
         raise Unreadable("the request names no model; give --model")
-    return speaks.name, model, encode(body if speaks is wire.GEMINI else body | {"model": model})
+    return speaks.name, model, encode(body if speaks is formats.GEMINI else body | {"model": model})
 
 
 def _print(event: Event, rules: CacheRules) -> None:

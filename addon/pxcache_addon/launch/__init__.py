@@ -1,1 +1,1 @@
-"""Starts the proxy and points programs at it. What `pxcache run` imports from here loads no mitmproxy, for speed."""
+"""Starts the proxy and points programs at it. `pxcache run` starts fast because it imports no mitmproxy."""

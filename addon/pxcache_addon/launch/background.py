@@ -5,6 +5,7 @@ dies, or 0 for none. Out come one line when it listens, and one with its Outcome
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from pxcache_addon.launch.plan import Plan
+from pxcache_addon.storage.folder import STORE_VARIABLE
 
 _STOP_WAIT_S = 15
 _LAST_WORDS_BYTES = 2000
@@ -20,25 +22,27 @@ _LAST_WORDS_LINES = 3
 
 
 class ProxyFailed(Exception):
-    """Its message is the proxy's last words."""
+    """The proxy failed; the message is the end of its output."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of this proxy's requests alone, whatever else writes to its log."""
+    """Summarises this proxy's requests, ignoring others in the same log."""
 
     headline: str
     remarks: list[str]
+    passed: bool = True  # False if they broke a limit
 
 
 class BackgroundProxy:
-    """Listens for the length of a `with` block. Entering raises ProxyFailed if it cannot."""
+    """Runs the proxy during a `with` block. Raises ProxyFailed if it cannot start."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.port = 0
         self.own_hosts: list[str] = []
         self.mode = ""  # the name of mitmproxy's mode on that port
+        self.notice = ""  # what the user must be told, since the proxy's console is hidden
 
     def __enter__(self) -> Self:
         self._console = tempfile.TemporaryFile()
@@ -47,6 +51,7 @@ class BackgroundProxy:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._console,
+            env={name: value for name, value in os.environ.items() if name != STORE_VARIABLE},  # the plan names it
             # Out of the terminal's reach, since Ctrl-C is meant for the program that is using it.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -54,7 +59,7 @@ class BackgroundProxy:
         try:
             self._tell([self._plan.port, self._plan.defaults, self._plan.settings])
             assert self._process.stdout
-            self.port, self.own_hosts, self.mode = self._understand(self._process.stdout.readline())
+            self.port, self.own_hosts, self.mode, self.notice = self._understand(self._process.stdout.readline())
         except BaseException:
             self.__exit__()
             raise
@@ -65,11 +70,11 @@ class BackgroundProxy:
             self._process.kill()
 
     def guard(self, process_id: int) -> None:
-        """Have that process ended if this one is killed, since it would be left with no way to the network."""
+        """Have the proxy end that process if this one is killed, since it would lose its network."""
         self._tell(process_id)
 
     def finish(self) -> Outcome:
-        """Shut it down. Raises ProxyFailed if it had died."""
+        """Stop the proxy and return its summary. Raises ProxyFailed if it had died."""
         self._tell(0)
         try:
             line, _ = self._process.communicate(timeout=_STOP_WAIT_S)
@@ -92,7 +97,7 @@ class BackgroundProxy:
 
 
 def _cause(console: str) -> str:
-    """The end of what it printed, without timestamps or mitmproxy's closing line."""
+    """Return the proxy's last lines, without timestamps or mitmproxy's closing line."""
     lines = [line.strip() for line in console.splitlines() if "logged during startup" not in line]
     said = [line.partition("] ")[2] if line.startswith("[") else line for line in lines if line]
     return " ".join(line.removeprefix("pxcache: ") for line in said[-_LAST_WORDS_LINES:])

@@ -1,8 +1,9 @@
-"""The checks of `pxcache doctor`. None of them contacts another machine."""
+"""The checks of `pxcache doctor`. None of them contacts another machine, but for a store that is named."""
 
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -11,17 +12,19 @@ from typing import Literal
 
 from cryptography import x509
 
-from pxcache_addon.events import read_events_backwards
-from pxcache_addon.files import UnreadableFile
+from pxcache_addon.history.opening import history_of
 from pxcache_addon.launch import reasons, trust
 from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at, upstream_of
 from pxcache_addon.launch.tally import headline
 from pxcache_addon.proxy.hosts import is_loopback
-from pxcache_addon.state import State
-from pxcache_addon.summary import counted, moment, size
-from pxcache_addon.totals import Totals
+from pxcache_addon.reporting.summary import counted, moment, size
+from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.storage.events import read_events_backwards
+from pxcache_addon.storage.state import State
+from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_addon.workspace.files import UnreadableFile
 from pxcache_core import LedgerError
-from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnostics.event import Event
 
 Level = Literal["ok", "note", "problem"]
 
@@ -38,9 +41,16 @@ class Finding:
 
 
 class Checkup:
-    """What is not chosen is taken from the shell's variables, then from the running proxy, then from the defaults."""
+    """Runs the checks. Missing settings come from the environment, the running proxy, then the defaults."""
 
-    def __init__(self, environ: Mapping[str, str], port: int | None, folder: Path | None, confdir: Path) -> None:
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        port: int | None,
+        folder: Path | None,
+        confdir: Path,
+        store: StoreUrl | None = None,
+    ) -> None:
         self._environ = environ
         self._named = Upstream.named_in(environ, ("https_proxy", "HTTPS_PROXY"))
         named_port = self._named.port if self._named and is_loopback(self._named.host) else None
@@ -49,14 +59,16 @@ class Checkup:
         self._is_another = not self._status and is_listened_on(self._port)  # such as the user's own local proxy
         self._is_pointed = self._port == named_port and not self._is_another
         self._is_expected = bool(port) or self._is_pointed
-        self._state = State(folder or self._status.get("state_folder"))
+        self._state = State(folder or self._status.get("state_folder"), store)
         self._confdir = Path(self._status.get("confdir", confdir))
 
-    def findings(self) -> Iterator[Finding]:
+    def diagnosis(self) -> Iterator[Finding]:
         yield from (self._proxy(), self._shell(), self._certificate(), self._state_folder())
+        if self._state.store or self._status.get("store"):
+            yield self._store()
         try:
-            events = list(islice(read_events_backwards(self._state.folder), _RECENT_EVENTS))[::-1]
-        except UnreadableFile as error:
+            events = self._recent_events()
+        except (UnreadableFile, LedgerError) as error:
             yield Finding("traffic", "problem", str(error))
             return
         yield self._traffic(events)
@@ -116,12 +128,34 @@ class Checkup:
             return Finding("state", "problem", f"{nearest} is not a folder that you may write to", (advice,))
         try:
             state.models(), state.tools()
-            if not state.ledger.path.exists():
+            if state.store or self._status.get("store"):
+                return Finding("state", "ok", f"{folder}, for the event log")
+            if not state.has_ledger:
                 return Finding("state", "ok", f"{folder}, with no ledger yet")
             held = size(state.ledger.stats().bytes)
         except (UnreadableFile, LedgerError) as error:
             return Finding("state", "problem", str(error))
         return Finding("state", "ok", f"{folder}, with {held} in the ledger")
+
+    def _store(self) -> Finding:
+        named, in_use = self._state.store, self._status.get("store")
+        if named is None:
+            return Finding("store", "note", f"the proxy uses {in_use}", ("Name it with --store to have it checked.",))
+        try:
+            with closing(self._state.ledger) as ledger:
+                held = size(ledger.stats().bytes)
+        except LedgerError as error:
+            return Finding("store", "problem", str(error))
+        if self._status and in_use != str(named):
+            return Finding("store", "note", f"{named} works, but the proxy uses {in_use or 'its folder'}")
+        return Finding("store", "ok", f"{named}, with {held} in the ledger")
+
+    def _recent_events(self) -> list[Event]:
+        """Return the last events, oldest first."""
+        if self._state.store is None:
+            return list(islice(read_events_backwards(self._state.folder), _RECENT_EVENTS))[::-1]
+        with closing(history_of(self._state)) as history, history.reading() as view:
+            return view.events(_RECENT_EVENTS)[::-1]
 
     def _traffic(self, events: list[Event]) -> Finding:
         if not self._status:

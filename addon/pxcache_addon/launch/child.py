@@ -1,4 +1,4 @@
-"""Runs the user's command as if nothing stood between it and the shell."""
+"""Runs the user's command, passing on signals and its exit status."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ _OTHERS = {getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "S
 
 
 def run(arguments: Sequence[str], program: str, environ: Mapping[str, str], started: Callable[[int], None]) -> int:
-    """Its exit status, or minus the signal that ended it. Leaves the signals that it passed on without effect."""
+    """Run the command and return its status, negative for a signal. Forwarded signals stay ignored afterwards."""
     # A signal that is ignored, as under nohup, stays so for the child.
     passed = {number for number in _FROM_KEYS | _OTHERS if signal.getsignal(number) is not signal.SIG_IGN}
     early: list[int] = []
@@ -40,7 +40,7 @@ def run(arguments: Sequence[str], program: str, environ: Mapping[str, str], star
 
 
 def exit_like(status: int) -> None:
-    """A shell stops a loop only if its command died of Ctrl-C, so that death is repeated."""
+    """Exit as the child did. Ctrl-C is raised again, since only that stops a shell loop."""
     if status == -signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -18,7 +18,7 @@ from pxcache_addon.proxy.options import PREFIX, declarations
 
 
 def run(script: Path, port: int, defaults: Sequence[str], settings: Sequence[str], *, web: bool = False) -> None:
-    """Returns when the proxy is shut down. Raises SystemExit if it cannot start, having said why."""
+    """Run the proxy until it stops. If it cannot start, print why and raise SystemExit."""
 
     def make_parser(options: Options) -> argparse.ArgumentParser:
         parser: argparse.ArgumentParser = cmdline.mitmweb(options) if web else cmdline.mitmdump(options)
@@ -45,7 +45,7 @@ def _master(web: bool) -> type[Master]:
 
 
 def _spelled_in_full(setting: str) -> str:
-    """pxcache's prefix may be left out. mitmproxy would pass over a misspelt name in silence."""
+    """Add a missing `pxcache_` prefix, and reject unknown names, which mitmproxy would ignore."""
     name, ours = setting.partition("=")[0], [declaration.name for declaration in declarations()]
     if name in ctx.options or name in ours:
         return setting

@@ -1,4 +1,4 @@
-"""All that decides how the proxy starts."""
+"""The proxy's start-up settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from pxcache_addon.launch.trust import DEFAULT_CONFDIR, Trust
 
 @dataclass(frozen=True)
 class Plan:
-    """`defaults` yield to mitmproxy's config.yaml, and that yields to `settings`. Both are as for `--set`."""
+    """Holds `--set` values: config.yaml overrides `defaults`, and `settings` override both."""
 
     port: int
     trust: Trust
@@ -20,7 +20,7 @@ class Plan:
 
     @classmethod
     def of(cls, port: int, settings: Sequence[str], environ: Mapping[str, str]) -> "Plan":
-        """Raises ValueError or OSError."""
+        """Check the port and prepare the certificates. Raises ValueError or OSError."""
         if port and is_listened_on(port):
             holder = "another pxcache" if status_at(port) else "another program"
             raise ValueError(f"port {port} is taken by {holder}; choose a different one with --port")

@@ -1,4 +1,4 @@
-"""Why no request arrives, and why nothing is saved."""
+"""Explains why no request arrived or nothing was saved."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from pxcache_addon.launch.routing import exemptions
-from pxcache_addon.summary import counted, percent
-from pxcache_core.diagnose.causes import Cause
-from pxcache_core.diagnose.event import Event
-from pxcache_core.jsonio import Json
-from pxcache_core.models import ModelTable
+from pxcache_addon.reporting.summary import counted, percent
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.causes import Cause
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.jsonio import Json
 
 _MAIN_HOSTS = ("api.anthropic.com", "api.openai.com", "chatgpt.com", "generativelanguage.googleapis.com")
 _BASE_URL_VARIABLES = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OPENAI_API_BASE", "GOOGLE_GEMINI_BASE_URL")
@@ -19,7 +19,7 @@ _MOST_NAMED = 4
 
 
 def for_no_traffic(status: Json, environ: Mapping[str, str]) -> list[str]:
-    """`status` is the proxy's, and `environ` its client's."""
+    """List likely causes, from the proxy's status and the client's environment."""
     found = [
         f"{variable} names {host}, which is read only with --set pxcache_hosts={host}."
         for variable, host in _other_providers(environ)
@@ -47,7 +47,7 @@ def _other_providers(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def for_no_saving(events: Collection[Event]) -> list[str]:
-    """Of events with their layers, oldest first."""
+    """List likely causes, from whole events given oldest first."""
     skipped = Counter(event.skipped for event in events if event.kind == "skipped")
     found = [f"{counted(count, 'request')} went unread: {reason}." for reason, count in skipped.most_common(2)]
     failed = Counter(str(event.status or "no reply") for event in events if event.outcome != "ok")
@@ -62,6 +62,10 @@ def for_no_saving(events: Collection[Event]) -> list[str]:
 def _for_turns(turns: list[Event]) -> str:
     if turns[-1].profile == "observe":
         return "The profile is observe, which changes nothing. Try --profile balanced."
+    if any(layer.reason == "signed" for layer in turns[-1].layers):
+        return (
+            "The requests are signed, and so only watched. With your own AWS keys, try --set pxcache_aws_resign=true."
+        )
     if any(event.miss and event.miss.cause is Cause.EPOCH for event in turns):
         return "Old turns were rewritten just now, which costs once and pays back over the turns that follow."
     if steps := sorted({step for event in turns for step in event.steps}):

@@ -19,11 +19,13 @@ NO_UPSTREAM = "none"
 _PROXY_VARIABLES = (UPSTREAM, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _STATUS_WAIT_S = 3
+# These make a client use the proxy variables. Cline would send through a daemon, which keeps those of an earlier run.
+_SWITCHES = {"NODE_USE_ENV_PROXY": "1", "CLINE_SESSION_BACKEND_MODE": "local"}
 
 
 @dataclass(frozen=True)
 class Upstream:
-    """A proxy that a variable names."""
+    """A proxy named by an environment variable."""
 
     variable: str
     scheme: str
@@ -33,7 +35,7 @@ class Upstream:
 
     @classmethod
     def named_in(cls, environ: Mapping[str, str], variables: Sequence[str]) -> "Upstream | None":
-        """By the first of `variables` that is set. Raises ValueError, whose message never quotes the value."""
+        """Parse the first of `variables` that is set. Raises ValueError, without quoting the value."""
         variable = next((name for name in variables if environ.get(name, "").strip()), None)
         if variable is None or (value := environ[variable].strip()) == NO_UPSTREAM:
             return None
@@ -50,7 +52,7 @@ class Upstream:
 
     @property
     def url(self) -> str:
-        """Without credentials."""
+        """Return the URL without credentials."""
         return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
     @property
@@ -59,7 +61,7 @@ class Upstream:
 
 
 def upstream_of(environ: Mapping[str, str], own_port: int) -> Upstream | None:
-    """The proxy to chain to. Never a pxcache: each request would be rewritten and counted twice. Raises ValueError."""
+    """Return the proxy to chain to, unless it is a pxcache, which would rewrite twice. Raises ValueError."""
     found = Upstream.named_in(environ, _PROXY_VARIABLES)
     if found and found.scheme not in ("http", "https"):
         raise ValueError(
@@ -71,7 +73,7 @@ def upstream_of(environ: Mapping[str, str], own_port: int) -> Upstream | None:
 
 
 def status_at(port: int) -> dict[str, Any] | None:
-    """What the pxcache on that port says of itself. None if there is none."""
+    """Return the status of the pxcache on that port, or None."""
     try:
         with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=_STATUS_WAIT_S)) as connection:
             connection.request("GET", "/pxcache/status")
@@ -94,13 +96,13 @@ def proxy_url(port: int) -> str:
 
 
 def proxy_variables(port: int, own_hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
-    """Plain HTTP and this machine are left alone, unless the user's own LLM hosts may need them."""
+    """Return the proxy variables. Plain HTTP and loopback go direct unless `own_hosts` needs them."""
     variables = {"HTTPS_PROXY": proxy_url(port)} | ({"HTTP_PROXY": proxy_url(port)} if own_hosts else {})
     has_local_host = any(is_loopback(HostPattern.parse(host).name) for host in own_hosts)
     exempt = [name for name in exemptions(environ) if not (has_local_host and name in _THIS_MACHINE)]
     exempt += () if has_local_host else _THIS_MACHINE
     variables["NO_PROXY"] = "*" if "*" in exempt else ",".join(dict.fromkeys(exempt))  # * counts only on its own
-    return variables | {name.lower(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+    return variables | {name.lower(): value for name, value in variables.items()} | _SWITCHES
 
 
 def exemptions(environ: Mapping[str, str]) -> list[str]:

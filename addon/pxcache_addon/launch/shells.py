@@ -18,7 +18,7 @@ class Shell(NamedTuple):
         return self.assignment.format(name, self.quote(value))
 
     def copy(self, name: str, source: str) -> str:
-        """Without showing the value."""
+        """Assign one variable from another, without showing the value."""
         return self.assignment.format(name, self.reference.format(source))
 
 
@@ -27,7 +27,7 @@ def _for_fish(value: str) -> str:
 
 
 def _for_powershell(value: str) -> str:
-    """It takes typographic single quotes for quotes too."""
+    """Quote for PowerShell, which treats typographic quotes as quotes too."""
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", value) + "'"
 
 

@@ -1,14 +1,17 @@
-"""The few lines with which `pxcache run` ends."""
+"""The summary that `pxcache run` prints at its end."""
 
+import time
 from collections import deque
 from collections.abc import Mapping
 
 from pxcache_addon.launch import reasons
 from pxcache_addon.launch.background import Outcome
-from pxcache_addon.summary import cause_of, counted, dollars, money, percent, tokens
-from pxcache_addon.totals import Missed, Report, Totals
-from pxcache_core.diagnose.event import Event
-from pxcache_core.jsonio import Json
+from pxcache_addon.reporting.quota import describe_quota
+from pxcache_addon.reporting.summary import cause_of, counted, dollars, money, percent, tokens
+from pxcache_addon.reporting.totals import Missed, Report, Totals
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.prompt.usage import Quota
 
 _MOST_MISSES = 3
 _MOST_WARNINGS = 3
@@ -19,11 +22,14 @@ class Tally:
     def __init__(self) -> None:
         self._report = Report(most_misses=_MOST_MISSES)
         self._warnings: dict[str, None] = {}
+        self._quotas: dict[str, list[Quota]] = {}  # by host
         self._latest: deque[Event] = deque(maxlen=_EXPLAINED_EVENTS)
 
     def add(self, event: Event) -> None:
         self._report.add(event)
         self._latest.append(event)
+        if event.quota:
+            self._quotas[event.host] = event.quota
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings |= dict.fromkeys(event.warnings)
 
@@ -32,6 +38,12 @@ class Tally:
         if not total.requests:
             return Outcome("no LLM request came through", reasons.for_no_traffic(status, environ))
         remarks = [*map(_miss, self._report.misses), *(f"warning: {warning}" for warning in self._warnings)]
+        if total.renewals.requests:
+            spent, recovered, net = money(total.renewals), money(total.recovered), dollars(total.renewals_net_usd)
+            remarks.append(
+                f"{counted(total.renewals.requests, 'renewal')}: spent {spent}, recovered {recovered}, net {net}"
+            )
+        remarks += (f"quota at {host}: {describe_quota(quota, time.time())}" for host, quota in self._quotas.items())
         if (total.saved_share or 0) <= 0:
             remarks += reasons.for_no_saving(self._latest)
         return Outcome(headline(total), remarks)
@@ -50,7 +62,8 @@ def _net(total: Totals) -> str:
     about, share = "~" * bool(total.saved_estimated.requests), percent(total.saved_share)
     if total.saved.usd is None:
         return f"net saving {about}{share} of the input bill, price unknown"
-    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share})"
+    whole = "" if total.saved_share_of_whole is None else f", or {percent(total.saved_share_of_whole)} with output"
+    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share}{whole})"
 
 
 def _miss(missed: Missed) -> str:

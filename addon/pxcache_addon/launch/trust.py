@@ -1,4 +1,4 @@
-"""Files of certificates that make a program trust the proxy, and all that it trusted before."""
+"""Builds certificate bundles that add the proxy's root to those already trusted."""
 
 import hashlib
 import os
@@ -14,14 +14,9 @@ import certifi
 DEFAULT_CONFDIR = "~/.mitmproxy"
 ADDING = ("NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")  # name roots beside the program's own
 REPLACING = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")  # name roots in their place
+_GRPC = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"  # gRPC has roots of its own, and reads no other variable
 # Where one of these is set, its program reads it and none of the above.
-_OVERRIDING = (
-    "AWS_CA_BUNDLE",
-    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "HTTPLIB2_CA_CERTS",
-    "NIX_SSL_CERT_FILE",
-)
+_OVERRIDING = ("AWS_CA_BUNDLE", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", "HTTPLIB2_CA_CERTS", "NIX_SSL_CERT_FILE")
 
 _BASENAME = "mitmproxy"
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
@@ -34,9 +29,9 @@ class Trust:
 
     @classmethod
     def prepare(cls, confdir: Path, environ: Mapping[str, str]) -> "Trust":
-        """Creates the proxy's certificate authority if this is its first use."""
+        """Write the bundles, creating the proxy's certificate authority on first use."""
         _create_authority(confdir)
-        replacing = [*REPLACING, *filter(environ.get, _OVERRIDING)]
+        replacing = [*REPLACING, _GRPC, *filter(environ.get, _OVERRIDING)]
         files: set[Path | str] = {authority_file(confdir), *filter(None, map(environ.get, [*ADDING, *replacing]))}
         extra = set[bytes]().union(*map(certificates_in, files))
         few, many = _bundle(confdir, extra), _bundle(confdir, extra | system_roots())
@@ -48,7 +43,7 @@ def authority_file(confdir: Path) -> Path:
 
 
 def certificates_in(path: Path | str) -> set[bytes]:
-    """In DER. A file that cannot be read gave no trust before, and gives none."""
+    """Return a file's certificates as DER, or none if it is unreadable."""
     try:
         return {ssl.PEM_cert_to_DER_cert(pem.decode()) for pem in _PEM.findall(Path(path).read_bytes())}
     except (OSError, ValueError):
@@ -56,7 +51,7 @@ def certificates_in(path: Path | str) -> set[bytes]:
 
 
 def system_roots() -> set[bytes]:
-    """With certifi's, which many Python programs and mitmproxy itself use in their place."""
+    """Return the system's roots and certifi's, which many Python programs use instead."""
     roots = certificates_in(certifi.where()) | certificates_in(ssl.get_default_verify_paths().openssl_cafile)
     if os.name == "nt":
         roots.update(ssl.create_default_context().get_ca_certs(binary_form=True))
@@ -80,7 +75,7 @@ def _create_authority(confdir: Path) -> None:
 
 
 def _bundle(folder: Path, roots: Iterable[bytes]) -> Path:
-    """Named by its content, so that it never changes under a program that is using it."""
+    """Write a bundle named by its hash, so that it never changes while in use."""
     text = _as_pem(roots)
     path = folder / f"pxcache-{hashlib.sha256(text.encode()).hexdigest()[:12]}.pem"
     if not path.exists():

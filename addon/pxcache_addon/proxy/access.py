@@ -17,8 +17,9 @@ class Access:
         self._service = service
 
     def client_connected(self, client: connection.Client) -> None:
-        peer = client.peername[0]
-        if not (is_loopback(peer) or self._service.config.allow_remote or isinstance(client.proxy_mode, _SELF_GUARDED)):
+        peer, config = client.peername[0], self._service.config
+        is_let_in = config.allow_remote or config.is_front_end(peer) or isinstance(client.proxy_mode, _SELF_GUARDED)
+        if not (is_let_in or is_loopback(peer)):
             client.error = "pxcache serves only this machine"
             self._service.console.warn_once(f"refused {peer}; pxcache_allow_remote=true serves other machines")
 

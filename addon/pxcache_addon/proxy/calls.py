@@ -5,24 +5,31 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from mitmproxy import http
+from mitmproxy import ctx, http
 
-from pxcache_addon.proxy import codings, outbound, refusals, signals
+from pxcache_addon.proxy import codings, logins, outbound, refusals, signals
+from pxcache_addon.proxy.aws_signing import NotSignable, OwnCredentials, Signer
+from pxcache_addon.proxy.holds import Holds
 from pxcache_addon.proxy.keep_alive import KeepAlive
 from pxcache_addon.proxy.outbound import HANDLED
 from pxcache_addon.proxy.probe import Probe
 from pxcache_addon.proxy.service import Service, host_of, new_id
+from pxcache_addon.proxy.shared_store import lacks_forms, with_stored_forms
 from pxcache_addon.proxy.tee import Tee
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.jsonio import Unreadable
-from pxcache_core.pipeline.job import Request
-from pxcache_core.pipeline.prepare import Exchange
+from pxcache_addon.proxy.tenants import tenant_of
+from pxcache_core.costs.allowance import Caps
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.formats import quota
+from pxcache_core.pipeline.exchange import Exchange, Role
+from pxcache_core.pipeline.request import Request
+from pxcache_core.prompt.jsonio import Unreadable
 
 
 @dataclass
 class _Call:
     exchange: Exchange
     encoded: bytes  # the body to send, in the client's content encoding
+    signer: Signer | None = None
     id: str = field(default_factory=new_id)
     client_headers: http.Headers = field(default_factory=http.Headers)
     probe: Probe | None = None
@@ -30,19 +37,23 @@ class _Call:
     settled: bool = False
 
     @classmethod
-    def of(cls, exchange: Exchange, raw: bytes, encoding: str) -> "_Call":
-        return cls(exchange, codings.encode(exchange.body, encoding) if exchange.changed else raw)
+    def of(cls, exchange: Exchange, raw: bytes, encoding: str, signer: Signer | None) -> "_Call":
+        return cls(exchange, codings.encode(exchange.body, encoding) if exchange.changed else raw, signer)
 
 
 class Calls:
     name = "pxcache-calls"
     _open: ClassVar[dict[str, _Call]] = {}  # by flow id; the class outlives a reload of the script, as flows do
+    _holds: ClassVar[Holds] = Holds()
 
     def __init__(self, service: Service, keep_alive: KeepAlive) -> None:
         self._service, self._keep_alive = service, keep_alive
+        self._aws_credentials = OwnCredentials()
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         signals.take_bypass_header(flow)
+        if signals.is_grpc(flow.request):  # a call that streams both ways waits for answers before its body ends
+            flow.request.stream = True
         length = flow.request.headers.get("content-length", "")
         if length.isdecimal() and int(length) > codings.MAX_BODY_BYTES and self._is_new_call(flow):
             flow.request.stream, flow.metadata[HANDLED] = True, ""
@@ -52,15 +63,20 @@ class Calls:
         if not self._is_new_call(flow):
             return
         if flow.request.stream:
-            self._service.skip(flow, "stream_large_bodies sent it on before it could be read")
+            by_user = ctx.options.has_changed("stream_large_bodies")
+            reason = "stream_large_bodies sent it on before it could be read" if by_user else codings.TOO_LARGE
+            self._service.skip(flow, reason)
             return
         try:
             call = await self._service.rewrite(partial(self._prepare, flow))
+            if (seconds := self._service.config.hold_seconds) and call.exchange.role is not Role.COUNT:
+                call = await self._hold(flow, call, seconds)
         except Unreadable as error:
             self._service.skip(flow, str(error))
             return
-        self._keep_alive.stop(call.exchange)
-        if self._service.config.probe and call.exchange.changed:
+        if turn := call.exchange.turn:
+            self._keep_alive.stop((tenant_of(flow), turn.conversation))
+        if self._service.config.probe and call.exchange.changed and not call.signer:
             call.probe = Probe(self._service, flow, call.exchange)
         self._begin(flow, call)
 
@@ -72,13 +88,13 @@ class Calls:
             # mitmproxy would hold back a stream that pxcache does not read, too.
             may_be_stream = response.status_code == 200 and "content-length" not in response.headers
             response.stream = response.stream or (may_be_stream and flow.live and not flow.is_replay)
-        elif call.exchange.changed and refusals.may_be_ours(response):
+        elif (call.exchange.changed or lacks_forms(self._service, call.exchange)) and refusals.may_be_ours(response):
             response.stream = False
         else:
-            wire, body = call.exchange.job.route.wire, call.exchange.job.prompt.body
             # The client's next request may build on this reply before the stream has closed.
-            on_stop = partial(self._settle, flow, call) if wire.stores_responses(body) else None
-            response.stream = call.tee = Tee(wire, response.headers.get("content-encoding", ""), on_stop)
+            encoding, on_stop = response.headers.get("content-encoding", ""), partial(self._settle, flow, call)
+            on_start = partial(self._holds.answered, flow.id) if response.status_code == 200 else None
+            response.stream = call.tee = Tee(call.exchange.wire, encoding, on_stop, on_start)
 
     async def response(self, flow: http.HTTPFlow) -> None:
         call = self._open.get(flow.id)
@@ -104,48 +120,87 @@ class Calls:
         is_waiting = flow.live and not (flow.response or flow.error or HANDLED in flow.metadata)
         return is_waiting and flow.request.method == "POST" and self._service.route(flow) is not None
 
-    def _prepare(self, flow: http.HTTPFlow) -> _Call:
+    async def _hold(self, flow: http.HTTPFlow, call: _Call, seconds: float) -> _Call:
+        """Return the call when it may leave, with a marker on what it shares with the requests under way."""
+        if shared := self._holds.newly_shared(call.exchange):
+            call = await self._service.rewrite(partial(self._prepare, flow, shared))
+        await self._holds.wait(flow.id, call.exchange, seconds)
+        return call
+
+    def _prepare(self, flow: http.HTTPFlow, shared_blocks: int = 0) -> _Call:
         raw, encoding = flow.request.raw_content or b"", flow.request.headers.get("content-encoding", "")
+        signer, warnings = self._signer(flow)
         request = Request(
             host_of(flow),
             flow.request.path,
             codings.decode(raw, encoding),
             time.time(),
-            signed=signals.is_signed(flow.request),
+            tenant=tenant_of(flow),
+            signed=signals.is_signed(flow.request) and signer is None,
             auxiliary=signals.is_auxiliary(flow.request),
             bypass=signals.is_bypassed(flow),
+            credential=signals.credential(flow.request),
+            renewable=self._is_renewable(flow),
+            subagent=signals.is_subagent(flow.request),
+            shared_blocks=shared_blocks,
         )
-        return _Call.of(self._service.prepare(request), raw, encoding)
+        exchange = self._service.prepare(request)
+        exchange.warnings += warnings
+        return _Call.of(exchange, raw, encoding, signer)
+
+    def _signer(self, flow: http.HTTPFlow) -> tuple[Signer | None, list[str]]:
+        """Return what signs the request again where the user wants that, or else a warning of why nothing can."""
+        if not (self._service.config.aws_resign and signals.is_signed(flow.request)):
+            return None, []
+        try:
+            return self._aws_credentials.signer_of(flow), []
+        except NotSignable as reason:
+            return None, [f"a signed request went as it came: {reason}"]
+
+    def _is_renewable(self, flow: http.HTTPFlow) -> bool:
+        limit = self._service.config.of_tenant(tenant_of(flow)).renewal_limit
+        if not isinstance(limit, Caps) or signals.is_bypassed(flow):
+            return False
+        return logins.has_api_key(flow.request, self._service.engine.caches.models.find(host_of(flow), "").host)
 
     async def _retract(self, flow: http.HTTPFlow, call: _Call) -> _Call | None:
-        if flow.response is None or not refusals.may_be_ours(flow.response):
+        if flow.response is None or flow.response.stream or not refusals.may_be_ours(flow.response):
             return None
-        status, encoding = flow.response.status_code, flow.request.headers.get("content-encoding", "")
+        status, encoding = refusals.status_of(flow.response), flow.request.headers.get("content-encoding", "")
 
-        def work() -> _Call | None:
-            again = refusals.retract(call.exchange, status)
-            return _Call(again, codings.encode(again.body, encoding)) if again else None
+        async def second_try() -> _Call | None:
+            service = self._service
+            if status == 400 and lacks_forms(service, call.exchange):
+                again = await with_stored_forms(service, call.exchange)
+            else:
+                again = await service.rewrite(partial(refusals.retract, service.engine, call.exchange, status))
+            if again is None:
+                return None
+            return _Call(again, await service.rewrite(partial(codings.encode, again.body, encoding)), call.signer)
 
-        return await refusals.unless_it_fails(self._service.rewrite(work))
+        return await refusals.unless_it_fails(second_try())
 
     def _begin(self, flow: http.HTTPFlow, call: _Call) -> None:
         call.client_headers = flow.request.headers.copy()
         if call.encoded is not flow.request.raw_content:
             outbound.keep_original(flow)
             outbound.set_body(flow.request, call.encoded)
-        signals.ask_for_beta(flow.request, call.exchange.rewrite.beta)
+        signals.ask_for_beta(flow.request, call.exchange.beta)
+        if call.signer:
+            call.signer.sign(flow.request)
         flow.metadata[HANDLED] = call.id
         self._open[flow.id] = call
         self._service.once_sent(call.exchange)
 
     def _end(self, flow: http.HTTPFlow) -> None:
+        self._holds.end(flow.id)
         call, response = self._open.pop(flow.id, None), flow.response
         if call is None:
             return
         if response and call.tee:
             response.raw_content, response.stream = bytes(call.tee.raw), True
         elif response:
-            call.tee = Tee(call.exchange.job.route.wire, response.headers.get("content-encoding", ""))
+            call.tee = Tee(call.exchange.wire, response.headers.get("content-encoding", ""))
             call.tee(response.raw_content or b"")
         self._settle(flow, call)
         call.tee = None  # it may refer back to the call, and a cycle would keep the bodies until the next collection
@@ -153,17 +208,16 @@ class Calls:
     def _settle(self, flow: http.HTTPFlow, call: _Call) -> None:
         if not call.settled:
             call.settled = True
-            tee = call.tee or Tee(call.exchange.job.route.wire)
+            tee = call.tee or Tee(call.exchange.wire)
             status = flow.response.status_code if flow.response else None
-            self._service.in_background(self._account(flow, call, tee, status, broke=flow.error is not None))
+            headers = flow.response.headers if flow.response else http.Headers()
+            broke, probe = flow.error is not None, call.probe
 
-    async def _account(self, flow: http.HTTPFlow, call: _Call, tee: Tee, status: int | None, *, broke: bool) -> None:
-        counted = await call.probe.result() if call.probe else None
-        call.exchange.warnings += tee.warnings
+            def ending() -> Outcome:
+                reply = tee.close()
+                reply.quota = quota.from_headers(headers)
+                call.exchange.warnings += tee.warnings
+                # Some clients hang up as soon as they have the last event.
+                return Outcome(call.id, reply, status, broke and not reply.stop, probe.counted if probe else None)
 
-        def ending() -> Ended:
-            reply = tee.close()
-            # Some clients hang up as soon as they have the last event.
-            return Ended(call.id, reply, status, aborted=broke and not reply.stop, counted=counted)
-
-        await self._service.settle(flow, call.exchange, ending)
+            self._service.settle(flow, call.exchange, ending, probe.finish() if probe else None)

@@ -5,14 +5,25 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import brotli
+import numpy
 
-from pxcache_addon.proxy.compat import zstd, zstd_decompressor
-from pxcache_core.jsonio import Unreadable
+from pxcache_addon.storage.zstd_binding import zstd
+from pxcache_core.prompt.jsonio import Unreadable
 
-MAX_BODY_BYTES = 512 * 2**20  # as sent, and once decoded
+MAX_BODY_BYTES = 32 * 2**20  # as sent, and once decoded; orjson reserves 12 times that, and crashes if it cannot
+MAX_VALUES = 200_000  # each may cost kilobytes once parsed
+MAX_SEPARATORS = 2_000_000  # in strings too, which steps split into lines or parse as JSON
+MAX_WIDE_BYTES = 12 * 2**20  # of strings that are not pure ASCII, which take up to 4 bytes a character
 TOO_LARGE = f"larger than {MAX_BODY_BYTES >> 20} MiB"
+TOO_DENSE = "made of too many JSON values or lines"
+TOO_WIDE = f"made of more than {MAX_WIDE_BYTES >> 20} MiB of non-ASCII text"
+LIMITS = (TOO_LARGE, TOO_DENSE, TOO_WIDE)
+LOSES_FORMS = (
+    "a request past the size limits went out unread; if its conversation was rewritten before, "
+    "the old blocks went in their original form, so the cache and any bound thinking are lost"
+)
 
-_USUAL_BYTES = 32 * 2**20
+_SEPARATORS = b",[{"
 _GZIP_OR_ZLIB, _GZIP = zlib.MAX_WBITS | 32, zlib.MAX_WBITS | 16
 
 
@@ -40,12 +51,12 @@ _CODINGS = {
     "gzip": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), 16_384, lambda data: zlib.compress(data, 1, _GZIP)),
     "deflate": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), 16_384, lambda data: zlib.compress(data, 1)),
     "br": _Coding(_Brotli, 16, lambda data: brotli.compress(data, quality=1)),
-    "zstd": _Coding(zstd_decompressor, 512, zstd.compress),
+    "zstd": _Coding(zstd.ZstdDecompressor, 512, zstd.compress),
 }
 
 
 class Decoder:
-    """Raises Unreadable for an unknown encoding or for damaged data."""
+    """Decodes in pieces. Raises Unreadable for an unknown encoding or damaged data."""
 
     def __init__(self, encoding: str) -> None:
         self._coding = _find(encoding)
@@ -72,17 +83,49 @@ class Decoder:
 
 
 def decode(data: bytes, encoding: str) -> bytes:
-    """Raises Unreadable."""
+    """Return the decoded body. Raises Unreadable if it is damaged or past a limit."""
     decoder, pieces, size = Decoder(encoding), [], 0
     for piece in decoder.feed(data):
         size += len(piece)
-        if size > MAX_BODY_BYTES:
+        if max(size, len(data)) > MAX_BODY_BYTES:
             raise Unreadable(TOO_LARGE)
-        if size <= _USUAL_BYTES:  # a larger body is measured before any memory is spent on it
-            pieces.append(piece)
+        pieces.append(piece)
     if decoder.is_cut_short:
         raise Unreadable("cut short in its content encoding")
-    return b"".join(pieces if size <= _USUAL_BYTES else Decoder(encoding).feed(data))
+    if reason := past_limit(body := b"".join(pieces)):
+        raise Unreadable(reason)
+    return body
+
+
+def past_limit(data: bytes) -> str:
+    """Return why parsing this JSON would take too much memory, or "" if it would not."""
+    if len(data) <= MAX_VALUES:
+        return ""
+    if len(data) > MAX_BODY_BYTES:
+        return TOO_LARGE
+    separators, escaped = _count(data, _SEPARATORS), _escaped(data) if len(data) > MAX_SEPARATORS else b""
+    if separators + _count(escaped, b"n") > MAX_SEPARATORS:
+        return TOO_DENSE
+    may_be_wide = len(data) > MAX_WIDE_BYTES and (b"u" in escaped or not data.isascii())
+    if separators <= MAX_VALUES and not may_be_wide:
+        return ""
+    parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES)
+    if _count(b"".join(parts[::2]), _SEPARATORS) > MAX_VALUES:  # those outside strings
+        return TOO_DENSE
+    wide = sum(len(text) for text in parts[1::2] if not text.isascii() or b"\\u" in text)
+    return TOO_WIDE if wide > MAX_WIDE_BYTES else ""
+
+
+def _count(data: bytes, wanted: bytes) -> int:
+    """Return how many bytes are among `wanted`. Unlike `bytes.count`, numpy lets other requests run meanwhile."""
+    view = numpy.frombuffer(data, numpy.uint8)
+    return sum(int(numpy.count_nonzero(view == byte)) for byte in wanted)
+
+
+def _escaped(data: bytes) -> bytes:
+    """Return the bytes that follow a backslash."""
+    view = numpy.frombuffer(data, numpy.uint8)
+    return bytes(view[1:][view[:-1] == ord("\\")])
 
 
 def encode(data: bytes, encoding: str) -> bytes:

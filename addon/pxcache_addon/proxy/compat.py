@@ -1,31 +1,33 @@
 """What differs between mitmproxy 11 and 12."""
 
-import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
-from mitmproxy import contentviews, http, version
+from mitmproxy import contentviews, ctx, http, version
 from mitmproxy.flow import Flow
+from mitmproxy.proxy import server
 
 IS_11 = version.VERSION.startswith("11.")
 
 _PREFERRED, _SHUNNED = 3, -2  # beyond the priorities of all built-in content views
 
-# Whichever zstd binding this mitmproxy depends on.
-zstd: Any = import_module(
-    "zstandard" if IS_11 else f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd"
-)
+
+def set_default(name: str, value: object) -> None:
+    """Change the default of one of mitmproxy's options, so that any value that the user sets still wins."""
+    ctx.options._options[name]._default = value
 
 
-def zstd_decompressor() -> Any:
-    return zstd.ZstdDecompressor().decompressobj() if IS_11 else zstd.ZstdDecompressor()
+def set_idle_timeout(seconds: int) -> None:
+    if "tcp_timeout" in ctx.options:
+        set_default("tcp_timeout", seconds)
+    else:
+        vars(server)["TCP_TIMEOUT"] = seconds
 
 
 def add_content_view(
     title: str, text_of: Callable[[Flow | None], str], prefers: Callable[[Flow | None, http.Message | None], bool]
 ) -> None:
-    """A view of a whole flow, chosen by itself for the messages that it `prefers`. It replaces one of the same name."""
+    """Add or replace a view of a whole flow, selected by default for the messages that it `prefers`."""
     views: Any = contentviews
 
     class View11:

@@ -5,10 +5,10 @@ import re
 
 from mitmproxy import ctx
 
-from pxcache_addon.inert import inert
-from pxcache_addon.summary import one_line
-from pxcache_core.diagnose.event import Event
-from pxcache_core.lru import Lru
+from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.reporting.summary import one_line
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.lru import Lru
 
 _logger = logging.getLogger("pxcache")
 _CONNECTION_LOGGERS = ("mitmproxy.proxy.server", "mitmproxy.addons.clientplayback")
@@ -31,10 +31,10 @@ class Console:
             logging.getLogger(name).removeFilter(_is_worth_showing)
 
     def say(self, text: str) -> None:
-        _logger.info("pxcache %s", inert(text))
+        _logger.info("pxcache %s", escape_control(text))
 
     def show(self, event: Event) -> None:
-        self.say(one_line(event))
+        self.say(f"{one_line(event)} | tenant {event.tenant}" if event.tenant else one_line(event))
 
     def warn_once(self, *texts: str) -> None:
         """One line, with those of `texts` that are news."""
@@ -42,11 +42,11 @@ class Console:
         for text in news:
             self._warned.put(text, True)
         if news:
-            _logger.warning("pxcache warning: %s", inert("; ".join(news)))
+            _logger.warning("pxcache warning: %s", escape_control("; ".join(news)))
 
     def refuse(self, text: str) -> None:
         """An error logged while mitmproxy starts makes it exit."""
-        _logger.error("pxcache: %s", inert(text))
+        _logger.error("pxcache: %s", escape_control(text))
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:

@@ -1,9 +1,10 @@
 """Names and addresses: the user's own LLM hosts, and what counts as this machine."""
 
-import ipaddress
 import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
+
+from pxcache_addon.proxy.addresses import parse_address
 
 _ENTRY = re.compile(r"(?:https?://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.*-]+))(?::(?P<port>\d{1,5}))?(?:/\S*)?")
 
@@ -25,7 +26,6 @@ class HostPattern(NamedTuple):
 
 def is_loopback(host: str) -> bool:
     try:
-        address = ipaddress.ip_address(host.partition("%")[0])
+        return parse_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -1,24 +1,28 @@
-"""Requests that pxcache sends itself, by the way that the client's went: same mode, trust and credentials."""
+"""Sends pxcache's own requests with the client's proxy mode, trust and credentials."""
 
 import asyncio
+import copy
 
 from mitmproxy import ctx, http
 from mitmproxy.addons.clientplayback import ReplayHandler
 from mitmproxy.connection import ConnectionState
 
-from pxcache_core.errands import Errand
+from pxcache_addon.proxy.labels import TAGS
+from pxcache_addon.proxy.tenants import TENANT, tenant_of
+from pxcache_core.pipeline.synthetic import SyntheticRequest
 
 HANDLED = "pxcache"  # the key in a flow's metadata of its event's id; pxcache leaves a flow that has one alone
 
-_ERRAND_TIMEOUT_S = 60
+_SYNTHETIC_TIMEOUT_S = 60
 _CLIENT_POLL_S = 0.2
 
 
 def like(flow: http.HTTPFlow) -> http.HTTPFlow:
-    """A new flow with this one's request."""
+    """Return a new flow with a copy of this one's request, its tags and its tenant."""
     twin = http.HTTPFlow(flow.client_conn.copy(), flow.server_conn.copy())
     twin.request, twin.is_replay = flow.request.copy(), "request"
-    twin.metadata[HANDLED] = ""
+    twin.metadata[HANDLED], twin.metadata[TAGS] = "", flow.metadata.get(TAGS, "")
+    twin.metadata[TENANT] = tenant_of(flow)
     return twin
 
 
@@ -31,23 +35,28 @@ async def resend(flow: http.HTTPFlow) -> http.Response | None:
     return None if sending.cancel() else sending.result()
 
 
-async def run_errand(flow: http.HTTPFlow, errand: Errand) -> http.Response | None:
-    """Send `errand` with the headers of `flow`."""
+async def run_synthetic(
+    flow: http.HTTPFlow, synthetic: SyntheticRequest, seconds: float | None = None
+) -> http.Response | None:
+    """Send `synthetic` with the headers of `flow`."""
     twin = like(flow)
-    twin.request.path = errand.path
+    twin.request.path = synthetic.path
     twin.request.headers["accept-encoding"] = "identity"
+    twin.request.headers["accept"] = "application/json"  # the client may have asked for a stream
     for name in ("content-encoding", "idempotency-key"):  # they are about the client's body
         twin.request.headers.pop(name, None)
-    set_body(twin.request, errand.body)
+    set_body(twin.request, synthetic.body)
     try:
-        return await asyncio.wait_for(_send(twin), _ERRAND_TIMEOUT_S)
+        return await asyncio.wait_for(_send(twin), seconds or _SYNTHETIC_TIMEOUT_S)
     except TimeoutError:
         return None
 
 
 async def _send(flow: http.HTTPFlow) -> http.Response | None:
     # The `replay.client` command sends one flow at a time, so that one long reply would hold up all others.
-    handler = ReplayHandler(flow, ctx.options)
+    options = copy.copy(ctx.options)
+    options.update(stream_large_bodies=None)  # a streamed reply would be thrown away
+    handler = ReplayHandler(flow, options)
     try:
         await handler.replay()
     finally:  # when cancelled, hang up
@@ -58,7 +67,7 @@ async def _send(flow: http.HTTPFlow) -> http.Response | None:
 
 
 def keep_original(flow: http.HTTPFlow) -> None:
-    """For `pxcache.diff`, `pxcache replay` and reverting. It is slow, so not for a flow that will be dropped."""
+    """Back up the request for `pxcache.diff`, replay and reverting. That is slow, so only if flows are kept."""
     if ctx.master.addons.get("view") is not None or ctx.options.save_stream_file:
         flow.backup()
 

@@ -1,32 +1,53 @@
 """The provider's own count of the client's request, fetched while the real request is being answered."""
 
 import asyncio
+from contextlib import suppress
 
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
+from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
-from pxcache_core.diagnose.billing import Counted
-from pxcache_core.errands import counted_tokens, probes
-from pxcache_core.pipeline.prepare import Exchange
+from pxcache_core.diagnostics.billing import Counted
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.probes import counted_tokens, probes
+from pxcache_core.pipeline.synthetic import SyntheticRequest
+from pxcache_core.prompt.jsonio import Unreadable
 
 _GRACE_S = 2  # after the reply has ended
 
 
 class Probe:
     def __init__(self, service: Service, flow: http.HTTPFlow, exchange: Exchange) -> None:
-        self._service = service
-        self._counting = asyncio.create_task(_count(service, outbound.like(flow), exchange))
+        self.counted: Counted | None = None
+        self._counting = asyncio.create_task(self._run(service, outbound.like(flow), exchange))
 
-    async def result(self) -> Counted | None:
-        counting = self._counting
-        await self._service.wait_while_idle(counting, _GRACE_S)
-        return counting.result() if counting.done() and not (counting.cancelled() or counting.exception()) else None
+    async def finish(self) -> None:
+        """Give the count a little longer, and then give up on it."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._counting, _GRACE_S)
+
+    async def _run(self, service: Service, flow: http.HTTPFlow, exchange: Exchange) -> None:
+        with swallowed(Exception):
+            try:
+                self.counted = await _counted(service, flow, exchange)
+            except Unreadable as reason:
+                exchange.warnings.append(f"pxcache_probe left the estimate in place: {reason}")
 
 
-async def _count(service: Service, flow: http.HTTPFlow, exchange: Exchange) -> Counted | None:
-    errands = await service.account(lambda: probes(exchange))
-    replies = await asyncio.gather(*(outbound.run_errand(flow, errand) for errand in errands))
-    answers = [reply.get_content(strict=False) for reply in replies if reply and reply.status_code == 200]
-    counts = [count for answer in answers if (count := counted_tokens(answer or b""))]
-    return Counted(counts[0], counts[-1]) if errands and len(counts) == len(errands) else None
+async def _counted(service: Service, flow: http.HTTPFlow, exchange: Exchange) -> Counted | None:
+    if (requests := await service.account(lambda: probes(exchange))) is None:
+        return None
+    whole, cacheable, sent = await asyncio.gather(*(_count(flow, request) for request in requests))
+    return Counted(whole, cacheable or whole, sent or None)
+
+
+async def _count(flow: http.HTTPFlow, request: SyntheticRequest | None) -> int:
+    """Return the provider's count, or 0 for no request. Raises Unreadable with the reason for none."""
+    if request is None:
+        return 0
+    if (reply := await outbound.run_synthetic(flow, request)) is None:
+        raise Unreadable("the provider did not answer the token count")
+    if reply.status_code != 200 or not (count := counted_tokens(reply.get_content(strict=False) or b"")):
+        raise Unreadable(f"the provider answered with status {reply.status_code} and no token count")
+    return count

@@ -1,27 +1,30 @@
 """Responses over WebSocket: each `response.create` frame is a request, and the frames that follow are its reply."""
 
-import contextlib
 import json
 import re
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
 from mitmproxy import ctx, http
 from mitmproxy.websocket import WebSocketMessage
 
-from pxcache_addon.proxy import codings, refusals, signals
+from pxcache_addon.proxy import codings, faults, refusals, resends, signals
+from pxcache_addon.proxy.resends import Backoff, resending_thread
 from pxcache_addon.proxy.service import Service, host_of, new_id
-from pxcache_core import wire
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.jsonio import Json, Unreadable, parse, try_parse
-from pxcache_core.pipeline.job import Request
-from pxcache_core.pipeline.prepare import REFUSED, Exchange
-from pxcache_core.usage import Reply, count
-from pxcache_core.wire.base import dig, identifier, word
-from pxcache_core.wire.stream import MAX_EVENT_BYTES
+from pxcache_addon.proxy.tenants import tenant_of
+from pxcache_addon.proxy.transcripts import Transcript, Transcripts
+from pxcache_core import formats
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.formats import quota
+from pxcache_core.formats.base import dig, identifier, word
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.prepare import REFUSED
+from pxcache_core.pipeline.request import Request
+from pxcache_core.prompt.jsonio import Document, Json, Unreadable, parse, try_parse
+from pxcache_core.prompt.usage import Quota, Reply, count
 
 _KEPT_MESSAGES = 50  # on the flow, for mitmweb; mitmproxy would keep them all
 _MOST_UNANSWERED = 64  # in one lane
@@ -29,6 +32,7 @@ _REQUEST = "response.create"
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "error")
 _NEVER_OURS = ("previous_response_not_found", "websocket_connection_limit_reached")
 _UNASKED = "a response that no request frame asked for, as after response.steer"
+_BACKING_OFF = "the last resend brought no epoch"
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
@@ -37,6 +41,7 @@ class _Call:
     exchange: Exchange | None = None  # None if its request could not be read, or if there was none
     reply: Reply = field(default_factory=Reply)
     is_asked: bool = True
+    transcript: Transcript | None = None  # kept only for a client that may be asked to resend
 
 
 @dataclass
@@ -51,7 +56,7 @@ class _Lane:
             return True
         exchange = self.calls[0].exchange
         follows_steered = bool(self.steered) and identifier(response.get("previous_response_id")) == self.steered
-        return follows_steered and not (exchange and exchange.job.prompt.continues == self.steered)
+        return follows_steered and not (exchange and exchange.prompt.continues == self.steered)
 
 
 _Lanes = defaultdict[str, _Lane]
@@ -60,9 +65,17 @@ _Lanes = defaultdict[str, _Lane]
 class Sockets:
     name = "pxcache-sockets"
     _open: ClassVar[dict[str, _Lanes]] = {}  # by flow id; the class outlives a reload of the script, as flows do
+    _quotas: ClassVar[dict[str, list[Quota]]] = {}  # by flow id; what was reported since its last event
+    _transcripts: ClassVar[Transcripts] = Transcripts()
+    _backoff: ClassVar[Backoff] = Backoff()
 
     def __init__(self, service: Service) -> None:
         self._service = service
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether a request on any socket has not been answered in full."""
+        return any(lane.calls for lanes in self._open.values() for lane in lanes.values())
 
     def request(self, flow: http.HTTPFlow) -> None:
         is_upgrade = flow.request.headers.get("upgrade", "").lower() == "websocket"
@@ -73,30 +86,37 @@ class Sockets:
     def websocket_start(self, flow: http.HTTPFlow) -> None:
         if self._speaks_responses(flow):
             self._open[flow.id] = defaultdict(_Lane)
+            self._quotas[flow.id] = quota.from_headers(flow.response.headers if flow.response else {})
 
     async def websocket_message(self, flow: http.HTTPFlow) -> None:
         if flow.websocket is None or (lanes := self._open.get(flow.id)) is None:
             return
-        del flow.websocket.messages[:-_KEPT_MESSAGES]
         message = flow.websocket.messages[-1]
+        del flow.websocket.messages[: -1 if len(message.content) > codings.MAX_BODY_BYTES else -_KEPT_MESSAGES]
         if not message.injected:
             await (self._ask if message.from_client else self._hear)(flow, lanes, message)
 
     def websocket_end(self, flow: http.HTTPFlow) -> None:
+        self._transcripts.forget(flow.id)
         for lane in self._open.pop(flow.id, {}).values():
             for call in lane.calls:
                 self._abandon(flow, call)
+        self._quotas.pop(flow.id, None)
 
     def _speaks_responses(self, flow: http.HTTPFlow) -> bool:
         route = self._service.route(flow) if flow.live else None
-        return route is not None and route.wire is wire.RESPONSES
+        return route is not None and route.wire is formats.RESPONSES
 
     async def _ask(self, flow: http.HTTPFlow, lanes: _Lanes, message: WebSocketMessage) -> None:
         try:
-            if not (prepared := await self._service.rewrite(partial(self._prepare, flow, message.content))):
+            if not (prepared := await self._service.rewrite(partial(self._prepare, flow, message.content, not lanes))):
                 return
-            exchange, message.content = prepared
-            frame, call = exchange.document.value, _Call(exchange)
+            call, content = prepared
+            if (exchange := call.exchange) is None:
+                message.drop()
+                ctx.master.commands.call("inject.websocket", flow, True, content, True)
+                return
+            frame, message.content = exchange.prompt.body, content
             self._service.once_sent(exchange)
         except Unreadable as error:
             self._service.skip(flow, str(error))
@@ -108,32 +128,81 @@ class Sockets:
         if len(calls) > _MOST_UNANSWERED:
             self._abandon(flow, calls.popleft())
 
-    def _prepare(self, flow: http.HTTPFlow, content: bytes) -> tuple[Exchange, bytes] | None:
-        """None for a frame that is no request."""
-        frame = parse(codings.decode(content, "")).value
-        if dig(frame, "type") != _REQUEST:
+    def _prepare(self, flow: http.HTTPFlow, content: bytes, is_idle: bool) -> tuple[_Call, bytes] | None:
+        """Return the call and the frame to send, or None for a frame that is no request.
+
+        If the call has no exchange, the frame is for the client, and asks it to resend. The client then closes the
+        socket, so that is done only while it awaits no other reply there, which `is_idle` says.
+        """
+        document = parse(codings.decode(content, ""))
+        if dig(frame := document.value, "type") != _REQUEST:
             return None
         is_warm_up = frame.get("generate") is False and not frame.get("input")
-        bypass = signals.is_bypassed(flow)
-        request = Request(host_of(flow), flow.request.path, content, time.time(), auxiliary=is_warm_up, bypass=bypass)
+        request = Request(
+            host_of(flow),
+            flow.request.path,
+            content,
+            time.time(),
+            tenant=tenant_of(flow),
+            auxiliary=is_warm_up,
+            bypass=signals.is_bypassed(flow),
+            credential=signals.credential(flow.request),
+        )
+        config, thread = self._service.config.of_tenant(request.tenant), _thread(flow)
+        may_resend = thread and is_idle and config.websocket_resend and not config.settings.is_passive
+        transcript = self._transcripts.extended(flow.id, document) if may_resend else None
+        no_epoch = self._forecast(thread, request, document, transcript) if transcript else None
+        if no_epoch == "":
+            self._backoff.note_asked(thread)
+            return _Call(), resends.resend_frame(resends.FOR_EPOCH)
         exchange = self._service.prepare(request)
-        return exchange, _in_ascii(exchange.body) if exchange.changed else content
+        exchange.changes.no_epoch = no_epoch or exchange.changes.no_epoch
+        return _Call(exchange, transcript=transcript), _in_ascii(exchange.body) if exchange.changed else content
+
+    def _forecast(self, thread: str, request: Request, frame: Document, transcript: Transcript) -> str | None:
+        """Return why a resend would bring no epoch, or "" if it would. Return None where that is not the question."""
+        if not transcript.is_delta or frame.value.get("generate") is False or frame.value.get("stream_id"):
+            return None
+        if not self._backoff.allows(thread):
+            return _BACKING_OFF
+        service, whole = self._service, replace(request, body=transcript.whole_request(frame))
+        service.catch_up_with(request)
+        settings = service.config.of_tenant(request.tenant).settings
+        try:
+            return faults.contained(partial(service.engine.why_no_epoch, whole, settings))
+        except Unreadable:  # the request itself still goes out
+            return None
 
     async def _hear(self, flow: http.HTTPFlow, lanes: _Lanes, message: WebSocketMessage) -> None:
         frame = _glance(message)
         name, kind = word(frame.get("stream_id")), frame.get("type")
+        if kind == quota.CODEX_EVENT:  # it may come between responses
+            self._quotas[flow.id] = quota.from_event(frame)
+            return
         lane = lanes[name]
         if kind == "response.steer.accepted":
             lane.steered = identifier(dig(frame, "steer", "previous_response_id"))
         elif isinstance(frame.get("response"), dict) and (kind == "response.created" or not lane.calls):
             self._begin(flow, lane, frame["response"])
         if lane.calls and not str(kind).startswith("response.steer."):  # its errors are not the response's
-            with contextlib.suppress(Unreadable, *wire.SHAPE_ERRORS):
-                wire.RESPONSES.hear(frame, lane.calls[0].reply)
+            with faults.swallowed(Unreadable, *formats.SHAPE_ERRORS):
+                formats.RESPONSES.hear(frame, lane.calls[0].reply)
+            self._follow(flow, lane.calls[0], frame)
             if kind in _ENDINGS:
                 await self._end(flow, lane, message, _status(frame))
         if not (lane.calls or lane.steered):
             del lanes[name]
+
+    def _follow(self, flow: http.HTTPFlow, call: _Call, frame: Json) -> None:
+        """Add a frame of the reply to the call's transcript, and keep that once the reply is complete."""
+        if call.transcript is None:
+            return
+        call.transcript.hear(frame)
+        if frame.get("type") == "response.completed":
+            with faults.swallowed(Unreadable):
+                self._transcripts.complete(flow.id, call.transcript, frame)
+            if call.exchange and call.exchange.changes.epoch:
+                self._backoff.note_epoch(_thread(flow))
 
     def _begin(self, flow: http.HTTPFlow, lane: _Lane, response: Json) -> None:
         if lane.calls and lane.calls[0].reply.id not in ("", identifier(response.get("id"))):
@@ -143,9 +212,12 @@ class Sockets:
 
     async def _end(self, flow: http.HTTPFlow, lane: _Lane, message: WebSocketMessage, status: int) -> None:
         call = lane.calls.popleft()
-        if again := await self._retract(call, status):
+        again = await self._retract(call, status)
+        if again and resends.is_lost_once_refused(again.prompt.body):  # the client's resend meets the retraction
+            message.content = resends.resend_frame(resends.AFTER_REFUSAL, word(again.prompt.body.get("stream_id")))
+        elif again:
             message.drop()
-            lane.calls.append(_Call(again))
+            lane.calls.append(_Call(again, transcript=call.transcript))
             ctx.master.commands.call("inject.websocket", flow, False, _in_ascii(again.body), True)
         self._settle(flow, call, status)
 
@@ -153,22 +225,30 @@ class Sockets:
         has_begun = bool(call.reply.id)
         if call.exchange is None or status not in REFUSED or has_begun or call.reply.error in _NEVER_OURS:
             return None
-        return await refusals.unless_it_fails(self._service.rewrite(partial(refusals.retract, call.exchange, status)))
+        retraction = partial(refusals.retract, self._service.engine, call.exchange, status)
+        return await refusals.unless_it_fails(self._service.rewrite(retraction))
 
     def _abandon(self, flow: http.HTTPFlow, call: _Call) -> None:
         self._settle(flow, call, 200 if call.reply.id else None, aborted=True)
 
     def _settle(self, flow: http.HTTPFlow, call: _Call, status: int | None, *, aborted: bool = False) -> None:
         if call.exchange:
-            ended = Ended(new_id(), call.reply, status, aborted)
-            self._service.in_background(self._service.settle(flow, call.exchange, lambda: ended))
+            call.reply.quota = self._quotas.pop(flow.id, [])
+            ended = Outcome(new_id(), call.reply, status, aborted)
+            self._service.settle(flow, call.exchange, lambda: ended)
         elif not call.is_asked:
             self._service.skip(flow, _UNASKED, call.reply)
 
 
+def _thread(flow: http.HTTPFlow) -> str:
+    """Return the tenant's conversation on a socket, or "" unless its client is known to resend."""
+    thread = resending_thread(flow.request)
+    return thread and f"{tenant_of(flow)}\n{thread}"
+
+
 def _glance(message: WebSocketMessage) -> Json:
     """Empty for a frame that is no JSON object, or too large to read on the event loop."""
-    frame = try_parse(message.content) if len(message.content) <= MAX_EVENT_BYTES else None
+    frame = None if codings.past_limit(message.content) else try_parse(message.content)
     return frame if isinstance(frame, dict) else {}
 
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from mitmproxy import ctx, tls, version
 
-from pxcache_addon.proxy.audience import Report
+from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.service import Service
-from pxcache_core.jsonio import Json
+from pxcache_core.prompt.jsonio import Json
 
 _MOST_HOSTS = 50
 _LONGEST_NAME = 253
 
 
 class RecentHosts(dict[str, int]):
-    """How often each host was met, the latest last."""
+    """Counts how often each recent host was met, with the latest last."""
 
     def add(self, host: str) -> None:
         name = host[:_LONGEST_NAME]
@@ -27,7 +27,7 @@ class RecentHosts(dict[str, int]):
 
 
 class Status:
-    """Its hooks must run after those of Access, which decides what is decrypted."""
+    """Collects the proxy's status. Its hooks must run after those of Access, which decides what is decrypted."""
 
     name = "pxcache-status"
 
@@ -38,7 +38,7 @@ class Status:
         self.still_refused = RecentHosts()  # with no request since
         self._events: Counter[str] = Counter()
         self._last_event: float | None = None
-        service.audience.at_once.append(self._count)
+        service.events.immediate.append(self._count)
 
     def _count(self, report: Report) -> None:
         self._events[report.event.kind] += 1
@@ -60,6 +60,7 @@ class Status:
             "mitmproxy_version": version.VERSION,
             "profile": self._service.config.settings.profile,
             "state_folder": str(self._service.state.folder),
+            "store": str(self._service.state.store or "") or None,
             "own_hosts": list(self._service.config.hosts),
             "confdir": str(Path(ctx.options.confdir).expanduser().absolute()),
             "process_id": os.getpid(),

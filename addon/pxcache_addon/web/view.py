@@ -1,151 +1,88 @@
-"""Chooses what the page shows, and renders it."""
+"""Renders the page: the totals and the filter, around the tab that its address names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+import time
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cache
-from itertools import groupby
-from typing import NamedTuple
-from urllib.parse import urlencode
 
 import jinja2
 
-from pxcache_addon import summary
-from pxcache_addon.inert import inert_lines
-from pxcache_addon.inspection import inspection
-from pxcache_addon.web.changes import Change, Edit
-from pxcache_addon.web.chart import chart, split
-from pxcache_addon.web.door import ROOT
-from pxcache_addon.web.store import Conversation, Overview, Request, Store
-from pxcache_core.diagnose.causes import Cause
-from pxcache_core.diagnose.diff import Match, Pair, signature
-from pxcache_core.diagnose.event import Event, LayerReport
-from pxcache_core.settings import PROFILES
+from pxcache_addon.history.selection import Selection
+from pxcache_addon.history.store import History
+from pxcache_addon.reporting import summary
+from pxcache_addon.reporting.escaping import escape_control_lines
+from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.web.access_guard import ROOT
+from pxcache_addon.web.chart import split
+from pxcache_addon.web.prompts import Prompts
+from pxcache_addon.web.query import Query
+from pxcache_addon.web.tabs import TABS, Visit
+from pxcache_addon.web.viewer import Viewer
+from pxcache_core.diagnostics.causes import ADVICE
+from pxcache_core.pipeline.settings import PROFILES
 
-_MOST_BARS = 80
-_SHORTEST_FOLD = 3
-_WORDING = ("counted", "dollars", "ending", "kind_of", "moment", "money", "percent", "place", "tokens")
+_LONGEST_QUOTA_S = 31 * 86_400  # any quota has been reset after this
+_WORDING = ("blamed_break", "counted", "dollars", "ending", "kind_of", "moment", "money", "percent", "place", "tokens")
 
 
 @dataclass(frozen=True)
 class Scene:
-    """All that the page needs from the event loop."""
+    """Who asks for what, and all that the page shows of the running proxy."""
 
-    overview: Overview
-    revision: str
+    viewer: Viewer
+    query: Query
     profile: str
-    started: float
     port: int
-    is_reverse: bool
-    refused: Sequence[str]
-    tunnelled: Sequence[str]
+    is_reverse: bool = False
+    refused: tuple[str, ...] = ()
+    tunnelled: tuple[str, ...] = ()
+    is_importing: bool = False  # the history is still taking in event logs
+    problem: str = ""  # in keeping it up to date
+
+    @property
+    def tab(self) -> str:
+        return self.query.view if self.query.view in TABS else next(iter(TABS))
 
 
-class Row(NamedTuple):
-    """A pair of the signatures, or a run of identical ones."""
-
-    pairs: list[Pair]
-    is_break: bool
-
-
-class Changed(NamedTuple):
-    edit: Edit
-    layer: LayerReport | None
-    change: Change | None  # None once it has had to make room
-    is_new: bool
-
-
-def render(store: Store, scene: Scene, query: Mapping[str, str]) -> str:
-    """With no request named in `query`, the page follows the newest."""
-    conversations, wanted = scene.overview.conversations, query.get("request", "")
-    talk = _conversation(conversations, query)
-    shown: dict[str, object] = {}
-    if talk:
-        ids = list(talk.requests)
-        at = ids.index(wanted) if wanted in ids else len(ids) - 1
-        shown = _window(store, talk, at) | _request(store, store.request(ids[at]), query.get("change", ""))
-    is_gone = bool(wanted) and not (talk and wanted in talk.requests)
-    page = _templates().get_template("page.html")
-    return page.render(shown, scene=scene, talk=talk, is_pinned=bool(wanted) and not is_gone, is_gone=is_gone)
+def render(scene: Scene, history: History, prompts: Prompts) -> str:
+    """Return the page's HTML. Raises BadQuery and HistoryError."""
+    viewer, selection = scene.viewer, scene.query.selection(scene.viewer)
+    with history.reading(selection) as view:
+        totals = view.total()
+    # A quota is one person's, and only the latest counts, whatever the filter.
+    now, person = time.time(), selection.tenant or viewer.tenant or ""
+    with history.reading(Selection(since=now - _LONGEST_QUOTA_S, tenant=person)) as view:
+        quotas = view.quotas()
+    is_blank = totals.first is None and not scene.query.request
+    return _render(
+        scene,
+        totals=totals,
+        quotas=quotas,
+        now=now,
+        ends=[end if math.isfinite(end) else None for end in (selection.since, selection.until)],
+        tags=selection.tags,
+        is_blank=is_blank,
+        **{} if is_blank else TABS[scene.tab](Visit(viewer, scene.query, selection, history, prompts)),
+    )
 
 
-def _conversation(conversations: Sequence[Conversation], query: Mapping[str, str]) -> Conversation | None:
-    request, wanted = query.get("request"), query.get("conversation")
-    named = [talk for talk in conversations if talk.id == wanted or request in talk.requests]
-    return next(iter(named or [talk for talk in conversations if talk.id] or conversations), None)
+def render_fault(scene: Scene, fault: str) -> str:
+    """Return a page that says why there are no figures."""
+    return _render(scene, fault=fault, ends=[None, None], tags=())
 
 
-def _window(store: Store, talk: Conversation, at: int) -> dict[str, object]:
-    """The stretch of the conversation that holds its request number `at`. Stretches are counted from the newest."""
-    ids = list(talk.requests)
-    end = len(ids) - (len(ids) - 1 - at) // _MOST_BARS * _MOST_BARS
-    start, forgotten = max(end - _MOST_BARS, 0), talk.totals.requests - len(ids)
-    numbers = {event_id: forgotten + place for place, event_id in enumerate(ids, 1)}
-    return {
-        "chart": chart({numbers[event.id]: event for event in store.events(ids[start:end])}),
-        "numbers": numbers,
-        "selected": ids[at],
-        "previous": ids[at - 1] if at else "",
-        "next": ids[at + 1] if at + 1 < len(ids) else "",
-        "earlier": ids[start - 1] if start else "",
-        "later": ids[end] if end < len(ids) else "",
-    }
+def _render(scene: Scene, **values: object) -> str:
+    return _templates().get_template("page.html").render(values, scene=scene, query=scene.query, viewer=scene.viewer)
 
 
-def _request(store: Store, request: Request | None, wanted: str) -> dict[str, object]:
-    if request is None:
-        return {"request": None}
-    changes = _changes(store, request)
-    return {
-        "request": request,
-        "rows": list(_rows(request)),
-        "changes": changes,
-        "opened": next((one for one in changes if one.edit.key.hex() == wanted), changes[0] if changes else None),
-        "report": inspection(request.event, request.detail),
-    }
+def _day_range(day: str) -> dict[str, str]:
+    return {"since": day, "until": str(date.fromisoformat(day) + timedelta(1))}
 
 
-def _rows(request: Request) -> Iterator[Row]:
-    if request.layers is None or request.earlier is None:
-        return
-    found = request.event.divergence
-    broken = (found.section, found.index) if found else None
-
-    def likeness(pair: Pair) -> tuple[str, Match, bool]:
-        return pair.section, pair.match, (pair.section, pair.index) == broken
-
-    for (_, match, is_break), group in groupby(signature(request.earlier, request.layers), key=likeness):
-        run = list(group)
-        if match is Match.IDENTICAL and len(run) >= _SHORTEST_FOLD:
-            yield Row(run, is_break)
-        else:
-            yield from (Row([pair], is_break) for pair in run)
-
-
-def _changes(store: Store, request: Request) -> list[Changed]:
-    """The new ones first, and otherwise the latest in the prompt first."""
-    before = store.request(request.event.compared_with)
-    old = {edit.key for edit in before.edits or ()} if before else set()
-    origins = (layer.origin for layer in request.layers or () if layer.origin >= 0)
-    layers: dict[int | None, LayerReport] = dict(zip(origins, request.event.layers, strict=False))
-    knows_before = before is not None or not request.event.compared_with
-    changes = [
-        Changed(edit, layers.get(edit.origin), store.change(edit.key), knows_before and edit.key not in old)
-        for edit in reversed(request.edits or ())
-    ]
-    return sorted(changes, key=lambda one: not one.is_new)
-
-
-def _is_unplanned_miss(event: Event) -> bool:
-    return event.miss is not None and not (event.epoch and event.miss.cause is Cause.EPOCH)
-
-
-def _link(**query: str) -> str:
-    return f"{ROOT}?{urlencode(query)}"
-
-
-def _inert(value: object) -> object:
-    """Escaping keeps text from being markup; this also shows the characters that would hide or reorder it."""
-    return inert_lines(value) if type(value) is str else value
+def _escaped(value: object) -> object:
+    """Return text with those characters made visible that would hide or reorder it. Jinja escapes the markup."""
+    return escape_control_lines(value) if type(value) is str else value
 
 
 @cache
@@ -153,13 +90,15 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pxcache_addon.web"),
         autoescape=True,
-        finalize=_inert,
+        finalize=_escaped,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
     templates.filters |= {name: getattr(summary, name) for name in _WORDING} | {"commas": "{:,}".format}
-    templates.globals |= {"root": ROOT, "link": _link, "split": split, "profiles": PROFILES}
-    templates.tests["unplanned_miss"] = _is_unplanned_miss
+    templates.filters["tag_name"] = lambda tag: tag.partition("=")[0]
+    templates.globals |= {"root": ROOT, "profiles": PROFILES, "tabs": TABS, "advice": ADVICE}
+    templates.globals |= {"split": split, "day_range": _day_range}
+    templates.tests["missed"] = real_miss
     return templates

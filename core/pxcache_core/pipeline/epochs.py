@@ -1,159 +1,168 @@
-"""Decides whether a request begins an epoch, and from where. `overlay` builds it."""
+"""Decides whether a request begins an epoch and from where, and has the epoch steps build it."""
 
 import math
-from collections.abc import Iterator
+from copy import copy
 from itertools import takewhile
 
-from pxcache_core.assemble import View, call_index
-from pxcache_core.cache.breakpoints import free_slots
-from pxcache_core.cache.model import LOOKBACK, Shape
-from pxcache_core.cache.planner import Choice, Planner, Saving, is_nearly_full
-from pxcache_core.layers import layers_of, static_length
-from pxcache_core.pipeline.draft import Draft
-from pxcache_core.pipeline.head import may_image_head
-from pxcache_core.pipeline.job import Job
-from pxcache_core.pipeline.overlay import Survey, with_epoch
-from pxcache_core.prompt import Block
-from pxcache_core.settings import Step
-from pxcache_core.steps.masking import Fate, Review, Round
+from msgspec import structs
 
-_STUB_TOKENS = 60
-_STUB_CHARS = 180
-_COMPACTED_CALL_TOKENS = 120
-_CAPTION_TOKENS = 80
-_HEAD_SHARE_SAVED = 0.5
-_TURNS_PER_SKIP, _MOST_SKIPPED = 24, 3
+from pxcache_core.costs.cache import LOOKBACK, Shape, free_slots
+from pxcache_core.costs.planner import Planner, is_nearly_full
+from pxcache_core.pipeline.checkpoint import Changes, Checkpoint, advance
+from pxcache_core.pipeline.decide import enabled
+from pxcache_core.pipeline.resume import Resumed
+from pxcache_core.pipeline.settings import GeneralOptions
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.prompt.layers import layers_of, static_length
+from pxcache_core.steps import EPOCH_STEPS, breakpoints, sheets
+from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal, Review
+from pxcache_core.steps.step import Context
+from pxcache_core.store.records import MASK, Epoch
+
+_TURNS_PER_SKIP, _MOST_SKIPPED = 8, 3
+_BYTES_PER_TOKEN = 2  # a low guess
 
 
-def obstacle(job: Job, draft: Draft) -> str:
-    """Why this request may not begin an epoch, whatever it would save."""
-    settings, keys = job.settings, job.thread.chain.keys
-    if not (settings.mask or settings.image_old_results or settings.collapse or settings.compact_inputs):
+def obstacle(parent: Resumed, changes: Changes) -> str:
+    """Return why this request may not begin an epoch, whatever it would save; empty if it may."""
+    lineage, context = parent.checkpoint.lineage, parent.context
+    blocks = context.prompt.blocks
+    if not any(parent.settings.is_on(step) for step in EPOCH_STEPS if step is not sheets.EPOCH_STEP):
         return "switched off"
-    if job.model.price is None:
+    if context.model.price is None:
         return "unknown model"
-    if job.thread.resumed:
+    if lineage.resumed:
         return "the provider holds the history"
-    if job.thread.sibling or next(reversed(keys)) not in draft.fresh:
+    if lineage.sibling or next(reversed(lineage.chain.keys)) not in changes.forms:
         return "not a new turn"
-    if job.thread.branches_off:  # were that the client's habit, no epoch would outlast its request
+    if lineage.branches_off:  # were that the client's habit, no epoch would outlast its request
         return "the client changed the end of an earlier request"
-    if job.frozen and job.prompt.blocks[job.frozen - 1].turn >= job.prompt.blocks[-1].turn - 1:
+    if context.may_drop_thinking:
+        return ""
+    if context.frozen and blocks[context.frozen - 1].turn >= blocks[-1].turn - 1:
         return "bound thinking follows"
-    return "warm, and not due for review" if not _is_due(job.prompt.blocks[-1].turn) and _is_warm(job, draft) else ""
+    if is_nearly_full(len(parent.checkpoint.parsed.request.body) // _BYTES_PER_TOKEN, context.model.window):
+        return ""
+    return "warm, and not due for review" if not _is_due(blocks[-1].turn) and _is_warm(parent, changes) else ""
 
 
 def _is_due(turn: int) -> bool:
-    """A review reads the whole conversation, so a long one gets fewer: its epochs lie dozens of turns apart."""
+    """Return whether to review at this turn. A review reads the whole conversation, so a long one gets fewer."""
     return turn % (1 + min(turn // _TURNS_PER_SKIP, _MOST_SKIPPED)) == 0
 
 
-def _is_warm(job: Job, draft: Draft) -> bool:
-    """Gemini CLI drops signatures on a resume, which the chain does not show."""
-    if draft.new_head or (warmth := job.warmth) is None or any(block.signature for block in job.prompt.blocks):
+def _is_warm(parent: Resumed, changes: Changes) -> bool:
+    """Return whether the cache is known to be warm. False with signatures, which Gemini CLI drops on a resume."""
+    cache, context = parent.cache, parent.context
+    if changes.head or cache is None or any(block.signature for block in context.prompt.blocks):
         return False
-    return warmth.holds_for(job.model.name) and job.request.at <= warmth.expires
+    return cache.holds_for(context.model.name) and parent.checkpoint.parsed.request.at <= cache.expires
 
 
-def plan_epoch(job: Job, draft: Draft, seen: View, sent: list[Block]) -> None:
-    """Adds an epoch to `draft`, or the reason for none. `seen` and `sent` are the request as it would go without."""
-    tokens = _least_tokens(job, sent)
-    survey = _survey(job, seen, sent, tokens)
-    savings = list(_savings(survey, draft))
-    if not savings:
-        draft.no_epoch = "nothing is old enough and free to go"
-        return
-    draft.no_epoch = "does not pay yet"
-    if _planner(job, sent, tokens).choose(savings):  # a shorter request only makes an epoch look better
-        planner = _planner(job, sent, job.estimator.blocks(sent))
-        if (choice := planner.choose(savings)) and (begun := _tried(survey, draft, planner, choice)):
-            vars(draft).update(vars(begun), no_epoch="")
+def plan_epoch(
+    parent: Resumed, checkpoint: Checkpoint, changes: Changes, context: Context
+) -> tuple[Checkpoint, Changes]:
+    """Return the request and its changes with an epoch, or as they are with the reason for none."""
+    shape = _shape(checkpoint, context, counts_newest=False)
+    frozen = 0 if context.may_drop_thinking else context.frozen
+    rounds = [r for r in Review(checkpoint.applied, context).rounds() if r.blocks[0].index >= frozen]
+    old = EpochCandidates(checkpoint.applied, checkpoint.forms.head, _sizes(shape, context), rounds[::-1])
+    proposals = [run(old, options, context) for _, run, options in enabled(EPOCH_STEPS, parent.settings)]
+    savings = [saving for proposal in proposals for saving in proposal.savings if saving.tokens > 0]
+    changes.no_epoch = "does not pay yet" if savings else "nothing is old enough and free to go"
+    latest, planner = min(proposal.latest for proposal in proposals), _planner(parent, checkpoint, shape)
+    if planner.is_warm(latest) and not planner.is_large(max(proposal.least_tokens for proposal in proposals)):
+        changes.no_epoch = "too short to give up its thinking"
+        return checkpoint, changes
+    # A shorter request only makes an epoch look better, so the newest turn is counted only if that might pay.
+    if not (savings and planner.choose(savings, latest)):
+        return checkpoint, changes
+    planner = _planner(parent, checkpoint, _shape(checkpoint, context, counts_newest=True))
+    if (choice := planner.choose(savings, latest)) is None:
+        return checkpoint, changes
+    layers = planner.shape.layers
+    start = layers[choice.start - 1].turn if choice.start > static_length(layers) else -1
+    begun = _with_epoch(changes, proposals, Overlay(planner.first_origin(choice.start)), context, choice.trigger, start)
+    after = advance(checkpoint, begun.over(parent.checkpoint.forms), context)
+    saved = planner.shape.tokens - sum(context.estimator.blocks([block for block in after.sent if not block.hidden]))
+    if saved <= 0 or (choice.trigger == "pays" and not planner.pays(choice.start, saved)):
+        return checkpoint, changes
+    begun.epoch = structs.replace(after.forms.epochs[-1], tokens_saved=saved)
+    begun.originals = changes.originals | (context.renderer.originals if context.renderer else {})
+    return structs.replace(after, forms=begun.over(parent.checkpoint.forms)), begun
 
 
-def _least_tokens(job: Job, sent: list[Block]) -> list[int]:
-    """None for the newest turn, unless it might fill the window. No epoch changes it, so counting it can wait."""
-    newest = list(takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))
-    older = job.estimator.blocks(sent[: len(sent) - len(newest)])
-    if is_nearly_full(sum(older) + sum(map(job.estimator.at_most, newest)), job.model.window):
-        return older + job.estimator.blocks(newest)
-    return older + [0] * len(newest)
+def _shape(checkpoint: Checkpoint, context: Context, *, counts_newest: bool) -> Shape:
+    """Return the request as the cache sees it. No epoch changes the newest turn, so counting that can wait."""
+    sent, estimator = checkpoint.sent, context.estimator
+    newest = list(takewhile(lambda block: block.turn == sent[-1].turn > 0, reversed(sent)))[::-1]
+    older = sent if counts_newest else sent[: len(sent) - len(newest)]
+    layers = layers_of(older, estimator.measure, checkpoint.totals, "plan", context.model.name)
+    tokens = estimator.sizes(layers)
+    if not counts_newest:
+        if is_nearly_full(sum(tokens) + sum(map(estimator.at_most, newest)), context.model.window):
+            return _shape(checkpoint, context, counts_newest=True)
+        layers += layers_of(newest)
+        tokens += [0] * (len(layers) - len(tokens))
+    return Shape(layers, tokens, context.model.cache, memo=(checkpoint.totals, "plan"))
 
 
-def _survey(job: Job, seen: View, sent: list[Block], tokens: list[int]) -> Survey:
-    painter = job.painter(sent)
-    review = Review(job.thread.chain, seen, job.uses, job.settings, can_image=painter is not None)
-    rounds = [round_ for round_ in review.rounds(job.prompt.blocks) if round_.blocks[0].index >= job.frozen]
-    sizes = dict.fromkeys(range(-1, len(job.prompt.blocks)), 0)  # -1 is for what is added ahead of them all
-    for block, size in zip(sent, tokens, strict=True):
-        sizes[block.index] += size
-    return Survey(job, seen, sent, sizes, rounds[::-1], painter)
+def _sizes(shape: Shape, context: Context) -> dict[int, int]:
+    sizes = dict.fromkeys(range(-1, len(context.prompt.blocks)), 0)  # -1 is for what is added ahead of them all
+    for layer, size in zip(shape.layers, shape.sizes, strict=True):
+        sizes[layer.origin] += size
+    return sizes
 
 
-def _savings(survey: Survey, draft: Draft) -> Iterator[Saving]:
-    """Rough, since this runs on most requests."""
-    job, blocks = survey.job, survey.job.prompt.blocks
-    if survey.painter and not job.frozen and may_image_head(job, draft.forms.head):
-        head = sum(survey.sizes[block.index] for block in blocks if block.static)
-        yield Saving(0, round(head * _HEAD_SHARE_SAVED), blocks[-1].turn)
-    for round_ in survey.rounds:
-        yield from _savings_in(survey, round_)
+def _planner(parent: Resumed, checkpoint: Checkpoint, shape: Shape) -> Planner:
+    # A user who says how long conversations go on has taken that risk. Nor does a typed turn wait for savings to cover
+    # it: the conversation is long, a person has just carried it on, and the next chance may be far off.
+    is_trusted = parent.settings[GeneralOptions].expected_turns or parent.context.may_drop_thinking
+    cushion = math.inf if is_trusted else parent.cache.cushion if parent.cache else 0
+    entries = _readable_entries(parent, shape, checkpoint.sent)
+    return Planner(shape, entries, parent.context.pricing, parent.context.model.window, cushion)
 
 
-def _savings_in(survey: Survey, round_: Round) -> Iterator[Saving]:
-    blocks, sizes = survey.job.prompt.blocks, survey.sizes
-    waited = blocks[-1].turn - round_.blocks[0].turn - survey.job.settings.mask_window
-    left = {}
-    for index, (fate, overdue) in round_.fates.items():
-        left[index] = _tokens_left(survey, blocks[index], fate)
-        if sizes[index] > left[index]:
-            yield Saving(index, sizes[index] - left[index], overdue)
-    for result in round_.compactable:
-        if (at := call_index(blocks, result)) is not None and sizes[at] > _COMPACTED_CALL_TOKENS:
-            yield Saving(at, sizes[at] - _COMPACTED_CALL_TOKENS, waited)
-    if survey.painter and (span := survey.span(round_)):
-        as_text = sum(left.get(block.index, sizes[block.index]) for block in span)
-        chars = sum(_STUB_CHARS if b.index in left or _is_masked(survey.seen, b) else len(b.text) for b in span)
-        yield Saving(span[0].index, max(as_text - survey.painter.rough_tokens(chars, whole_pages=False), 0), waited)
-
-
-def _tokens_left(survey: Survey, block: Block, fate: Fate) -> int:
-    if survey.painter and fate is Fate.IMAGED:
-        return survey.painter.rough_tokens(len(survey.seen.forms[block.index].text or block.text)) + _CAPTION_TOKENS
-    return _STUB_TOKENS
-
-
-def _is_masked(seen: View, block: Block) -> bool:
-    form = seen.forms.get(block.index)
-    return form is not None and Step.MASK in form.steps
-
-
-def _planner(job: Job, sent: list[Block], tokens: list[int]) -> Planner:
-    shape = Shape(layers_of(sent, tokens), job.model.cache)
-    # A user who says how long conversations go on has taken that risk.
-    cushion = math.inf if job.settings.expected_turns else job.warmth.cushion if job.warmth else 0.0
-    return Planner(shape, _readable_entries(job, shape, sent), job.horizon, job.model.window, cushion)
-
-
-def _readable_entries(job: Job, shape: Shape, sent: list[Block]) -> list[int]:
-    """The warm prefixes that a request could read, were it changed from there on."""
-    if not job.thread.parent_key:
+def _readable_entries(parent: Resumed, shape: Shape, sent: list[Block]) -> list[int]:
+    """Return the warm prefixes that a request could read, were it changed from there on."""
+    cache, context, now = parent.cache, parent.context, parent.checkpoint.parsed.request.at
+    if not context.has_parent:
         return []
-    if job.warmth is None:  # the reply was never seen: take the cache to be warm, and rewritable only from the start
+    if cache is None:  # the reply was never seen: take the cache to be warm, and rewritable only from the start
         return [len(shape.layers)]
-    live = shape.live_entries(job.warmth, job.request.at) if job.warmth.holds_for(job.model.name) else []
+    live = shape.live_entries(cache, now) if cache.holds_for(context.model.name) else []
     if live and shape.rules.kind == "automatic":
         return list(range(1, live[-1] + 1))
     if live and shape.rules.kind == "explicit":
-        adds_markers = job.takes_markers and job.settings.breakpoints and free_slots(sent, job.prompt.marker) > 0
+        adds_markers = context.takes_markers and parent.settings.is_on(breakpoints.STEP)
+        adds_markers &= free_slots(sent, context.prompt.marker) > 0
         ends = {at for at in live[:-1] if shape.layers[at].turn != shape.layers[at - 1].turn}
         return [at for at in live if at in shape.marks or at == live[-1] or (adds_markers and at in ends)]
     return live[-LOOKBACK:]  # OpenAI looks for no earlier request's end
 
 
-def _tried(survey: Survey, draft: Draft, planner: Planner, choice: Choice) -> Draft | None:
-    """`draft` with the chosen epoch, unless that saves too little once it is built."""
-    layers = planner.shape.layers
-    start = layers[choice.start - 1].turn if choice.start > static_length(layers) else -1
-    begun = with_epoch(survey, draft, planner.first_origin(choice.start), trigger=choice.trigger, start=start)
-    saved = begun.forms.epochs[-1].tokens_saved
-    return begun if saved > 0 and (choice.trigger != "pays" or planner.pays(choice.start, saved)) else None
+def _with_epoch(
+    changes: Changes, proposals: list[Proposal], overlay: Overlay, context: Context, trigger: str, start: int
+) -> Changes:
+    """Return a copy of `changes` with the epoch that the proposals build."""
+    for proposal in proposals:
+        proposal.build(overlay)
+    blocks, keys = context.prompt.blocks, context.chain.keys
+    changed = [*overlay.forms, *overlay.inputs, *(held[-1] for held in overlay.chunks)]
+    masked = [blocks[index] for index, form in overlay.forms.items() if MASK in form.steps]
+    begun = copy(changes)
+    begun.head, begun.steps, begun.no_epoch = overlay.head or changes.head, changes.steps | overlay.steps, ""
+    begun.epoch = Epoch(
+        turn=blocks[-1].turn,
+        trigger=trigger,
+        start=start,
+        edge=max((blocks[index].turn for index in changed), default=-1),
+        forms={keys[index]: form for index, form in overlay.forms.items()},
+        inputs={keys[index]: arguments for index, arguments in overlay.inputs.items()},
+        chunks=tuple(overlay.chunks.values()),
+        results_masked=sum(block.kind is Kind.RESULT for block in masked),
+        images_masked=sum(len(block.images) for block in masked),
+        thinking_before=context.chain.tip if overlay.thinking else b"",
+        thinking_dropped=overlay.thinking,
+    )
+    return begun

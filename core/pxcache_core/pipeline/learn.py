@@ -1,83 +1,98 @@
 """What a reply teaches the ledger: which turn it answered, where it left the chain, and about the model."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Resumption
-from pxcache_core.ledger.session import SHARED_SCOPE
-from pxcache_core.ledger.thread import reply_keys
-from pxcache_core.lru import Lru
-from pxcache_core.models import plain_id
-from pxcache_core.pipeline.job import CALIBRATIONS, Job
-from pxcache_core.pipeline.prepare import Exchange
-from pxcache_core.usage import Reply
+from pxcache_core.catalog.models import plain_id
+from pxcache_core.costs.tokens import CALIBRATIONS
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.resume import confirmation_key
+from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.prompt.lru import Lru
+from pxcache_core.prompt.usage import Reply
+from pxcache_core.steps import breakpoints
+from pxcache_core.store import proof, records
+from pxcache_core.store.lineage import response_key
+from pxcache_core.store.records import Evidence, Resumption
+from pxcache_core.store.session import SHARED_SCOPE, Session
 
 _TOUCH_EVERY_S = 3600
-_NOTICEABLE = 0.01  # a smaller correction is not worth studying the request again for, and waits for the next
 
 
-def learn(exchange: Exchange, reply: Reply, to_store: dict[bytes, Any]) -> None:
-    """For a request that the provider took. Adds to `to_store` the records that belong in the request's scope."""
-    job, thread = exchange.job, exchange.job.thread
-    job.session.expect(records.CONFIRMED, job.confirmation_key)
+def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_off: bool) -> dict[bytes, Any]:
+    """Return the records by which later requests find this one, which the provider took."""
+    request, lineage, blocks = exchange.request, exchange.lineage, exchange.prompt.blocks
+    tip, parent = lineage.chain.tip, lineage.parent
+    number = (blocks[-1].turn if blocks else (lineage.resumed or Resumption()).turn) + 1
+    ids = ((ident, reply.calls[ident].name if ident in reply.calls else "") for ident in reply.idents)
+    evidence = proof.of_reply(lineage.chain, tip, request.credential, number, ids, "".join(reply.text))
+    stored: dict[bytes, Any] = {}
     if turn := exchange.turn:
-        keys = reply_keys(thread.chain.tip, reply.idents, "".join(reply.text))
-        claimed = job.session.get_many(records.REPLIES, keys)
-        for key in keys:
-            to_store |= records.REPLIES.record(key, thread.key if claimed.get(key, thread.key) == thread.key else b"")
-        to_store |= records.ANSWERED.record(thread.key, True) | records.ANSWERED.record(thread.chain.tip, True)
+        claimed = session.get_many(records.REPLIES, (piece.key for piece in evidence))
+        for key in (piece.key for piece in evidence):
+            stored |= records.REPLIES.record(key, lineage.key if claimed.get(key, lineage.key) == lineage.key else b"")
+        stored |= records.ANSWERED.records({lineage.key: True, tip: True})
         if reply.refused:
-            to_store |= records.REFUSALS.record(turn.conversation, True)
-        if thread.parent is None:
-            to_store |= records.SIGHTINGS.record(thread.head_digest, (job.request.at, thread.chain.tip))
-    if reply.id and job.route.wire.stores_responses(job.prompt.body):
-        to_store |= records.RESUMPTIONS.record(reply.id.encode(), _resumption(exchange, reply))
-    _confirm_model(job, reply)
-    _calibrate(exchange, reply)
-    _touch_scopes(exchange, job.shop.touched)
+            stored |= records.REFUSALS.record(turn.conversation, True)
+        if exchange.recurrence:
+            # A conversation avoids for itself what it was refused for, so only a refusal without a parent counts.
+            marked = breakpoints.STEP.name in exchange.changes.steps
+            refused = parent is None and turn.retracted == {breakpoints.STEP.name}
+            stored |= exchange.recurrence.records(
+                exchange.blocks, reply.usage, was_marked=marked, was_refused=refused, broke_off=broke_off
+            )
+        if parent and parent.key == turn.conversation:
+            stored |= records.CONTINUED.record(parent.key, True)
+    if reply.id and exchange.wire.stores_responses(exchange.prompt.body):
+        key = response_key(reply.id, request.host, request.credential)
+        stored |= records.RESUMPTIONS.record(key, _resumption(exchange, reply, number, evidence))
+    return stored
 
 
-def _resumption(exchange: Exchange, reply: Reply) -> Resumption:
-    thread, blocks = exchange.job.thread, exchange.job.prompt.blocks
-    chain, earlier = thread.chain, thread.resumed or Resumption()
-    images = [image for block in exchange.rewrite.blocks for image in block.images]
+def _resumption(exchange: Exchange, reply: Reply, turn: int, evidence: list[Evidence]) -> Resumption:
+    lineage = exchange.lineage
+    chain, earlier, parent = lineage.chain, lineage.resumed or Resumption(), lineage.parent
+    images = [image for block in exchange.blocks for image in block.images]
     return Resumption(
         tip=chain.tip,
         length=chain.length,
         scopes=chain.scopes,
-        turn_key=thread.key if exchange.turn else thread.parent_key,
-        turn=(blocks[-1].turn if blocks else earlier.turn) + 1,
+        turn_key=lineage.key if exchange.turn else parent.key if parent else b"",
+        turn=turn,
         calls=reply.calls,
         said="" if reply.calls else "".join(reply.text),
         whole=earlier.whole,
         images=earlier.images + len(images),
         image_bytes=earlier.image_bytes + sum(len(image.data) for image in images),
+        evidence=proof.trimmed([*evidence, *(parent.evidence if parent else ())]),
+        is_legacy=chain.is_legacy,
     )
 
 
-def _calibrate(exchange: Exchange, reply: Reply) -> None:
-    job, scales = exchange.job, exchange.job.estimator.scales
-    if reply.usage.input and not (job.thread.resumed or job.prompt.trimmed):
-        blocks = [block for block in exchange.rewrite.blocks if not block.hidden]
-        if calibration := job.estimator.corrected(blocks, reply.usage.input):
-            job.session.put(SHARED_SCOPE, CALIBRATIONS.record(job.model.name.encode(), calibration))
-            if any(abs(calibration.scales[bucket] / was - 1) > _NOTICEABLE for bucket, was in scales.items()):
-                job.estimator.scales = calibration.scales
+def learn_of_model(session: Session, exchange: Exchange, reply: Reply, sent: Sequence[BlockFingerprint]) -> None:
+    """Stage whether the host served the model that was asked for, and how that model counts the layers `sent`."""
+    model, estimator = exchange.model, exchange.context.estimator
+    learnt: dict[bytes, Any] = {}
+    if reply.model and model.vision and not model.host.trusts_model_id:
+        key, confirmed = confirmation_key(exchange.request.host, model), plain_id(reply.model) == model.name
+        if session.get(records.CONFIRMED, key) != confirmed:
+            learnt |= records.CONFIRMED.record(key, confirmed)
+    is_whole, size = (
+        not (exchange.lineage.resumed or exchange.prompt.trimmed or reply.usage.compacted),
+        reply.usage.size,
+    )
+    if is_whole and size and (better := estimator.corrected(exchange.blocks, sent, size)):
+        learnt |= CALIBRATIONS.record(model.name.encode(), better)
+        estimator.scales = better.scales
+    if learnt:
+        session.stage(SHARED_SCOPE, learnt)
 
 
-def _confirm_model(job: Job, reply: Reply) -> None:
-    if reply.model and job.model.vision and not job.model.host.trusts_model_id:
-        confirmed = plain_id(reply.model) == job.model.name
-        if job.session.get(records.CONFIRMED, job.confirmation_key) != confirmed:
-            job.session.put(SHARED_SCOPE, records.CONFIRMED.record(job.confirmation_key, confirmed))
-
-
-def _touch_scopes(exchange: Exchange, touched: Lru[bytes, float]) -> None:
+def touch_scopes(session: Session, exchange: Exchange, touched: Lru[bytes, float]) -> None:
     """Mark every scope that this conversation reads from as in use, so that none is pruned."""
-    job = exchange.job
-    scopes = [SHARED_SCOPE, *(scope for _, scope in job.thread.chain.scopes)] if exchange.turn else []
-    last = touched.get_many(scopes)
+    scopes = [SHARED_SCOPE, *(scope for _, scope in exchange.lineage.chain.scopes)] if exchange.turn else []
+    last = touched.get_many(session.prefix + scope for scope in scopes)
     for scope in scopes:
-        if scope not in last or job.request.at - last[scope] > _TOUCH_EVERY_S:
-            job.session.put(scope, {})
-            touched.put(scope, job.request.at)
+        if (key := session.prefix + scope) not in last or exchange.request.at - last[key] > _TOUCH_EVERY_S:
+            session.stage(scope, {})
+            touched.put(key, exchange.request.at)

@@ -1,212 +1,222 @@
-"""From a client's bytes to the bytes that go out, falling back whenever anything is in doubt."""
+"""From a parsed request to the bytes that go out, falling back whenever anything is in doubt."""
 
+import logging
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import replace
 
-from pxcache_core import wire
-from pxcache_core.assemble import View
-from pxcache_core.jsonio import Document, Unreadable
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Turn
-from pxcache_core.ledger.session import Session
-from pxcache_core.ledger.thread import Forms, open_thread, recall
-from pxcache_core.pipeline.blocks import drop_past, keep_past, unrecorded
-from pxcache_core.pipeline.draft import Draft
-from pxcache_core.pipeline.job import Job, Request, Workshop
-from pxcache_core.pipeline.rewrite import CheckFailed, Rewrite, checked, records_of, repeat, rewrite, turn_of
-from pxcache_core.pipeline.side import is_side_request
-from pxcache_core.settings import Settings, Step
-from pxcache_core.wire import Purpose
+from msgspec import structs
+
+from pxcache_core.agents.side import is_side_request
+from pxcache_core.formats import Purpose
+from pxcache_core.pipeline.adoption import adopt
+from pxcache_core.pipeline.checkpoint import Changes
+from pxcache_core.pipeline.commit import records_of, turn_of
+from pxcache_core.pipeline.decide import unrecorded
+from pxcache_core.pipeline.exchange import Exchange, Role
+from pxcache_core.pipeline.handover import awaited_reply
+from pxcache_core.pipeline.parsing import Parsed
+from pxcache_core.pipeline.resume import Resumed, SharedCaches, context_of, resume, untouched
+from pxcache_core.pipeline.rewrite import CheckFailed, Fallback, Rewrite, checked, repeat, rewrite
+from pxcache_core.pipeline.settings import GeneralOptions, Settings
+from pxcache_core.steps import HEAD_STEPS, REQUEST_STEPS, repair
+from pxcache_core.steps.context_pack import PackOptions
+from pxcache_core.steps.step import Outgoing
+from pxcache_core.store import records
+from pxcache_core.store.chain import digest
+from pxcache_core.store.lineage import Lineage, link_delta
+from pxcache_core.store.records import Form, Forms, Head
+from pxcache_core.store.session import Session
 
 REFUSED = (400, 413, 422)  # the statuses with which a provider objects to what a request holds
 
 _ATTEMPTS = 3
-_REPAIR = frozenset({Step.REPAIR})
-_EVERY_REQUEST = frozenset({Step.REPAIR, Step.BREAKPOINTS, Step.CONTEXT_EDITING})
+_REPAIR = frozenset({repair.STEP.name})
+_EVERY_REQUEST = _REPAIR | {step.name for step in REQUEST_STEPS}
+_RESHAPING_HEAD = {step.name for step in HEAD_STEPS} - _REPAIR
 _FORMS_LOST = "earlier forms could not be read, so all went as it came: the cache and any bound thinking are lost"
+_faults = logging.getLogger("pxcache.faults")
 
 
-class Role(StrEnum):
-    """What a request is to its conversation."""
-
-    TURN = "turn"
-    SIDE = "side"
-    COUNT = "count"
-
-
-@dataclass(eq=False)
-class Exchange:
-    """A request as it goes out, with all that is needed to account for its reply."""
-
-    job: Job
-    document: Document
-    role: Role
-    rewrite: Rewrite
-    turn: Turn | None = None  # as the ledger has it
-    body: bytes = b""
-    warnings: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        edited = self.rewrite.body
-        self.body = self.job.request.body if edited is None else self.document.encode(edited)
-
-    @property
-    def changed(self) -> bool:
-        return self.rewrite.body is not None
-
-
-def prepare(shop: Workshop, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
-    """A `trial` stores nothing. Raises Unreadable for a body that is no request in a known format."""
-    job, document = _open(shop, request, settings)
-    counts = job.route.purpose is Purpose.COUNT
-    if request.signed or not job.thread.chain.tip:
-        role = Role.COUNT if counts else Role.SIDE if _is_aside(job) else Role.TURN
-        return Exchange(job, document, role, _untouched(job, "signed" if request.signed else "no conversation"))
-    for _ in range(_ATTEMPTS):
-        attempt = _recalled(job)
-        aside = _is_aside(attempt)
-        role = Role.COUNT if counts else Role.SIDE if aside else Role.TURN
-        if aside or not job.thread.chain.keys:
-            return Exchange(attempt, document, role, _observed(attempt))
-        done = _decide(attempt, trial or counts)
+def prepare(caches: SharedCaches, parsed: Parsed, settings: Settings, *, trial: bool = False) -> Exchange:
+    """Return what goes out for a request. A `trial` stores nothing."""
+    request, counts = parsed.request, parsed.route.purpose is Purpose.COUNT
+    session = Session(caches.ledger, request.tenant)
+    asked = own_lineage(caches, session, parsed)
+    if request.signed or not asked.chain.tip:
+        return _unrecorded(caches, session, parsed, replace(asked, key=asked.chain.tip), settings)
+    for attempt in range(_ATTEMPTS):
+        parent = resume(caches, session, parsed, asked, settings)
+        if not attempt and ((not trial and adopt(caches, session, parent)) or awaited_reply(session, parent)):
+            session = Session(caches.ledger, request.tenant)
+            parent = resume(caches, session, parsed, asked := own_lineage(caches, session, parsed), settings)
+        aside = is_aside(parsed, parent.checkpoint.lineage)
+        if aside or not asked.chain.keys:
+            return Exchange(parent, _observed(parent), Role.COUNT if counts else Role.SIDE if aside else Role.TURN)
+        if run := _other_run(session, parent):
+            parent = resume(caches, session, parsed, replace(asked, run=run), settings)
+        done = decided(caches, session, parent, trial or counts)
         if trial or counts:
-            return Exchange(attempt, document, role, done)
-        if exchange := _stored(attempt, document, done):
+            return Exchange(parent, done, Role.COUNT if counts else Role.TURN, fault=session.fault)
+        if exchange := _stored(caches, session, parent, done):
             return exchange
-    return _unstored(_recalled(job), document, "other requests kept changing the ledger")
+        caches.checkpoints.take(request.tenant, parsed.source)  # another request got there first
+        session = Session(caches.ledger, request.tenant)
+    return _unstored(
+        session, resume(caches, session, parsed, asked, settings), "other requests kept changing the ledger"
+    )
 
 
-def retract(exchange: Exchange, status: int) -> Exchange | None:
-    """After a refusal, the same request without what pxcache newly did to it; None if it did nothing new."""
-    job, dropped = exchange.job, _suspects(exchange, status)
+def retract(caches: SharedCaches, exchange: Exchange, status: int) -> Exchange | None:
+    """After a refusal, return the same request without what pxcache newly did to it; None if it did nothing new."""
+    session, parsed = Session(caches.ledger, exchange.request.tenant), exchange.checkpoint.parsed
+    dropped, old = _suspects(session, exchange, status), exchange.lineage
     if not (dropped and exchange.turn):
         return None
-    again = _recalled(job, forget_turn=True)
-    done = _repeated(again, "refused by the provider", _EVERY_REQUEST - dropped)
-    turn = turn_of(again, done.draft, retracted=dropped - exchange.turn.accepted or dropped)
-    warning = f"the provider refused a request after new {', '.join(sorted(dropped))}; it was sent again without"
-    replacement = Exchange(again, exchange.document, exchange.role, done, turn, warnings=[warning])
+    asked = Lineage(old.chain, old.resumed, old.tools, old.system, old.binds, old.credential, old.run)
+    parent = resume(caches, session, parsed, asked, exchange.settings, undo=True)
+    done = _repeated(parent, Fallback.REFUSED.value, _EVERY_REQUEST - dropped)
+    done.warnings.append(
+        f"the provider refused a request after new {', '.join(sorted(dropped))}; it was sent again without"
+    )
+    turn = turn_of(session, done, parent.group, retracted=dropped - exchange.turn.accepted or dropped)
+    replacement = Exchange(parent, done, exchange.role, turn)
     if replacement.body == exchange.body:
         return None
-    drop_past(job)
-    scope, stored = job.thread.chain.scope(len(done.draft.fresh)), records_of(again, done.draft, turn)
-    if not again.session.put(scope, stored):
-        again.session.owe(scope, stored, replaces=True)
+    caches.checkpoints.take(exchange.request.tenant, old.key)
+    if not session.put(*(stored := records_of(session, done, turn))):
+        session.owe(*stored, replaces=True)
     return replacement
 
 
-def _suspects(exchange: Exchange, status: int) -> frozenset[Step]:
-    """The steps that a reply with this status may have been the answer to."""
-    turn, job = exchange.turn, exchange.job
-    if turn is None or turn.retracted or not exchange.changed or job.session.get(records.ANSWERED, job.thread.key):
+def _suspects(session: Session, exchange: Exchange, status: int) -> frozenset[str]:
+    """Return the steps that a reply with this status may have been the answer to."""
+    turn, key = exchange.turn, exchange.lineage.key
+    if turn is None or turn.retracted or not exchange.changed or session.get(records.ANSWERED, key):
         return frozenset()
-    suspects = (turn.tried | exchange.rewrite.draft.steps) - (turn.accepted & _EVERY_REQUEST)
+    suspects = (turn.tried | exchange.changes.steps) - (turn.accepted & _EVERY_REQUEST)
     # A subscription answers a system prompt that it does not expect with a bare 429.
-    reshaped_head = turn.head == job.thread.key and not suspects.isdisjoint(
-        {Step.IMAGE, Step.MOVE_ENVIRONMENT, Step.CONTEXT_PACK}
-    )
+    reshaped_head = turn.head == key and not suspects.isdisjoint(_RESHAPING_HEAD)
     return suspects if status in REFUSED or (status == 429 and reshaped_head) else frozenset()
 
 
-def _is_aside(job: Job) -> bool:
-    """A request that only looks like one, but carries on a known conversation, is a turn of it."""
-    declared = job.request.auxiliary or job.route.purpose is Purpose.COMPACT
-    return declared or (is_side_request(job.prompt) and not _shares_head(job))
+def own_lineage(caches: SharedCaches, session: Session, parsed: Parsed) -> Lineage:
+    """Return what the request itself says of its lineage."""
+    request, prompt = parsed.request, parsed.prompt
+    chain, resumed = (
+        (parsed.chain, None) if parsed.chain else link_delta(session, prompt, request.host, request.credential)
+    )
+    tools, system = (tuple(block.text for block in blocks) for blocks in (prompt.tools, prompt.system))
+    binds = caches.models.find(request.host, prompt.model).binds_thinking
+    return Lineage(chain, resumed, tools, system, binds, request.credential)
 
 
-def _shares_head(job: Job) -> bool:
-    return job.thread.parent is not None and job.thread.parent.head_digest == job.thread.head_digest
+def _other_run(session: Session, parent: Resumed) -> bytes:
+    """Return what tells an opening from the stored one with its words, unless it is a retry of that one."""
+    checkpoint, lineage = parent.checkpoint, parent.checkpoint.lineage
+    if lineage.turn is None or lineage.turn.retracted or lineage.resumed or checkpoint.parsed.prompt.blocks[-1].turn:
+        return b""
+    settings, pack = parent.settings.without(_RESHAPING_HEAD if checkpoint.parsed.request.bypass else ()), ""
+    with suppress(Exception):  # the step meets the fault again, and reports it
+        pack = make() if (make := settings[PackOptions].context_pack) else ""
+    if pack == (checkpoint.forms.head or Head()).pack and not session.get(records.CONTINUED, lineage.key):
+        return b""
+    return digest(pack, bytes(map(settings.is_on, HEAD_STEPS)))
 
 
-def _observed(job: Job) -> Rewrite:
-    """A side request that shares the agent's prefix needs the same forms, to hit its cache and keep its thinking."""
-    if job.prompt.tools or job.thread.resumed or job.route.purpose is Purpose.COMPACT or _shares_head(job):
-        return _repeated(job, "side request", _REPAIR)
-    return _untouched(job, "side request")
+def is_aside(parsed: Parsed, lineage: Lineage) -> bool:
+    """Return whether this is a side request. One that only looks so, but carries on a conversation, is a turn of it."""
+    declared = parsed.request.auxiliary or parsed.route.purpose is Purpose.COMPACT
+    looks_so = is_side_request(parsed.prompt, has_parent=lineage.parent is not None)
+    return declared or (looks_so and not _shares_head(lineage))
 
 
-def _open(shop: Workshop, request: Request, settings: Settings) -> tuple[Job, Document]:
-    route = wire.route(request.path)
-    if route is None:
-        raise Unreadable("the path is not that of an LLM call")
-    document, prompt, chain = shop.stems.read(route, request.body)
-    session = Session(shop.memory)
-    model = shop.models.find(request.host, prompt.model)
-    thread = open_thread(session, prompt, chain, model.binds_thinking)
-    return Job(shop, session, request, route, prompt, thread, model, settings), document
+def _shares_head(lineage: Lineage) -> bool:
+    return lineage.parent is not None and lineage.parent.turn.head_digest == lineage.head_digest
 
 
-def _recalled(job: Job, *, forget_turn: bool = False) -> Job:
-    """A fresh job with what the ledger holds now, and without the steps that this conversation must avoid."""
-    thread = recall(job.session, job.prompt, job.thread, forget_turn=forget_turn)
-    avoided, turn = thread.avoided, thread.turn or thread.parent
-    job = replace(job, thread=thread)
-    job.expect_lookups()
-    if turn and job.session.get(records.REFUSALS, turn.conversation):
-        avoided |= {Step.IMAGE}
-    job.settings = job.settings.without(avoided)
-    return job
+def _observed(parent: Resumed) -> Rewrite:
+    """Return a side request. One with the agent's prefix gets its forms, to hit its cache and keep its thinking."""
+    parsed, lineage = parent.checkpoint.parsed, parent.checkpoint.lineage
+    if parsed.prompt.tools or lineage.resumed or parsed.route.purpose is Purpose.COMPACT or _shares_head(lineage):
+        return _repeated(parent, "side request", _REPAIR)
+    forms = Forms(dict.fromkeys(lineage.chain.keys, Form(reason="side request")))
+    checkpoint = untouched(parsed, lineage, parent.context, forms)
+    return Rewrite(checkpoint, Changes(no_epoch="side request"), Outgoing(checkpoint.sent, forms))
 
 
-def _restricted(job: Job, keep: frozenset[Step] = frozenset()) -> Job:
-    return replace(job, settings=job.settings.without(set(Step) - keep))
+def _unrecorded(
+    caches: SharedCaches, session: Session, parsed: Parsed, lineage: Lineage, settings: Settings
+) -> Exchange:
+    """Return a request that is only watched: it is signed, or holds no conversation."""
+    reason = "signed" if parsed.request.signed else "no conversation"
+    forms = Forms(dict.fromkeys(lineage.chain.keys, Form(reason=reason)))
+    context = context_of(caches, session, parsed, lineage, settings, {})
+    checkpoint = untouched(parsed, lineage, context, forms)
+    role = (
+        Role.COUNT if parsed.route.purpose is Purpose.COUNT else Role.SIDE if is_aside(parsed, lineage) else Role.TURN
+    )
+    if role is Role.TURN and parsed.prefix:
+        earlier = caches.checkpoints.take(parsed.request.tenant, parsed.source)
+        checkpoint = structs.replace(checkpoint, totals=(earlier or checkpoint).totals)
+        caches.checkpoints.publish(checkpoint)
+    done = Rewrite(checkpoint, Changes(no_epoch=reason), Outgoing(checkpoint.sent, forms))
+    return Exchange(Resumed(checkpoint, None, context, settings, None), done, role)
 
 
-def _untouched(job: Job, reason: str) -> Rewrite:
-    draft = Draft(Forms(dict.fromkeys(job.thread.chain.keys, records.Form(reason=reason))), no_epoch=reason)
-    return Rewrite(draft, View(draft.forms.blocks), job.prompt.blocks)
-
-
-def _decide(job: Job, trial: bool) -> Rewrite:
-    if job.request.bypass or job.settings.is_passive:
-        return repeat(_restricted(job), "switched off")
-    if job.session.blind:
-        return repeat(_restricted(job), "ledger fault")
-    if job.prompt.pinned:
-        return _repeated(job, "must match an earlier request", _EVERY_REQUEST)
+def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool) -> Rewrite:
+    if parent.checkpoint.parsed.request.bypass or parent.settings.is_passive:
+        return repeat(parent, "switched off")
+    if session.blind:
+        return replace(repeat(parent, Fallback.LEDGER.value), fallback=Fallback.LEDGER)
+    if parent.context.prompt.pinned:
+        return _repeated(parent, "must match an earlier request", _EVERY_REQUEST)
     try:
-        return rewrite(job, trial=trial)
+        return rewrite(caches, parent, trial=trial)
     except CheckFailed as error:
-        reason, warning = "check failed", f"the check failed ({error})"
+        fallback, warning = Fallback.CHECK, f"the check failed ({error})"
     except Exception as error:  # whatever a step does, the request must still go out
-        reason, warning = "step failed", f"a step raised {type(error).__name__}"
-    done = _repeated(job, reason, _EVERY_REQUEST)
+        _faults.debug("a step failed", exc_info=True)
+        fallback, warning = Fallback.STEP, f"a step raised {type(error).__name__}"
+    done = replace(_repeated(parent, fallback.value, _EVERY_REQUEST), fallback=fallback)
     done.warnings.append(f"{warning}, so new blocks went as they came")
     return done
 
 
-def _repeated(job: Job, reason: str, keep: frozenset[Step]) -> Rewrite:
-    """No new forms. Without the steps in `keep` the cache would be lost, so they go only if they are at fault."""
+def _repeated(parent: Resumed, reason: str, keep: frozenset[str]) -> Rewrite:
+    """Make no new forms. Without the steps in `keep` the cache would be lost, so they go only if they are at fault."""
     for steps in (keep, keep & _REPAIR, keep - _REPAIR):
-        with suppress(Exception):
-            return checked(job, repeat(_restricted(job, steps), reason))
-    return repeat(_restricted(job), reason)
+        try:
+            return checked(parent, repeat(parent, reason, steps))
+        except Exception:
+            _faults.debug("a step that runs on every request failed", exc_info=True)
+    return repeat(parent, reason)
 
 
-def _stored(job: Job, document: Document, done: Rewrite) -> Exchange | None:
-    """None if another request got there first, and its forms must be used."""
-    session, draft = job.session, done.draft
-    turn = job.thread.turn or turn_of(job, draft)
-    exchange = Exchange(job, document, Role.TURN, done, turn, warnings=done.warnings)
-    stored, scope = records_of(job, draft, turn), job.thread.chain.scope(len(draft.fresh))
-    if job.settings.keep_originals and draft.originals:
-        originals = [records.ORIGINALS.record(name.encode(), text) for name, text in draft.originals.items()]
-        session.put(scope, {key: text for record in originals for key, text in record.items()})
-    if not session.fault and (not stored or session.add(scope, stored)):
-        keep_past(job, draft)
-        return exchange
-    return _unstored(job, document, session.fault) if session.fault else None
+def _stored(caches: SharedCaches, session: Session, parent: Resumed, done: Rewrite) -> Exchange | None:
+    """Store the request and publish its checkpoint. Return None if another request's forms must be used."""
+    turn = done.checkpoint.lineage.turn or turn_of(session, done, parent.group)
+    exchange = Exchange(parent, done, Role.TURN, turn)  # ahead of storing, since encoding may fail
+    scope, stored = records_of(session, done, turn)
+    if parent.settings[GeneralOptions].keep_originals and (originals := done.changes.originals):
+        session.put(scope, records.ORIGINALS.records({name.encode(): text for name, text in originals.items()}))
+    if session.fault or (stored and not session.add(scope, stored)):
+        return _unstored(session, parent, session.fault) if session.fault else None
+    if stored or parent.earlier is None:  # a retry leaves the checkpoint of its first try, which has the index
+        if parent.earlier:
+            caches.checkpoints.take(exchange.request.tenant, parent.earlier.lineage.key)
+        caches.checkpoints.publish(structs.replace(done.checkpoint, turn=turn))
+    return exchange
 
 
-def _unstored(job: Job, document: Document, fault: str) -> Exchange:
-    """No form goes out that could not be stored."""
-    newest = job.prompt.blocks[-1].turn
-    forgotten = any(job.prompt.blocks[index].turn < newest for index in unrecorded(job, Draft(job.thread.sent)))
-    done = _repeated(job, "ledger fault", frozenset({Step.BREAKPOINTS}))
-    warning = f"{fault.rstrip('.')}; new blocks go as they came"
-    if job.session.blind and forgotten:  # nothing is kept of it, so the stored forms return with the ledger
-        return Exchange(job, document, Role.TURN, done, warnings=[warning, _FORMS_LOST])
-    turn = job.thread.turn or turn_of(job, done.draft)
-    job.session.owe(job.thread.chain.scope(len(done.draft.fresh)), records_of(job, done.draft, turn))
-    return Exchange(job, document, Role.TURN, done, turn, warnings=[warning])
+def _unstored(session: Session, parent: Resumed, fault: str) -> Exchange:
+    """Send new blocks as they came, since no form goes out that could not be stored."""
+    blocks, lineage = parent.context.prompt.blocks, parent.checkpoint.lineage
+    done = replace(_repeated(parent, Fallback.LEDGER.value, _EVERY_REQUEST - _REPAIR), fallback=Fallback.LEDGER)
+    done.warnings.append(f"{fault.rstrip('.')}; new blocks go as they came")
+    is_orphan = bool(blocks[-1].turn) and not (lineage.turn or lineage.parent)  # so its head and epochs are unknown
+    if session.blind and (is_orphan or any(blocks[at].turn < blocks[-1].turn for at in unrecorded(parent.checkpoint))):
+        done.warnings.append(_FORMS_LOST)  # nothing is kept of it, so the stored forms return with the ledger
+        return Exchange(parent, done, Role.TURN)
+    turn = lineage.turn or turn_of(session, done, parent.group)
+    session.owe(*records_of(session, done, turn))
+    return Exchange(parent, done, Role.TURN, turn)

@@ -1,177 +1,169 @@
-"""One request's forms, from the ledger's and the steps' to a checked body and the records that remember it."""
+"""One request's way from the forms that it inherits to a checked body."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
 
 from msgspec import structs
 
-from pxcache_core import check
-from pxcache_core.assemble import View
-from pxcache_core.cache import breakpoints
-from pxcache_core.jsonio import Json
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Turn
-from pxcache_core.ledger.thread import unanswered
-from pxcache_core.pipeline import epochs
-from pxcache_core.pipeline.blocks import begin_draft, decide_blocks, leave_as_they_came
-from pxcache_core.pipeline.draft import Draft
-from pxcache_core.pipeline.head import decide_head
-from pxcache_core.pipeline.job import Job
-from pxcache_core.prompt import Block, Kind, Prompt
-from pxcache_core.settings import Step
-from pxcache_core.wire.anthropic import Anthropic
+from pxcache_core.pipeline import check, epochs
+from pxcache_core.pipeline.checkpoint import Changes, Checkpoint, advance
+from pxcache_core.pipeline.decide import decide_blocks, decide_head, enabled, forgotten, indexed_blocks, unrecorded
+from pxcache_core.pipeline.resume import Resumed, SharedCaches
+from pxcache_core.pipeline.settings import STEP_NAMES, Settings
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.steps import REQUEST_STEPS, breakpoints, context_editing, long_lifetime
+from pxcache_core.steps.history import HistoryIndex
+from pxcache_core.steps.renderer import ImageBudget, ImageOptions, Renderer
+from pxcache_core.steps.step import Context, Outgoing
+from pxcache_core.steps.turn_meta import TurnMetaOptions
+from pxcache_core.store.records import Form
 
 
 class CheckFailed(Exception):
     """The rewritten request has a fault that the client's does not."""
 
 
+class Fallback(StrEnum):
+    """Why a request's new blocks went out as they came, against the settings."""
+
+    LEDGER = "ledger fault"
+    CHECK = "check failed"
+    STEP = "step failed"
+    REFUSED = "refused by the provider"
+    OWN_FAULT = "own fault"
+
+
 @dataclass
 class Rewrite:
-    draft: Draft
-    seen: View
-    blocks: list[Block]
+    checkpoint: Checkpoint
+    changes: Changes
+    outgoing: Outgoing
     body: Json | None = None  # None where the client's own bytes go out
-    beta: str = ""  # a feature that the body needs switched on in a header
     warnings: list[str] = field(default_factory=list)
+    fallback: Fallback | None = None
 
 
-def rewrite(job: Job, *, trial: bool = False) -> Rewrite:
-    """With every step that the settings allow. A `trial` begins no epoch."""
-    draft = begin_draft(job)
-    seen, sent = job.apply(draft.forms)
-    painter = job.painter(sent) if seen.shows_pages else None
-    if job.thread.turn is None:
-        decide_head(job, draft, painter)
-    edits_context = _may_edit_context(job, draft)
-    decide_blocks(job, draft, seen, painter, may_point=not (job.prompt.trimmed or edits_context), trial=trial)
-    if draft.steps or draft.new_head:
-        seen, sent = job.apply(draft.forms)
-    else:
-        seen.forms |= draft.fresh
-    draft.no_epoch = "only a trial" if trial else epochs.obstacle(job, draft)
-    if not draft.no_epoch:
-        epochs.plan_epoch(job, draft, seen, sent)
-    if draft.new_epoch:
-        seen, sent = job.apply(draft.forms)
-    return checked(job, _finish(job, draft, seen, sent, edits_context))
+def rewrite(caches: SharedCaches, parent: Resumed, *, trial: bool = False) -> Rewrite:
+    """Run every step that the settings allow. A `trial` begins no epoch. Raises CheckFailed."""
+    checkpoint, settings = parent.checkpoint, parent.settings
+    changes = Changes(forgotten(checkpoint))
+    if changes.forms:
+        checkpoint = advance(checkpoint, changes.over(checkpoint.forms), parent.context)
+    renderer = _renderer(caches, checkpoint, parent.context) if checkpoint.applied.capabilities.reads_pages else None
+    context = structs.replace(parent.context, renderer=renderer)
+    decide_head(checkpoint, changes, context, settings)
+    index = None
+    if unrecorded(checkpoint):
+        index, start = _history_index(caches, parent, changes, trial)
+        may_point = index.whole and not (context.prompt.trimmed or context_editing.applies(checkpoint.forms, context))
+        decide_blocks(checkpoint, changes, structs.replace(context, index=index, may_point=may_point), settings, start)
+    changes.originals |= renderer.originals if renderer else {}
+    checkpoint = advance(checkpoint, changes.over(parent.checkpoint.forms), context)
+    changes.no_epoch = "only a trial" if trial else epochs.obstacle(parent, changes)
+    if not changes.no_epoch:
+        context = structs.replace(context, renderer=_renderer(caches, checkpoint, context))
+        checkpoint, changes = epochs.plan_epoch(parent, checkpoint, changes, context)
+    index = _index_after_epoch(checkpoint, context, settings) if changes.epoch else index
+    checkpoint = structs.replace(checkpoint, index=index)
+    return checked(parent, _finish(checkpoint, changes, context, settings))
 
 
-def repeat(job: Job, reason: str) -> Rewrite:
-    """Old blocks as they went before and new ones as they came; the steps that make no forms follow the settings."""
-    draft = begin_draft(job)
-    if job.thread.turn is None:
-        decide_head(job, draft, None)
-    leave_as_they_came(job, draft, reason)
-    draft.no_epoch = reason
-    return _finish(job, draft, *job.apply(draft.forms), _may_edit_context(job, draft))
-
-
-def _finish(job: Job, draft: Draft, seen: View, sent: list[Block], edits_context: bool) -> Rewrite:
-    done = Rewrite(draft, seen, sent)
-    if job.takes_markers and job.settings.breakpoints:
-        done.blocks = breakpoints.place(
-            sent, job.prompt.marker, _wishes(job, draft), text_only=not job.route.wire.takes_markers
-        )
-        if done.blocks is not sent:
-            draft.steps.add(Step.BREAKPOINTS)
-    wire = job.route.wire
-    if any(block.edited for block in done.blocks):
-        done.body = wire.write(job.prompt, done.blocks)
-    if edits_context and isinstance(wire, Anthropic):
-        body, settings = done.body or job.prompt.body, job.settings
-        done.body, done.beta = wire.with_context_editing(body, settings.mask_window, settings.mask_never)
-        draft.steps.add(Step.CONTEXT_EDITING)
-    return done
-
-
-def _may_edit_context(job: Job, draft: Draft) -> bool:
-    """Not once there are pointers: the provider might clear their targets."""
-    offered = job.model.binds_thinking and job.model.host.context_editing and isinstance(job.route.wire, Anthropic)
-    if not (job.settings.context_editing and offered) or job.prompt.trimmed or job.thread.resumed:
-        return False
-    return not any(form.pointers for form in draft.forms.blocks.values())
-
-
-def _wishes(job: Job, draft: Draft) -> breakpoints.Wishes:
-    thread, blocks = job.thread, job.prompt.blocks
-    goes_on = thread.parent is not None or any(block.kind is Kind.RESULT for block in blocks)
-    sighting = None if goes_on else job.session.get(records.SIGHTINGS, thread.head_digest)
-    reused = bool(
-        sighting and sighting[1] != thread.chain.tip and job.request.at - sighting[0] <= job.model.cache.seconds()
+def repeat(parent: Resumed, reason: str, keep: frozenset[str] = frozenset()) -> Rewrite:
+    """Send old blocks as they went before and new ones as they came, with no steps but those in `keep`."""
+    checkpoint, settings = parent.checkpoint, parent.settings.without(STEP_NAMES - keep)
+    changes = Changes(
+        dict.fromkeys(unrecorded(checkpoint), Form(reason=reason)) | forgotten(checkpoint), no_epoch=reason
     )
-    epoch = draft.forms.epochs[-1] if draft.forms.epochs else None
-    return breakpoints.Wishes(
-        conversation_goes_on=goes_on and thread.resumed is None,
-        head_is_reused=reused,
-        epoch_start=epoch.start if epoch and epoch.turn == blocks[-1].turn else None,
-        epoch_edge=epoch.edge if epoch and thread.resumed is None else None,
-    )
+    context = structs.replace(parent.context, settings=settings)
+    decide_head(checkpoint, changes, context, settings)
+    return _finish(advance(checkpoint, changes.over(checkpoint.forms), context), changes, context, settings)
 
 
-def checked(job: Job, done: Rewrite) -> Rewrite:
-    """Raises CheckFailed."""
+def _renderer(caches: SharedCaches, checkpoint: Checkpoint, context: Context) -> Renderer | None:
+    """Return a renderer with the room that the request has left for images; None where no new pages may be drawn."""
+    vision, options, resumed = context.model.vision, context.settings[ImageOptions], checkpoint.lineage.resumed
+    if vision is None or not context.takes_pages or not (vision.reading_published or options.image_all_models):
+        return None
+    try:
+        style = options.style(vision)
+    except ValueError:  # the user's columns do not fit on this model's pages
+        return None
+    images = [image for block in checkpoint.sent if block.images for image in block.images]
+    room = ImageBudget.beside(images, vision, (resumed.images, resumed.image_bytes) if resumed else (0, 0))
+    tenant = checkpoint.parsed.request.tenant
+    return Renderer(vision, style, options, context.estimator, context.pricing, room, caches.pages, tenant)
+
+
+def _history_index(caches: SharedCaches, parent: Resumed, changes: Changes, trial: bool) -> tuple[HistoryIndex, int]:
+    """Return the index that the last request left and the first block that it lacks, or a new index and zero."""
+    earlier, checkpoint, tags = parent.earlier, parent.checkpoint, parent.settings[TurnMetaOptions].turn_meta_tags
+    start = indexed_blocks(earlier, checkpoint, changes) if earlier else None
+    if start is not None and start > unrecorded(checkpoint)[0]:
+        start = None  # a twin of this request was stored after the forms were read, and its index is ahead of them
+    if earlier and earlier.index and earlier.index.tags == tags and start is not None:
+        taken = caches.checkpoints.take(checkpoint.parsed.request.tenant, earlier.lineage.key)
+        if taken and trial:
+            caches.checkpoints.publish(structs.replace(taken, index=taken.index and taken.index.copy()))
+        if taken is earlier:
+            return earlier.index, start
+    resumed, head = checkpoint.lineage.resumed, changes.head or checkpoint.forms.head
+    index = HistoryIndex(tags, whole=resumed is None or resumed.whole)
+    if head:
+        index.add_head(head)
+    return index, 0
+
+
+def _index_after_epoch(checkpoint: Checkpoint, context: Context, settings: Settings) -> HistoryIndex | None:
+    """Return a new index, since an epoch changes what may be pointed at; None if the next request can build it.
+
+    A request that continues a stored response cannot, because it lacks the earlier turns.
+    """
+    if not context.capabilities.wire.stores_responses(context.prompt.body):
+        return None
+    index = HistoryIndex(settings[TurnMetaOptions].turn_meta_tags)
+    if checkpoint.forms.head:
+        index.add_head(checkpoint.forms.head)
+    decide_blocks(checkpoint, Changes(), structs.replace(context, index=index), settings, 0)  # every block has a form
+    return index
+
+
+def _finish(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings) -> Rewrite:
+    """Run the request steps, and write the body if anything differs from the client's."""
+    outgoing, prompt, wire = Outgoing(checkpoint.sent, checkpoint.forms), context.prompt, context.capabilities.wire
+    for name, run, options in enabled(REQUEST_STEPS, settings):
+        before, outgoing = outgoing, run(outgoing, options, context)
+        changes.steps.update([] if outgoing is before else [name])
+    earlier = checkpoint.messages.before(checkpoint.settled)
+    is_edited = checkpoint.applied.thinking_from or any([b.edited for b in outgoing.blocks])  # noqa: C419 (faster)
+    if not is_edited:
+        body = prompt.body | outgoing.fields if outgoing.fields else None
+        return Rewrite(structs.replace(checkpoint, messages=earlier), changes, outgoing, body)
+    messages = wire.write_messages(prompt, outgoing.blocks, earlier)
+    body = wire.write(prompt, outgoing.blocks, messages) | outgoing.fields
+    return Rewrite(structs.replace(checkpoint, messages=messages), changes, outgoing, body)
+
+
+def checked(parent: Resumed, done: Rewrite) -> Rewrite:
+    """Return `done`, or raise CheckFailed. Turns that go out as they did last time are not checked again."""
     if done.body is None:
         return done
-    found = check.problems(_as_written(job, done, done.body), job.model)
+    context, checkpoint, blocks = parent.context, done.checkpoint, done.outgoing.blocks
+    prompt, model, lineage = context.prompt, context.model, checkpoint.lineage
+    recent = checkpoint.messages.newly_written(blocks)
+    written = structs.replace(prompt, blocks=recent)
+    markers = {breakpoints.STEP.name, long_lifetime.STEP.name}
+    routine = markers & (lineage.parent.turn.accepted if lineage.parent else frozenset())
+    if done.changes.steps - routine:  # the body is read back, so that a fault in writing it is caught too
+        written = checkpoint.parsed.route.read(context.capabilities.wire.write(prompt, recent))
+    found = check.problems(written, model) | check.limits_passed(blocks, prompt.marker, model)
     if found:  # only what this request's new forms brought about counts
-        found -= check.problems(job.prompt, job.model)
-        found -= set(check.image_problems(job.apply(job.thread.sent)[1], job.model))
-    found.update(check.emptied(done.blocks, job.prompt.blocks))
-    if job.thread.resumed is None:
-        found.update(check.pointer_problems(done.blocks, job.thread.chain, done.seen))
+        first = next((block.index for block in recent if not block.static), 0)
+        own = [block for block in prompt.blocks if block.static or block.index >= first]
+        found -= check.problems(prompt, model) | check.problems(structs.replace(prompt, blocks=own), model)
+        found -= set(check.image_problems(parent.checkpoint.sent, model))
+    found.update(check.emptied(recent, prompt.blocks))
+    if lineage.resumed is None:
+        found.update(check.pointer_problems(blocks, lineage.chain, checkpoint.applied, checkpoint.settled))
     if found:
         raise CheckFailed("; ".join(sorted(found)))
     return done
-
-
-def _as_written(job: Job, done: Rewrite, body: Json) -> Prompt:
-    """After anything new the body is read back, so that a fault in writing it is caught too."""
-    parent = job.thread.parent
-    routine = {Step.BREAKPOINTS} & (parent.accepted if parent else set())
-    return job.route.read(body) if done.draft.steps - routine else structs.replace(job.prompt, blocks=done.blocks)
-
-
-def turn_of(job: Job, draft: Draft, retracted: frozenset[Step] = frozenset()) -> Turn:
-    thread, keys = job.thread, job.thread.chain.keys
-    nothing = Turn(thread.key, thread.head_digest, head=thread.key)
-    parent = thread.parent or nothing
-    pending = nothing if retracted else unanswered(job.session, thread) or nothing
-    changed = (keys[index] for index, form in draft.fresh.items() if form.steps)
-    return Turn(
-        conversation=parent.conversation,
-        head_digest=thread.head_digest,
-        head=thread.key if draft.new_head else parent.head,
-        told=draft.told,
-        note=thread.key if draft.new_note else parent.note,
-        epochs=(*thread.epoch_keys, thread.chain.tip) if draft.new_epoch else thread.epoch_keys,
-        bound=thread.is_bound,
-        base=thread.parent_key if thread.parent_answered else parent.base,
-        tried=pending.tried | draft.steps,
-        first_changed=pending.first_changed or next(changed, b""),
-        accepted=parent.accepted | parent.tried if thread.parent_answered else parent.accepted,
-        retracted=retracted,
-        avoided=thread.avoided,
-    )
-
-
-def records_of(job: Job, draft: Draft, turn: Turn) -> dict[bytes, Any]:
-    """What must be stored before the request leaves."""
-    thread, tip = job.thread, job.thread.chain.tip
-    stored: dict[bytes, Any] = {}
-    for index, form in draft.fresh.items():
-        stored |= records.FORMS.record(thread.chain.keys[index], form)
-    if thread.turn:
-        return stored
-    stored |= records.TURNS.record(thread.key, turn)
-    if thread.sibling is None:
-        stored |= records.FIRST_TURNS.record(tip, thread.key)
-    elif not job.session.get(records.RIVALS, tip):
-        stored |= records.RIVALS.record(tip, True)
-    if draft.new_head and draft.forms.head:
-        stored |= records.HEADS.record(thread.key, draft.forms.head)
-    if draft.new_note:
-        stored |= records.NOTES.record(thread.key, draft.forms.notes[-1])
-    if draft.new_epoch:
-        stored |= records.EPOCHS.record(tip, draft.forms.epochs[-1])
-    return stored

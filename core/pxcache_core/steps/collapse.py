@@ -4,25 +4,51 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pxcache_core.assemble import chunk_digest
-from pxcache_core.content import Bucket
-from pxcache_core.jsonio import spelled
-from pxcache_core.ledger.chain import Chain
-from pxcache_core.ledger.records import Chunk, Form
-from pxcache_core.prompt import Block, Kind
-from pxcache_core.steps import imaging
-from pxcache_core.steps.imaging import Painter
+from pxcache_core.agents.content import Bucket
+from pxcache_core.costs.planner import Saving
+from pxcache_core.formats.base import dig
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.prompt.jsonio import spelled
+from pxcache_core.steps.renderer import IMAGED, Renderer
+from pxcache_core.steps.review import EpochCandidates, EpochOptions, Overlay, Proposal
+from pxcache_core.steps.step import Context, Step
 from pxcache_core.steps.words import Words
-from pxcache_core.wire.base import dig
+from pxcache_core.store.assemble import chunk_digest
+from pxcache_core.store.chain import Chain
+from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, Chunk, Form
 
 _SHORTEST_CHUNK = 1500
+_STUB_CHARS = 180
 _RUNNING = ("running", "in_progress")
 _NUMBER = re.compile(r"\d[\d,.]*")
 _DRAWABLE = frozenset({Kind.REPLY, Kind.THINKING, Kind.CALL, Kind.RESULT})
 
 
+def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Proposal:
+    blocks, renderer, forms = context.prompt.blocks, context.renderer, old.applied.forms
+    rounds = [(round_, held) for round_ in old.rounds if round_.collapsible and (held := span(blocks, round_.blocks))]
+    savings = []
+    for round_, held in rounds:
+        as_text = sum(round_.due[b.index].tokens if b.index in round_.due else old.sizes[b.index] for b in held)
+        stubs = {b.index for b in held if b.index in round_.due or MASK in forms.get(b.index, Form()).steps}
+        chars = sum(_STUB_CHARS if block.index in stubs else len(block.text) for block in held)
+        as_pages = renderer.rough_tokens(chars, whole_pages=False) if renderer else as_text
+        waited = blocks[-1].turn - round_.blocks[0].turn - options.mask_window
+        savings.append(Saving(held[0].index, as_text - as_pages, waited))
+
+    def build(overlay: Overlay) -> None:
+        overlay.spans = [held for _, held in rounds if held[0].index >= overlay.first]
+        if renderer and overlay.spans:
+            sizes = old.sizes | {at: context.estimator.text(stub.text or "") for at, stub in overlay.forms.items()}
+            words = overlay.words_that_stay(old, context)
+            overlay.chunks = chunks(overlay.spans, context.chain, forms | overlay.forms, sizes, renderer, words)
+            overlay.steps.update([STEP.name] if overlay.chunks else [])
+
+    return Proposal(savings, build)
+
+
 def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
-    """The part of a round that pages can stand for: the assistant's turn and its results, if that is all there is.
+    """Return the part of a round that pages can stand for: the assistant's turn and its results.
 
     What the user typed after them stays. A system message may only follow the user's turn and precede the
     assistant's, so the one before the round must go with it, and may only if the one after the round replaces it.
@@ -31,7 +57,7 @@ def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
     held = list(round_[: last + 1])
     if not held or held[0].role != "assistant" or any(block.kind not in _DRAWABLE for block in held):
         return []
-    if held[0].index == 0 or not _is_closed(held):
+    if held[0].index == 0 or not _is_closed(held) or any(block.for_program for block in held):
         return []
     before = blocks[held[0].index - 1]
     if any(_recounts(later, before) for later in round_[last + 1 :]):
@@ -40,7 +66,7 @@ def span(blocks: Sequence[Block], round_: Sequence[Block]) -> list[Block]:
 
 
 def _is_closed(round_: Sequence[Block]) -> bool:
-    """Whether it holds all results of its calls, and no others. A late result is refused once its call is gone."""
+    """Return whether it holds just the results of its calls. A late result is refused once its call is gone."""
     calls = {block.ident for block in round_ if block.kind is Kind.CALL}
     results = [block for block in round_ if block.kind is Kind.RESULT and block.is_tool_part]
     is_running = any(dig(result.node, "status") in _RUNNING for result in results)
@@ -48,7 +74,7 @@ def _is_closed(round_: Sequence[Block]) -> bool:
 
 
 def _recounts(later: Block, earlier: Block) -> bool:
-    """Whether both are system messages that differ only in their numbers, as a token counter does."""
+    """Return whether both are system messages that differ only in their numbers, as a token counter does."""
     both_system = later.kind is earlier.kind is Kind.SYSTEM and not earlier.static
     return both_system and _NUMBER.sub("", later.text) == _NUMBER.sub("", earlier.text)
 
@@ -66,7 +92,8 @@ def _lines(block: Block, form: Form | None) -> Iterator[str]:
             yield f"{name}: {spelled(value)}"
     elif block.kind is Kind.RESULT:
         text = form.text if form and form.text and not form.pointers else block.text
-        yield f"<turn {block.turn} {'error' if block.error else 'result'}> {text}"
+        outcome = f" {block.extra}" if block.is_stream else ""
+        yield f"<turn {block.turn} {'error' if block.error else 'result'}{outcome}> {text}"
 
 
 def chunks(
@@ -74,36 +101,36 @@ def chunks(
     chain: Chain,
     forms: Mapping[int, Form],
     tokens: Mapping[int, int],
-    painter: Painter,
+    renderer: Renderer,
     words: Words,
-) -> tuple[dict[range, Chunk], str]:
-    """Chunks for the spans that pay, by the indexes that they hold, and all of their text. They share one caption.
+) -> dict[range, Chunk]:
+    """Return chunks for the spans that pay, by the indexes that they hold. They share one caption.
 
     `tokens` is what each block would cost otherwise, and `words` what stays as text.
     """
     kept = []
-    room = painter.room.images
+    room = renderer.room.images
     for run in _adjoining(spans):
         text = transcript(run, forms)
-        if len(text) >= _SHORTEST_CHUNK and not painter.is_pinned("", text):
-            counted = None if painter.settings.chars_per_token else sum(tokens[block.index] for block in run)
-            sketch = painter.sketch(text, "", replaces=counted, bucket=Bucket.HISTORY)
-            if sketch.gate.verdict == imaging.IMAGED and len(sketch.layout.sizes) <= room:
+        if len(text) >= _SHORTEST_CHUNK and not renderer.is_pinned("", text):
+            counted = None if renderer.options.chars_per_token else sum(tokens[block.index] for block in run)
+            sketch = renderer.sketch(text, "", replaces=counted, bucket=Bucket.HISTORY)
+            if sketch.gate.verdict == IMAGED and len(sketch.layout.sizes) <= room:
                 room -= len(sketch.layout.sizes)
                 kept.append((run, text, sketch))
     if not kept:
-        return {}, ""
+        return {}
     whole = "\n".join(text for _, text, _ in kept)
     what = f"earlier turns ({_first_turn(kept[0][0])} to {kept[-1][0][-1].turn}) of this conversation"
-    caption = painter.caption(
+    caption = renderer.caption(
         what, whole, whole, words.__contains__, " They are history: read a file again before editing it."
     )
     made: dict[range, Chunk] = {}
     for run, _, sketch in kept:
-        drawing = painter.draw(replace(sketch, caption="" if made else caption), whole)
+        drawing = renderer.draw(replace(sketch, caption="" if made else caption), whole)
         held, turns = range(run[0].index, run[-1].index + 1), run[-1].turn - _first_turn(run) + 1
         made[held] = Chunk(chain.keys[held[0] - 1], chain.keys[held[-1]], chunk_digest(run), drawing, turns)
-    return made, whole
+    return made
 
 
 def _first_turn(run: Sequence[Block]) -> int:
@@ -117,3 +144,6 @@ def _adjoining(spans: Sequence[Sequence[Block]]) -> list[list[Block]]:
             runs.append([])
         runs[-1] += blocks
     return runs
+
+
+STEP = Step(COLLAPSE, EpochOptions, run, needs=IMAGE)

@@ -1,174 +1,97 @@
-"""Turns text into pages where that pays: the gate, the limits, and the caption and fact sheet that go with them."""
+"""Draws long results and reminders as pages, when they are first sent or at an epoch."""
 
-import base64
-import contextlib
-import math
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from hashlib import sha256
+from collections.abc import Iterator
 
-from pxcache_core.cache.model import Horizon
-from pxcache_core.content import Bucket, bucket_of
-from pxcache_core.ledger.records import Drawing, Gate
-from pxcache_core.lru import Lru
-from pxcache_core.models import Vision
-from pxcache_core.prompt import SIGNATURE, Image
-from pxcache_core.settings import Settings
-from pxcache_core.tokens import BLOCK_OVERHEAD, Estimator
-from pxcache_core.typeset.facts import fact_sheet
-from pxcache_core.typeset.layout import Layout, lay_out, legend
-from pxcache_core.typeset.pages import draw
-from pxcache_core.typeset.style import PageStyle
-from pxcache_core.typeset.terse import terse
+from msgspec import structs
 
-IMAGED = "imaged"
-BELOW_THRESHOLD = "below threshold"
-NOT_PROFITABLE = "not profitable"
-KEPT_SHARP = "kept sharp"
-LIMIT = "limit"
+from pxcache_core.agents.content import unwrap
+from pxcache_core.cutting.result import cut
+from pxcache_core.cutting.selection import Budget
+from pxcache_core.steps import repeats
+from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, KEPT_SHARP, LIMIT, ImageOptions, Renderer
+from pxcache_core.steps.review import EpochAction, EpochCandidates, Overlay, Proposal
+from pxcache_core.steps.step import Context, NewBlock, Step
+from pxcache_core.steps.words import Words
+from pxcache_core.store.records import BUDGET, IMAGE, Form, ImagingDecision
 
-ID_CHARS = 12
-
-_MARGIN = 1.1
-_SHEET_SHARE = 0.07  # of the text that it stands beside
-_SHARE_OF_LIMITS = 0.9  # the rest is left for images that the client may yet send
-_BYTES_PER_PIXEL = {"5x8": 0.11, "14px": 0.12}  # in base64, for a dense page
-_MISSING_REPORTED = 5
-
-PageCache = Lru[tuple[bytes, PageStyle], tuple[Image, ...]]
+_PAGE_FILL = (0.9, 0.4, 0.1)  # of dense text, and of text with ever shorter rows
+_CUT_TO_FIT = " It is longer than the page limit, so the marked part is left out; ask for that range to see it."
 
 
-def recovery_id(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:ID_CHARS]
+def _reads(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
+    """Draw a file read. Where it would be drawn anyway, it may point at pages that show the same lines."""
+    renderer, floor = context.renderer, options.image_results_min_chars
+    if not (new.use and new.use.prints_files and renderer) or new.failed:
+        return form
+    if len(form.text or new.output) >= floor and not renderer.is_pinned(new.use.name, new.block.text):
+        shorter = repeats.run(new, form, context.settings[repeats.RepeatsOptions], context, on_pages=True)
+        form = shorter if any(pointer.on_pages for pointer in shorter.pointers) else form
+    return _imaged(new, form, floor, renderer, context.index.words)
 
 
-def page_style(vision: Vision, settings: Settings) -> PageStyle:
-    return vision.style(columns=settings.page_columns, reflow=settings.page_reflow, wrap=settings.page_wrap)
+def _results(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
+    is_cut = BUDGET in form.steps and not options.image_reads  # what a cut keeps is what the agent will quote
+    if new.use and not new.use.prints_files and context.renderer and not (new.failed or is_cut):
+        return _imaged(new, form, options.image_results_min_chars, context.renderer, context.index.words)
+    return form
 
 
-def drawn_text(text: str, bucket: Bucket, settings: Settings) -> str:
-    return terse(text) if settings.terse and bucket not in (Bucket.JSON, Bucket.LOG) else text
+def _reminders(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
+    if new.use is None and context.renderer:
+        return _imaged(new, form, options.image_reminders_min_chars, context.renderer, context.index.words)
+    return form
 
 
-def sheet_chars(chars: int, settings: Settings) -> int:
-    return min(round(chars * _SHEET_SHARE), settings.fact_sheet_chars)
+def _old_results(old: EpochCandidates, options: ImageOptions, context: Context) -> Proposal:
+    def build(overlay: Overlay) -> None:
+        words = overlay.words_that_stay(old, context)
+        for block in old.due(EpochAction.IMAGE, overlay.first):
+            if context.renderer and not any(block.index in held for held in overlay.chunks):
+                was = old.applied.forms[block.index]
+                result = NewBlock(block, context.use(block), *unwrap(was.text or block.text), failed=False)
+                bare = structs.replace(was, text=None)
+                form = _imaged(result, bare, options.image_old_results_min_chars, context.renderer, words)
+                if form.drawing:
+                    overlay.forms[block.index] = structs.replace(form, text=was.text)
+                    overlay.steps.add(IMAGE)
+
+    return Proposal(old.savings(EpochAction.IMAGE), build)
 
 
-@dataclass
-class Room:
-    """How many more images, and bytes of them, a request can take."""
-
-    images: int
-    size: int
-
-    @classmethod
-    def beside(cls, images: list[Image], vision: Vision, earlier: tuple[int, int] = (0, 0)) -> "Room":
-        oversized = any(max(image.measure() or [0]) > vision.max_side for image in images)
-        most = vision.few_images if oversized else vision.max_images
-        used = sum(len(image.data) for image in images)
-        return cls(
-            int(most * _SHARE_OF_LIMITS) - len(images) - earlier[0],
-            int(vision.max_bytes * _SHARE_OF_LIMITS) - used - earlier[1],
-        )
-
-    def release(self, pages: Iterable[Image]) -> None:
-        for page in pages:
-            self.images, self.size = self.images + 1, self.size + len(page.data)
-
-
-@dataclass(frozen=True)
-class Sketch:
-    """A drawing that has been costed, and not yet drawn."""
-
-    text: str
-    layout: Layout
-    caption: str
-    gate: Gate
-    terse_removed: int
+def _imaged(new: NewBlock, form: Form, floor: int, renderer: Renderer, words: Words) -> Form:
+    """Return `form` with its text drawn, or with the reason for leaving it as text."""
+    text, use, most = form.text or new.output, new.use, renderer.options.max_pages
+    gate = ImagingDecision(BELOW_THRESHOLD, len(text))
+    if len(text) < floor:
+        return structs.replace(form, gate=gate)
+    if renderer.is_pinned(use.name if use else "", new.block.text):
+        return structs.replace(form, gate=ImagingDecision(KEPT_SHARP, len(text)))
+    for fitted, remark in _fitted(text, new, most * renderer.page_chars):
+        advice = " Repeat the call to get the text." if use and use.harmless and not remark else remark
+        what = "this result" if use else "a reminder"
+        caption = renderer.caption(what, new.block.text, fitted, words.__contains__, advice)
+        sketch = renderer.sketch(fitted, new.envelope.wrap(caption))
+        fits = len(sketch.layout.sizes) <= most
+        gate = sketch.gate if fits else structs.replace(sketch.gate, verdict=LIMIT)
+        if gate.verdict == IMAGED:
+            drawing = renderer.draw(sketch, new.block.text)
+            drawing = structs.replace(drawing, is_exact=not (remark or drawing.missing or drawing.terse_removed))
+            return structs.replace(form, steps=(*form.steps, IMAGE), reason="", drawing=drawing)
+        if fits:
+            break
+    return structs.replace(form, gate=gate)
 
 
-@dataclass
-class Painter:
-    vision: Vision
-    settings: Settings
-    estimator: Estimator
-    horizon: Horizon
-    room: Room
-    cache: PageCache
+def _fitted(text: str, new: NewBlock, room: int) -> Iterator[tuple[str, str]]:
+    """Yield the text, then ever shorter cuts of it, each with what the caption must say about that."""
+    if len(text) <= room:
+        yield text, ""
+    for size in (int(room * fill) for fill in _PAGE_FILL):
+        if new.use and (shorter := cut(text, new.block, new.use, Budget(size, size * 9 // 20, size * 9 // 20))):
+            yield shorter, _CUT_TO_FIT
 
-    @cached_property
-    def style(self) -> PageStyle:
-        return page_style(self.vision, self.settings)
 
-    @property
-    def page_chars(self) -> int:
-        """About how many characters fill a page."""
-        return (
-            self.style.row_length(self.style.width)
-            * self.style.columns
-            * (self.style.column_height // self.style.cell[1])
-        )
-
-    def rough_tokens(self, chars: int, *, whole_pages: bool = True) -> int:
-        """What pages of so many characters cost with their fact sheet, before any layout."""
-        page = self.vision.tokens([(self.style.width, self.style.height)])
-        pages = chars / self.page_chars
-        cropped = self.vision.patch > 1 or not whole_pages
-        return round(page * _MARGIN * (pages if cropped else math.ceil(pages)) + sheet_chars(chars, self.settings) / 2)
-
-    def text_tokens(self, text: str, bucket: Bucket) -> int:
-        per_token = self.settings.chars_per_token
-        return round(len(text) / per_token) if per_token else self.estimator.text(text, bucket)
-
-    def is_pinned(self, tool: str, text: str) -> bool:
-        if tool in self.settings.pin_tools or any(re.search(pattern, text) for pattern in self.settings.pin_patterns):
-            return True
-        with contextlib.suppress(Exception):  # a callback that raises pins nothing
-            return bool(self.settings.pin and self.settings.pin(tool, text))
-        return False
-
-    def caption(self, what: str, original: str, text: str, known: Callable[[str], bool], remark: str = "") -> str:
-        """Says truthfully who drew the pages; wording that claims authority for them has drawn refusals."""
-        facts = fact_sheet(text, known, sheet_chars(len(text), self.settings))
-        caption = (
-            f"{SIGNATURE} {recovery_id(original)}: the user's local proxy drew {what} as the following images "
-            f"to save tokens. {legend(self.style)}{remark}]"
-        )
-        return f"{caption}\nExact strings in them: {facts}" if facts else caption
-
-    def sketch(self, text: str, caption: str, *, replaces: int | None = None, bucket: Bucket | None = None) -> Sketch:
-        """Weigh pages of `text` against sending it as text, or against `replaces` tokens.
-
-        Both sides are cold here. Text that is warm is only imaged in an epoch, where the planner charges for the cache.
-        """
-        bucket = bucket or bucket_of(text)
-        drawn = drawn_text(text, bucket, self.settings)
-        layout = lay_out(drawn, self.style)
-        text_tokens = self.text_tokens(text, bucket) if replaces is None else replaces
-        pages = self.vision.tokens(layout.sizes) + BLOCK_OVERHEAD * len(layout.sizes)
-        image_tokens = round(pages * _MARGIN) + self.estimator.text(caption)
-        text_cost, image_cost = self.horizon.cost(text_tokens), self.horizon.cost(image_tokens)
-        size = sum(width * height for width, height in layout.sizes) * _BYTES_PER_PIXEL[self.style.font]
-        if not layout.sizes or image_cost >= text_cost:
-            verdict = NOT_PROFITABLE
-        else:
-            verdict = IMAGED if len(layout.sizes) <= self.room.images and size <= self.room.size else LIMIT
-        gate = Gate(
-            verdict, len(text), text_tokens, image_tokens, round(text_cost), round(image_cost), self.horizon.turns
-        )
-        return Sketch(drawn, layout, caption, gate, len(text) - len(drawn))
-
-    def draw(self, sketch: Sketch, original: str) -> Drawing:
-        key = (sha256(sketch.text.encode()).digest(), self.style)
-        if not (pages := self.cache.get(key)):
-            pages = tuple(
-                Image(base64.b64encode(png).decode(), size=size, sha=sha256(png).hexdigest())
-                for png, size in zip(draw(sketch.layout), sketch.layout.sizes, strict=True)
-            )
-            self.cache.put(key, pages, sum(len(page.data) for page in pages))
-        self.room.images -= len(pages)
-        self.room.size -= sum(len(page.data) for page in pages)
-        missing = {f"U+{ord(char):04X}": n for char, n in sketch.layout.missing.most_common(_MISSING_REPORTED)}
-        return Drawing(sketch.caption, pages, sketch.gate, recovery_id(original), missing, sketch.terse_removed)
+READS = Step(IMAGE, ImageOptions, _reads, switches=("image_reads",))
+RESULTS = Step(IMAGE, ImageOptions, _results, switches=("image_results",))
+REMINDERS = Step(IMAGE, ImageOptions, _reminders, switches=("image_reminders",))
+OLD_RESULTS = Step(IMAGE, ImageOptions, _old_results, switches=("image_old_results",))

@@ -1,17 +1,55 @@
 """Keeps a prefix that the client disturbs without meaning to: reordered tools, and a clock in the system prompt."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-from pxcache_core.environment import segments, steady
-from pxcache_core.jsonio import dumps, parse
-from pxcache_core.prompt import SIGNATURE
+from msgspec import structs
+
+from pxcache_core.agents.environment import Segment, segments, steady
+from pxcache_core.agents.readings import instructions_in, without_readings
+from pxcache_core.prompt.blocks import SIGNATURE
+from pxcache_core.prompt.jsonio import dumps, parse
+from pxcache_core.steps.options import Options, described
+from pxcache_core.steps.step import Context, Final, HeadDraft, Step
+from pxcache_core.store.records import Head
 
 SUPERSEDED = (
     f"{SIGNATURE}: the session details at the top are current again; earlier updates from this proxy are out of date.]"
 )
 
 _UPDATE = f"{SIGNATURE}: not from the user. These session details have changed; their current values are:]"
+
+
+@dataclass(frozen=True)
+class RepairOptions(Options):
+    heading = "The cache"
+
+    repair: bool = described(
+        True, "Keep the first-seen tool order and system prompt, and tell the model what changed.", observe=False
+    )
+
+
+def run(draft: HeadDraft, options: RepairOptions, context: Context) -> HeadDraft | Final[HeadDraft]:
+    """Keep the parent's head if it only drifted. When off, keep it only if the model has been told all the changes."""
+    own, earlier = draft.head, draft.earlier
+    # A note follows the newest block of the chain, which must not lie ahead of thinking that is bound.
+    repairs = options.repair and next(reversed(context.chain.keys), -1) >= context.frozen
+    if earlier is None or not (own.tools is earlier.tools or (repairs and _only_reordered(earlier, own, context))):
+        return draft
+    current = drift(earlier.system.seen, own.system.seen, draft.told if context.chain.is_legacy else ())
+    if current is None or not (repairs or current == draft.told):
+        return structs.replace(draft, head=structs.replace(own, tools=earlier.tools))
+    note = update(earlier.system.seen, draft.told, current)
+    return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {STEP.name}))
+
+
+def _only_reordered(first: Head, now: Head, context: Context) -> bool:
+    """Return whether the tools only changed places. One that is not a plain member of the list may not."""
+    tools = zip(context.prompt.tools, first.tools.seen, strict=False)
+    return all(block.text == text for block, text in tools if block.fixed) and same_tools(
+        first.tools.seen, now.tools.seen
+    )
 
 
 def same_tools(first: Sequence[str], now: Sequence[str]) -> bool:
@@ -23,8 +61,12 @@ def _canonical(tools: Sequence[str]) -> list[bytes]:
     return sorted(dumps(parse(tool.encode()).value, sort_keys=True) for tool in tools)
 
 
-def drift(first: Sequence[str], now: Sequence[str]) -> dict[str, str] | None:
-    """The segments that differ from the first-seen prompt, by place. None if any difference may be an instruction."""
+def drift(first: Sequence[str], now: Sequence[str], repaired: Collection[str] = ()) -> dict[str, str] | None:
+    """Return the segments that differ from the first-seen prompt, by place, or None if one may be an instruction.
+
+    At the places in `repaired`, any date, id or environment line counts as drift. Ledger version 1 repaired those, and
+    its conversations must go on as they began.
+    """
     if len(first) != len(now):
         return None
     changed = {}
@@ -36,10 +78,29 @@ def drift(first: Sequence[str], now: Sequence[str]) -> dict[str, str] | None:
             return None
         for at, (was, is_now) in enumerate(zip(old, new, strict=True)):
             if was != is_now:
-                if not (was.is_block and is_now.is_block) and steady(was.text) != steady(is_now.text):
+                place = f"{block}:{at}"
+                is_alike = (was.is_block and is_now.is_block) or steady(was.text) == steady(is_now.text)
+                if not (place in repaired and is_alike) and _instructions(was) != _instructions(is_now):
                     return None
-                changed[f"{block}:{at}"] = is_now.text
-    return changed
+                changed[place] = is_now.text
+    judged = [text for place, text in changed.items() if place not in repaired]
+    return None if judged and _is_ambiguous(judged, now) else changed
+
+
+def _instructions(segment: Segment) -> tuple[bool, list[str]]:
+    """Return all of a segment that must stay the same for a change in it to be drift."""
+    lines = instructions_in(segment.text) if segment.is_block else [segment.text]
+    return segment.is_block, [without_readings(line) for line in lines]
+
+
+def _is_ambiguous(changed: Sequence[str], now: Sequence[str]) -> bool:
+    """Return whether a changed line shares its label with another value, as in a list of records.
+
+    A prompt has only one present time, so such lines are not clocks, and a note could not say which of them it means.
+    """
+    by_label = {without_readings(line): line for line in changed}
+    lines = (part.text for text in now for part in segments(text) if not part.is_block)
+    return any(by_label.get(without_readings(line), line) != line for line in lines)
 
 
 def update(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> str:
@@ -65,14 +126,4 @@ def _label(line: str) -> str:
     return line.partition(":")[0]
 
 
-def without_environment(system: Sequence[str]) -> tuple[tuple[str, ...], str]:
-    """The system prompt with its environment blocks taken out, and the note that carries them instead."""
-    texts, moved = [], []
-    for text in system:
-        parts = list(segments(text))
-        moved += [part.text for part in parts if part.is_block]
-        texts.append(
-            "\n".join(f"{SIGNATURE}: given after the user's message]" if p.is_block else p.text for p in parts)
-        )
-    label = f"{SIGNATURE}: not from the user. Details of this session:]"
-    return tuple(texts), "\n".join([label, *moved]) if moved else ""
+STEP = Step("repair", RepairOptions, run, runs_when_off=True)

@@ -1,183 +1,35 @@
 """Sends a repeated result, or a repeated run of lines, as a pointer to the copy that the model already has."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from pxcache_core.ledger.records import Pointer
-from pxcache_core.prompt import SIGNATURE
-
-_GUTTER = re.compile(r"( {0,9}\d{1,9})(\t|→| \| ?|: ?|-)")
-_SHORTEST_ANCHOR = 8  # shorter lines are everywhere, and only ever extend a run
-_PLACES_KEPT = 6
-_LEAST_GAIN = 120  # characters beyond the pointer's own length
-_SAME_SOURCE = "that same text"
-
-
-class Lines(NamedTuple):
-    """A text's lines, and the same lines without their line-number gutters."""
-
-    whole: list[str]
-    bare: list[str]
-    numbers: list[int | None]
+from pxcache_core.steps import pointers
+from pxcache_core.steps.options import Options, described
+from pxcache_core.steps.step import Context, NewBlock, Step
+from pxcache_core.store.records import Form
 
 
 @dataclass(frozen=True)
-class Source:
-    """Text that pointers may name."""
+class RepeatsOptions(Options):
+    heading = "Repeats and turn metadata"
 
-    pointer: Pointer
-    what: str  # with `{call}` where the call is to be named
-    call: str  # the call's label
-    occurrence: int  # among the calls with that label
-    bare: list[str]
-    numbers: list[int | None]
-    ambiguous: frozenset[tuple[int, str]]  # numbered lines that it holds twice, as a listing of two files can
-
-
-class Run(NamedTuple):
-    start: int
-    length: int
-    source: Source
-    at: int
-
-
-@dataclass
-class LineIndex:
-    places: dict[str, tuple[tuple[Source, int], ...]] = field(default_factory=dict)
-    wholes: dict[int, Source] = field(default_factory=dict)  # by the hash of the text
-    calls: Counter[str] = field(default_factory=Counter)
-
-    def copy(self) -> "LineIndex":
-        return LineIndex(dict(self.places), dict(self.wholes), self.calls.copy())
-
-    def add(self, text: str, pointer: Pointer, what: str, call: str = "") -> None:
-        lines, places = split(text), self.places
-        source = Source(pointer, what, call, self.calls[call], lines.bare, lines.numbers, _held_twice(lines))
-        self.wholes[hash(text)] = source
-        for at, line in enumerate(lines.bare):
-            if len(line) >= _SHORTEST_ANCHOR:
-                earlier = places.get(line)
-                places[line] = ((source, at), *earlier[: _PLACES_KEPT - 1]) if earlier else ((source, at),)
-
-    def name(self, source: Source, asking: str) -> str:
-        """Calls are counted backwards from the pointer, which stays true whatever happens to older turns."""
-        back = self.calls[source.call] - source.occurrence + (source.call != asking)
-        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}", 1)
-
-    def precedes(self, source: Source, asking: str) -> bool:
-        """False for the arguments of the very call whose result is being shortened: it is not a previous one."""
-        return source.call != asking or source.occurrence < self.calls[asking]
-
-
-def split(text: str) -> Lines:
-    whole = text.split("\n")
-    gutters = [_GUTTER.match(line) for line in whole]
-    numbered = [gutter for gutter in gutters if gutter]
-    numbers = [int(gutter[1]) if gutter else None for gutter in gutters]
-    # Dates, times and scattered matches start with a number too, but do not count up.
-    counting = sum(one is not None and other == one + 1 for one, other in pairwise(numbers))
-    if 2 * len(numbered) < len(whole) or 4 * counting < len(numbered) - 1:
-        return Lines(whole, whole, [None] * len(whole))
-    # `12: x` is a gutter with a space; in grep's `12:    x` the space is the line's own.
-    tight = any(g[2] == "-" or (g[2] == ":" and g.end() < len(g.string)) for g in numbered)
-    bare = [line[g.end() - (tight and g[2] == ": ") :] if g else line for line, g in zip(whole, gutters, strict=True)]
-    return Lines(whole, bare, numbers)
-
-
-def _held_twice(lines: Lines) -> frozenset[tuple[int, str]]:
-    counts = Counter(
-        (number, line) for number, line in zip(lines.numbers, lines.bare, strict=True) if number is not None
+    repeats: bool = described(
+        True, "Send a repeated result, or run of lines, as a pointer to the earlier copy.", observe=False
     )
-    return frozenset(line for line, count in counts.items() if count > 1)
+    repeats_min_chars: int = described(1024, "Results shorter than this never get pointers.")
 
 
-def shorten(text: str, index: LineIndex, asking: str) -> tuple[str, tuple[Pointer, ...]] | None:
-    """`text`, the result of the call labelled `asking`, with pointers for what `index` holds."""
-    lines = split(text)
-    source = index.wholes.get(hash(text))
-    if source and index.precedes(source, asking) and (source.bare, source.numbers) == (lines.bare, lines.numbers):
-        return f"{SIGNATURE}: this result is identical to {index.name(source, asking)}]", (source.pointer,)
-    pieces: list[str] = []
-    pointers: dict[Pointer, None] = {}
-    done, named = 0, None
-    for run in _runs(lines, index, asking):
-        if (run.source.numbers[run.at], run.source.bare[run.at]) in run.source.ambiguous:
-            continue
-        # The run's first line stays, so that the model can find the place without counting.
-        rest = Run(run.start + 1, run.length - 1, run.source, run.at + 1)
-        note = _note(rest, lines, _SAME_SOURCE if run.source is named else index.name(run.source, asking))
-        if sum(map(len, lines.whole[rest.start : rest.start + rest.length])) >= len(note) + _LEAST_GAIN:
-            pieces += [*lines.whole[done : rest.start], note]
-            pointers[run.source.pointer] = None
-            done, named = rest.start + rest.length, run.source
-    return ("\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)) if pointers else None
+def run(new: NewBlock, form: Form, options: RepeatsOptions, context: Context, *, on_pages: bool = False) -> Form:
+    if new.use is None:
+        return form
+    if len(new.output) < options.repeats_min_chars:
+        return Form(reason="small")
+    if new.failed:
+        return Form(reason="error")
+    if not (options.repeats and context.may_point) or new.envelope.shifts_lines:
+        return Form(reason="no pointers")
+    if short := pointers.shorten(new.output, context.index.lines, new.use.label, on_pages=on_pages):
+        return Form((STEP.name,), text=short[0], pointers=short[1])
+    return Form(reason="nothing repeated")
 
 
-def _runs(lines: Lines, index: LineIndex, asking: str) -> Iterator[Run]:
-    """The longest run from each line on, without overlap."""
-    follows = cache(partial(_follows, lines))  # the same for every source
-    floor = at = 0
-    while at < len(lines.bare):
-        start, end, found = at, at, None
-        for source, there in index.places.get(lines.bare[at], ()):
-            low, high = _grow(lines.bare, follows, at, floor, source, there - at)
-            if high - low > end - start and index.precedes(source, asking):
-                start, end, found = low, high, Run(low, high - low, source, low + there - at)
-        if found and sum(map(len, lines.whole[start:end])) > 2 * _LEAST_GAIN:
-            yield found
-            floor = at = end
-        else:
-            at += 1
-            floor = max(floor, at - _SHORTEST_ANCHOR)
-
-
-def _grow(
-    bare: list[str], follows: Callable[[int], bool], at: int, floor: int, source: Source, shift: int
-) -> tuple[int, int]:
-    """The start and end of a run. Both texts must count on within it, so that the pointer's numbers say everything."""
-    other, numbers = source.bare, source.numbers
-    start, end, floor, limit = at, at + 1, max(floor, -shift), min(len(bare), len(other) - shift)
-    while start > floor and bare[start - 1] == other[start - 1 + shift]:
-        if not (follows(start) and _counts_on(numbers, start + shift)):
-            break
-        start -= 1
-    while end < limit and bare[end] == other[end + shift] and follows(end) and _counts_on(numbers, end + shift):
-        end += 1
-    return start, end
-
-
-def _counts_on(numbers: list[int | None], at: int) -> bool:
-    previous = numbers[at - 1]
-    return numbers[at] == (None if previous is None else previous + 1)
-
-
-def _follows(lines: Lines, at: int) -> bool:
-    """Whether this line's gutter is the one before it, counted on by one."""
-    number = lines.numbers[at]
-    if not _counts_on(lines.numbers, at):
-        return False
-    if number is None:
-        return True
-    before = lines.whole[at - 1][: len(lines.whole[at - 1]) - len(lines.bare[at - 1])]
-    digits, _, separator = before.partition(str(number - 1))
-    return lines.whole[at] == f"{number:>{len(digits) + len(str(number - 1))}}{separator}{lines.bare[at]}"
-
-
-def _note(run: Run, lines: Lines, source: str) -> str:
-    own, theirs = lines.numbers[run.start - 1], run.source.numbers[run.at - 1]
-    here = f"the next {run.length} lines" if own is None else f"lines {own + 1}-{own + run.length}"
-    there = f"lines {run.at + 1}-{run.at + run.length}"
-    if theirs is not None:
-        there = f"those numbered {theirs + 1}-{theirs + run.length}"
-    return f"{SIGNATURE}: {here} are the same as {there} in {source}]"
-
-
-def _ordinal(back: int) -> str:
-    if back <= 1:
-        return ""
-    return f"{back}{'th' if 11 <= back % 100 <= 13 else {1: 'st', 2: 'nd', 3: 'rd'}.get(back % 10, 'th')} "
+STEP = Step("repeats", RepeatsOptions, run)

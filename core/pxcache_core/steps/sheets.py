@@ -6,23 +6,27 @@ from typing import Any
 
 from msgspec import structs
 
-from pxcache_core.content import Bucket
-from pxcache_core.environment import segments, steady
-from pxcache_core.jsonio import Json, as_text, parse
-from pxcache_core.ledger.records import Gate, HeadPart
-from pxcache_core.prompt import SIGNATURE, Block
-from pxcache_core.steps import imaging
-from pxcache_core.steps.imaging import Painter
-from pxcache_core.wire.base import definition
+from pxcache_core.agents.content import Bucket
+from pxcache_core.agents.environment import segments, steady
+from pxcache_core.costs.planner import Saving
+from pxcache_core.formats.base import definition
+from pxcache_core.formats.redaction import REDACTED
+from pxcache_core.prompt.blocks import SIGNATURE, Block, Prompt
+from pxcache_core.prompt.jsonio import Json, as_text, parse
+from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, ImageOptions, Renderer
+from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal
+from pxcache_core.steps.step import Context, HeadDraft, Step
+from pxcache_core.store.records import IMAGE, Head, HeadPart, ImagingDecision
 
-_SCHEMA_FIELDS = ("input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema")
+_SCHEMA_FIELDS = ("input_schema", "inputSchema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 _SCHEMA_MAPS = ("properties", "$defs", "definitions", "patternProperties")
-_SCHEMA_CHILDREN = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
+_SCHEMA_CHILDREN = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties", "json")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _MUST = re.compile(r"\bmust\b|\b(?:MUST|NEVER|ALWAYS|REQUIRED)\b|\bwill (?:error|fail|FAIL)\b")
 _SHORTEST_DRAWN = 120  # a shorter description costs less than its stub
 _LONGEST_IDENTITY = 200
 _DEEPEST_SCHEMA = 20
+_SHARE_SAVED = 0.5  # roughly
 _SEE_SHEET = "More in the tool reference images."
 _SEE_PAGES = (
     f"{SIGNATURE}: the user's local proxy drew the rest of these session settings as the images that open the "
@@ -30,25 +34,61 @@ _SEE_PAGES = (
 )
 
 
-def tool_sheet(part: HeadPart, blocks: Sequence[Block], painter: Painter) -> tuple[HeadPart, str]:
-    """The part with its drawing if that pays, and the text drawn. Schemas keep their structure."""
+def run(draft: HeadDraft, options: ImageOptions, context: Context) -> HeadDraft:
+    if not (draft.may_change and context.renderer and _may_draw(draft.head, context)):
+        return draft
+    head, steps = _drawn_head(draft.head, context.renderer, context.prompt)
+    return structs.replace(draft, head=head, steps=draft.steps | steps)
+
+
+def at_epoch(old: EpochCandidates, options: ImageOptions, context: Context) -> Proposal:
+    """Draw a head that has not been weighed yet, as after a switch of profile, in an epoch from the very start."""
+    head, renderer = old.head, context.renderer
+
+    def build(overlay: Overlay) -> None:
+        if head and renderer and overlay.first == 0:
+            overlay.head, steps = _drawn_head(head, renderer, context.prompt)
+            overlay.steps |= steps
+
+    if context.frozen or not (head and renderer and _may_draw(head, context)):
+        return Proposal([], lambda _: None)
+    tokens = sum(old.sizes[block.index] for block in context.prompt.static)
+    return Proposal([Saving(0, round(tokens * _SHARE_SAVED), context.prompt.blocks[-1].turn)], build)
+
+
+def _may_draw(head: Head, context: Context) -> bool:
+    """Return whether to draw the tools and the system prompt. Requests without tools rarely recur, so skip them."""
+    return not head.weighed and bool(head.tools.seen) and not context.prompt.trimmed
+
+
+def _drawn_head(head: Head, renderer: Renderer, prompt: Prompt) -> tuple[Head, set[str]]:
+    tools, system = head.tools, head.system
+    if renderer.options.image_tools and not tools.drawing:
+        tools = tool_sheet(tools, prompt.tools, renderer)
+    if renderer.options.image_system:
+        system = system_pages(system, prompt.system, renderer)
+    is_new = (tools.drawing, system.drawing) != (head.tools.drawing, head.system.drawing)
+    return Head(tools, system, head.pack, weighed=True), {IMAGE} if is_new else set()
+
+
+def tool_sheet(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
+    """Return the tools with their descriptions drawn, if that pays. Schemas keep their structure."""
     stubs, entries = [], []
     for text, block in zip(part.seen, blocks, strict=True):
         tool = parse(text.encode()).value
-        entry = (
-            "" if block.fixed or painter.is_pinned(definition(tool).get("name", ""), text) else _strip(definition(tool))
-        )
+        stays = block.fixed or REDACTED in text or renderer.is_pinned(definition(tool).get("name", ""), text)
+        entry = "" if stays else _strip(definition(tool))
         stubs.append(as_text(tool) if entry else text)
         entries += [entry] if entry else []
-    floor = painter.settings.image_tools_min_chars
-    return _drawn(part, stubs, "\n\n".join(entries), "the tool reference", floor, painter)
+    floor = renderer.options.image_tools_min_chars
+    return _drawn(part, stubs, "\n\n".join(entries), "the tool reference", floor, renderer)
 
 
-def system_pages(part: HeadPart, blocks: Sequence[Block], painter: Painter) -> tuple[HeadPart, str]:
+def system_pages(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
     stubs, drawn = [], []
-    floor = painter.settings.image_system_min_chars
+    floor = renderer.options.image_system_min_chars
     for text, block in zip(part.text or part.seen, blocks, strict=True):
-        if block.fixed or len(text) < floor or painter.is_pinned("", text):
+        if block.fixed or len(text) < floor or renderer.is_pinned("", text):
             stubs.append(text)
             continue
         first, *rest = segments(text)
@@ -58,22 +98,20 @@ def system_pages(part: HeadPart, blocks: Sequence[Block], painter: Painter) -> t
         drawn += [segment.text for segment, stays in zip(rest, per_turn, strict=True) if not stays]
         kept = [segment.text for segment, stays in zip(rest, per_turn, strict=True) if stays]
         stubs.append("\n".join([*identity, _SEE_PAGES, *kept]))
-    return _drawn(part, stubs, "\n".join(drawn), "this session's settings", floor, painter)
+    return _drawn(part, stubs, "\n".join(drawn), "this session's settings", floor, renderer)
 
 
-def _drawn(
-    part: HeadPart, stubs: list[str], text: str, what: str, floor: int, painter: Painter
-) -> tuple[HeadPart, str]:
+def _drawn(part: HeadPart, stubs: list[str], text: str, what: str, floor: int, renderer: Renderer) -> HeadPart:
     if not text or len(text) < floor:
-        return structs.replace(part, gate=Gate(imaging.BELOW_THRESHOLD, len(text))), ""
+        return structs.replace(part, gate=ImagingDecision(BELOW_THRESHOLD, len(text)))
     left = "\n".join(stubs)
-    removed = painter.text_tokens("\n".join(part.text or part.seen), Bucket.STATIC)
-    removed -= painter.text_tokens(left, Bucket.STATIC)
-    caption = painter.caption(what, text, text, left.__contains__)
-    sketch = painter.sketch(text, caption, replaces=removed, bucket=Bucket.STATIC)
-    if sketch.gate.verdict != imaging.IMAGED:
-        return structs.replace(part, gate=sketch.gate), ""
-    return structs.replace(part, stubs=tuple(stubs), drawing=painter.draw(sketch, text), gate=None), text
+    removed = renderer.text_tokens("\n".join(part.text or part.seen), Bucket.STATIC)
+    removed -= renderer.text_tokens(left, Bucket.STATIC)
+    caption = renderer.caption(what, text, text, left.__contains__)
+    sketch = renderer.sketch(text, caption, replaces=removed, bucket=Bucket.STATIC)
+    if sketch.gate.verdict != IMAGED:
+        return structs.replace(part, gate=sketch.gate)
+    return structs.replace(part, stubs=tuple(stubs), drawing=renderer.draw(sketch, text), gate=None)
 
 
 def _strip(tool: Json) -> str:
@@ -109,5 +147,9 @@ def _strip_schema(schema: Any, path: str, lines: list[str], depth: int) -> None:
 
 
 def _rules(description: str) -> list[str]:
-    """The sentences whose loss leads to failed calls, such as to read a file before editing it."""
+    """Return the sentences whose loss leads to failed calls, such as to read a file before editing it."""
     return [sentence.strip(" -*") for sentence in _SENTENCE_END.split(description) if _MUST.search(sentence)]
+
+
+STEP = Step(IMAGE, ImageOptions, run, switches=("image_tools", "image_system"))
+EPOCH_STEP = Step(IMAGE, ImageOptions, at_epoch, switches=STEP.switches)

@@ -1,33 +1,47 @@
 """Sends a turn-metadata block that has not changed as a reference to the last full one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 
-from pxcache_core.ledger.records import Pointer
-
-Latest = Mapping[str, tuple[str, Pointer]]  # tag -> its last full block, and where that is
-
-
-def spans(text: str, tag: str) -> Iterator[str]:
-    """The whole blocks with this tag that start a line; one that is only mentioned in a sentence is not metadata."""
-    return (text[place] for place in _places(text, tag))
+from pxcache_core.agents.content import tagged_spans
+from pxcache_core.prompt.blocks import Kind
+from pxcache_core.steps.options import Options, described
+from pxcache_core.steps.step import Context, Final, NewBlock, Step
+from pxcache_core.store.records import Form, Pointer
 
 
-def _places(text: str, tag: str) -> Iterator[slice]:
-    opening, closing, at = f"<{tag}>", f"</{tag}>", 0
-    while (start := text.find(opening, at)) >= 0:
-        at = start + len(opening)
-        if start == 0 or text[start - 1] == "\n":
-            if (close := text.find(closing, at)) < 0:
-                return
-            at = close + len(closing)
-            yield slice(start, at)
+@dataclass(frozen=True)
+class TurnMetaOptions(Options):
+    heading = "Repeats and turn metadata"
+
+    turn_meta: bool = described(True, "Send an unchanged turn-metadata block as a reference.", observe=False)
+    turn_meta_tags: tuple[str, ...] = described(("turn_meta",), "The tags of turn-metadata blocks.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for tag in self.turn_meta_tags:
+            if not re.fullmatch(r"[A-Za-z][\w-]*", tag):
+                raise ValueError(f"turn_meta_tags must be bare tag names such as turn_meta, not {tag!r}")
 
 
-def shorten(text: str, tags: Iterable[str], latest: Latest) -> tuple[str, tuple[Pointer, ...]] | None:
+def run(new: NewBlock, form: Form, options: TurnMetaOptions, context: Context) -> Form | Final[Form]:
+    block, tags = new.block, options.turn_meta_tags
+    if block.kind is not Kind.TEXT or block.fixed or not any(next(tagged_spans(block.text, t), None) for t in tags):
+        return form
+    if context.may_point and (short := shorten(block.text, tags, context.index.turn_meta)):
+        return Final(Form((STEP.name,), text=short[0], pointers=short[1]))
+    return Final(Form(reason="turn metadata in full"))
+
+
+def shorten(
+    text: str, tags: Iterable[str], latest: Mapping[str, tuple[str, Pointer]]
+) -> tuple[str, tuple[Pointer, ...]] | None:
+    """Return `text` with references for the blocks that equal `latest`: each tag's last full block, and its place."""
     pointers = []
     for tag in tags:
-        place = next(_places(text, tag), None)
+        place = next(tagged_spans(text, tag), None)
         if place and tag in latest and latest[tag][0] == (block := text[place]):
             sha = sha256(block.encode()).hexdigest()[:16]
             reference = f'<{tag.upper()}_REF sha="{sha}" original_chars="{len(block)}" />'
@@ -35,3 +49,6 @@ def shorten(text: str, tags: Iterable[str], latest: Latest) -> tuple[str, tuple[
                 text = text[: place.start] + reference + text[place.stop :]
                 pointers.append(latest[tag][1])
     return (text, tuple(pointers)) if pointers else None
+
+
+STEP = Step("turn_meta", TurnMetaOptions, run)

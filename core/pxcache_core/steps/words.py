@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 _RUN = re.compile(r"[\w./-]{3,}")
+FILE_NAME = re.compile(r"[\w.-]+")  # a run of the characters that one part of a path may hold
 
 
 class Words:
@@ -21,8 +22,10 @@ class Words:
         twin._words = set(self._words)
         return twin
 
-    def __contains__(self, word: str) -> bool:
+    def __contains__(self, word: object) -> bool:
         while self._unread:
             for run in set(_RUN.findall(self._unread.pop())) - self._words:
-                self._words.update((run, run.rstrip("."), *run.replace("/", ".").split(".")))
+                self._words.update(
+                    (run, run.rstrip("."), "/".join(run.rsplit("/", 2)[-2:]), *run.replace("/", ".").split("."))
+                )
         return word in self._words

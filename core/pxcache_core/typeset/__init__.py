@@ -1,1 +1,1 @@
-"""Text drawn as pages."""
+"""The documented import paths of `pxcache_core.rendering`."""

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from pxcache_addon.cli import main
-from pxcache_addon.state import State
+from pxcache_addon.storage.state import State
 from tests.fakes.driver import Driver
 
 

@@ -71,3 +71,11 @@ def test_the_log_says_whether_anything_is_saved_and_why_not(doctor, agent, profi
     found = doctor()["savings"]
     assert found["level"] == level
     assert ("profile is observe" in "".join(found["advice"])) == (profile == "observe")
+
+
+def test_a_store_is_checked_and_shown_without_its_password(doctor, store, postgres, monkeypatch):
+    monkeypatch.setenv("PXCACHE_STORE", store)
+    assert (working := doctor())["store"]["level"] == "ok"
+    postgres.run("REVOKE ALL ON scopes FROM team", store)
+    assert "permission denied" in (broken := doctor(status=1))["store"]["text"]
+    assert "hunter" not in str([working, broken])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pxcache_addon.files import read_text
+from pxcache_addon.workspace.files import read_text
 from tests.fakes.driver import Driver
 from tests.fakes.work import START, log, run
 
@@ -27,7 +27,7 @@ def plant(files):
 )
 def test_the_pages_are_those_that_the_proxy_sends(pxcache, wire_format, model, columns):
     driver = Driver(wire_format, "max", model=model, budget=False, page_columns=columns)
-    blocks = driver.send(run(START, "make all", TEXT)).exchange.rewrite.blocks
+    blocks = driver.send(run(START, "make all", TEXT)).exchange.blocks
     Path("a.log").write_text(TEXT)
     pxcache("export", "a.log", "--model", model, "--set", f"page_columns={columns}")
     assert len(pages()) > 1

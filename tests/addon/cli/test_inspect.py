@@ -1,3 +1,5 @@
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,7 +12,7 @@ HOSTILE = "\x1b[2J[bold]\x9b\u202eplan"
 
 @pytest.fixture
 def events(agent):
-    driver = agent(markers=True)
+    driver = agent(markers=True, budget=False)
     sent = driver.play(run(TALK, "make all", log("all", 400)))
     edited = replace(TALK, system=TALK.system.replace("build", HOSTILE))
     sent.append(driver.send(busy(run(edited, "make all", log("all", 400)), 1)))
@@ -28,6 +30,12 @@ def test_the_latest_request_is_shown_with_its_miss_and_layers(pxcache, events):
     assert event.client.static_sha256[:8] in out
     assert ">  system[0]" in out
     assert f"id {imaged.id}" in out
+
+
+def test_the_tenant_and_the_tags_are_shown_as_text(pxcache, state):
+    event = {"id": "a", "time": 1e9, "kind": "turn", "host": "h", "tenant": "ann", "tags": {"a": "1", "b": "\x1b[2J"}}
+    state.log.append(json.dumps(event).encode())
+    assert re.search(r"tenant +ann\n +tags +a=1, b=\\x1b\[2J\n", pxcache("inspect").stdout)
 
 
 def test_untouched_layers_are_folded_unless_all_are_asked_for(pxcache, events):

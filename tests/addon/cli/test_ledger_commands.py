@@ -65,3 +65,16 @@ def test_a_damaged_ledger_is_named_and_kept(pxcache, state, arguments):
     state.ledger.path.write_bytes(b"not a database" * 100)
     assert "is damaged" in pxcache(*arguments, status=2).output
     assert state.ledger.path.read_bytes() == b"not a database" * 100
+
+
+@pytest.mark.parametrize("name", ["", "a\nb"])
+def test_purge_takes_no_empty_name_for_all_tenants(pxcache, block_id, name):
+    assert "needs a tenant's name" in pxcache("purge", "--tenant", name, "--yes", status=2).output
+    pxcache("recover", block_id)
+
+
+def test_purging_a_tenant_says_how_much_goes_and_keeps_it_without_a_yes(pxcache, state, agent):
+    agent().send(run(START, "make all", ORIGINAL), tenant="alice")
+    assert ": 1." in pxcache("purge", "--tenant", "alice", stdin="n\n", status=1).output
+    assert "case-sensitive" in pxcache("purge", "--tenant", "Alice", stdin="n\n", status=1).output
+    assert b"alice" in state.log.path.read_bytes()

@@ -10,9 +10,9 @@ import pytest
 from msgspec import structs
 from PIL import Image
 
-from pxcache_addon.legibility import Score, table_entry
-from pxcache_core import tables
-from pxcache_core.models import ModelTable
+from pxcache_addon.providers.legibility import Score, table_entry
+from pxcache_core.catalog import tables
+from pxcache_core.catalog.models import ModelTable
 from tests.fakes.conversation import FORMATS
 from tests.fakes.provider import FakeProvider
 from tests.fakes.script import Reply, Status

@@ -1,11 +1,13 @@
 import json
+import re
 from dataclasses import replace
 from datetime import date
 
 import msgspec
 import pytest
 
-from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnostics.billing import Bill
+from pxcache_core.diagnostics.event import Event
 from tests.fakes.work import START, busy, log, run, source
 
 TALK = busy(run(replace(START, system=source(0, 100)), "make all", log("all", 400)), 3)
@@ -13,7 +15,7 @@ TALK = busy(run(replace(START, system=source(0, 100)), "make all", log("all", 40
 
 @pytest.fixture
 def events(agent):
-    driver = agent(markers=True, mask=False)
+    driver = agent(markers=True, mask=False, image_old_results=False)
     sent = driver.play(TALK)
     driver.clock.advance(3000)
     sent += driver.play(busy(TALK, 1))
@@ -36,12 +38,42 @@ def test_the_figures_are_those_of_the_events(pxcache_json, events):
     assert [miss["id"] for miss in report["dearest_misses"]] == [events[-1].id, events[-2].id]
 
 
+def test_the_saving_is_also_a_share_of_the_bill_with_its_output(pxcache, pxcache_json, events):
+    output = sum(event.usage.output for event in events) * 50 / 1e6
+    saved, direct = (sum(getattr(event.bill, name) for event in events) for name in ("saved_usd", "direct_usd"))
+    report = pxcache_json("report")
+    assert (report["output"]["usd"], report["whole_bill_usd"]) == pytest.approx((output, direct - saved + output))
+    assert report["saved_share_of_whole"] == pytest.approx(saved / (direct + output))
+    assert f"whole bill {saved / (direct + output):.0%} lower" in pxcache("report").stdout
+
+
+def test_tools_and_servers_that_were_never_called_are_named_with_their_cost(pxcache, pxcache_json, agent):
+    def with_servers(body):
+        names = ("Bash", "Notebook", "mcp__jira__find", "mcp__jira__close")
+        body["tools"] = [{"name": name, "description": source(1, 40), "input_schema": {}} for name in names]
+
+    sent = agent("anthropic", "observe", markers=True, edit=with_servers).play(run(START, "make", "Done."))
+    server, tool = pxcache_json("report")["unused_tools"]
+    assert (server["name"], server["is_server"], server["requests"], tool["name"]) == ("jira", True, 2, "Notebook")
+    size = sum(block.tokens for block in sent[0].blocks[2:4])
+    assert server["usd"] == pytest.approx(size * (1.25 + 0.1) * 10 / 1e6, rel=0.1)  # written once, then read
+    assert re.search(rf"MCP server jira \(2 tools\) .* 2 +\${server['usd']:.4f}", pxcache("report").stdout)
+
+
 def test_the_tables_give_the_saving_each_miss_and_advice(pxcache, events):
     out = pxcache("report").stdout
     assert f"${sum(event.bill.saved_usd for event in events):.4f}" in out
     assert out.index(events[-1].id) < out.index(events[-2].id)
     assert "tools removed (Grep)" in out
     assert events[-1].miss.advice in out
+
+
+def test_renewals_show_as_spent_recovered_and_net(pxcache, state):
+    renewal = Bill("reported", "counted", 1000, 0, -1000, 100, 0, 0.25, 0, -0.25)
+    resumed = Bill("reported", "estimated", 1000, 1000, 0, 100, 1250, 0.25, 3.25, 3, 1000, 3)
+    for name, kind, bill in [("a", "keep_alive", renewal), ("b", "keep_alive", renewal), ("c", "turn", resumed)]:
+        state.log.append(msgspec.json.encode(Event(id=name, time=1e9, kind=kind, host="h", bill=bill)))
+    assert re.search(r"renewals, net +\$2.50 .*\n +spent +\$0.5000 .*\n +recovered +\$3.00 ", pxcache("report").stdout)
 
 
 def test_options_narrow_the_report(pxcache, pxcache_json, events):
@@ -92,3 +124,56 @@ def test_a_foreign_event_is_named(pxcache, state, command, change, message):
     said = pxcache(command, status=2).output
     assert "event abc" in said
     assert message in said
+
+
+@pytest.fixture
+def team(state):
+    """Logs requests that cost $1, $2, $4 and $8, so that each sum names its requests."""
+    labels = [
+        ("ann", {"feature": "search", "customer": "42"}),
+        ("ann", {"feature": "chat"}),
+        ("[red]bo\x1b[2J", {"feature": "search", "customer": "[bold]7\x07"}),
+        ("", {}),
+    ]
+    for number, (tenant, tags) in enumerate(labels):
+        bill = Bill("reported", "unchanged", 1, 1, 0, 1, 1, 2**number, 2**number, 0)
+        event = Event(id=str(number), time=1e9, kind="turn", host="h", tenant=tenant, tags=tags, bill=bill)
+        state.log.append(msgspec.json.encode(event))
+
+
+@pytest.mark.parametrize(
+    ("by", "only", "billed"),
+    [
+        ("tenant", [], {"": 8, "[red]bo\x1b[2J": 4, "ann": 3}),
+        ("tenant", ["--tag", "feature = search"], {"[red]bo\x1b[2J": 4, "ann": 1}),
+        ("tenant", ["--tag", "feature=search", "--tag", "customer=42"], {"ann": 1}),
+        ("tenant", ["--tag", "feature=search,feature=chat"], {}),
+        ("tenant", ["--tenant", ""], {"": 8}),
+        ("tag", [], {"feature=search": 5, "customer=[bold]7\x07": 4, "feature=chat": 2, "customer=42": 1}),
+        ("tag:feature", ["--tenant", "ann"], {"feature=chat": 2, "feature=search": 1}),
+        ("tag:feat", [], {}),
+    ],
+)
+def test_tenants_and_tags_group_and_filter(pxcache_json, team, by, only, billed):
+    groups = pxcache_json("report", "--by", by, *only)[f"by_{by}"]
+    assert [(key, totals["billed"]["usd"]) for key, totals in groups.items()] == list(billed.items())
+
+
+def test_tenants_and_tags_stay_text_in_the_tables(pxcache, team):
+    out = pxcache("report", "--top", "2").stdout
+    assert re.search(r"By tenant \(2 of 3\)\n.*\n.*\n +\(none\) .*\n +\[red\]bo\\x1b\[2J .* \$4.00 ", out)
+    assert re.search(r"By tag \(2 of 4\)\n.*\n.*\n +feature=search .*\n +customer=\[bold\]7\\x07 ", out)
+    assert "No request has the tag team." in pxcache("report", "--by", "tag:team").stdout
+    assert "for the tenant 'cy' with a=1." in pxcache("report", "--tenant", "cy", "--tag", "a=1").stdout
+    assert "tag:NAME" in pxcache("report", "--by", "customer", status=2).output
+    assert "feature=search" in pxcache("report", "--tag", "search", status=2).output
+
+
+def test_the_dearest_of_very_many_tags_come_first(pxcache, state):
+    for number in range(150):
+        bill = Bill("reported", "unchanged", 1, 1, 0, 1, 1, number, number, 0)
+        event = Event(id=str(number), time=1e9, kind="turn", host="h", tags={"job": str(number)}, bill=bill)
+        state.log.append(msgspec.json.encode(event))
+    out = pxcache("report", "--by", "tag", "--top", "2").stdout
+    assert "By tag (2 of 150)" in out
+    assert re.findall(r"job=(\d+) +1 .*?\$(\d+)\.00", out) == [("149", "149"), ("148", "148")]

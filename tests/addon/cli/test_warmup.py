@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from pxcache_core.diagnose.ending import Ended
-from pxcache_core.pipeline.job import Request
-from pxcache_core.settings import Settings
-from pxcache_core.usage import Reply, Usage
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.settings import Settings
+from pxcache_core.prompt.usage import Reply, Usage
 from tests.fakes.authority import Authority
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
@@ -97,7 +97,7 @@ def test_a_proxy_on_the_way_does_not_bill_it_again(warm, state, provider):
     warm(render(TALK, "anthropic"))
     (sent,), engine = provider.requests, state.engine()
     exchange = engine.prepare(Request("localhost", "/v1/messages", sent.raw, time.time(), bypass=True), Settings.of())
-    event = engine.settle(exchange, Ended("on-the-way", Reply(usage=Usage(5000, 0, 0, 5000)))).event
+    event = engine.settle(exchange, Outcome("on-the-way", Reply(usage=Usage(5000, 0, 0, 5000)))).event
     assert (event.kind, event.bill, event.usage.input) == ("skipped", None, None)
 
 
@@ -127,6 +127,15 @@ def test_a_busy_provider_is_asked_again(warm, provider):
     assert [sent.status for sent in provider.requests] == [429, 200]
 
 
+def test_a_provider_that_stays_busy_is_asked_three_times(warm, provider, monkeypatch):
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    provider.queue(
+        Status(529, headers={"retry-after": "soon"}), Status(503, headers={"retry-after": "999"}), Status(500)
+    )
+    assert "answered 500" in warm(render(TALK, "chat"), status=2)
+    assert (len(provider.requests), pauses) == (3, [2, 60])
+
+
 def test_a_redirect_is_not_followed(warm, provider):
     provider.queue(Status(302, headers={"location": f"{provider.url}/elsewhere"}))
     assert "answered 302" in warm(render(TALK, "chat"), status=2)
@@ -135,7 +144,8 @@ def test_a_redirect_is_not_followed(warm, provider):
 
 def test_a_reply_that_breaks_off_is_an_error(warm, provider):
     provider.queue(Die())
-    assert "in the middle of the reply" in warm(render(TALK, "chat"), status=2)
+    assert "no whole reply from localhost" in warm(render(TALK, "chat"), status=2)
+    assert len(provider.requests) == 1
 
 
 def test_a_page_that_is_no_reply_is_not_taken_for_success(warm, provider):
@@ -166,3 +176,9 @@ def test_certificates_are_checked_against_ssl_cert_file(pxcache, tmp_path, monke
 def test_nothing_is_sent_for_a_request_that_cannot_be_warmed(warm, provider, request_, message):
     assert message in warm(request_, status=2)
     assert provider.requests == []
+
+
+def test_its_cost_reaches_a_store_that_no_proxy_feeds_from_this_folder(warm, state, store, postgres):
+    warm(render(TALK, "anthropic"), "--store", store)
+    assert postgres.run("SELECT event::json ->> 'kind' FROM history_events", store) == [("warmup",)]
+    assert not state.ledger.path.exists()

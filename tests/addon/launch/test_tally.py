@@ -1,7 +1,7 @@
 import pytest
 
 from pxcache_addon.launch.tally import Tally
-from pxcache_core.diagnose.event import Event
+from pxcache_core.diagnostics.event import Event
 from tests.fakes.driver import DAY, Driver
 from tests.fakes.script import Status
 from tests.fakes.work import WORDY, busy, read, source
@@ -42,6 +42,7 @@ def test_an_unpriced_model_has_a_share_but_no_money():
     ("events", "reason"),
     [
         (lambda: events_of(REREAD, "observe"), "The profile is observe"),
+        (lambda: [Driver().send(REREAD, signed=True).event], "--set pxcache_aws_resign=true"),
         (lambda: events_of(WORDY), "There was no tool output"),
         (lambda: events_of(busy(WORDY, 2, 3)), "left as it came: small 100%"),
         (lambda: [Driver().send(WORDY, Status(401)).event], "1 request failed (401)"),

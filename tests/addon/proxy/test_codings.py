@@ -1,11 +1,12 @@
+import json
 import random
 
 import pytest
 
 from pxcache_addon.proxy import codings
 from pxcache_addon.proxy.tee import Tee
-from pxcache_core import wire
-from pxcache_core.jsonio import Unreadable
+from pxcache_core import formats
+from pxcache_core.prompt.jsonio import Unreadable
 from tests.fakes.content_encoding import ENCODINGS, compress, compress_stream, decompress
 from tests.fakes.conversation import render
 from tests.fakes.judge import Judge
@@ -27,7 +28,6 @@ def test_a_body_may_have_several_members(encoding):
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_body_at_the_limit_is_read_and_a_longer_one_is_not(monkeypatch, encoding):
-    monkeypatch.setattr(codings, "_USUAL_BYTES", 1000)
     monkeypatch.setattr(codings, "MAX_BODY_BYTES", len(TEXT))
     assert codings.decode(compress(TEXT, encoding), encoding) == TEXT
     with pytest.raises(Unreadable, match="larger than"):
@@ -42,7 +42,12 @@ def test_any_split_of_a_reply_passes_unchanged_and_gives_the_same_usage(encoding
     for seed in range(20):
         cuts = sorted(random.Random(seed).choices(range(len(body)), k=seed * seed))
         chunks = [body[start:end] for start, end in zip([0, *cuts], [*cuts, len(body)], strict=True)]
-        tee = Tee(wire.ANTHROPIC, encoding or "")
+        tee = Tee(formats.ANTHROPIC, encoding or "")
         assert [tee(chunk) for chunk in chunks] == chunks
         usage = tee.close().usage
         assert (usage.input, usage.output, tee.warnings) == (seen.usage.total, seen.reply.tokens, [])
+
+
+def test_a_request_of_32_mb_with_attachments_and_some_wide_text_is_within_the_limits():
+    body = json.dumps(["😀" + TEXT.decode(), "A" * 32_000_000]).encode()
+    assert len(codings.decode(body, "")) == len(body)

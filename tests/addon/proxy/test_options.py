@@ -5,7 +5,8 @@ import pytest
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.proxy import options
-from pxcache_core.settings import PROFILES, Settings
+from pxcache_core.costs.allowance import Caps
+from pxcache_core.pipeline.settings import PROFILES, Settings
 
 
 def read(*assignments, **from_yaml):
@@ -33,9 +34,15 @@ def test_an_option_wins_over_the_profile():
     assert settings == Settings.of("max", collapse=False, terse=True, mask_window=9)
 
 
+def test_renewals_are_planned_unless_a_number_or_the_profile_says_otherwise():
+    assert read("keep_alive_pause_usd=0.5", keep_alive_day_usd=3).renewal_limit == Caps(20, 0.5, 500, 3)
+    assert read("profile=observe").renewal_limit == read("keep_alive=0").renewal_limit == 0
+    assert read("profile=observe", "keep_alive=3").renewal_limit == 3
+
+
 def test_lists_split_at_commas_except_patterns():
     settings = read("mask_never=Read, Grep", "mask_never=Task", "pin_patterns=a{1,3}").settings
-    assert (settings.mask_never, settings.pin_patterns) == (("Read", "Grep", "Task"), ("a{1,3}",))
+    assert (settings.value("mask_never"), settings.value("pin_patterns")) == (("Read", "Grep", "Task"), ("a{1,3}",))
 
 
 def test_yaml_values_are_taken_as_people_write_them():
@@ -53,6 +60,9 @@ def test_yaml_values_are_taken_as_people_write_them():
         ("mask_window=0", "whole number of 1 or more"),
         ("mask_window=few", "integer"),
         ("keep_alive=-1", "whole number of 0 or more"),
+        ("keep_alive_day_usd=-1", "a number of 0 or more"),
+        ("keep_alive_pause_usd=nan", "a number of 0 or more"),
+        ("keep_alive_pause_usd=much", "a number"),
         ("keep_alive=true", "integer"),
         ("chars_per_token=3,5", "a number"),
         ("chars_per_token=nan", "a number"),
@@ -81,3 +91,32 @@ def test_the_page_of_options_is_in_step_with_the_code():
     page = script["PAGE"].read_text(encoding="utf-8")
     assert page == script["current_page"](), "run scripts/document_options.py"
     assert [each.name for each in options.declarations() if f"`{each.name}`" not in page] == []
+
+
+def test_a_tenant_has_its_own_profile_under_the_options_that_were_set():
+    config = read("tenant_header=X-Tenant", "tenant_profiles=alice=max, ci = observe", "collapse=off")
+    assert config.of_tenant("alice").settings == Settings.of("max", collapse=False)
+    assert config.of_tenant("bob").settings == Settings.of("balanced", collapse=False)
+    assert (config.of_tenant("ci").renewal_limit, config.of_tenant("bob").renewal_limit) == (0, config.renewal_limit)
+
+
+@pytest.mark.parametrize(
+    ("front_ends", "believed"), [([], ["127.0.0.1", "::1"]), (["10.0.0.0/24"], ["10.0.0.9", "::ffff:10.0.0.9"])]
+)
+def test_which_peers_are_front_ends(front_ends, believed):
+    peers = ["127.0.0.1", "::1", "10.0.0.9", "::ffff:10.0.0.9", "10.0.1.9"]
+    assert list(filter(read("tenant_header=X-Tenant", front_ends=front_ends).is_front_end, peers)) == believed
+    assert not any(map(read(front_ends=front_ends).is_front_end, peers))
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        *("tenant_header=X Tenant", "tenant_header=Authorization", "front_ends=nginx", "relay_hosts=a b"),
+        *("tenant_profiles=alice", "tenant_profiles==max", "tenant_profiles=alice=most"),
+        "tenant_context_packs=alice=/no/such/folder",
+    ],
+)
+def test_a_bad_option_for_tenants_is_named(assignment):
+    with pytest.raises(ValueError, match=f"^pxcache_{assignment.partition('=')[0]} must "):
+        read(assignment, **{} if "header" in assignment else {"tenant_header": "X-Tenant"})

@@ -1,16 +1,26 @@
-"""A Driver whose events reach the page's store, as they do in the proxy."""
+"""A Driver whose events reach the page's memory, the event log and the history, as they do in the proxy."""
 
 import html
 import re
 
+import msgspec
+
+from pxcache_addon.history.sqlite import open_history
+from pxcache_addon.reporting.recent import Store
+from pxcache_addon.storage.event_log import EventLog
 from pxcache_addon.web import view
-from pxcache_addon.web.store import Store
+from pxcache_addon.web.prompts import Prompts
+from pxcache_addon.web.query import Query
+from pxcache_addon.web.viewer import LOCAL_USER
 from tests.fakes.driver import Driver
 
 
 class Watched(Driver):
-    def __init__(self, *arguments, store=None, **options):
-        self.store, self.reports = store or Store(), []
+    """Without a `folder`, only memory is filled."""
+
+    def __init__(self, *arguments, store=None, folder=None, **options):
+        self.store, self.reports, self.folder = store or Store(), [], folder
+        self.history = folder and open_history(folder)
         super().__init__(*arguments, **options)
 
     def restart(self):
@@ -18,14 +28,21 @@ class Watched(Driver):
         settle = self.engine.settle
 
         def settle_and_store(exchange, ended):
-            findings = settle(exchange, ended)
-            self.reports.append((findings.event, exchange, findings))
+            diagnosis = settle(exchange, ended)
+            self.reports.append((diagnosis.event, exchange, diagnosis))
             self.store.add(*self.reports[-1])
-            return findings
+            if self.folder:
+                EventLog(self.folder).append(msgspec.json.encode(diagnosis.event))
+                self.history.add([diagnosis.event])
+            return diagnosis
 
         self.engine.settle = settle_and_store
 
+    def prompts(self, viewer=LOCAL_USER):
+        return Prompts(viewer, self.store, self.engine.caches.ledger, self.folder)
 
-def words_on_page(store, **query):
-    scene = view.Scene(store.overview(), "1", "balanced", 0.0, 8080, False, (), ())
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", view.render(store, scene, query))).split())
+    def page(self, viewer=LOCAL_USER, **query):
+        return view.render(view.Scene(viewer, Query(**query), "balanced", 8080), self.history, self.prompts(viewer))
+
+    def words(self, viewer=LOCAL_USER, **query):
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", "", self.page(viewer, **query))).split())

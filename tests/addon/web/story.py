@@ -19,6 +19,11 @@ def task(ask, turns, seed=0):
     return talk
 
 
+def dated(talk, day):
+    """With a clock line, which pxcache repairs."""
+    return replace(talk, system=f"Today is 2027-01-{day}.\n{talk.system}")
+
+
 def trimmed(talk, message):
     """The client has cut lines out of the result in that message."""
     (result,) = talk.turns[message].results

@@ -1,8 +1,9 @@
 import pytest
 
-from pxcache_addon.web.chart import chart
-from pxcache_core.diagnose.event import Event
-from pxcache_core.usage import Usage
+from pxcache_addon.reporting.totals import Amount, Totals
+from pxcache_addon.web.chart import chart, daily_chart
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.usage import Usage
 
 
 def used(read, written, fresh):
@@ -20,3 +21,18 @@ def test_a_bar_stacks_read_written_and_fresh_tokens_against_the_axis():
 )
 def test_the_axis_has_round_steps_that_cover_the_highest_bar(highest, ticks):
     assert list(chart({1: used(highest, 0, 0)}).ticks) == ticks
+
+
+def test_days_are_drawn_in_dollars_with_a_gap_for_an_idle_one():
+    day = Totals(billed_reported=Amount.of(1, 0.02), output=Amount.of(1, 0.01), direct=Amount.of(1, 0.03))
+    drawn = daily_chart({"2027-01-01": day, "2026-12-30": day})
+    assert [(str(bar.label), len(bar.pieces)) for bar in drawn.bars] == [
+        ("2026-12-30", 3),
+        ("2026-12-31", 0),
+        ("2027-01-01", 3),
+    ]
+    assert list(drawn.ticks) == pytest.approx([0, 0.01, 0.02, 0.03, 0.04])
+    _, one_cent, _, three, four = drawn.ticks.values()
+    assert {piece.name: piece.y for piece in drawn.bars[0].pieces} == pytest.approx(
+        {"output": one_cent, "input": three, "direct": four}
+    )

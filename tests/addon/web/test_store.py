@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_addon.web.store import Store
-from pxcache_core.diagnose.diff import signature
-from pxcache_core.diagnose.event import Event
+from pxcache_addon.reporting.recent import Store
+from pxcache_core.diagnostics.diff import signature
 from tests.addon.web.shown import Watched
 from tests.addon.web.story import task
 from tests.fakes import work
@@ -16,7 +15,7 @@ from tests.fakes.driver import HOUR
 
 
 def changes_of(store, event):
-    return {edit.title or edit.origin: store.change(edit.key) for edit in store.request(event.id).edits}
+    return {edit.title or edit.origin: store.change(event.tenant, edit.key) for edit in store.request(event.id).edits}
 
 
 def held_by(fill):
@@ -101,17 +100,16 @@ def test_what_requests_repeat_is_stored_once():
     assert held_by(lambda: refill(agent.reports)) < 2.5 * held_by(lambda: refill(agent.reports[:1]))  # not 5 times
 
 
-def test_memory_stays_within_the_capacity_and_the_totals_stay_whole():
+def test_memory_stays_within_the_capacity():
     agent = Watched()
 
     def fill():
         store = Store(capacity=100_000)
-        for event, exchange, findings in agent.reports:
-            for block in exchange.job.prompt.blocks:
+        for event, exchange, diagnosis in agent.reports:
+            for block in exchange.prompt.blocks:
                 block.text = block.text.encode().decode()  # a copy that tracing sees
-            store.add(event, exchange, findings)
+            store.add(event, exchange, diagnosis)
         agent.reports.clear()
-        assert store.overview().totals.requests == 21
         assert first.id not in store
         return store
 
@@ -120,16 +118,20 @@ def test_memory_stays_within_the_capacity_and_the_totals_stay_whole():
     assert 30_000 < held_by(fill) < 100_000
 
 
-def test_the_longest_idle_conversations_are_forgotten():
-    store = Store()
-    for number in range(60):
-        for name in ("busy", f"talk {number}"):
-            store.add(Event(id=f"{name} {number}", time=number, kind="turn", host="h", conversation=name))
-    kept = [talk.id for talk in store.overview().conversations]
-    assert (len(kept), kept[:3], kept[-1]) == (50, ["talk 59", "busy", "talk 58"], "talk 11")
+def test_a_purged_tenant_is_forgotten_and_one_with_the_same_text_is_not():
+    agent, talk, events = Watched(), work.run(work.START, "make", work.log(1, 170)), {}
+    for tenant in ("ann", "bo"):
+        events[tenant] = agent.send(talk, tenant=tenant).event
+    (edit,) = agent.store.request(events["ann"].id).edits
+    agent.store.forget(lambda tenant: tenant == "ann")
+    for tenant, event in events.items():
+        held = agent.store.request(event.id), agent.store.change(tenant, edit.key)
+        assert [*map(bool, held), bool(agent.store.title(tenant, event.conversation))] == [tenant == "bo"] * 3
 
 
 def test_a_conversation_is_named_by_the_first_typed_words():
     agent = Watched()
-    agent.send(Conversation().user("<system-reminder>Today is Monday.</system-reminder>").user("Fix\n  the test"))
-    assert agent.store.overview().conversations[0].title == "Fix the test"
+    sent = agent.send(
+        Conversation().user("<system-reminder>Today is Monday.</system-reminder>").user("Fix\n  the test")
+    )
+    assert agent.store.title("", sent.event.conversation) == "Fix the test"

@@ -1,82 +1,171 @@
-import pytest
+import re
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
-from pxcache_addon.summary import dollars
-from pxcache_addon.web.store import Store
-from pxcache_core.diagnose.event import Event
-from tests.addon.web.shown import Watched, words_on_page
-from tests.addon.web.story import task
+import pytest
+from msgspec import json, structs
+
+from pxcache_addon.history.logs import LogFollower
+from pxcache_addon.history.opening import history_of
+from pxcache_addon.reporting.recent import Store
+from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.storage.event_log import EventLog
+from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.state import State
+from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_core.diagnostics.causes import Cause
+from pxcache_core.diagnostics.event import Event
+from tests.addon.web.story import TRIMMED, dated, task, trimmed
 from tests.fakes import work
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import HOUR
 from tests.fakes.script import Status
+from tests.fakes.traffic import traffic
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
-def test_an_epoch_is_shown_with_the_blocks_that_it_changed(wire_format):
-    agent, talk = Watched(wire_format, mask_window=2), work.busy(work.START, 12, 60)
+def test_an_epoch_is_shown_with_the_blocks_that_it_changed(wire_format, watch):
+    agent, talk = watch(wire_format, mask_window=2), work.busy(work.START, 12, 60)
     sent = agent.play(talk)
     agent.clock.advance(48 * HOUR)
     sent += agent.play(work.busy(talk, 1))
     event = next(one.event for one in sent if one.event.epoch)
-    words = words_on_page(agent.store, request=event.id)
+    words = agent.words(request=event.id)
     assert f"takes about {event.epoch.removed.tokens_saved:,} tokens out" in words
     assert "Bash mask new" in words
 
 
-def test_a_loss_is_shown_as_one():
-    agent = Watched(mask_window=2, expected_turns=500, markers=True)
+def test_a_loss_is_shown_as_one(watch):
+    agent = watch(mask_window=2, expected_turns=500, markers=True)
     event = next(sent.event for sent in agent.play(work.busy(work.START, 12, 60)) if sent.event.epoch)
     assert event.bill.saved_usd < 0
-    assert f"Saved{dollars(event.bill.saved_usd)}" in words_on_page(agent.store, request=event.id)
+    assert f"Saved{dollars(event.bill.saved_usd)}" in agent.words(request=event.id)
 
 
-def test_an_unpriced_model_has_no_saving_in_money():
-    agent = Watched("chat", model="home-made", host="llm.example")
+def test_an_unpriced_model_has_no_saving_in_money(watch):
+    agent = watch("chat", model="home-made", host="llm.example")
     agent.play(work.busy(work.START, 1))
-    words = words_on_page(agent.store)
-    assert "Net saving unknown" in words
+    words = agent.words()
+    assert re.search(r"Net saving(, estimated)? unknown", words)
     assert "2 requests with no known price" in words
 
 
-def test_a_failed_request_says_how():
-    agent = Watched()
+def test_a_failed_request_says_how(watch):
+    agent = watch()
     agent.send(work.START, Status(529))
-    assert "The request failed: rejected 529" in words_on_page(agent.store)
+    assert "The request failed: rejected 529" in agent.words()
 
 
-def test_a_request_outside_any_conversation_does_not_take_the_page_from_one():
-    agent = Watched()
+def test_a_request_outside_any_conversation_does_not_take_the_page_from_one(watch):
+    agent = watch()
     agent.send(work.START)
-    agent.store.add(Event(id="odd", time=9, kind="skipped", host="h", skipped="the body is not JSON"))
-    assert "Passed on unread" not in words_on_page(agent.store)
-    assert "Passed on unread: the body is not JSON" in words_on_page(agent.store, conversation="")
+    agent.history.add(
+        [Event(id="odd", time=agent.clock() + 9, kind="skipped", host="h", skipped="the body is not JSON")]
+    )
+    assert "Passed on unread" not in agent.words()
+    assert "Passed on unread: the body is not JSON" in agent.words(conversation="")
 
 
-def test_a_long_conversation_is_shown_a_stretch_at_a_time():
-    store = Store()
-    for number in range(1, 601):
-        store.add(Event(id=f"e{number}", time=number, kind="turn", host="h", conversation="c", turn=number))
-    newest, oldest = words_on_page(store), words_on_page(store, request="e101")
-    assert ("521 turn 521" in newest, "520 turn 520" in newest, "Later requests" in newest) == (True, False, False)
-    assert ("Request 101 turn 101" in oldest, "Earlier requests" in oldest) == (True, False)
-    assert "That request is not in memory" in words_on_page(store, request="e100")
+def test_an_epoch_is_not_listed_among_the_misses(watch):
+    agent = watch(mask_window=2, expected_turns=500, markers=True)
+    misses = [sent.event.miss for sent in agent.play(work.long_talk(12, 60)) if sent.event.miss]
+    assert {miss.cause for miss in misses} == {Cause.EPOCH}
+    words = agent.words(view="misses")
+    assert "Lost to misses $0.0000 0 misses" in words
+    assert "There are none. Not counted:" in words
+    assert f"gave up {dollars(sum(miss.lost_usd for miss in misses))} of cache" in words
+
+
+def test_a_long_conversation_is_shown_a_stretch_at_a_time(watch):
+    agent = watch()
+
+    def shown(**query):
+        page = agent.page(**query)
+        numbers = [int(number) for number in re.findall(r'id="request-e(\d+)"', page)]
+        return min(numbers), max(numbers), re.findall(r'id="(earlier|later)" href="[^"]*=(e\d+)', page)
+
+    events = [Event(id=f"e{at}", time=at, kind="turn", host="h", conversation="c", turn=at) for at in range(1, 602)]
+    agent.history.add(events[:600])
+    assert shown() == (521, 600, [("earlier", "e520")])
+    assert shown(request="e1") == (1, 80, [("later", "e81")])
+    middle = shown(request="e160")
+    assert middle == (81, 160, [("earlier", "e80"), ("later", "e161")])
+    agent.history.add(events[600:])
+    assert shown(request="e160") == middle
+    assert "That request is not in the history" in agent.words(request="e0")
 
 
 @pytest.mark.parametrize("capacity", [0, 20_000, 60_000])
-def test_what_has_left_memory_is_said_to_have(capacity):
-    agent = Watched(store=Store(capacity))
+def test_a_request_that_has_left_memory_keeps_its_figures_and_signatures(capacity, watch):
+    agent = watch(store=Store(capacity))
     sent = agent.play(task("Go", 14))
-    pages = [words_on_page(agent.store, request=one.event.id) for one in sent]
-    assert f"no longer in memory. Run pxcache inspect {sent[0].event.id}" in pages[0]
-    assert "Request 15 turn 15" in pages[-1]
+    pages = [agent.words(request=one.event.id) for one in sent]
+    assert "Their text is kept only in the memory" in pages[0]
+    for number, (one, words) in enumerate(zip(sent, pages, strict=True), 1):
+        assert f"Request {number} of 15" in words
+        assert f"Input billed{dollars(one.event.bill.billed_usd)}" in words
+        assert f"Request {number} Match" in words
 
 
-def test_the_signatures_survive_a_restart():
-    agent, talk = Watched(), work.busy(work.START, 3)
-    earlier = agent.play(talk)[-1].event
+def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversation_by_its_folder(watch, tmp_path):
+    agent, talk = watch(markers=True), task("Go", 3)
+    talk = replace(talk, system=f"<env>\nWorking directory: /srv/shop\n</env>\n{talk.system}")
+    agent.play(dated(talk, 11))
+    agent.send(dated(trimmed(work.busy(talk, 1), 4), 12))
+    agent.store, agent.folder = Store(), tmp_path / "another"
+    agent.restart()
+    words = agent.words()
+    assert re.search(rf"Miss: history edited at messages\[4\].*{re.escape(TRIMMED)}.*Not the cause.*01-12", words)
+    assert "Conversations /srv/shop" in words
+    assert "This proxy does not have the layers" in words
+
+
+def test_the_signatures_survive_a_restart(watch):
+    agent, talk = watch(), work.busy(work.START, 3)
+    agent.play(talk)
     agent.store = Store()
     agent.restart()
-    agent.play(work.busy(talk, 1))
-    words = words_on_page(agent.store)
-    assert f"Place {earlier.id} Request 1 Match" in words
-    assert "messages[0\N{EN DASH}6] 7 messagesthe same 7 identical" in words
+    last = agent.play(work.busy(talk, 1))[-1].event
+    for request, shared in ((last.id, 7), (last.compared_with, 5)):
+        assert f"messages[0\N{EN DASH}{shared - 1}] {shared} messagesthe same {shared} identical" in agent.words(
+            request=request
+        )
+
+
+def test_a_proxy_draws_from_postgresql_what_another_stored_and_as_from_sqlite(watch, store, tmp_path):
+    agent, events = watch(), list(traffic(150, days=5, turns=5))
+    missed = next(event for event in events if event.miss)
+    queries = [{}, {"request": missed.id}, {"conversation": ""}, {"tag": "feature=chat", "tenant": "ann"}]
+    queries += [{"view": "misses"}, {"view": "savings"}]
+    queries += [{"view": "spending", "by": by} for by in ("day", "conversation", "tag:customer", "tenant")]
+    agent.history.add(events)
+    from_sqlite = [agent.page(**query) for query in queries]
+    writer, reader = (history_of(State(tmp_path, StoreUrl.parse(store))) for _ in range(2))
+    with closing(writer), closing(reader) as agent.history:
+        writer.add(events)
+        assert [agent.page(**query) for query in queries] == from_sqlite
+    assert missed.id in from_sqlite[1]
+
+
+def test_a_log_of_the_first_release_opens_in_every_tab_and_request(watch, tmp_path):
+    agent = watch()
+    shutil.copy(Path(__file__).parents[2] / "samples" / "events-v1.jsonl", tmp_path / "events.jsonl")
+    LogFollower(agent.history, tmp_path).catch_up()
+    events = list(read_events(tmp_path))
+    for view in ("misses", "spending", "savings"):
+        assert f"{len(events)} requests since" in agent.words(view=view)
+    for event in events:
+        words = agent.words(request=event.id)
+        assert f"Request {event.id} time" in words
+        assert ("Layers place role" in words) == bool(event.client)
+
+
+def test_a_request_is_compared_with_one_of_another_conversation(watch):
+    agent = watch()
+    first = agent.send(work.START).event
+    later = structs.replace(first, id="later", time=first.time + 1, conversation="later", compared_with=first.id)
+    EventLog(agent.folder).append(json.encode(later))
+    agent.history.add([later])
+    assert f"Place Request {first.id} Request 1 Match tools" in agent.words(request="later")

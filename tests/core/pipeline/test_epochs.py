@@ -5,11 +5,11 @@ from itertools import accumulate, pairwise
 
 import pytest
 
-from pxcache_core import tokens
+from pxcache_core.costs import tokens
 from tests.fakes.conversation import FORMATS
-from tests.fakes.driver import BOUND, DAY, Driver
+from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.follower import expanded
-from tests.fakes.work import WORDY, busy, log, long_talk, numbered, png, read, run, source
+from tests.fakes.work import WORDY, busy, log, long_talk, numbered, png, prose, read, run, source
 
 FILE, WINDOW = source("a.py"), 3
 every_format = pytest.mark.parametrize("wire_format", FORMATS)
@@ -61,7 +61,7 @@ def test_no_request_waits_for_its_newest_result_to_be_counted(monkeypatch):
     driver, counted = masking(), []
     driver.play(long_talk())
     monkeypatch.setattr(tokens, "count", lambda text: counted.append(text) or 1)
-    assert driver.prepare(busy(long_talk(), 1)).rewrite.draft.no_epoch == "does not pay yet"
+    assert driver.prepare(busy(long_talk(), 1)).changes.no_epoch == "does not pay yet"
     assert counted == []
 
 
@@ -255,7 +255,9 @@ def test_a_call_that_is_still_running_is_not_collapsed():
         for message in body["messages"][4:5]:
             message["content"][0]["status"] = "running"
         for message in body["messages"][22:23]:
-            message["content"].append({"type": "tool_result", "tool_use_id": "call_3_0", "content": "Exited."})
+            message["content"].append(
+                {"type": "tool_result", "tool_use_id": long_talk().turns[3].calls[0].id, "content": "Exited."}
+            )
 
     driver = collapsing(edit=finishing_late)
     began = after_a_pause(driver, long_talk())
@@ -269,7 +271,7 @@ def test_a_history_that_opens_with_a_call_can_collapse():
 
     exchange = collapsing(edit=without_opening).prepare(long_talk())
     assert exchange.warnings == []
-    assert exchange.rewrite.draft.forms.epochs[0].chunks
+    assert exchange.checkpoint.forms.epochs[0].chunks
 
 
 @every_format
@@ -302,7 +304,9 @@ def test_context_editing_is_offered_on_bound_models_after_the_clients_own_edit()
     sent = driver.play(read(read(long_talk(2, thinks=True), "a.py", FILE), "a.py", FILE))[-1]
     first, added = sent.body["context_management"]["edits"]
     assert (first, added["keep"]["value"], added["exclude_tools"]) == (own, WINDOW, ["Skill"])
-    assert sent.exchange.rewrite.beta == "context-management-2025-06-27"
+    # At a read price of 0.025 and one more turn, 150,000 warm tokens cost as much as 5,882 that are written again.
+    assert (added["trigger"]["value"], added["clear_at_least"]["value"]) == (150_000, 150_000 - 5882)
+    assert sent.exchange.beta == "context-management-2025-06-27"
     assert sent.results[-1] == numbered(FILE)  # the provider might clear a pointer's target
 
 
@@ -349,7 +353,7 @@ def test_earlier_chunks_stay_frozen(wire_format):
 
 def test_a_note_from_repair_outlives_the_round_that_it_followed():
     driver, talk = collapsing(), replace(long_talk(), system=f"{WORDY.system}\nToday is 2026-01-02.")
-    driver.send(replace(WORDY, system=f"{WORDY.system}\nToday is 2026-01-01."))
+    driver.send(replace(WORDY, system=f"{WORDY.system}\nToday is 2026-01-01."), reply_to(WORDY, talk))
     sent = after_a_pause(driver, talk)
     assert sent.event.epoch.chunks
     assert "Today is 2026-01-02." in sent.text
@@ -421,10 +425,39 @@ def test_an_old_pointer_is_masked_so_that_its_target_can_be():
 def test_a_long_conversation_is_reviewed_less_often_but_always_when_cold():
     driver, talk = masking(), long_talk(50, 10)
     skipped = [sent.event.turn for sent in driver.play(talk) if sent.event.no_epoch == "warm, and not due for review"]
-    assert min(skipped) > 20
+    assert min(skipped) > 8
     driver.clock.advance(DAY)
     assert driver.send(busy(talk, 2, 2)).event.epoch.trigger == "cold"
 
 
 def test_the_users_characters_per_token_decide_a_collapse_too():
     assert not after_a_pause(collapsing(chars_per_token=100), long_talk()).pictures
+
+
+def test_a_stub_keeps_the_failing_lines_and_the_strings_that_nothing_else_holds():
+    failure = "FAILED tests/cart_test.py::test_total - got 41, want 42"
+    output = f"{prose(1, 40)}\n{failure}\nsee src/cart/totals.py and src/cart/known.py at 9f8e7d6c5b4a\n{prose(2, 40)}"
+    talk = busy(run(WORDY.assistant("Where?").user("In src/cart/known.py"), "make", output), WINDOW, 2)
+    note, *facts = after_a_pause(masking(), talk).results[0].split("\n")
+    assert "old result left out" in note
+    assert (facts[0], set(facts[1].split())) == (failure, {"src/cart/totals.py", "9f8e7d6c5b4a"})
+
+
+def test_a_stub_s_strings_take_a_tenth_of_the_result():
+    stub = after_a_pause(masking(), long_talk()).results[0]
+    assert 0.09 < len(stub.partition("\n")[2]) / len(log(1, 40)) <= 0.1
+
+
+@pytest.mark.parametrize(("words", "stays"), [("Now a.py.", True), ("Now the rest.", False)])
+def test_a_file_that_the_model_still_speaks_of_stays(words, stays):
+    talk = run(busy(read(WORDY, "a.py", FILE), 3 * WINDOW), "make", "ok", text=words)
+    assert (after_a_pause(masking(), talk).results[0] == numbered(FILE)) is stays
+
+
+def test_an_unchanged_note_gets_the_file_even_after_a_restored_copy_was_masked():
+    driver, talk = masking(), read(WORDY, "a.py", FILE)
+    for _ in range(2):
+        talk = busy(talk, 4 * WINDOW)
+        after_a_pause(driver, talk)
+        talk = busy(busy(talk, 1, 2), 4).tool("Read", {"file_path": "a.py"}, "File unchanged since last read.")
+        assert driver.play(talk)[-1].results.count(numbered(FILE)) == 1

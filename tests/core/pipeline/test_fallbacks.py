@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_core.ledger.records import ANSWERED, Form, Pointer
-from pxcache_core.pipeline.prepare import retract
-from pxcache_core.settings import Step
+from pxcache_core.store.records import ANSWERED, Form, Pointer
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.follower import expanded
@@ -28,16 +26,16 @@ def broken(*_, **__):
 
 def refused(driver, talk, status=400):
     """What is sent in place of `talk`, if anything."""
-    return retract(driver.send(talk, Status(status)).exchange, status)
+    return driver.engine.retract(driver.send(talk, Status(status)).exchange, status)
 
 
 @pytest.mark.parametrize(
     ("step", "warning"),
     [
         (broken, "a step raised RuntimeError"),
-        (lambda *_: Form((Step.BUDGET,), text=" "), "the check failed (a result has lost its text)"),
+        (lambda *_: Form(("budget",), text=" "), "the check failed (a result has lost its text)"),
         (
-            lambda *_: Form((Step.REPEATS,), text="See above.", pointers=(Pointer(b"nowhere"),)),
+            lambda *_: Form(("repeats",), text="See above.", pointers=(Pointer(b"nowhere"),)),
             "the check failed (a pointer's target is not there as text)",
         ),
     ],
@@ -47,7 +45,7 @@ def test_a_faulty_step_costs_neither_the_request_nor_the_cache(monkeypatch, step
     before = driver.play(at(TWICE, 0))[-1]
     talk = run(TWICE, "make", LONG, thinking="Build it.")
     with monkeypatch.context() as patch:
-        patch.setattr("pxcache_core.steps.fresh.Steps.result", step)
+        patch.setattr("pxcache_core.pipeline.decide._form_of", step)
         sent = driver.send(at(talk, 1))
     assert sent.results[-1] == LONG
     assert sent.seen.usage.read == before.seen.usage.total
@@ -56,7 +54,7 @@ def test_a_faulty_step_costs_neither_the_request_nor_the_cache(monkeypatch, step
 
 
 @pytest.mark.parametrize(
-    ("culprit", "steps"), [("cache.breakpoints.place", ["repair"]), ("steps.repair.update", ["breakpoints"])]
+    ("culprit", "steps"), [("steps.breakpoints.place", ["repair"]), ("steps.repair.update", ["breakpoints"])]
 )
 def test_a_fault_in_a_step_that_runs_on_every_request_drops_only_that_one(monkeypatch, culprit, steps):
     driver = Driver()
@@ -71,7 +69,7 @@ def test_a_panic_in_the_tokenizer_changes_nothing(monkeypatch):
     def panic():
         raise BaseException("PanicException")
 
-    monkeypatch.setattr("pxcache_core.tokens.vocabulary", panic)
+    monkeypatch.setattr("pxcache_core.costs.tokens.vocabulary", panic)
     sent = Driver().send(BUILT)
     assert "budget" in sent.event.steps
     assert sent.event.warnings == []
@@ -90,7 +88,7 @@ def test_after_a_refusal_the_new_forms_go_and_never_return(wire_format):
     again = driver.deliver(refused(driver, BUILT))
     assert again.results == [*before.results, LONG]
     assert again.event.warnings == ["the provider refused a request after new budget; it was sent again without"]
-    assert retract(again.exchange, 400) is None
+    assert driver.engine.retract(again.exchange, 400) is None
     driver.restart()
     assert driver.send(BUILT).seen.raw == again.seen.raw
     later = driver.play(read(run(busy(BUILT, 2), "make all", log(2, 300)), "a.py", FILE))[-1]
@@ -112,7 +110,7 @@ def test_pointers_count_the_lines_that_went_after_a_retraction():
 def test_other_statuses_are_not_ours(status):
     driver = Driver()
     driver.play(TWICE)
-    assert retract(driver.send(BUILT, Status(500)).exchange, status) is None
+    assert driver.engine.retract(driver.send(BUILT, Status(500)).exchange, status) is None
 
 
 def test_a_refusal_is_not_ours_if_nothing_was_new():
@@ -146,7 +144,7 @@ def test_forms_that_a_rival_got_through_with_stay():
     driver.play(at(TWICE, 0))
     waiting = driver.prepare(at(BUILT, 0))
     rival = driver.send(at(BUILT, 1))
-    assert retract(waiting, 400) is None
+    assert driver.engine.retract(waiting, 400) is None
     assert driver.send(at(BUILT, 1)).blocks == rival.blocks
 
 
@@ -176,11 +174,11 @@ def test_a_bare_429_is_ours_only_after_the_system_prompt_was_reshaped():
     assert refused(driver, run(START, "make", LONG), 429) is None
 
 
-@pytest.mark.parametrize("faulty", ["pipeline.learn._calibrate", "diagnose.examiner.Examiner.examine"])
+@pytest.mark.parametrize("faulty", ["pipeline.learn.learn_of_model", "diagnostics.diagnoser.Diagnoser.diagnose"])
 def test_the_ledger_hears_of_a_reply_even_if_accounting_for_it_fails(monkeypatch, faulty):
     driver = Driver()
     exchange = driver.prepare(long_talk(1))
     monkeypatch.setattr(f"pxcache_core.{faulty}", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         driver.deliver(exchange)
-    assert driver.ledger.read(list(ANSWERED.record(exchange.job.thread.key, True)))
+    assert driver.ledger.read(list(ANSWERED.record(exchange.lineage.key, True)))

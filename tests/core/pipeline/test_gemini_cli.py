@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pxcache_core.diagnose.causes import Cause
+from pxcache_core.diagnostics.causes import Cause
 from tests.fakes.conversation import Assistant
 from tests.fakes.driver import DAY, Driver
 from tests.fakes.work import WORDY, busy

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from tests.fakes.conversation import FORMATS
-from tests.fakes.driver import BOUND, Driver
+from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.work import WORDY, busy
 
 every_format = pytest.mark.parametrize("wire_format", FORMATS)
@@ -15,6 +15,11 @@ every_format = pytest.mark.parametrize("wire_format", FORMATS)
 def on(day, turns, rule="Edit files freely.", thinks=False):
     system = f"{WORDY.system}\n{rule}\n<env>\nWorking directory: /app\nToday's date: 2026-01-{day:02}\n</env>"
     return replace(busy(WORDY, turns, 2, thinks=thinks), system=system)
+
+
+def ask(driver, talk, thinks=False, **how):
+    """The model answers as `busy` goes on, so that the next request is proven to continue this one."""
+    return driver.send(talk, reply_to(talk, busy(talk, 1, thinks=thinks)), **how)
 
 
 def days_told(sent):
@@ -28,7 +33,7 @@ def grows(sent):
 @every_format
 def test_a_changed_date_is_told_once_at_the_end_of_the_newest_turn(wire_format):
     driver = Driver(wire_format)
-    sent = [driver.send(on(day, turns)) for turns, day in enumerate([1, 1, 2, 2, 3, 1])]
+    sent = [ask(driver, on(day, turns)) for turns, day in enumerate([1, 1, 2, 2, 3, 1])]
     assert grows(sent)
     assert [days_told(one) for one in sent] == [[1], [1], [1, 2], [1, 2], [1, 2, 3], [1, 2, 3, 1]]
     assert sent[2].blocks[-1].role == "user"
@@ -41,7 +46,7 @@ def test_a_changed_date_is_told_once_at_the_end_of_the_newest_turn(wire_format):
 def test_the_cache_and_signed_thinking_survive_together(profile, markers):
     driver, sent = Driver(profile=profile, model=BOUND, markers=markers), []
     for turns in range(5):
-        sent.append(driver.send(on(turns + 1, turns, thinks=True)))
+        sent.append(ask(driver, on(turns + 1, turns, thinks=True), True))
         driver.restart()
     assert [one.seen.usage.read for one in sent[2:]] == [one.seen.usage.total for one in sent[1:-1]]
     assert days_told(sent[-1]) == [1, 2, 3, 4, 5]
@@ -50,9 +55,9 @@ def test_the_cache_and_signed_thinking_survive_together(profile, markers):
 @every_format
 def test_a_switch_to_plan_mode_goes_through(wire_format):
     driver = Driver(wire_format)
-    driver.send(on(1, 0))
-    assert driver.send(on(1, 1, "Plan mode: edit nothing.")).text.count("[pxcache") == 0
-    planning = driver.send(on(2, 2, "Plan mode: edit nothing."))
+    ask(driver, on(1, 0))
+    assert ask(driver, on(1, 1, "Plan mode: edit nothing.")).text.count("[pxcache") == 0
+    planning = ask(driver, on(2, 2, "Plan mode: edit nothing."))
     assert "Plan mode" in planning.text
     assert "freely" not in planning.text
     assert days_told(planning) == [1, 2]
@@ -62,29 +67,29 @@ def test_a_switch_to_plan_mode_goes_through(wire_format):
 def test_notes_that_a_new_system_prompt_overtakes_are_called_out_of_date(days):
     driver = Driver()
     for turns, day in enumerate(days):
-        driver.send(on(day, turns))
-    assert "out of date" in driver.send(on(3, 3, "Plan mode.")).blocks[-1].text
-    assert driver.send(on(3, 4, "Build mode.")).text.count("out of date") == 1
+        ask(driver, on(day, turns))
+    assert "out of date" in ask(driver, on(3, 3, "Plan mode.")).blocks[-1].text
+    assert ask(driver, on(3, 4, "Build mode.")).text.count("out of date") == 1
 
 
 def test_switching_repair_off_keeps_what_it_sent():
     driver = Driver(model=BOUND)
-    sent = [driver.send(on(day, day - 1, thinks=True)) for day in (1, 2)]
+    sent = [ask(driver, on(day, day - 1, thinks=True), True) for day in (1, 2)]
     driver.configure("observe")
-    assert grows([*sent, driver.send(on(2, 2, thinks=True))])
+    assert grows([*sent, ask(driver, on(2, 2, thinks=True))])
 
 
 def test_a_note_reads_the_same_when_a_chat_client_stops_marking_its_message():
-    driver, talk = Driver("chat", markers=True), on(2, 0).assistant("Yes?").user("Go.")
-    assert grows([driver.send(one) for one in (on(1, 0), talk, talk.assistant("Done.").user("More."))])
+    driver, talk = Driver("chat", markers=True), on(2, 1).assistant("Yes?").user("Go.")
+    assert grows([ask(driver, one) for one in (on(1, 0), on(1, 1), talk, talk.assistant("Done.").user("More."))])
 
 
 @every_format
 def test_tools_that_only_changed_order_go_as_first_seen(wire_format):
     driver = Driver(wire_format)
-    first = driver.send(WORDY)
-    assert driver.send(replace(busy(WORDY, 1), tools=WORDY.tools[::-1])).extends(first)
-    fewer = driver.send(replace(busy(WORDY, 2), tools=WORDY.tools[1:]))
+    first = ask(driver, WORDY)
+    assert ask(driver, replace(busy(WORDY, 1), tools=WORDY.tools[::-1])).extends(first)
+    fewer = ask(driver, replace(busy(WORDY, 2), tools=WORDY.tools[1:]))
     assert "Read a file." not in fewer.text
 
 
@@ -93,14 +98,14 @@ def test_tools_whose_keys_changed_order_go_as_first_seen():
         body["tools"] = [dict(reversed(tool.items())) for tool in body["tools"]]
 
     driver = Driver()
-    first, second = driver.send(WORDY), driver.send(busy(WORDY, 1), edit=reverse_keys)
+    first, second = ask(driver, WORDY), ask(driver, busy(WORDY, 1), edit=reverse_keys)
     assert [list(tool) for tool in second.body["tools"]] == [list(tool) for tool in first.body["tools"]]
 
 
 def test_a_providers_own_tool_never_lands_among_the_functions():
     driver = Driver("gemini")
-    driver.send(WORDY, edit=lambda body: body["tools"].append({"googleSearch": {}}))
-    assert driver.send(busy(WORDY, 1), edit=lambda body: body["tools"].insert(0, {"googleSearch": {}})).untouched
+    ask(driver, WORDY, edit=lambda body: body["tools"].append({"googleSearch": {}}))
+    assert ask(driver, busy(WORDY, 1), edit=lambda body: body["tools"].insert(0, {"googleSearch": {}})).untouched
 
 
 def test_a_billing_line_and_a_deferred_tool_go_as_and_where_they_came():
@@ -124,12 +129,12 @@ def test_a_billing_line_and_a_deferred_tool_go_as_and_where_they_came():
 @every_format
 def test_the_environment_block_can_move_into_the_conversation(wire_format):
     driver = Driver(wire_format, move_environment=True)
-    sent = [driver.send(on(day, turns)) for turns, day in enumerate([1, 1, 2])]
+    sent = [ask(driver, on(day, turns)) for turns, day in enumerate([1, 1, 2])]
     assert grows(sent)
     assert not any("/app" in block.text for block in sent[0].blocks if block.role == "system")
     assert "Working directory: /app" in sent[0].blocks[-1].text
     assert days_told(sent[-1]) == [1, 2]
-    tomorrow = driver.send(replace(on(3, 0), turns=()).user("Another task."))
+    tomorrow = ask(driver, replace(on(3, 0), turns=()).user("Another task."))
     assert [b for b in tomorrow.blocks if b.role != "user"] == [b for b in sent[0].blocks if b.role != "user"]
 
 
@@ -138,13 +143,13 @@ def test_the_environment_block_can_move_into_the_conversation(wire_format):
 def test_a_context_pack_is_frozen_for_its_conversation(wire_format, system):
     driver, talk = Driver(wire_format, context_pack=iter(["Pack A", "Pack B"]).__next__), replace(WORDY, system=system)
     sent = driver.play(busy(talk, 1))
-    other = driver.send(replace(talk, turns=()).user("Another task."))
+    other = ask(driver, replace(talk, turns=()).user("Another task."))
     driver.configure("observe")
     driver.restart()
-    assert grows([*sent, driver.send(busy(talk, 2))])
+    assert grows([*sent, ask(driver, busy(talk, 2))])
     assert [block.role for block in sent[0].blocks if "Pack A" in block.text] == ["system"]
     assert "Pack B" in other.text
-    assert "Pack A" in driver.send(replace(busy(talk, 3), system="Plan mode.")).text
+    assert "Pack A" in ask(driver, replace(busy(talk, 3), system="Plan mode.")).text
 
 
 def test_a_conversation_under_way_gets_no_context_pack():

@@ -6,16 +6,16 @@ from itertools import groupby
 
 import pytest
 
-from pxcache_core.ledger import records
-from pxcache_core.steps import imaging
-from tests.fakes.conversation import FORMATS, Tool
+from pxcache_core.steps import renderer
+from pxcache_core.store import records
+from tests.fakes.conversation import ALL_FORMATS, Tool
 from tests.fakes.driver import BOUND, HOUR, Driver
 from tests.fakes.script import Reply
 from tests.fakes.work import START, WORDY, busy, log, numbered, png, prose, read, run, source
 
 OUTPUT = log(1, 180)
 BUILT = run(START, "make", OUTPUT)
-every_format = pytest.mark.parametrize("wire_format", FORMATS)
+every_format = pytest.mark.parametrize("wire_format", ALL_FORMATS)
 
 
 def drawing(wire_format="anthropic", **options):
@@ -217,10 +217,13 @@ def test_a_callback_that_raises_pins_nothing():
 @pytest.mark.parametrize("step", ["image_results", "budget"])
 def test_originals_are_kept_by_id_only_on_request(step, keep):
     output = f"é \r\n{log(1, 300)}"
-    sent = Driver(profile="lossless", keep_originals=keep, **{step: True}).send(run(START, "make", output))
+    driver = Driver(profile="lossless", keep_originals=keep, **{step: True})
+    sent = driver.send(run(START, "make", output))
     name = sent.event.layers[-1].id
     assert name in sent.results[0]
-    assert sent.exchange.job.session.get(records.ORIGINALS, name.encode()) == (output if keep else None)
+    assert driver.engine.session(sent.exchange.request).get(records.ORIGINALS, name.encode()) == (
+        output if keep else None
+    )
 
 
 def test_the_fact_sheet_is_bounded_and_holds_what_is_not_text_elsewhere():
@@ -240,8 +243,8 @@ def test_a_string_that_is_only_on_the_system_pages_is_not_text_elsewhere():
 
 
 def test_no_block_is_drawn_twice(monkeypatch):
-    layouts, draw = [], imaging.draw
-    monkeypatch.setattr(imaging, "draw", lambda layout: layouts.append(layout) or draw(layout))
+    layouts, draw = [], renderer.draw
+    monkeypatch.setattr(renderer, "draw", lambda layout: layouts.append(layout) or draw(layout))
     driver, talk = Driver(profile="max"), run(WORDY, "make", OUTPUT)
     driver.count(talk)
     driver.play(talk)

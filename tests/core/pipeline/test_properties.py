@@ -1,23 +1,25 @@
 """The promises, over random conversations with random interruptions."""
 
+import re
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from pxcache_addon.sqlite_ledger import SqliteLedger
-from pxcache_core.settings import PROFILES
-from tests.fakes.conversation import FORMATS, Conversation, Results
+from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_core.pipeline.checkpoint import Checkpoints
+from pxcache_core.pipeline.settings import PROFILES
+from tests.fakes.conversation import ALL_FORMATS, Conversation, Results
 from tests.fakes.driver import BOUND, DAY, Driver, Sent
 from tests.fakes.follower import expanded
 from tests.fakes.script import Reply, Status
-from tests.fakes.work import WORDY, log, numbered, source
+from tests.fakes.work import WORDY, log, numbered, prose, source
 
-TARGETS = {name: {"wire_format": name} for name in FORMATS} | {
+TARGETS = {name: {"wire_format": name} for name in ALL_FORMATS} | {
     "bound": {"model": BOUND},
     "openrouter": {"wire_format": "chat", "host": "openrouter.ai", "model": "anthropic/claude-fable-5"},
 }
@@ -25,9 +27,9 @@ EAGER = {"mask_window": 2, "expected_turns": 50}  # so that short conversations 
 
 
 def quickly(examples):
-    return settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
+    """Shrinking a whole conversation takes many minutes, so a failure is shown as it was found."""
+    rules = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+    return settings(max_examples=examples, phases=[Phase.generate], **rules)
 
 
 def file(name, edit):
@@ -71,11 +73,12 @@ class Agent:
 
     def __init__(self, driver, drifts):
         self.driver, self.drifts, self.minute = driver, drifts, 0
+        self.may_have_epochs = driver.settings.profile in ("balanced", "max")
         self.points = [self.ask(WORDY)]
 
     def ask(self, talk, action=None, **how):
         talk = replace(talk, system=f"{WORDY.system}\nThe time is 10:{self.minute:02}.")
-        reply = action or Reply(f"Reply {len(self.driver.judge.requests)}.")
+        reply = action or Reply(prose(len(self.driver.judge.requests), 8))  # long enough to prove a parent
         return Point(talk, self.driver.send(talk, reply, **how))
 
     def move(self, interruption, turn, thinks):
@@ -104,8 +107,21 @@ class Agent:
                 how = {"bypass": True}
             case str() if interruption in PROFILES:
                 driver.configure(interruption, **EAGER)
+                self.may_have_epochs |= interruption in ("balanced", "max")
         self.points.append(self.ask(talk, **how))
         return before.sent, self.points[-1].sent
+
+
+def is_epoch(agent, before, sent):
+    """Whether what changed is only what an epoch may change, judged from what the provider saw."""
+    was = before.blocks
+    start = next(at for at, block in enumerate([*was, None]) if block != [*sent.blocks, 0][at])
+    bound = agent.driver.model == BOUND and any(block.kind == "thinking" for block in sent.blocks[start:])
+    typed = [
+        block.text for block in was if block.kind == "text" and block.role == "user" and "[pxcache" not in block.text
+    ]
+    is_marked = "[pxcache" in sent.blocks[start].text or "reference images" in sent.text or sent.blocks[start].pictures
+    return agent.may_have_epochs and not bound and is_marked and all(t in sent.text for t in typed)
 
 
 @pytest.mark.parametrize("profile", PROFILES)
@@ -120,11 +136,10 @@ def test_what_was_sent_stays_sent_and_valid(target, profile, moves, markers, dri
         for move in moves:
             before, sent = agent.move(*move)
             assert sent.event.warnings == []
-            if sent.event.removed_in_conversation == before.event.removed_in_conversation:
-                assert sent.extends(before)
+            assert sent.extends(before) or is_epoch(agent, before, sent)
 
 
-@pytest.mark.parametrize("wire_format", FORMATS)
+@pytest.mark.parametrize("wire_format", ALL_FORMATS)
 @quickly(8)
 @given(moves=moves)
 def test_following_the_pointers_gives_back_every_result(wire_format, moves):
@@ -132,10 +147,10 @@ def test_following_the_pointers_gives_back_every_result(wire_format, moves):
         agent = Agent(Driver(wire_format, "lossless", ledger=ledger), drifts=False)
         for interruption, *turn in moves:
             _, sent = agent.move(None if interruption in ("balanced", "max") else interruption, *turn)
-            assert expanded(sent.blocks) == results_of(agent.points[-1].talk)
+            assert unpadded(expanded(sent.blocks)) == unpadded(results_of(agent.points[-1].talk))
 
 
-@pytest.mark.parametrize("wire_format", FORMATS)
+@pytest.mark.parametrize("wire_format", ALL_FORMATS)
 @quickly(6)
 @given(moves=moves)
 def test_pointers_hold_among_cut_masked_and_imaged_results(wire_format, moves):
@@ -143,10 +158,39 @@ def test_pointers_hold_among_cut_masked_and_imaged_results(wire_format, moves):
         agent = Agent(Driver(wire_format, ledger=ledger, **EAGER), drifts=False)
         for interruption, *turn in moves:
             _, sent = agent.move(None if interruption == "max" else interruption, *turn)
-            steps = [layer.steps for layer in sent.event.layers if layer.kind == "result"]
-            results = zip(steps, expanded(sent.blocks), results_of(agent.points[-1].talk), strict=True)
-            for taken, followed, original in results:
-                assert followed == original or set(taken) - {"repeats"}
+            originals = unpadded(results_of(agent.points[-1].talk))
+            for followed, original in zip(unpadded(expanded(sent.blocks)), originals, strict=True):
+                assert followed == original or is_part_of(original, followed)
+
+
+def unpadded(texts):
+    return [re.sub(r"(?m)^ +(?=\d+\t)", "", text) for text in texts]
+
+
+def is_part_of(original, text):
+    """Whether `text` says that something is missing, and each of its other lines is in `original`, in order."""
+    lines, remaining = text.split("\n"), iter(original.split("\n"))
+    if not any("left out" in line or "out of view" in line or "drew" in line for line in lines if "[pxcache" in line):
+        return False
+    return all(line in remaining for line in lines if not line.startswith(("[pxcache", "Exact strings")))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@quickly(4)
+@given(moves=moves, drifts=st.booleans(), profile=st.sampled_from(["balanced", "max"]))
+def test_losing_every_checkpoint_changes_no_byte_and_no_event(target, moves, drifts, profile):
+    warm, cold = (Agent(Driver(profile=profile, **TARGETS[target], **EAGER), drifts) for _ in range(2))
+    for interruption, *turn in moves:
+        cold.driver.engine.caches.checkpoints = Checkpoints()
+        one, other = (
+            agent.move(None if interruption == "restart" else interruption, *turn)[1] for agent in (warm, cold)
+        )
+        assert one.seen.raw == other.seen.raw
+        assert (one.event.layers, one.event.bill, one.event.sent) == (
+            other.event.layers,
+            other.event.bill,
+            other.event.sent,
+        )
 
 
 def results_of(talk):

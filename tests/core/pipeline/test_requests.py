@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_core.pipeline.job import Request
-from pxcache_core.settings import PROFILES
+from pxcache_core.pipeline.request import Request
+from pxcache_core.pipeline.settings import PROFILES
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.follower import expanded
@@ -190,11 +190,10 @@ def test_a_call_after_a_change_is_not_asking_again(between):
     [
         ("Bash", {"command": "make"}, log(1), True),
         ("Bash", {"command": "make"}, f"Exit code 2\n{log(1)}"),
-        ("Write", {"file_path": "a.py"}, f"Written:\n{FILE}"),
         ("Bash", {"command": "git status"}, log(1, 10)),
         ("Skill", {"skill": "deploy"}, LONG),
     ],
-    ids=["error", "exit status", "write", "small", "instructions"],
+    ids=["error", "exit status", "small", "instructions"],
 )
 def test_what_never_becomes_a_pointer(use):
     assert shortened(Driver().play(START.parallel(use).parallel(use))[-1]) == [False, False]

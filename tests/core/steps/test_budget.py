@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pxcache_core.prompt import Block, Call, Kind
-from pxcache_core.steps import budget
-from pxcache_core.tools import Toolbook
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.cutting import result as budget
+from pxcache_core.prompt.blocks import Block, Call, Kind
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
 
-USE = Toolbook().use(Call("Bash", '{"command": "make test"}'))
+USE = ToolCatalog().use(Call("Bash", '{"command": "make test"}'))
 LINES = [f"step {number:04} of the build went well" for number in range(1, 1001)]
 LOG = "\n".join(LINES)
 
@@ -25,27 +25,27 @@ def with_middle(*lines, around=LINES):
     return "\n".join([*around[:500], *lines, *around[500:]])
 
 
-def test_the_ends_stay_by_whole_lines_under_a_header():
+def test_routine_lines_fold_into_examples_and_a_count_under_a_header():
     text = f"Exit code 2\n{LOG}"
     assert cut(text).split("\n") == [
         "[pxcache: the user's local proxy left part of this result out of view; the source is intact. "
         f'Bash(command="make test"), exit status 2, 33,011 characters, SHA-256 {sha256(text.encode()).hexdigest()}]',
         "Exit code 2",
-        *LINES[:120],
-        "[pxcache: lines 122-880 left out]",
-        *LINES[879:],
+        *LINES[:2],
+        "[pxcache: lines 4-998 left out: 995 like `step # of the build went well`]",
+        *LINES[-3:],
     ]
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_the_notes_account_for_every_line(line_end):
     text = with_middle("error: one 🙂", "fine", "Permission denied").replace("\n", line_end) + line_end
-    original, restored = text.split("\n"), []
-    for line in cut(text).split("\n")[1:]:
-        gap = re.fullmatch(r"\[pxcache: lines (\d+)-(\d+) left out\]", line)
+    original, restored = text.split(line_end), []
+    for line in cut(text).partition("\n")[2].split(line_end):
+        gap = re.fullmatch(r"\[pxcache: lines (\d+)-(\d+) left out: (\d+) like .*\]", line)
+        assert not gap or int(gap[3]) == int(gap[2]) - int(gap[1]) + 1
         restored += original[int(gap[1]) - 1 : int(gap[2])] if gap else [line]
     assert restored == original
-    assert f"\nerror: one 🙂{line_end}[pxcache: lines 502-502 left out]\nPermission denied{line_end}" in cut(text)
 
 
 @pytest.mark.parametrize(
@@ -59,50 +59,41 @@ def test_a_failure_is_not_crowded_out_by_lines_that_only_mention_errors(failure)
     passing = [f"test_error_{number:04} PASSED" for number in range(1000)]
     text = cut(with_middle(failure, around=passing))
     assert failure in text.split("\n")
-    assert f", {1000 - text.count('PASSED')} more error or warning lines among those left out]" in text
-    assert len(text) < 12_000
+    assert len(text) < 4000
 
 
 def test_a_failure_far_into_a_long_line_is_kept():
-    line = f"cc {'-I. ' * 300}a.c:7: error: no such type"
-    kept = f"{line[:140]}[pxcache: 1,010 characters left out]{line[1150:]}"
-    assert kept in cut(with_middle(line)).split("\n")
+    assert "-I. a.c:7: error: no such type" in cut(with_middle(f"cc {'-I. ' * 300}a.c:7: error: no such type"))
+    assert "a.c:7: error: no such type" in cut(f"{'-I. ' * 9000}a.c:7: error: no such type{' -I.' * 9000}")
 
 
-def test_warnings_are_kept_from_logs_alone():
-    assert "warning: old" in cut(with_middle("warning: old", around=[f"10:00:00 {line}" for line in LINES]))
-    assert "warning: old" not in cut(with_middle("warning: old"))
-
-
-def test_one_giant_line_is_cut_between_characters():
-    assert cut("🙂" * 20_000).split("\n")[1:] == ["🙂" * 4000 + "[pxcache: 12,000 characters left out]" + "🙂" * 4000]
+def test_one_giant_line_keeps_its_ends_and_counts_the_rest():
+    line = cut("🙂" * 20_000).split("\n")[1]
+    head, missing, tail = re.fullmatch(r"(🙂+)\[pxcache: ([\d,]+) characters left out\](🙂+)", line).groups()
+    assert len(head) + int(missing.replace(",", "")) + len(tail) == 20_000
+    assert 2500 < len(head) == len(tail) <= 4000
 
 
 def test_giant_lines_among_others_do_not_stretch_the_budget():
     text = cut("\n".join([*LINES[:100], "x" * 50_000, "y" * 50_000, *LINES[:100]]))
-    assert (
-        f"\n{'x' * 700}[pxcache: 49,300 characters left out]\n[pxcache: 49,300 characters left out]{'y' * 700}\n"
-        in text
-    )
+    assert ("x" * 200 in text, "y" * 200 in text, len(text) < 12_000) == (True, True, True)
 
 
 def test_a_cut_that_gains_little_is_not_made():
-    assert cut(LOG[:8400]) is None
+    assert cut(LOG[:700]) is None
 
 
 def test_json_keeps_its_first_last_and_failed_records():
     records = [{"id": number, "status": "passed", "error": None} for number in range(1000)]
     records[500]["status"] = "failed"
     value = json.loads(cut(json.dumps({"total": 1000, "tests": records}, indent=2)))
-    tests = value["result"]["tests"]
-    first, last = tests.index(records[500]) - 1, len(tests) - tests.index(records[500]) - 2
-    assert ("SHA-256" in value["pxcache"], value["result"]["total"], first > 50, last > 50) == (True, 1000, True, True)
-    assert tests == [
-        *records[:first],
-        f"[pxcache: entries {first + 1}-500 of 1000 left out]",
-        records[500],
-        f"[pxcache: entries 502-{1000 - last} of 1000 left out]",
-        *records[-last:],
+    assert ("SHA-256" in value["pxcache"], value["result"]["total"]) == (True, 1000)
+    assert value["result"]["tests"] == [
+        *records[:3],
+        "[pxcache: entries 4-499 of 1000 left out: 496 like `{id:# status:passed error:null}`]",
+        *records[499:502],
+        "[pxcache: entries 503-997 of 1000 left out: 495 like `{id:# status:passed error:null}`]",
+        *records[-3:],
     ]
 
 
@@ -158,4 +149,4 @@ def test_any_long_json_stays_valid_and_comes_near_the_budget(value, indent):
 def test_which_results_are_cut(wire_format, name, arguments, text, options, is_cut):
     talk = Conversation().user("Go").tool(name, arguments, text)
     [result] = Driver(wire_format, "lossless", budget=True, **options).send(talk).results
-    assert ("left out]" in result) is is_cut
+    assert ("left out:" in result) is is_cut

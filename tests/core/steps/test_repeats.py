@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pxcache_core.ledger.records import Pointer
-from pxcache_core.steps.repeats import LineIndex, shorten
+from pxcache_core.steps.pointers import LineIndex, shorten
+from pxcache_core.store.records import Pointer
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
+from tests.fakes.follower import expanded
 
 CODE = [f"    total_{number} = compute_something({number}, 'é🙂')" for number in range(60)]
 TEXT = "\n".join(CODE)
@@ -82,7 +83,9 @@ def test_other_whitespace_or_a_short_run_gets_no_pointer(other):
 
 def test_no_pointer_names_numbers_that_could_mean_two_places():
     two_files = f"{listing(CODE[:30])}\n{listing([CODE[0], *CODE[30:]])}"
-    assert shortened(two_files, listing(CODE[:30])) is None
+    *kept, pointer = shortened(two_files, listing(CODE[:30])).split("\n")
+    assert "\n".join(kept) == listing(CODE[:2])  # only one of the files has this second line
+    assert "those numbered 3-30" in pointer
 
 
 PIECES = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 30)), min_size=1, max_size=5)
@@ -112,9 +115,10 @@ def test_what_a_call_wrote_is_a_copy_too():
 
 
 @pytest.mark.parametrize("echo", [TEXT, f"{TEXT}\nok"])
-def test_a_result_that_echoes_its_own_call_does_not_point_at_it(echo):
+def test_a_result_that_echoes_its_own_call_points_at_it(echo):
     sent = Driver("anthropic", "lossless").send(Conversation().user("Go").tool("lint", {"code": TEXT}, echo))
-    assert (sent.results, sent.exchange.warnings) == ([echo], [])
+    assert "the code of this call]" in sent.results[0]
+    assert (expanded(sent.blocks), sent.exchange.warnings) == ([echo], [])
 
 
 def test_calls_with_one_label_are_counted_back():
@@ -137,10 +141,9 @@ def test_codex_output_matches_despite_its_random_ids_and_stays_json():
     [
         ("Bash", {"command": "make"}, TEXT, "is_error"),
         ("Bash", {"command": "make"}, f"Exit code 1\n{TEXT}"),
-        ("Edit", {"file_path": "a.py"}, TEXT),
         ("Bash", {"command": "make"}, TEXT[:1000]),
     ],
-    ids=["error", "failed command", "write confirmation", "small"],
+    ids=["error", "failed command", "small"],
 )
 def test_some_results_never_get_pointers(use):
     assert last_result((*READ, TEXT), use) == use[2]

@@ -2,8 +2,8 @@ from hashlib import sha256
 
 import pytest
 
-from pxcache_core.ledger.records import Pointer
 from pxcache_core.steps.turn_meta import shorten
+from pxcache_core.store.records import Pointer
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
 

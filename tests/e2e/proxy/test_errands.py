@@ -1,4 +1,4 @@
-"""The opt-in extras: the probe, keep-alive and the context pack."""
+"""The opt-in extras: the probe, a fixed number of renewals and the context pack."""
 
 import threading
 import time
@@ -9,9 +9,10 @@ import pytest
 from tests.fakes.clients import KEY
 from tests.fakes.content_encoding import compress
 from tests.fakes.conversation import Conversation, render
+from tests.fakes.driver import BOUND, reply_to
 from tests.fakes.judge import Judge
 from tests.fakes.rereading import extends, first_read, reread, short_lived
-from tests.fakes.script import PATIENCE, Hold, Status
+from tests.fakes.script import PATIENCE, Hold, Reply, Status
 
 RENEWAL_S = 1  # half the lifetime of `short_lived`
 
@@ -61,8 +62,32 @@ def test_a_half_failed_probe_counts_as_none(proxy, provider, clients, monkeypatc
     monkeypatch.setattr(provider, "ask", ask)
     proxy.set(pxcache_probe=True)
     assert clients.post(partly_cacheable()).status_code == 200
-    assert proxy.events(1)[0]["bill"]["direct_basis"] == "estimated"
-    assert sorted(seen.status for seen in counts(provider)) == [200, 400]
+    [event] = proxy.events(1)
+    assert (event["bill"]["direct_basis"], "status 400" in event["warnings"][0]) == ("estimated", True)
+
+
+def test_the_probe_counts_a_conversation_whose_thinking_is_bound(proxy, provider, clients):
+    def ask(talk):
+        clients.post(render(talk, "anthropic", model=BOUND, markers=True))
+        return [seen for seen in provider.requests if not seen.format.counts][-1]
+
+    proxy.set(pxcache_probe=True)
+    provider.queue(Reply("Done.", thinking="Let me see. " * 200))
+    first = ask(reread())
+    left_out = true_count(render(reread(), "anthropic")) - first.usage.total
+    proxy.events(1)
+    second = ask(reread().then(first.turn).user("Go on."))
+    bill = proxy.events(2)[1]["bill"]
+    assert (bill["direct_basis"], bill["direct_tokens"]) == ("counted", second.usage.total + left_out)
+    assert left_out > 0
+    assert {seen.status for seen in provider.requests} == {200}
+
+
+def test_a_probe_that_cannot_be_made_says_why(proxy, provider, clients):
+    proxy.set(pxcache_probe=True)
+    clients.post(render(reread(), "chat"))
+    assert proxy.events(1)[0]["warnings"] == ["pxcache_probe left the estimate in place: this API has no token count"]
+    assert len(provider.requests) == 1
 
 
 def test_no_request_waits_for_a_slow_probe(proxy, provider, clients, monkeypatch):
@@ -147,6 +172,7 @@ def test_the_context_pack_is_frozen_for_each_conversation(proxy, provider, clien
         (workspace / name).write_text(text)
     proxy.set(pxcache_context_pack=workspace)
     talk = Conversation().user("Fix the shop.")
+    provider.queue(reply_to(talk, first_read(talk)))  # its call's id proves that the next request continues this one
     clients.post(render(talk, "chat"))
 
     (workspace / "README.md").write_text("The second edition.")

@@ -21,11 +21,11 @@ def send(clients, *talks):
 @pytest.mark.parametrize(
     "step",
     [
-        "steps.repeats:LineIndex.add",
-        "steps.fresh:Steps.result",
-        "steps.past:Past.add_result",
+        "steps.pointers:LineIndex.add",
+        "pipeline.decide:_form_of",
+        "steps.history:HistoryIndex.add_result",
         "pipeline.epochs:obstacle",
-        "cache.breakpoints:place",
+        "steps.breakpoints:place",
     ],
 )
 def test_a_step_fails(proxy, provider, clients, step, fault):
@@ -76,7 +76,7 @@ def test_if_the_whole_engine_fails_the_original_goes_out(proxy, provider, client
 
 
 def test_if_diagnosis_fails_the_usage_is_still_logged(proxy, provider, clients):
-    proxy.do("plant", "pxcache_core.diagnose.examiner:Examiner.examine", "raise")
+    proxy.do("plant", "pxcache_core.diagnostics.diagnoser:Diagnoser.diagnose", "raise")
     send(clients, MONDAY)
     [event] = proxy.all_events()
     assert (event["kind"], event["usage"]["input"]) == ("turn", provider.requests[0].usage.total)

@@ -6,11 +6,12 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 
 import httpx2
 
-from pxcache_addon.proxy import script as installed_script
+from pxcache_addon.app import script as installed_script
 from tests.fakes.conversation import render
 from tests.fakes.rereading import extends, is_pointer, reread
 from tests.fakes.script import PATIENCE, Hold
@@ -28,10 +29,10 @@ def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy
     clients = connect(proxy)
     clients.post(render(talk, "anthropic", markers=True))
     points = {
-        "pxcache_addon.sqlite_ledger:_store": "max",  # inside the transaction
+        "pxcache_addon.storage.sqlite:_store": "max",  # inside the transaction
         "pxcache_addon.proxy.outbound:set_body": "lossless",  # stored, and not yet sent
         "pxcache_addon.proxy.tee:Tee._read": "balanced",  # sent, and not yet answered
-        "pxcache_addon.event_log:EventLog.append": "observe",  # answered, and not yet logged
+        "pxcache_addon.storage.event_log:EventLog.append": "observe",  # answered, and not yet logged
     }
     for point, next_profile in points.items():
         proxy.do("catch_up")
@@ -94,7 +95,7 @@ def test_a_slow_reply_holds_up_no_other_client(proxy, provider, clients, connect
 def test_nor_does_slow_rewriting_and_a_client_that_leaves_meanwhile_is_logged_once(proxy, provider, clients):
     provider.queue(hold := Hold())
     under_way = clients.stream(render(reread(), "anthropic", stream=True))
-    proxy.do("plant", "pxcache_core.steps.fresh:Steps.result", "stall")
+    proxy.do("plant", "pxcache_core.pipeline.decide:_form_of", "stall")
     with clients.hanging_up(render(reread(path="b.py"), "chat")):
         proxy.do("wait_for_stall")
         hold.release()
@@ -103,6 +104,23 @@ def test_nor_does_slow_rewriting_and_a_client_that_leaves_meanwhile_is_logged_on
     proxy.do("heal")
     proxy.events(2)
     assert [event["outcome"] for event in proxy.all_events()] == ["ok", "aborted"]
+
+
+def test_a_request_waits_for_the_accounting_of_its_own_conversation_alone(proxy, provider, clients):
+    slow = [START.assistant("Hi.").user(f"Slow {number}.") for number in range(3)]
+    proxy.do("plant", "pxcache_core.diagnostics.diagnoser:Diagnoser.diagnose", "stall")
+    for number, talk in enumerate(slow):  # more than there are threads for accounting
+        clients.post(render(talk, "anthropic"), headers={"x-api-key": f"key {number}"})
+    proxy.do("wait_for_stall")
+    assert clients.post(render(replace(START, turns=()).user("Quick."), "anthropic")).status_code == 200
+    with ThreadPoolExecutor(1) as pool:
+        later = render(slow[2].assistant("Yes.").user("More."), "anthropic")
+        waiting = pool.submit(clients.post, later, headers={"x-api-key": "key 2"})
+        clients.post(render(replace(START, turns=()).user("Quick too."), "anthropic"))
+        assert len(provider.requests) == 5
+        proxy.do("heal")
+        assert waiting.result().status_code == 200
+    assert [event["relation"] for event in proxy.events(6) if event["turn"] == 3] == ["extends"]
 
 
 def test_a_reload_keeps_options_forms_and_open_connections(start_proxy, connect, provider, tmp_path):

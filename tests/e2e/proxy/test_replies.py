@@ -99,7 +99,7 @@ def test_a_reply_that_another_addon_makes_is_kept(proxy, clients, tmp_path):
 
 
 def test_a_fault_in_the_reader_costs_the_client_no_event(proxy, provider, clients):
-    proxy.do("plant", "pxcache_core.wire.stream:ReplyReader.feed", "raise")
+    proxy.do("plant", "pxcache_core.formats.stream:ReplyReader.feed", "raise")
     assert clients.post(STREAMED).content == b"".join(frames(provider.requests[0]))
     assert "passed on unread" in proxy.events(1)[0]["warnings"][0]
 

@@ -12,7 +12,7 @@ from tests.fakes.rereading import is_pointer, reread, text_of
 from tests.fakes.script import PATIENCE, Call, Die, Hold, Reply, Status
 from tests.fakes.work import source
 
-ENDINGS = ("response.completed", "error")
+STORED_RESPONSES = ("response.completed", "error")
 TOOLS = [{"type": "namespace", "name": "functions", "tools": [{"type": "custom", "name": "exec", "description": "JS"}]}]
 OPENING = [
     {"type": "additional_tools", "role": "developer", "tools": TOOLS},
@@ -28,7 +28,7 @@ def ask(socket, **fields):
 
 def answer(socket):
     """The frame that ends the next response."""
-    while (frame := json.loads(socket.recv(PATIENCE)))["type"] not in ENDINGS:
+    while (frame := json.loads(socket.recv(PATIENCE)))["type"] not in STORED_RESPONSES:
         pass
     return frame
 
@@ -207,7 +207,9 @@ def test_each_lane_has_its_own_order(proxy, provider, clients):
         ask(socket, input="A short one.", stream_id="slow")
         ask(socket, **whole(reread()), stream_id="quick")
         assert [answer(socket)["stream_id"] for _ in range(2)] == ["quick", "slow"]
-    assert billed(proxy, 2) == [("turn", seen.usage.total) for seen in provider.requests]
+    # The two are separate conversations, so either may reach the log first.
+    logged = {event["model"]: (event["kind"], event["usage"]["input"]) for event in proxy.events(2)}
+    assert logged == {seen.body["model"]: ("turn", seen.usage.total) for seen in provider.requests}
 
 
 def test_a_resume_after_a_warm_up_is_the_same_conversation_with_a_warm_cache(proxy, provider, clients):

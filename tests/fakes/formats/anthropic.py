@@ -4,8 +4,8 @@ import json
 import re
 from dataclasses import replace
 
-from pxcache_addon.simulator import messages
-from pxcache_addon.simulator.prompt import require
+from pxcache_addon.demo import messages
+from pxcache_addon.demo.prompt import require
 from tests.fakes.formats.base import Format, halves
 from tests.fakes.formats.openai import DEEPSEEK_MINIMUM
 

@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 
-from pxcache_addon.simulator.prompt import Block, canonical, require
+from pxcache_addon.demo.prompt import Block, canonical, require
 
 
 class Format(ABC):

@@ -2,7 +2,7 @@
 
 import json
 
-from pxcache_addon.simulator.prompt import Block, require
+from pxcache_addon.demo.prompt import Block, require
 from tests.fakes.formats.base import call_block, check_pairing, halves, result_block
 from tests.fakes.formats.openai import CREATED, OpenAIFormat, content_blocks
 

@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import replace
 
-from pxcache_addon.simulator.prompt import Block, Picture, Prompt, canonical, require
+from pxcache_addon.demo.prompt import Block, Picture, Prompt, canonical, require
 from tests.fakes.formats.base import Format, call_block, halves, opaque_block, result_block
 
 _FINISH_REASONS = {"done": "STOP", "length": "MAX_TOKENS", "refusal": "SAFETY"}

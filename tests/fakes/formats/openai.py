@@ -2,7 +2,7 @@
 
 import re
 
-from pxcache_addon.simulator.prompt import Block, Picture, Prompt, canonical, require
+from pxcache_addon.demo.prompt import Block, Picture, Prompt, canonical, require
 from tests.fakes.formats.base import Format, opaque_block
 
 CREATED = 1_800_000_000

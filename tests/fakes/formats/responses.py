@@ -2,7 +2,7 @@
 
 import json
 
-from pxcache_addon.simulator.prompt import Block, require
+from pxcache_addon.demo.prompt import Block, require
 from tests.fakes.formats.base import call_block, check_pairing, halves, opaque_block, result_block
 from tests.fakes.formats.openai import CREATED, LIFETIMES, OpenAIFormat, content_blocks
 
@@ -94,6 +94,15 @@ def _blocks(item):
             content = content_blocks("tool", item["output"])
             result = result_block(item["call_id"], [block for block, _ in content])
             return [(result, any(marked for _, marked in content))]
+        case "shell_call_output":
+            streams = [chunk[name] for chunk in item["output"] for name in ("stdout", "stderr")]
+            require(all(isinstance(text, str) for text in streams), "Invalid type: expected a string.")
+            require(all(chunk["outcome"]["type"] in ("exit", "timeout") for chunk in item["output"]), "Bad outcome.")
+            block = result_block(
+                item["call_id"], [part for part, _ in content_blocks("tool", json.dumps(item["output"]))]
+            )
+        case "shell_call":
+            block = call_block(item["call_id"], "shell", json.dumps(item["action"]))
         case "function_call":
             block = call_block(item["call_id"], item["name"], item["arguments"])
         case "custom_tool_call":

@@ -1,113 +1,180 @@
-// Keeps the page live. The proxy renders all of it; this swaps in the regions that changed, and tells the time.
+// Keeps the page live. The proxy renders all of it; this fetches it again, and changes only the nodes that differ.
+
+import { tellTime } from "./clocks.js";
+import { Idiomorph } from "./idiomorph.js";
+import { keepingPlace, reveal, wasScrolledByReader } from "./place.js";
 
 const POLL_MS = 1000;
-const PULSES = { live: "Live", paused: "Paused while text is selected", down: "The proxy is not answering" };
+const REST = 4; // after a slow answer, wait so many times as long
+const PULSES = {
+  live: "Live",
+  paused: "Paused while text is selected",
+  fault: "Not up to date",
+  down: "The proxy is not answering",
+};
 
-const rendered = new Map([...document.querySelectorAll("[data-region]")].map(region => [region.id, region.innerHTML]));
-let revision = document.body.dataset.revision;
-let latest = 0;
+let etag = "";
+let latest = 0; // only the newest fetch may change the page
+let navigating = 0;
 
-async function refresh({ navigated = false } = {}) {
+// Fetch the page's address, and pass what changed to `show`.
+async function load(show) {
   const mine = ++latest;
-  if (navigated) revision = "";
   try {
-    const reply = await fetch(location.href, { headers: { "If-None-Match": revision } });
+    const reply = await fetch(location.href, { headers: { "If-None-Match": etag } });
     const text = await reply.text();
     if (mine !== latest) return;
-    if (reply.ok) show(new DOMParser().parseFromString(text, "text/html"));
-    pulse(reply.ok || reply.status === 304 ? "live" : "down");
-  } catch {
+    const page = new DOMParser().parseFromString(text, "text/html");
+    if (page.getElementById("main")) show(page, reply);
+    pulse(reply.ok || reply.status === 304 ? "live" : "fault");
+  } catch (error) {
+    if (!(error instanceof TypeError)) throw error;
     pulse("down");
   }
 }
 
-function show(page) {
-  revision = page.body.dataset.revision;
-  for (const fresh of page.querySelectorAll("[data-region]")) {
-    if (rendered.get(fresh.id) === fresh.innerHTML) continue;
-    rendered.set(fresh.id, fresh.innerHTML);
-    swap(document.getElementById(fresh.id), fresh);
-  }
-  tellTime();
+function update(page, reply) {
+  if (!getSelection().isCollapsed) return;
+  if (reply.ok) return keepingPlace(() => morph(page, reply));
+  etag = "";
+  keepingPlace(() => byId("notices").replaceWith(page.getElementById("notices"))); // the last figures stay
 }
 
-// What the reader has opened, scrolled or focused stays so, by id.
-function swap(region, fresh) {
-  const focused = region.contains(document.activeElement) && document.activeElement.id;
-  const states = [...region.querySelectorAll("[id]")]
-    .filter(({ open, scrollTop, scrollLeft }) => open || scrollTop || scrollLeft)
-    .map(({ id, open, scrollTop, scrollLeft }) => [id, open ? { open } : { scrollTop, scrollLeft }]);
-  region.replaceChildren(...fresh.childNodes);
-  for (const [id, state] of states) Object.assign(document.getElementById(id) ?? {}, state);
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+async function navigate() {
+  etag = "";
+  navigating++;
+  await load((page, reply) => {
+    const focused = document.activeElement;
+    document.documentElement.style.minHeight = "";
+    morph(page, reply);
+    if (history.state) return comeBackTo(history.state);
+    const target = byId(location.hash.slice(1)) ?? (focused.isConnected ? null : byId("content"));
+    target?.focus({ preventScroll: true });
+    if (target && !isWellInView(target)) target.scrollIntoView();
+  });
+  navigating--;
+}
+
+function comeBackTo({ top, focused }) {
+  byId(focused)?.focus({ preventScroll: true });
+  scrollTo({ top });
+}
+
+function morph(page, reply) {
+  etag = reply.headers.get("etag") ?? "";
+  tellTime(page);
+  Idiomorph.morph(document.body, [...page.body.childNodes], {
+    morphStyle: "innerHTML",
+    callbacks: {
+      beforeNodeMorphed: node => !node.matches?.("#pulse, .menu[open] > form"),
+      beforeAttributeUpdated: name => name !== "open",
+    },
+  });
+  reveal();
+}
+
+function go(address) {
+  history.replaceState({ top: scrollY, focused: document.activeElement.id }, "");
+  history.pushState(null, "", address);
+  navigate();
+}
+
+// Stop following the newest in a card that the reader has begun to use, so that it does not change under them.
+function pin(card) {
+  if (!card?.dataset.pin || navigating) return;
+  history.replaceState(null, "", card.dataset.pin);
+  for (const other of card.id === "request" ? document.querySelectorAll("[data-pin]") : [card]) delete other.dataset.pin;
+  latest++;
+  etag = "";
+}
+
+function pinAround(element) {
+  if (!element.closest("#follow")) pin(element.closest("[data-pin]"));
+}
+
+function isWellInView(element) {
+  const { top } = element.getBoundingClientRect();
+  return top >= 0 && top < innerHeight / 3;
+}
+
+function byId(id) {
+  return document.getElementById(id);
 }
 
 function pulse(state) {
-  const element = document.getElementById("pulse");
+  const element = byId("pulse");
   if (element.className !== state) Object.assign(element, { className: state, textContent: PULSES[state] });
 }
 
-const CLOCKS = {
-  at: at => new Date(at * 1000).toLocaleTimeString([], { hourCycle: "h23" }),
-  since(at, now) {
-    const minutes = Math.floor((now - at) / 60);
-    return minutes < 1 ? "now" : minutes < 60 ? `${minutes} min ago` : `${Math.floor(minutes / 60)} h ago`;
-  },
-  until(at, now) {
-    const left = Math.ceil(at - now);
-    const minutes = Math.floor(left / 60);
-    if (left <= 0) return "expired";
-    if (minutes >= 60) return `in ${Math.floor(minutes / 60)} h ${minutes % 60} min`;
-    return `in ${minutes}:${String(left % 60).padStart(2, "0")}`;
-  },
-};
-
-function tellTime() {
-  for (const [name, words] of Object.entries(CLOCKS)) {
-    for (const time of document.querySelectorAll(`time[data-${name}]`)) {
-      const text = words(Number(time.dataset[name]), Date.now() / 1000);
-      if (time.textContent !== text) time.textContent = text;
-    }
+function closeMenus(except) {
+  for (const menu of document.querySelectorAll(".menu[open]")) {
+    if (menu === except) continue;
+    if (menu.contains(document.activeElement)) menu.querySelector("summary").focus();
+    menu.open = false;
   }
 }
 
-function closeSwitch() {
-  const menu = document.getElementById("profiles");
-  if (menu.contains(document.activeElement)) menu.querySelector("summary").focus();
-  menu.open = false;
+function filterAddress(form) {
+  const query = new URLSearchParams();
+  for (const { name, type, value } of form.querySelectorAll("input")) {
+    if (value && !query.has(name)) query.set(name, type === "datetime-local" ? new Date(value).toISOString() : value);
+  }
+  if (byId("until").value && !byId("since").value) query.delete("since"); // an end alone replaces a range that ends now
+  return `${form.action}?${query}`;
+}
+
+async function switchProfile(form) {
+  const body = new URLSearchParams(new FormData(form));
+  const reply = await fetch(form.action, { method: "POST", body }).catch(() => null);
+  byId("switch-fault").textContent = reply?.ok ? "" : ((await reply?.text()) ?? PULSES.down);
+  if (!reply?.ok) return;
+  closeMenus();
+  load(update);
 }
 
 document.addEventListener("click", event => {
-  if (!event.target.closest("#profiles")) closeSwitch();
+  closeMenus(event.target.closest(".menu"));
   const link = event.target.closest("a[href]:not([target])");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
-  history.pushState(null, "", link.getAttribute("href"));
-  refresh({ navigated: true });
+  const address = link.getAttribute("href");
+  if (address.startsWith("#")) byId(address.slice(1))?.focus();
+  else go(address);
 });
 
 document.addEventListener("keydown", event => {
-  if (event.key === "Escape") closeSwitch();
+  if (event.key === "Escape") closeMenus();
 });
 
-document.addEventListener("submit", async event => {
+document.addEventListener("submit", event => {
   event.preventDefault();
-  const body = new URLSearchParams(new FormData(event.target));
-  const reply = await fetch(event.target.action, { method: "POST", body }).catch(() => null);
-  const fault = reply?.ok ? "" : (await reply?.text()) ?? PULSES.down;
-  document.getElementById("switch-fault").textContent = fault;
-  if (fault) return;
-  closeSwitch();
-  refresh();
+  if (event.target.method === "post") return switchProfile(event.target);
+  closeMenus();
+  go(filterAddress(event.target));
 });
 
-addEventListener("popstate", () => refresh({ navigated: true }));
+for (const type of ["focusin", "pointerdown", "toggle"]) {
+  document.addEventListener(type, event => pinAround(event.target), true);
+}
+
+document.addEventListener("scroll", ({ target }) => {
+  if (!wasScrolledByReader(target.documentElement ?? target)) return;
+  if (target !== document) return pinAround(target);
+  for (const card of document.querySelectorAll("[data-pin]")) {
+    if (scrollY > 0 && card.getBoundingClientRect().top < innerHeight / 4) pin(card);
+  }
+}, true);
+
+addEventListener("popstate", navigate);
 
 pulse("live");
-tellTime();
-setInterval(tellTime, POLL_MS);
-for (;;) {
-  await new Promise(resolve => setTimeout(resolve, POLL_MS));
-  if (!getSelection().isCollapsed) pulse("paused"); // a swap would drop the selection
-  else if (!document.hidden) await refresh();
+tellTime(document);
+reveal();
+setInterval(() => tellTime(document), POLL_MS);
+for (let took = 0; ; ) {
+  await new Promise(resolve => setTimeout(resolve, Math.max(POLL_MS, Math.min(REST * took, 10 * POLL_MS))));
+  const began = performance.now();
+  if (!getSelection().isCollapsed) pulse("paused"); // a change could drop the selection
+  else if (!document.hidden && !navigating) await load(update);
+  took = performance.now() - began;
 }

@@ -1,0 +1,24 @@
+"""Starts the `pxcache` command."""
+
+import os
+import sys
+
+from pxcache_addon.storage.folder import STORE_VARIABLE
+
+
+def main() -> None:
+    """Run the command. The status line runs after every message, so its usual forms do not wait for click to load."""
+    match sys.argv[1:]:
+        case ["statusline"] | ["statusline", "--dir", _] if not os.environ.get(STORE_VARIABLE):
+            from pxcache_addon.history.statusline import status_line
+
+            line = status_line(next(iter(sys.argv[3:]), None))
+            sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
+        case _:
+            from pxcache_addon import cli
+
+            cli.main(prog_name="pxcache")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The addon as mitmproxy loads it."""

@@ -1,0 +1,57 @@
+"""Carries out `pxcache purge --tenant` in a running proxy: in its memory, and in its own event log."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from pxcache_addon.proxy import faults
+from pxcache_addon.proxy.service import Service
+from pxcache_addon.storage import purges
+from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_core.store.ledger import LedgerError
+
+Forget = Callable[[Callable[[str], bool]], None]  # drops what is held of the tenants for which the test is true
+
+
+class Purging:
+    name = "pxcache-purging"
+
+    def __init__(self, service: Service, holders: Sequence[Forget]) -> None:
+        self._service, self._holders = service, holders
+        self._started = time.time()
+        self._seen: set[purges.Purge] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def running(self) -> None:
+        self._task = self._task or asyncio.create_task(self._run())
+
+    def done(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        while True:
+            if self._service.config.has_tenants:
+                with faults.swallowed(Exception):  # the next round tries again
+                    await self.catch_up()
+            await asyncio.sleep(purges.POLL_S)
+
+    async def catch_up(self) -> None:
+        """Carry out the purges that the ledger lists and this proxy has not seen."""
+        service, state = self._service, self._service.state
+        try:
+            listed = await asyncio.to_thread(purges.announced, state.ledger)
+        except LedgerError:  # requests meet the same fault, and warn
+            return
+        if not (new := [purge for purge in listed if purge not in self._seen]):
+            return
+        service.events.catch_up()
+        for purge in (purge for purge in new if purge.time > self._started):
+            service.engine.forget(purge.prefix)
+            for forget in self._holders:
+                forget(purge.is_of)
+        try:
+            await asyncio.to_thread(purges.apply_to_log, state, new)
+        except (OSError, UnreadableFile) as error:
+            service.console.warn_once(f"a purged tenant's events stay in the log until the next start: {error}")
+        self._seen.update(new)

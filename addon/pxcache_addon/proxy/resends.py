@@ -1,0 +1,73 @@
+"""Which WebSocket clients may be asked to send their whole conversation again, how, and how often.
+
+An epoch changes old turns, which a request that holds only new items cannot do. Codex answers the error
+`previous_response_not_found` by opening a new socket and sending all its items.
+"""
+
+import re
+from dataclasses import dataclass
+
+from mitmproxy import http
+
+from pxcache_core.prompt.jsonio import Json, dumps
+from pxcache_core.prompt.lru import Lru
+
+FOR_EPOCH = "pxcache needs the whole conversation once, to shorten its old turns."
+AFTER_REFUSAL = "The provider refused a request that pxcache had changed, and has forgotten the previous response."
+
+_CODEX = re.compile(r"codex[\w-]{0,40}/(\d{1,6})\.(\d{1,6})\b")
+_OLDEST_CODEX = (0, 177)  # the oldest version that was seen to resend
+_FIRST_PAUSE = 8  # in requests
+_PAUSE_GROWTH = 4
+_MOST_THREADS = 4096
+_LONGEST_ID = 128
+
+
+def resend_frame(reason: str, stream_id: str = "") -> bytes:
+    """Return the error with which the provider asks a client for its whole conversation."""
+    error = {"type": "invalid_request_error", "code": "previous_response_not_found", "param": "previous_response_id"}
+    lane = {"stream_id": stream_id} if stream_id else {}
+    return dumps({"type": "error", "status": 400, "error": error | {"message": reason}, **lane})
+
+
+def is_lost_once_refused(frame: Json) -> bool:
+    """Return whether a request continues a response that only the connection holds, which any error evicts."""
+    return bool(frame.get("previous_response_id")) and frame.get("store") is False
+
+
+def resending_thread(upgrade: http.Request) -> str:
+    """Return the id of the conversation on a socket, which outlasts it; empty unless its client is known to resend."""
+    found = _CODEX.match(upgrade.headers.get("user-agent", ""))
+    is_known = found is not None and (int(found[1]), int(found[2])) >= _OLDEST_CODEX
+    return str(upgrade.headers.get("thread-id", ""))[:_LONGEST_ID] if is_known else ""
+
+
+@dataclass
+class _Pause:
+    length: int
+    left: int
+
+
+class Backoff:
+    """Spaces out the resends of a conversation for as long as they bring no epoch."""
+
+    def __init__(self) -> None:
+        self._pauses: Lru[str, _Pause] = Lru(_MOST_THREADS)
+
+    def allows(self, thread: str) -> bool:
+        """Count one more request, and return whether a resend may be asked for in its place."""
+        pause = self._pauses.get(thread)
+        if pause is None or not pause.left:
+            return True
+        pause.left -= 1
+        return False
+
+    def note_asked(self, thread: str) -> None:
+        """Begin a pause, which is longer than the last. So a client that only repeats its request gets through."""
+        last = self._pauses.get(thread)
+        length = last.length * _PAUSE_GROWTH if last else _FIRST_PAUSE
+        self._pauses.put(thread, _Pause(length, length))
+
+    def note_epoch(self, thread: str) -> None:
+        """End the pause, since the provider has answered a request that began an epoch."""
+        self._pauses.pop(thread)

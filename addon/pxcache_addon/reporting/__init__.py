@@ -1,0 +1,1 @@
+"""Events as sums and as text, for the console, the commands and the page alike."""

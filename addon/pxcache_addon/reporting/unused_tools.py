@@ -1,0 +1,63 @@
+"""Finds the tools and MCP servers that were sent again and again and never called."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+_LEAST_REQUESTS = 2
+_MCP_SERVER = re.compile(r"mcp__(.+?)(?:__|$)|mcp_([^_]+)_")  # as Claude Code and Codex name tools, or Gemini CLI
+
+
+class ToolSet(NamedTuple):
+    """The sum of the requests that sent one list of tools."""
+
+    sent: Mapping[str, int]  # the tokens of each definition
+    called: Collection[str]
+    requests: int
+    usd: float | None
+
+
+class Unused(Struct, frozen=True):
+    """A tool, or a whole MCP server, that was never called."""
+
+    name: str
+    is_server: bool
+    tools: list[str]
+    tokens: int  # on each request
+    requests: int
+    usd: float | None  # of the requests that have a price
+
+
+def unused_tools(sets: Iterable[ToolSet]) -> list[Unused]:
+    """Return what was never called, dearest first. A server stands for its tools if none of them was called."""
+    sets = list(sets)
+    called = {name for one in sets for name in one.called}
+    used_servers = set(map(_server, called))
+    shares: dict[tuple[str, bool], list[Unused]] = defaultdict(list)
+    for one in sets:
+        groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for name in one.sent.keys() - called:
+            server = _server(name)
+            groups[(server, True) if server and server not in used_servers else (name, False)].append(name)
+        whole = sum(one.sent.values()) or 1
+        for key, names in groups.items():
+            tokens = sum(one.sent[name] for name in names)
+            usd = None if one.usd is None else one.usd * tokens / whole
+            shares[key].append(Unused(*key, names, tokens, one.requests, usd))
+    found = (unused for unused in map(_summed, shares.values()) if unused.requests >= _LEAST_REQUESTS)
+    return sorted(found, key=lambda unused: (-(unused.usd or 0), -unused.tokens * unused.requests, unused.name))
+
+
+def _summed(shares: list[Unused]) -> Unused:
+    requests, priced = sum(one.requests for one in shares), [one.usd for one in shares if one.usd is not None]
+    tools = sorted({name for one in shares for name in one.tools})
+    tokens = round(sum(one.tokens * one.requests for one in shares) / max(requests, 1))
+    return Unused(shares[0].name, shares[0].is_server, tools, tokens, requests, sum(priced) if priced else None)
+
+
+def _server(tool: str) -> str:
+    found = _MCP_SERVER.match(tool)
+    return found[1] or found[2] if found else ""

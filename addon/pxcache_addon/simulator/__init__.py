@@ -1,9 +1,0 @@
-"""A simulated Anthropic Messages provider, with a prompt cache and the real one's refusals.
-
-It shares no code with pxcache_core, so that it judges what the proxy sends independently.
-"""
-
-from pxcache_addon.simulator.reply import Call, Reply
-from pxcache_addon.simulator.server import Simulator
-
-__all__ = ["Call", "Reply", "Simulator"]

@@ -1,0 +1,1 @@
+"""The state folder: the ledger and the event log."""

@@ -1,0 +1,13 @@
+"""Where the state is. The status line imports this, so it imports nothing slow."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+STORE_VARIABLE = "PXCACHE_STORE"
+
+
+def state_folder(chosen: Path | str | None = None) -> Path:
+    folder = chosen or os.environ.get("PXCACHE_DIR") or platformdirs.user_state_path("pxcache", appauthor=False)
+    return Path(folder).expanduser().absolute()

@@ -1,0 +1,187 @@
+"""Connections to PostgreSQL on which no call waits without a limit, and whose faults are put into words."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import TupleRow
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from pxcache_addon.storage.postgres.schema import Tables, migrate
+from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_core.store.ledger import LedgerError
+
+Cursor = psycopg.Cursor[TupleRow]
+
+# The URL's own parameters win. Without keep-alives a firewall may drop an idle connection in silence.
+_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 60, "fallback_application_name": "pxcache"}
+_RECONNECT_EVERY_S = 0.1
+_SET_UP_S = 60  # for one statement of a migration
+_STALLED_S = 30  # after which the server ends a transaction whose process has stopped, and frees its locks
+_PRUNING_LOCK = int.from_bytes(b"pxpr")
+_SETTINGS = """
+    SELECT set_config('search_path', 'pxcache', false), set_config('jit', 'off', false),
+        set_config('default_transaction_isolation', 'read committed', false),
+        set_config('idle_in_transaction_session_timeout', %s, false)
+"""
+
+logging.getLogger("psycopg").setLevel(logging.CRITICAL)  # it would report each try to reconnect
+
+
+class Connection(psycopg.Connection[TupleRow]):
+    """Stops waiting for an answer after `timeout_s`. The server's own limits do not help if it is frozen or cut off."""
+
+    timeout_s: float = _SET_UP_S
+
+    @classmethod
+    def connect(cls, conninfo: str = "", **options: Any) -> Self:
+        """Connect, and tell `on_fault` of a failure. A pool connects in the background, and hides the cause."""
+        on_fault, set_up = options.pop("on_fault"), options.pop("set_up")
+        try:
+            db = super().connect(conninfo, **options)
+            try:
+                set_up(db)
+            except psycopg.Error:
+                db.close()
+                raise
+        except psycopg.Error as error:
+            on_fault(_cause(error))
+            raise
+        on_fault("")
+        return db
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        try:
+            return super().wait(gen, interval, self.timeout_s if timeout is None else timeout)
+        except psycopg.errors._WaitTimeout:
+            self.close()  # its answer may still come
+            raise
+
+
+class NoAnswer(psycopg.OperationalError):
+    """The time for a call has run out."""
+
+
+class Pool:
+    """Connects on first use. A statement may take `statement_s`, unless its caller has less time."""
+
+    def __init__(self, url: StoreUrl, tables: Tables, *, size: int, statement_s: float) -> None:
+        self._url, self._tables, self._size, self._statement_s = url, tables, size, statement_s
+        self._pool: ConnectionPool[Connection] | None = None
+        self._connect_fault = ""
+        self._lock = threading.Lock()
+
+    def execute(self, statement: str, parameters: Sequence[Any], seconds: float) -> Cursor:
+        """Run one statement, in one round trip. It may run twice. Raises psycopg's errors, and NoAnswer."""
+        with self._started(statement, parameters, seconds) as (_, cursor):
+            return cursor
+
+    @contextmanager
+    def connection(self, seconds: float) -> Iterator[Connection]:
+        """Yield a connection that has just answered, within `seconds`. Each statement commits on its own."""
+        with self.naming_faults(), self._started("SELECT", (), seconds) as (db, _):
+            yield db
+
+    @contextmanager
+    def transaction(self, seconds: float, mode: str = "") -> Iterator[Connection]:
+        """Yield a connection in a transaction that has begun within `seconds`. The pool rolls back after an error."""
+        with self.naming_faults(), self._started(f"BEGIN {mode}", (), seconds) as (db, _):
+            yield db
+            db.commit()
+
+    @contextmanager
+    def turn_to_prune(self, seconds: float) -> Iterator[Connection | None]:
+        """Yield a connection, or None while another process prunes these tables. The turn ends with the connection."""
+        with self.connection(seconds) as db:
+            try:
+                taking = "SELECT WHERE pg_try_advisory_lock(%s, hashtext(%s))"
+                yield db if db.execute(taking, [_PRUNING_LOCK, self._tables.name]).rowcount else None
+            finally:
+                with suppress(psycopg.OperationalError):
+                    db.execute("SELECT pg_advisory_unlock_all()")
+
+    @contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        """Turn psycopg's errors into that of the tables."""
+        try:
+            yield
+        except psycopg.Error as error:
+            raise self.fault(error) from None
+
+    def fault(self, error: psycopg.Error) -> LedgerError:
+        return self._tables.error(f"The {self._tables.name} in {self._url} cannot be used: {_cause(error)}.")
+
+    def close(self) -> None:
+        """Close the connections. A later call opens new ones."""
+        with self._lock:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.close(timeout=1)
+
+    @contextmanager
+    def _started(
+        self, statement: str, parameters: Sequence[Any], seconds: float
+    ) -> Iterator[tuple[Connection, Cursor]]:
+        """Lend a connection that has run a statement. Broken ones are replaced, so a short restart goes unnoticed."""
+        pool, deadline = self._opened(), time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                db = pool.getconn(min(left, _RECONNECT_EVERY_S))
+            except PoolTimeout:
+                continue
+            try:
+                if (cursor := _try(db, statement, parameters, deadline)) is not None:
+                    db.timeout_s = self._statement_s + 1  # the server's own limit comes first, with a clearer message
+                    yield db, cursor
+                    return
+                if db.closed:
+                    pool.drain()  # the others are as old
+            finally:
+                pool.putconn(db)
+        raise NoAnswer(self._connect_fault or "it did not answer in time")
+
+    def _opened(self) -> ConnectionPool[Connection]:
+        with self._lock:
+            if self._pool is None:
+                options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url.secret)
+                options |= {"autocommit": True, "client_encoding": "UTF8", "prepare_threshold": 2}
+                options |= {"set_up": self._set_up, "on_fault": partial(setattr, self, "_connect_fault")}
+                # The pool's own retries come ever more slowly, so they are off: each wait for a connection starts one.
+                self._pool = ConnectionPool(
+                    connection_class=Connection,
+                    kwargs=options,
+                    min_size=0,
+                    max_size=self._size,
+                    reconnect_timeout=0,
+                    open=True,
+                )
+            return self._pool
+
+    def _set_up(self, db: Connection) -> None:
+        db.execute(_SETTINGS, [f"{_STALLED_S}s"])
+        migrate(db, self._tables)
+        db.execute("SELECT set_config('statement_timeout', %s, false)", [f"{self._statement_s}s"])
+
+
+def _try(db: Connection, statement: str, parameters: Sequence[Any], deadline: float) -> Cursor | None:
+    """Run a statement. Return None after a fault that another try may not meet."""
+    db.timeout_s = max(deadline - time.monotonic(), 0)
+    try:
+        return db.execute(statement, parameters, binary=True)
+    except (psycopg.errors.DeadlockDetected, psycopg.errors.QueryCanceled):
+        return None
+    except psycopg.Error:
+        if db.closed:
+            return None
+        raise
+
+
+def _cause(error: psycopg.Error) -> str:
+    """Return an error's first line. The others may quote a row."""
+    return " ".join(str(error).partition("\n")[0].removeprefix("connection failed:").split()).rstrip(".")

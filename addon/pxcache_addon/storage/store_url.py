@@ -1,0 +1,60 @@
+"""The address of a PostgreSQL store, which shows no password when it is printed."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from pxcache_addon.storage.folder import STORE_VARIABLE
+
+_SCHEMES = ("postgresql://", "postgres://")
+# No message quotes the URL, or libpq's complaint about it: in one that is malformed, any part may be the password.
+_MALFORMED = (
+    "the store must be a URL such as postgresql://user:password@host:5432/database, "
+    "with any @, /, %, & or space in the password percent-encoded"
+)
+_NO_DRIVER = 'a PostgreSQL store needs the extra postgres: pip install ".[postgres]" in a checkout of pxcache'
+
+_concealed: dict[str, str] = {}  # each URL, by what stands for it; this outlives a reload of the script, as options do
+
+
+@dataclass(frozen=True)
+class StoreUrl:
+    shown: str
+    secret: str = field(repr=False)  # the whole URL
+
+    def __str__(self) -> str:
+        return self.shown
+
+    @classmethod
+    def parse(cls, url: str) -> "StoreUrl":
+        """Check a URL without connecting. Raises ValueError, also if the driver is missing."""
+        if not url.startswith(_SCHEMES):
+            raise ValueError(_MALFORMED)
+        try:
+            import psycopg
+            import psycopg_pool  # noqa: F401
+        except ImportError:
+            raise ValueError(_NO_DRIVER) from None
+        try:
+            parts = psycopg.conninfo.conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            raise ValueError(_MALFORMED) from None
+        user, host, port, database = (str(parts.get(name, "")) for name in ("user", "host", "port", "dbname"))
+        if "@" in host + database or not re.fullmatch(r"[\d,]*", port):  # libpq took some of a password for these
+            raise ValueError(_MALFORMED)
+        return cls(f"postgresql://{user and f'{user}@'}{host}{port and f':{port}'}/{database}", url)
+
+
+def store_url(chosen: str | None = None) -> StoreUrl | None:
+    """Return the chosen store, else that of the environment, else None. Raises ValueError."""
+    url = (chosen or os.environ.get(STORE_VARIABLE, "")).strip()
+    return StoreUrl.parse(_concealed.get(url, url)) if url else None
+
+
+def concealed(url: str) -> str:
+    """Return a text without the password, which `store_url` takes for `url` in this process. Raises ValueError."""
+    if not url.strip() or url in _concealed:
+        return url
+    stand_in = f"{store_url(url)} (concealed, no. {len(_concealed) + 1})"
+    _concealed[stand_in] = url.strip()
+    return stand_in

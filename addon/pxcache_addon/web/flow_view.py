@@ -1,0 +1,145 @@
+"""pxcache in mitmweb and mitmproxy: a comment and a marker on each LLM flow, a content view, and two commands."""
+
+from collections.abc import Sequence
+
+from mitmproxy import command, ctx, http
+from mitmproxy.exceptions import CommandError
+from mitmproxy.flow import Flow
+from mitmproxy.hooks import UpdateHook
+
+from pxcache_addon.proxy import codings, compat
+from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.proxy.outbound import HANDLED
+from pxcache_addon.proxy.service import Service
+from pxcache_addon.reporting.diff_text import diff_text
+from pxcache_addon.reporting.inspection import inspection
+from pxcache_addon.reporting.recent import Store
+from pxcache_addon.reporting.summary import one_line
+from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.storage.events import find_event
+from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_core.diagnostics.diagnoser import Detail
+from pxcache_core.diagnostics.diff import diff_prompts, read_any
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.blocks import Prompt
+from pxcache_core.prompt.jsonio import Unreadable
+
+_NOTE = "pxcache_note"  # the key in a flow's metadata of its newest event's id, and of what pxcache wrote on the flow
+_NO_EVENT = "pxcache has no event for this flow: it is no LLM call, or its reply has not ended yet."
+_REPLAYED = "This flow was replayed, and a replay has no event. `pxcache inspect {}` explains its first run."
+
+
+class FlowView:
+    name = "pxcache-flow-view"
+
+    def __init__(self, service: Service, store: Store) -> None:
+        self._service, self._store = service, store
+        service.events.deferred.append(_annotate)
+
+    def load(self, loader: object) -> None:
+        compat.add_content_view("pxcache", self._view, self._is_known_request)
+
+    def running(self) -> None:
+        if app := getattr(ctx.master, "app", None):  # only mitmweb has one
+            from pxcache_addon.web import mitmweb_focus  # mitmdump should not load a web server
+
+            mitmweb_focus.install(app)
+
+    def request(self, flow: http.HTTPFlow) -> None:
+        """Take the old verdict off a replayed flow, which goes out as it did before and gets no event."""
+        if flow.is_replay == "request" and _NOTE in flow.metadata and (first := _event_id(flow)):
+            _write_note(flow, f"a replay of {first}, which pxcache does not explain", "", replay_of=first)
+
+    @command.command("pxcache.inspect")  # type: ignore[untyped-decorator]
+    def inspect(self, flow: Flow) -> Sequence[str]:
+        """Explain an LLM flow: its bill, its cache miss, its layers and what each step did."""
+        return inspection(*self._find(flow)).split("\n")
+
+    @command.command("pxcache.diff")  # type: ignore[untyped-decorator]
+    def diff(self, flows: Sequence[Flow]) -> Sequence[str]:
+        """Compare the clients' own requests in two LLM flows, or in one and the one before it in its conversation."""
+        if len(flows) not in (1, 2):
+            raise CommandError(f"pxcache.diff takes one flow or two, not {len(flows)}.")
+        *earlier, later = map(_own_prompt, sorted(flows, key=lambda flow: flow.timestamp_created))
+        found = diff_prompts(earlier[0] if earlier else _own_prompt(self._before(flows[0])), later)
+        return diff_text(found, show_text=True).split("\n")
+
+    def _view(self, flow: Flow | None) -> str:
+        try:
+            return inspection(*self._find(flow), every_layer=True) if flow else _NO_EVENT
+        except CommandError as error:
+            return str(error)
+
+    def _is_known_request(self, flow: Flow | None, message: http.Message | None) -> bool:
+        is_request = isinstance(flow, http.HTTPFlow) and message is flow.request
+        return is_request and flow is not None and bool(flow.metadata.get(HANDLED)) and _event_id(flow) in self._store
+
+    def _find(self, flow: Flow) -> tuple[Event, Detail | None]:
+        """Return a flow's event from memory, or else from the log, which also covers flows loaded from a file."""
+        self._service.events.catch_up()
+        if not (event_id := _event_id(flow)):
+            first = flow.metadata.get(_NOTE, {}).get("replay_of")
+            raise CommandError(_REPLAYED.format(first) if first else _NO_EVENT)
+        request = self._store.request(event_id)
+        if request and (request.event.layers or request.event.client is None):
+            return request.event, request.detail
+        try:
+            event = find_event(self._service.state.folder, event_id)
+        except UnreadableFile as error:
+            raise CommandError(str(error)) from None
+        if event is None:
+            raise CommandError(f"pxcache has no event {event_id}: the reply has not ended, or the log has dropped it.")
+        return event, None
+
+    def _before(self, flow: Flow) -> Flow:
+        event, _ = self._find(flow)
+        if not event.compared_with:
+            raise CommandError(f"Request {event.id} has no earlier request in its conversation; name two flows.")
+        for other in ctx.master.commands.call("view.flows.resolve", "@all"):
+            if isinstance(other, Flow) and _event_id(other) == event.compared_with:
+                return other
+        raise CommandError(f"The earlier request, {event.compared_with}, is not in the flow list; name two flows.")
+
+
+def _annotate(report: Report) -> None:
+    _write_note(report.flow, one_line(report.event), _marker(report.event), id=report.event.id)
+
+
+def _write_note(flow: Flow, comment: str, marker: str, **ids: str) -> None:
+    """Set the flow's comment and marker, unless the user has set their own."""
+    ours, written = flow.metadata.get(_NOTE, {}), {"comment": comment, "marked": marker}
+    for field, value in written.items():
+        if getattr(flow, field) in ("", ours.get(field)):
+            setattr(flow, field, value)
+    flow.metadata[_NOTE] = ids | written
+    ctx.master.addons.trigger(UpdateHook([flow]))  # the flow's own hooks may be over by now
+
+
+def _marker(event: Event) -> str:
+    if event.outcome != "ok":
+        return ":x:"
+    if real_miss(event):
+        return ":red_circle:"
+    if event.epoch or event.miss:
+        return ":purple_circle:"
+    return ":green_circle:" if event.usage.read else ":white_circle:"
+
+
+def _event_id(flow: Flow) -> str:
+    note = flow.metadata.get(_NOTE)
+    return str(note.get("id", "") if note else flow.metadata.get(HANDLED, ""))
+
+
+def _own_prompt(flow: Flow) -> Prompt:
+    """Return the request as the client sent it."""
+    if not isinstance(flow, http.HTTPFlow) or flow.websocket:
+        raise CommandError("pxcache.diff compares HTTP requests; for a WebSocket, use pxcache.inspect or the page.")
+    original = flow.copy()
+    if flow.metadata.get(HANDLED):
+        original.revert()
+    request = original.request
+    try:
+        body = codings.decode(request.raw_content or b"", request.headers.get("content-encoding", ""))
+        return read_any(body, request.path)
+    except Unreadable as error:
+        raise CommandError(f"The request to {request.pretty_host} cannot be compared: {error}") from None

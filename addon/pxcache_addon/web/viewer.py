@@ -1,0 +1,27 @@
+"""Who is looking at the page, and what they may see of it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """A signed-in tenant, or by default the user of the proxy's own machine, who may see and do everything."""
+
+    tenant: str | None = None
+    is_administrator: bool = False  # sees everybody's figures, but the text of their own requests only
+
+    @property
+    def is_local(self) -> bool:
+        return self.tenant is None
+
+    @property
+    def sees_everybody(self) -> bool:
+        """Return whether they may see every tenant's figures, and the proxy's status."""
+        return self.is_local or self.is_administrator
+
+    def may_read(self, tenant: str) -> bool:
+        """Return whether they may see the text and the pages of a tenant's prompts."""
+        return self.is_local or self.tenant == tenant
+
+
+LOCAL_USER = Viewer()

@@ -1,0 +1,1 @@
+"""What coding agents' tools, commands and prompts mean."""

@@ -1,0 +1,95 @@
+"""The parts of a system prompt that describe the moment rather than instruct: dates, ids, folder and git state."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?"
+    r"|(?:Nov|Dec)(?:ember)?)\.?"
+)
+_WEEKDAY = r"(?:(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?,? )?"
+DATE = (
+    rf"{_WEEKDAY}(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{{4}}"
+    rf"|{MONTH} {{1,2}}\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}})?\b|\d\d?(?:st|nd|rd|th)? {MONTH},? \d{{4}})"
+)
+TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:[ \u00a0\u202f]?[AaPp][Mm]\b)?(?:Z|[+-]\d\d:?\d\d)?"
+_ID = (
+    r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}|(?=[a-f]{0,63}\d)(?=\d{0,63}[a-f])[0-9a-f]{7,64}\b"
+    r"|1\d{9}(?:\d{3}|\.\d{1,9})?\b|[a-z]{2,12}_(?=[a-zA-Z]{0,63}\d)[a-zA-Z0-9]{12,64}\b"
+)
+_VOLATILE = re.compile(rf"\b(?:{DATE}(?:T{TIME})?|{MONTH} \d{{4}}\b|{TIME}|{_ID})")
+# A value without a digit, as in `mode_id: plan`, is a name and may be an instruction.
+_LABELLED_ID = re.compile(
+    r"((?:(?<![a-zA-Z])(?:id|ID|uuid|UUID|nonce)|Id)\W{0,2}[:=] ?\W?)(?=[\w.-]{0,99}\d)[\w.-]{1,100}"
+)
+_DIGIT = re.compile(r"\d")
+
+ENVIRONMENT_TAGS = ("env", "environment", "environment_context", "environment_details", "git_status")
+_OPENING_TAG = re.compile(rf"\s*<({'|'.join(ENVIRONMENT_TAGS)})>")
+_HEADING = re.compile(r"#{1,3} Environment\s*$")
+_FACT_LINE = re.compile(r"\s*- |You have been invoked|Here is (?:some )?useful information")
+_GIT_PATH = r'(?:"(?:[^"\\]|\\.)++"|\S+)'  # git quotes one that holds a space
+GIT_LINE = re.compile(
+    r"$|Current branch:|Main branch|Git user:|Status:$|Recent commits:$|\(clean\)$"
+    rf"|[ MADRCUT?!]{{1,2}} {_GIT_PATH}(?: -> {_GIT_PATH})?$|[0-9a-f]{{7,40}} |\.\.\. \(truncated"
+)
+_LONGEST_BLOCK_LINES = 2000
+_FIELDS = {
+    "folder": r"(?:[Ww]orking [Dd]irectory: |<cwd>)([^\n<]{1,300})",
+    "git_branch": r"(?:Current branch|Git branch): ([^\n<]{1,200})",
+    "platform": r"(?:Platform: |[Oo]perating [Ss]ystem(?: is)?: )([^\n<]{1,100})",
+    "date": rf"(?:[Dd]ate(?: is)?:? |<current_date>)({DATE})",
+}
+
+
+class Environment(Struct, frozen=True, omit_defaults=True):
+    folder: str = ""
+    git_branch: str = ""
+    platform: str = ""
+    date: str = ""
+
+
+class Segment(NamedTuple):
+    """One line, or a whole environment or git block."""
+
+    text: str
+    is_block: bool = False
+
+
+def steady(text: str) -> str:
+    """Return `text` with all its dates, times and ids blanked: a loose likeness, which proves no change harmless."""
+    return _LABELLED_ID.sub(r"\1<>", _VOLATILE.sub("<>", text) if _DIGIT.search(text) else text)
+
+
+def segments(text: str) -> Iterator[Segment]:
+    """Joined with line breaks, they give `text`."""
+    lines, at = text.split("\n"), 0
+    unclosed: set[str] = set()
+    while at < len(lines):
+        end = _block_end(lines, at, unclosed)
+        yield Segment("\n".join(lines[at:end]), is_block=True) if end else Segment(lines[at])
+        at = end or at + 1
+
+
+def _block_end(lines: list[str], at: int, unclosed: set[str]) -> int | None:
+    line = lines[at]
+    following = range(at + 1, min(len(lines), at + _LONGEST_BLOCK_LINES))
+    if (tag := _OPENING_TAG.match(line)) and tag[1] not in unclosed:
+        closing = f"</{tag[1]}>"
+        close = next((end for end in range(at, following.stop) if closing in lines[end]), None)
+        if close is not None and lines[close].rstrip().endswith(closing):
+            return close + 1
+        unclosed.add(tag[1])
+        return None
+    # Without a closing tag, a block ends at the first line that is not of its kind: that may be an instruction.
+    pattern = GIT_LINE if line.startswith("gitStatus:") else _FACT_LINE if _HEADING.match(line) else None
+    if pattern is None:
+        return None
+    return next((end for end in following if not pattern.match(lines[end])), following.stop)
+
+
+def describe_environment(text: str) -> Environment:
+    return Environment(**{name: found[1].strip() for name, rule in _FIELDS.items() if (found := re.search(rule, text))})

@@ -1,0 +1,213 @@
+"""What a tool call does, from the table of known agents and, failing that, from its name and arguments."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from pxcache_core.agents import shell
+from pxcache_core.agents.content import is_only_notices, unwrap
+from pxcache_core.agents.source_code import is_source
+from pxcache_core.catalog import tables
+from pxcache_core.prompt.blocks import Call
+from pxcache_core.prompt.jsonio import Json, as_text, dumps, spelled, try_parse
+
+_USUAL_TARGETS = ("file_path", "filePath", "path", "command", "cmd", "commands", "pattern", "query", "url")
+_USUAL_PARTS = ("offset", "limit", "start_line", "end_line", "view_range", "range", "head", "tail")
+_UNNAMED = frozenset({"description", "timeout", "security_risk", "task_progress"})  # vary without changing the call
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|`[^`]{0,4000}`)""")
+_RULE_FILE = re.compile(
+    r"""(?:(?<![\w-])(?:AGENTS?|CLAUDE|GEMINI|QWEN|CRUSH|WARP|SKILL|CONVENTIONS)(?:\.local|\.override)?\.md
+    | [.-]instructions\.md | \.mdc | \.(?:cursor|cline|windsurf|roo)rules | \.goosehints
+    | (?<!\w)\.\w{1,20}[/\\]{1,2}(?:rules|skills|commands|agents|prompts|steering|microagents)[/\\][^\s"']{1,200}\.md
+    )(?![\w-])""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_OPENING_CHARS = 500
+_LABEL_CHARS = 70
+_LABEL_ARGUMENTS = 3
+
+
+class Action(StrEnum):
+    READ = "read"
+    SEARCH = "search"
+    WRITE = "write"
+    EDIT = "edit"
+    SHELL = "shell"
+    SCRIPT = "script"
+    WORDS = "words"
+    OTHER = "other"
+
+
+_NAME_HINTS = {
+    Action.WORDS: {"skill", "ask", "instructions"},
+    Action.EDIT: {"write", "edit", "replace", "patch", "create", "insert", "update", "delete"},
+    Action.READ: {"read", "view", "cat", "open", "contents", "file"},
+    Action.SEARCH: {"search", "grep", "glob", "find", "list"},
+}
+
+
+class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    does: Action
+    target: str = ""
+    part: tuple[str, ...] = _USUAL_PARTS
+    modes: dict[str, dict[str, Action]] = {}  # argument -> its value -> what the tool then does
+    output_if: str = ""  # text near the start of a result that makes it ordinary output
+    numbers_lines: bool = False
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call, understood."""
+
+    name: str
+    action: Action
+    target: str  # its command, path or query
+    label: str  # how a note in the prompt names it
+    identity: int  # equal for calls that ask for the same thing
+    paths: tuple[str, ...] = ()
+    prints_files: bool = False
+    whole_file: bool = False  # reads or writes all of its one file
+    harmless: bool = False  # may be made again
+    output_if: str = ""  # as in the table
+    is_listed: bool = False  # in the table
+    numbers_lines: bool = False  # puts a number before each line of a file that it shows
+
+    @property
+    def changes_files(self) -> bool:
+        return self.action in (Action.WRITE, Action.EDIT)
+
+    def given(self, result: str) -> "Use":
+        """Return this use as the text of its result shows it to be, where the call alone does not tell.
+
+        No table can list every tool and wrapper that prints a file, and one tool may return a report or a log.
+        """
+        use = self
+        if self.output_if and self.output_if in result[:_OPENING_CHARS]:
+            use = replace(self, action=Action.OTHER)
+        if is_only_notices(result):
+            return replace(use, action=Action.WORDS)
+        is_open = use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER) or not use.is_listed
+        if is_open and not use.prints_files and any(map(is_source, _texts(unwrap(result)[0]))):
+            return replace(use, prints_files=True)
+        return use
+
+
+class ToolCatalog:
+    def __init__(self, overrides: str = "") -> None:
+        agents = tables.typed_entries(tables.load("tools.toml", overrides)["agents"], Json, "agents")
+        shipped = tables.load("tools.toml")["agents"]
+        self._tools: defaultdict[str, list[_Tool]] = defaultdict(list)
+        for agent, tools in agents.items():
+            for name, tool in tables.typed_entries(tools, _Tool, f"agents.{agent}").items():
+                is_users = tools[name] != shipped.get(agent, {}).get(name)
+                self._tools[name].insert(0 if is_users else len(self._tools[name]), tool)
+
+    def use(self, call: Call) -> Use:
+        """Return what `call` does. Printing a file of rules for agents counts as receiving instructions."""
+        tool = self._find(call.name, call.arguments)
+        use, is_listed = self._use(call, tool), call.name in self._tools
+        use = replace(use, output_if=tool.output_if, is_listed=is_listed, numbers_lines=tool.numbers_lines)
+        if use.prints_files and _RULE_FILE.search(use.target or as_text(call.arguments)):
+            return replace(use, action=Action.WORDS)
+        return use
+
+    def _use(self, call: Call, tool: _Tool) -> Use:
+        given = call.arguments
+        arguments = {name: value for name, value in given.items() if name not in _UNNAMED or name == tool.target}
+        key = tool.target if tool.target in arguments else next((k for k in _USUAL_TARGETS if k in arguments), "")
+        target = _plain(arguments[key]) if key else ""
+        action = next((m[v] for k, m in tool.modes.items() if (v := str(arguments.get(k))) in m), tool.does)
+        identity = hash((call.name, dumps(arguments, sort_keys=True)))
+        if action in (Action.SHELL, Action.SCRIPT):
+            commands = _commands(key, arguments) if action is Action.SHELL else _scripted_commands(target)
+            does = shell.effects("\n".join(commands))
+            # A script that cannot be read may print a file, and is protected as if it did.
+            unread = action is Action.SCRIPT and len(commands) < max(target.count("exec_command("), 1)
+            prints, harmless = does.prints_files or unread, does.harmless and action is Action.SHELL
+            if action is Action.SCRIPT or key == "commands":
+                target = "; ".join(commands) or target
+            label = _label(call.name, {key: target})
+            return Use(call.name, action, target, label, identity, does.paths, prints, harmless=harmless)
+        on_file = action in (Action.READ, Action.WRITE, Action.EDIT) and bool(target)
+        several = _paths(arguments[key]) if on_file and isinstance(arguments[key], list) else ()
+        part = {name: arguments[name] for name in tool.part if arguments.get(name) is not None}
+        return Use(
+            call.name,
+            action,
+            target,
+            _label(call.name, {key: arguments[key]} | part if key else arguments),
+            identity,
+            paths=several or ((target,) if on_file else ()),
+            prints_files=action is Action.READ,
+            whole_file=on_file and action is not Action.EDIT and not part and not several,
+            harmless=action in (Action.READ, Action.SEARCH) and call.name in self._tools,
+        )
+
+    def _find(self, name: str, arguments: Json) -> _Tool:
+        if known := self._tools.get(name):
+            return next((tool for tool in known if not tool.target or tool.target in arguments), known[0])
+        words = {word.lower() for word in _NAME_WORD.findall(name)}
+        if action := next((action for action, hints in _NAME_HINTS.items() if words & hints), None):
+            # Any further argument of an unknown reader may pick a part of the file.
+            others = tuple(key for key in arguments if key not in _USUAL_TARGETS and key not in _UNNAMED)
+            return _Tool(action, part=others) if action is Action.READ else _Tool(action)
+        return _Tool(Action.OTHER if arguments.keys().isdisjoint(("command", "cmd", "commands")) else Action.SHELL)
+
+
+def _commands(key: str, arguments: Json) -> list[str]:
+    """Return the commands in an argument. A list is the words of one command, unless it is called `commands`."""
+    value = arguments.get(key, "")
+    if key == "commands" and isinstance(value, list):
+        return [_command(entry) for entry in value]
+    return [_command(arguments if key == "command" else value)]
+
+
+def _command(entry: Any) -> str:
+    """Return a command that is given as text, as a list of words, or as a record of a program and its `args`."""
+    if isinstance(entry, dict):
+        words = entry.get("args")
+        entry = [entry.get("command", ""), *words] if isinstance(words, list) else entry.get("command", "")
+    return shell.command_line(list(map(spelled, entry))) if isinstance(entry, list) else spelled(entry)
+
+
+def _paths(entries: list[Any]) -> tuple[str, ...]:
+    return tuple(spelled(entry.get("path", "") if isinstance(entry, dict) else entry) for entry in entries)
+
+
+def _texts(output: str) -> list[str]:
+    """Return `output`, or if it is JSON the strings that each make up a large part of it, such as a file's content."""
+    value = try_parse(output) if output.lstrip().startswith(("{", "[")) else None
+    pending, texts = [output if value is None else value], []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, str) and 4 * len(value) >= len(output):
+            texts.append(value)
+    return texts
+
+
+def _scripted_commands(source: str) -> list[str]:
+    return [try_parse(literal) or literal[1:-1] for literal in _SCRIPTED_COMMAND.findall(source)]
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(spelled, value))
+    return spelled(value)
+
+
+def _label(name: str, arguments: Json) -> str:
+    shown = list(arguments.items())[:_LABEL_ARGUMENTS]
+    return f"{name}({', '.join(f'{shorten(key)}={shorten(as_text(value))}' for key, value in shown)})"
+
+
+def shorten(text: str) -> str:
+    """One short line that keeps both ends: a path's end and a command's start say the most."""
+    half = _LABEL_CHARS // 2
+    return (text if len(text) <= _LABEL_CHARS else f"{text[:half]}…{text[-half:]}").replace("\n", " ")

@@ -1,0 +1,1 @@
+"""Prices, cache rules and image costs, as data."""

@@ -1,0 +1,272 @@
+"""The model table: prices, cache rules and image costs, looked up by host and model id."""
+
+import math
+import re
+from collections.abc import Iterable
+from datetime import UTC, date, datetime
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs, to_builtins
+
+from pxcache_core.catalog import tables
+from pxcache_core.catalog.list_prices import find_listing
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.prompt.lru import Lru
+from pxcache_core.prompt.usage import REGIONAL
+from pxcache_core.rendering.style import Font, PageStyle
+
+_Positive = Annotated[int, Meta(gt=0)]
+_Ratio = Annotated[float, Meta(ge=0, le=1e6)]
+_Lifetime = Annotated[str, Meta(pattern=r"^\d{1,4}[smh]$")]
+_LIFETIME = re.compile(r"(\d{1,4})([smh])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_VENDOR = re.compile(r"^(?:.*/)?(?:(?:[\w-]+\.)?(?:anthropic|openai)\.)?")
+_RELEASE = re.compile(
+    r"(?:[-@]20\d\d-?\d\d-?\d\d|-v\d:\d|(?<=\d)-v\d|-latest|-preview|\[1m\]|:(?:beta|thinking|nitro|floor|online)){1,4}$"
+)
+
+
+class _Entry(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class CacheRules(_Entry, frozen=True):
+    """How a provider's prompt cache works and what it costs, in multiples of the plain input price.
+
+    An `explicit` cache keeps entries at markers, a `requests` cache where a request ended, an `automatic` one anywhere.
+    """
+
+    kind: Literal["explicit", "requests", "automatic"] = "automatic"
+    read: _Ratio = 0.1
+    write: dict[_Lifetime, _Ratio] = {}
+    lifetime: _Lifetime = "1h"
+    minimum: int = 0
+    step: _Positive = 128  # a hit may fall this many tokens short with nothing wrong
+    lifetime_published: bool = True  # if not, no money is spent on renewals unless the user asks
+    breakpoints: bool = False  # a `requests` cache that also keeps entries at OpenAI's explicit markers
+
+    def write_price(self, lifetime: str = "") -> float:
+        return self.write.get(lifetime, self.write.get(self.lifetime, 1.0))
+
+    def seconds(self, lifetime: str = "") -> int:
+        found = _LIFETIME.fullmatch(lifetime)
+        return int(found[1]) * _UNIT_SECONDS[found[2]] if found else self.seconds(self.lifetime)
+
+
+class Vision(_Entry, frozen=True):
+    """How a model takes images. One costs `base_tokens`, plus `patch_tokens` for each square of `patch` pixels."""
+
+    font: Font = "5x8"
+    reading_published: bool = False
+    width: _Positive = 1568
+    height: _Positive = 728
+    patch: _Positive = 1
+    patch_tokens: _Ratio = 1.0
+    base_tokens: int = 0
+    in_results: bool = True
+    max_images: int = 100
+    max_bytes: int = 18 * 2**20
+    max_side: int = 2000  # holds once a request has more than `few_images`
+    few_images: int = 20
+
+    def __post_init__(self) -> None:
+        self.style()
+
+    def style(
+        self, *, columns: int = PageStyle.columns, reflow: bool = PageStyle.reflow, wrap: int = PageStyle.wrap
+    ) -> PageStyle:
+        return PageStyle(self.font, self.width, self.height, self.patch, columns, reflow, wrap)
+
+    def tokens(self, sizes: Iterable[tuple[int, int]]) -> int:
+        patches = (math.ceil(width / self.patch) * math.ceil(height / self.patch) for width, height in sizes)
+        return sum(self.base_tokens + math.ceil(count * self.patch_tokens) for count in patches)
+
+
+class Surcharge(_Entry, frozen=True):
+    """A factor on the price, which applies when all of its conditions hold."""
+
+    factor: _Ratio
+    output_factor: _Ratio | None = None  # where output does not rise like input
+    above: int = 0
+    since: date = date.min
+    weekday_hours: tuple[int, int] | None = None  # UTC
+
+    def applies(self, tokens: int, at: float) -> bool:
+        if tokens <= self.above:
+            return False
+        when, hours = datetime.fromtimestamp(at, UTC), self.weekday_hours
+        in_hours = hours is None or (when.weekday() < 5 and hours[0] <= when.hour < hours[1])
+        return in_hours and when.date() >= self.since
+
+    @property
+    def on_output(self) -> float:
+        return self.factor if self.output_factor is None else self.output_factor
+
+
+class Host(_Entry, frozen=True):
+    trusts_model_id: bool = True  # false where a name may stand for some other model
+    takes_images: bool = True
+    takes_new_fields: bool = True
+    chat_markers: bool = False  # takes cache_control in Chat Completions
+    context_editing: bool = False
+    strips_billing_line: bool = False
+    aliases: dict[str, str] = {}
+    subscription: bool = False  # its requests use a plan's quota, and are not billed by the token
+    regional: tuple[str, ...] = ()  # patterns of the ids, as sent, that it serves at the regional tier
+    cache_minimums: dict[str, int] = {}  # by bare model name, where the host's differs from the maker's
+    wildcard: str = ""  # a regular expression for what `*` may stand for in its name, where others can have names too
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.wildcard)
+        except re.error as error:
+            raise ValueError(f"`wildcard` must be a regular expression: {error}") from None
+
+    def admits(self, pattern: str, name: str) -> bool:
+        """Return whether a name that matches this entry's pattern is really one of the host's."""
+        if not self.wildcard:
+            return True
+        return re.fullmatch(f"(?:{self.wildcard})".join(map(re.escape, pattern.split("*"))), name) is not None
+
+
+class Model(_Entry, frozen=True):
+    name: str = ""
+    price: _Ratio | None = None
+    output: _Ratio = 5.0  # the price of an output token, as a multiple of `price`
+    surcharges: tuple[Surcharge, ...] = ()
+    tiers: dict[str, _Ratio] = {}  # factors on every price, by service tier
+    tokenizer: Annotated[float, Meta(gt=0, le=100)] = 1.0  # tokens for each o200k_base token, until usage says better
+    window: _Positive = 200_000
+    binds_thinking: bool = False
+    cache: CacheRules = CacheRules()
+    vision: Vision | None = None
+    host: Host = Host()
+
+    def dollars(self, units: float, prompt_tokens: int, at: float) -> float | None:
+        """Return the price of `units` plain input tokens, in a request of that size at that time."""
+        for extra in self.surcharges:
+            units *= extra.factor if extra.applies(prompt_tokens, at) else 1
+        return None if self.price is None else units * self.price / 1e6
+
+    def output_dollars(self, tokens: float, prompt_tokens: int, at: float) -> float | None:
+        """Return the price of output tokens, in reply to a request of that size at that time."""
+        for extra in self.surcharges:
+            tokens *= extra.on_output if extra.applies(prompt_tokens, at) else 1
+        return None if self.price is None else tokens * self.output * self.price / 1e6
+
+    def at_tiers(self, tiers: tuple[str, ...]) -> "Model":
+        """Return the model as priced at these service tiers. One that is applied twice counts once."""
+        if not tiers or self.price is None or self.tiers.keys().isdisjoint(tiers):
+            return self
+        price = self.price * math.prod(factor for name, factor in self.tiers.items() if name in tiers)
+        return structs.replace(self, price=price, tiers={k: v for k, v in self.tiers.items() if k not in tiers})
+
+    def with_lifetime(self, lifetime: str) -> "Model":
+        """Return the model as it caches for a request that sets another lifetime than the usual one."""
+        if not _LIFETIME.fullmatch(lifetime):
+            return self
+        write = self.cache.write | {lifetime: self.cache.write_price(lifetime)}
+        return structs.replace(self, cache=structs.replace(self.cache, lifetime=lifetime, write=write))
+
+
+_UNLISTED_HOST = Host(trusts_model_id=False, context_editing=True)
+_UNLISTED_MODEL = Model(cache=CacheRules(lifetime_published=False))
+
+
+class ModelTable:
+    def __init__(self, overrides: str = "") -> None:
+        table = tables.load("models.toml", overrides)
+        shipped = tables.load("models.toml")["models"]
+        entries: dict[str, Json] = {}
+        for name, entry in tables.typed_entries(table["models"], Json, "models").items():
+            # A user's new entry changes what its id meant so far. From nothing, it would forget that thinking is bound.
+            name = plain_id(name)
+            others = (other for other in map(plain_id, table["models"]) if other != name)
+            family = None if name in shipped else _best_match(others, name)
+            entries[name] = tables.merge(entries.get(name, {"like": family} if family else {}), entry)
+        whole = {name: _with_lifetime(_with_font(_inherit(entries, name))) for name in entries}
+        self._models = {name: tables.typed(entry, Model, f"models.{name}") for name, entry in whole.items()}
+        # What the user has said of each entry or of its ancestors, which stands above any listed price.
+        said = {plain_id(name): entry for name, entry in tables.parse(overrides).get("models", {}).items()}
+        said = {n: said.get(n, {}) | ({"like": e["like"]} if "like" in e else {}) for n, e in entries.items()}
+        self._overrides = {name: _inherit(said, name) for name in entries}
+        hosts = tables.typed_entries(table["hosts"], Host, "hosts")
+        self._hosts = {name.lower(): host for name, host in hosts.items()}
+        self._found: Lru[tuple[str, str], Model] = Lru(256)
+
+    def knows_host(self, host: str) -> bool:
+        return self._host(host.lower()) is not _UNLISTED_HOST
+
+    def _host(self, name: str) -> Host:
+        admitted = (pattern for pattern, host in self._hosts.items() if host.admits(pattern, name))
+        return self._hosts.get(_best_match(admitted, name) or "", _UNLISTED_HOST)
+
+    def find(self, host: str, model_id: str) -> Model:
+        if model := self._found.get((host, model_id)):
+            return model
+        rules = self._host(host.lower())
+        name, aliases = plain_id(model_id), {plain_id(alias): plain_id(real) for alias, real in rules.aliases.items()}
+        alias = aliases.get(_best_match(aliases, name) or "")
+        name = alias or name
+        entry = _best_match(self._models, name) or ""
+        model = self._models.get(entry, _UNLISTED_MODEL)
+        if model.price is None and name:
+            model = self._with_list_price(model, host.lower(), alias or model_id, self._overrides.get(entry, {}))
+        model = structs.replace(model, name=name, host=rules, vision=model.vision if rules.takes_images else None)
+        if name in rules.cache_minimums:
+            model = structs.replace(model, cache=structs.replace(model.cache, minimum=rules.cache_minimums[name]))
+        if _best_match(rules.regional, model_id.lower().rpartition("/")[2]):
+            model = model.at_tiers((REGIONAL,))
+        self._found.put((host, model_id), model)
+        return model
+
+    def _with_list_price(self, model: Model, host: str, model_id: str, overrides: Json) -> Model:
+        """Return the model with the prices that genai-prices lists, if it does. Only prices are taken from there."""
+        sent = model_id.lower()
+        bare = _RELEASE.sub("", _VENDOR.sub("", sent))
+        if (listing := find_listing(host, [sent, _VENDOR.sub("", sent), bare], model.cache.lifetime)) is None:
+            return model
+        prices, usual = listing.prices, self._models.get(_best_match(self._models, plain_id(listing.id)) or "")
+        if usual and usual.price is not None and not listing.is_hosts_own:  # a variant's price follows the user's too
+            cache = {"read": usual.cache.read, "write": usual.cache.write}
+            prices = {field: getattr(usual, field) for field in prices} | {"cache": cache}
+        fields = tables.merge(tables.merge(to_builtins(model), to_builtins(prices)), overrides)
+        return structs.replace(tables.typed(fields | {"vision": None}, Model, model_id), vision=model.vision)
+
+
+def plain_id(model_id: str) -> str:
+    """Return the model's bare name: `claude-sonnet-4-5` for `us.anthropic.claude-sonnet-4-5-20250929-v1:0`."""
+    return _RELEASE.sub("", _VENDOR.sub("", model_id.lower())).replace(".", "-")
+
+
+def _best_match(patterns: Iterable[str], name: str) -> str | None:
+    matching = (pattern for pattern in patterns if fnmatchcase(name, pattern))
+    return max(matching, key=lambda pattern: (pattern == name, "*" not in pattern, len(pattern)), default=None)
+
+
+def _with_font(entry: Json) -> Json:
+    """Give large type to a model that names no font, unless it is published that it reads small type."""
+    vision = entry.get("vision")
+    if isinstance(vision, dict) and not vision.get("reading_published"):
+        return entry | {"vision": {"font": "14px"} | vision}
+    return entry
+
+
+def _with_lifetime(entry: Json) -> Json:
+    """Mark the default lifetime as a guess, so that an entry which names none gets no planned renewals."""
+    cache = entry.get("cache", {})
+    if isinstance(cache, dict) and "lifetime" not in cache:
+        return entry | {"cache": {"lifetime_published": False} | cache}
+    return entry
+
+
+def _inherit(entries: dict[str, Json], name: str, heirs: tuple[str, ...] = ()) -> Json:
+    if name not in entries or name in heirs:
+        raise tables.TableError(f"models.{heirs[-1]}: `like` must name another entry and form no loop, not {name!r}")
+    own = dict(entries[name])
+    if "like" in own:
+        own = tables.merge(_inherit(entries, plain_id(str(own.pop("like"))), (*heirs, name)), own)
+    if own.get("vision") is False:  # TOML has no null
+        del own["vision"]
+    return own

@@ -1,0 +1,47 @@
+"""Reads the TOML tables that ship with the core, with a user's own merged over them."""
+
+import tomllib
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+
+from pxcache_core.prompt.jsonio import Json
+
+T = TypeVar("T")
+
+
+class TableError(ValueError):
+    """A table is not valid. The message names the entry and the cause."""
+
+
+def load(name: str, overrides: str = "") -> Json:
+    shipped = tomllib.loads(files("pxcache_core").joinpath("data", name).read_text(encoding="utf-8"))
+    table = merge(shipped, parse(overrides))
+    if unknown := table.keys() - shipped.keys():
+        raise TableError(f"unknown section {min(unknown)!r}; the sections are {', '.join(shipped)}")
+    return table
+
+
+def parse(text: str) -> Json:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TableError(f"not TOML: {error}") from None
+
+
+def merge(below: Json, above: Json) -> Json:
+    both = {k: merge(below[k], v) for k, v in above.items() if isinstance(v, dict) and isinstance(below.get(k), dict)}
+    return below | above | both
+
+
+def typed(entry: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(entry, kind)
+    except msgspec.ValidationError as error:
+        raise TableError(f"{where}: {error}") from None
+
+
+def typed_entries(section: Any, kind: type[T], where: str) -> dict[str, T]:
+    """Return a section's entries as `kind`. Each is converted alone, so that an error names the one at fault."""
+    return {name: typed(entry, kind, f"{where}.{name}") for name, entry in typed(section, Json, where).items()}

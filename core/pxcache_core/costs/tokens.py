@@ -1,0 +1,161 @@
+"""Token estimates: o200k_base counts, scaled for each model and corrected by the usage that it reports."""
+
+import binascii
+import gzip
+import io
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
+
+from pxcache_core.agents.content import Bucket, bucket_of
+from pxcache_core.catalog.models import Model
+from pxcache_core.prompt.blocks import Block, Image, Kind
+from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.session import Table
+
+if TYPE_CHECKING:
+    import tiktoken
+
+BLOCK_OVERHEAD = 4
+SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
+CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by their own rules
+
+# A document's pages cost tokens, and its base64 does not. Only its size hints at their number.
+_ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS = 60, 100_000
+
+_SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
+_FALLBACK_CHARS_PER_TOKEN = 3.5
+_LEAST_TO_LEARN_FROM = 500
+_CLOSE_ENOUGH = 0.002
+_MOST_SEALED_SHARE = 0.1
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# The split that belongs to the vocabulary, under the same licence.
+_SPLIT = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_loading = threading.Lock()
+
+
+def vocabulary() -> "tiktoken.Encoding":
+    with _loading:
+        return _load_vocabulary()
+
+
+@cache
+def _load_vocabulary() -> "tiktoken.Encoding":
+    import tiktoken
+
+    with files("pxcache_core").joinpath("data/vocabulary/o200k_base.tiktoken.gz").open("rb") as packed:
+        lines = io.BytesIO(gzip.decompress(packed.read()))
+    ranks = {binascii.a2b_base64(line.partition(b" ")[0]): rank for rank, line in enumerate(lines)}
+    encoding = tiktoken.Encoding("o200k_base", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # counting uses the tokenizer's native copy alone
+    return encoding
+
+
+def count(text: str) -> int:
+    try:
+        encode = vocabulary().encode_ordinary
+        return sum(len(encode(text[at : at + _SLICE_CHARS])) for at in range(0, len(text), _SLICE_CHARS))
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a panic in the tokenizer is not an Exception
+        logging.getLogger("pxcache.faults").debug("the tokenizer failed", exc_info=True)
+        return round(len(text) / _FALLBACK_CHARS_PER_TOKEN)
+
+
+class Measure(NamedTuple):
+    base_tokens: int
+    bucket: Bucket
+
+
+class Calibration(Struct, frozen=True):
+    """A model's tokens for each o200k_base token, by bucket."""
+
+    scales: dict[Bucket, float] = {}
+
+
+CALIBRATIONS = Table(b"c", Calibration)  # by model
+
+
+class Estimator:
+    """Estimates for one model. `measures` is shared between requests, so a text is counted once."""
+
+    def __init__(self, model: Model, calibration: Calibration, measures: Lru[bytes, Measure]) -> None:
+        self._model, self._measures = model, measures
+        self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
+
+    def text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
+        return round(count(text) * self.scales[bucket])
+
+    def blocks(self, blocks: Sequence[Block]) -> list[int]:
+        return [other + round(text * self.scales[bucket]) for other, text, bucket in map(self.measure, blocks)]
+
+    def sizes(self, layers: Sequence[BlockFingerprint]) -> list[int]:
+        scales = {str(bucket): scale for bucket, scale in self.scales.items()}
+        return [layer.tokens + round(layer.text_tokens * scales[layer.bucket]) for layer in layers]
+
+    def at_most(self, block: Block) -> int:
+        """Return a bound on a block's tokens without the tokenizer, which makes at most one token of a byte."""
+        return round(len(block.text.encode()) * max(self.scales.values())) + self._apart_from_text(block)
+
+    def images(self, images: Iterable[Image]) -> int:
+        return sum(map(self._image, images))
+
+    def _image(self, image: Image) -> int:
+        if (vision := self._model.vision) is None or (size := image.measure()) is None:
+            return CLIENT_IMAGE_TOKENS
+        return vision.tokens([size]) if image.size else min(vision.tokens([size]), CLIENT_IMAGE_TOKENS)
+
+    def measure(self, block: Block) -> tuple[int, int, Bucket]:
+        """Return a block's tokens apart from its text, its text's tokens before scaling, and the kind of that text."""
+        if block.for_program:
+            return 0, 0, Bucket.HISTORY
+        sealed = len(block.ident) // SEALED_CHARS_PER_TOKEN if block.kind is Kind.THINKING else 0
+        if self._model.binds_thinking and sealed > len(block.text) / _FALLBACK_CHARS_PER_TOKEN:
+            return BLOCK_OVERHEAD, sealed, Bucket.THINKING
+        if (measure := self._measures.get(block.digest)) is None:
+            bucket = bucket_of(block.text) if block.kind in (Kind.RESULT, Kind.TEXT) else Bucket.HISTORY
+            measure = Measure(count(block.text), Bucket.STATIC if block.static else bucket)
+            self._measures.put(block.digest, measure)
+        return self._apart_from_text(block), *measure
+
+    def _apart_from_text(self, block: Block) -> int:
+        document = min(CLIENT_IMAGE_TOKENS + block.attached // _ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS)
+        return BLOCK_OVERHEAD + (self.images(block.images) if block.images else 0) + (document if block.attached else 0)
+
+    def corrected(
+        self, blocks: Sequence[Block], layers: Sequence[BlockFingerprint], reported: int
+    ) -> Calibration | None:
+        """Return the calibration after the provider counted these as `reported` tokens, if that teaches anything."""
+        base = Counter(dict.fromkeys(map(str, Bucket), 0))
+        for layer in layers:
+            base[layer.bucket] += layer.text_tokens
+        shares = {bucket: base[bucket] * scale for bucket, scale in self.scales.items()}
+        text_tokens, images = (
+            sum(shares.values()),
+            [image for block in blocks if block.images for image in block.images],
+        )
+        # The client's images and files are a guess, and would teach the wrong thing.
+        guessed = [b for b in blocks if b.attached or b.kind is Kind.OPAQUE] or not all(image.size for image in images)
+        # So would sealed reasoning, which a model that does not bind it may or may not count.
+        uncertain = () if self._model.binds_thinking else blocks
+        sealed = sum(len(b.ident) for b in uncertain if b.kind is Kind.THINKING) / SEALED_CHARS_PER_TOKEN
+        if guessed or text_tokens < _LEAST_TO_LEARN_FROM or sealed > _MOST_SEALED_SHARE * text_tokens:
+            return None
+        error = min(max((reported - sum([layer.tokens for layer in layers])) / text_tokens, 0.5), 2.0)
+        if abs(error - 1) < _CLOSE_ENOUGH:
+            return None
+        prior = self._model.tokenizer
+        # Every bucket moves part of the way, and those that make up the request move further.
+        moved = {b: scale * error ** (0.3 + 0.5 * shares[b] / text_tokens) for b, scale in self.scales.items()}
+        return Calibration({bucket: min(max(scale, prior / 2), prior * 2) for bucket, scale in moved.items()})

@@ -1,0 +1,62 @@
+"""How an exchange ended, and the parts of its event that need no diagnosis."""
+
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from pxcache_core.diagnostics.billing import Counted
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.prompt.usage import Reply
+
+
+@dataclass(frozen=True)
+class Outcome:
+    id: str  # for its event; unique in the ledger
+    reply: Reply
+    status: int | None = 200  # None if no reply began
+    aborted: bool = False
+    counted: Counted | None = None
+
+    @property
+    def outcome(self) -> str:
+        if self.status is not None and self.status >= 300:
+            return "rejected"
+        return "aborted" if self.aborted or self.status is None else "error" if self.reply.error else "ok"
+
+    @property
+    def was_taken(self) -> bool:
+        """Return whether the provider worked on the request, even if its reply then broke off."""
+        return self.outcome == "ok" or self.reply.usage.input is not None
+
+    def complete(self, event: Event) -> Event:
+        reply = self.reply
+        return structs.replace(
+            event,
+            id=self.id,
+            model=event.model or reply.model,
+            outcome=self.outcome,
+            status=self.status,
+            stop=reply.stop,
+            error=reply.error,
+            usage=reply.usage,
+            hit_rate=None if reply.usage.hit_rate is None else round(reply.usage.hit_rate, 4),
+            provider_diagnosis=reply.diagnosis,
+            quota=reply.quota,
+        )
+
+
+def begin_event(exchange: Exchange, kind: str) -> Event:
+    """Return the start of an event, for `Outcome.complete` to finish."""
+    request = exchange.request
+    return Event(
+        id="",
+        time=request.at,
+        kind=kind,
+        host=request.host,
+        format=exchange.wire.name,
+        model=exchange.prompt.model,
+        profile=exchange.settings.profile,
+        tenant=request.tenant,
+        subagent=request.subagent,
+    )

@@ -1,0 +1,196 @@
+"""Bedrock's Converse and ConverseStream.
+
+A cache marker is a list element of its own here, `cachePoint`. It is read as the marker of the block before it, and
+any block's marker is written as such an element.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from msgspec import structs
+
+from pxcache_core.formats import base
+from pxcache_core.formats.anthropic import Anthropic
+from pxcache_core.formats.base import dig, opaque, word
+from pxcache_core.prompt.blocks import Block, Call, Image, Kind, Prompt
+from pxcache_core.prompt.jsonio import Json, as_text, parse, spelled
+from pxcache_core.prompt.usage import Reply, Usage, count, tiers_of
+
+NATIVE_FIELDS = "additionalModelRequestFields"  # passed on to the model, in its vendor's own format
+
+_SETTINGS = (
+    *("toolConfig.toolChoice", "outputConfig.effort", "promptVariables"),
+    *(f"{NATIVE_FIELDS}.{name}" for name in ("tools", "system", "reasoning_config", "reasoningConfig")),
+)
+_REFUSALS = ("guardrail_intervened", "content_filtered")
+
+
+class Converse(base.Wire):
+    name = "converse"
+    takes_markers = True
+    results_in_user_messages = True
+
+    def read(self, body: Json) -> Prompt:
+        blocks = _read_list(dig(body, "toolConfig", "tools") or [], "tool", None, _read_tool)
+        blocks += _read_list(body.get("system") or [], "system", None, _read_part)
+        for block in blocks:
+            block.static = True
+        for index, message in enumerate(base.listed(body["messages"])):
+            role, content = base.string(message["role"]), message.get("content")
+            blocks += _read_list(content, role, index, _read_part) if content else [opaque(message, role, index)]
+        native = Anthropic().read(base.without(body.get(NATIVE_FIELDS) or {}, "tools", "system") | {"messages": []})
+        native_settings = {f"{NATIVE_FIELDS}.{name}": value for name, value in native.settings.items()}
+        return Prompt(
+            body,
+            blocks,
+            model=word(body.get("modelId")),  # only where the body is the arguments of an SDK's call
+            settings=native_settings | base.settings_of(body, *_SETTINGS),
+            structured=native.structured or bool(dig(body, "outputConfig", "textFormat")),
+            pinned=native.pinned,
+            trimmed=native.trimmed,
+            shrinks_images="guardrailConfig" in body,  # a guardrail's text filters cannot read pages either
+        )
+
+    def write(self, prompt: Prompt, blocks: list[Block], messages: base.Messages | None = None) -> Json:
+        messages = messages or self.write_messages(prompt, blocks, base.Messages())
+        return super().write(prompt, blocks, messages._replace(written=_alternating(messages)))
+
+    def text_part(self, text: str) -> Json:
+        return {"text": text}
+
+    def image_part(self, image: Image) -> Json:
+        return {"image": {"format": image.media_type.removeprefix("image/"), "source": {"bytes": image.data}}}
+
+    def _part(self, block: Block) -> Json:
+        return base.with_marker(super()._part(block), block.marker)
+
+    def _parts(self, blocks: list[Block]) -> list[Json]:
+        return list(_with_cache_points(map(self._part, blocks)))
+
+    def _tool_part(self, block: Block) -> Json:
+        part: Json = block.node
+        if not block.new_content:
+            return part
+        if block.kind is Kind.CALL:
+            return {"toolUse": part["toolUse"] | {"input": parse(block.text.encode()).value}}
+        own = [{"text": ""} if "json" in inner else inner for inner in part["toolResult"]["content"]]
+        return {"toolResult": part["toolResult"] | {"content": self._content(block, own)}}
+
+    def _write_system(self, body: Json, blocks: list[Block]) -> None:
+        body["system"] = self._parts(blocks)
+
+    def _write_tools(self, body: Json, tools: list[Json]) -> None:
+        body["toolConfig"] = body["toolConfig"] | {"tools": list(_with_cache_points(tools))}
+
+    def shortest_reply(self, body: Json) -> Json:
+        budgets = (count(dig(body, NATIVE_FIELDS, name, "budget_tokens")) for name in ("thinking", "reasoning_config"))
+        limit = {"maxTokens": sum(filter(None, budgets)) + 1}
+        return body | {"inferenceConfig": (body.get("inferenceConfig") or {}) | limit}
+
+    def hear(self, event: Json, reply: Reply) -> None:
+        reply.error = base.error_name(event) or ("error" if "message" in event else reply.error)
+        reply.stop = word(event.get("messageStop", event).get("stopReason")) or reply.stop
+        reply.refused = reply.stop in _REFUSALS
+        streamed = [dig(event, "contentBlockStart", "start"), dig(event, "contentBlockDelta", "delta")]
+        for part in base.objects(dig(event, "output", "message", "content") or streamed):
+            _hear_part(part, reply)
+        if isinstance(usage := (report := event.get("metadata", event)).get("usage"), dict):
+            reply.usage = structs.replace(_usage(usage), tiers=tiers_of(word(dig(report, "serviceTier", "type"))))
+
+
+def _read_list(
+    parts: Any, role: str, message: int | None, read: Callable[[Json, str, int | None], Block]
+) -> list[Block]:
+    """Return the blocks of a list. A cache point that follows no unmarked block there is a hidden block itself."""
+    blocks: list[Block] = []
+    for part in base.listed(parts):
+        if not (marker := base.marker_of(part) if len(part) == 1 else None):
+            blocks.append(read(part, role, message))
+        elif blocks and not blocks[-1].marker:
+            blocks[-1].marker = marker
+        else:
+            kind = Kind.OPAQUE if message is not None else Kind.TOOL if role == "tool" else Kind.SYSTEM
+            blocks.append(Block(kind, role, "{}", part, message, marker=marker, fixed=True, hidden=True))
+    return blocks
+
+
+def _read_tool(tool: Json, role: str, message: int | None) -> Block:
+    return base.tool_block(tool, fixed="toolSpec" not in tool)
+
+
+def _read_part(part: Json, role: str, message: int | None) -> Block:
+    match list(part):
+        case ["text"]:
+            return base.text_block(part, role, message)
+        case ["toolUse"] if "type" not in (node := part["toolUse"]):  # with a type, the provider runs the tool
+            call = Call(base.string(node["name"]), as_text(node["input"]))
+            return Block(Kind.CALL, role, call.source, part, message, call.name, base.string(node["toolUseId"]), call)
+        case ["toolResult"] if role == "user":
+            return _read_result(part, message)
+        case ["reasoningContent"]:
+            text = base.string(dig(part, "reasoningContent", "reasoningText", "text") or "")
+            return Block(Kind.THINKING, role, text, part, message, ident=_signature(part), fixed=True)
+        case ["image"]:
+            source, media_type = part["image"]["source"], f"image/{spelled(part['image'].get('format'))}"
+            image = Image(base.string(source.get("bytes") or as_text(source)), media_type)
+            return Block(Kind.IMAGE, role, "", part, message, images=(image,))
+        case names:
+            return opaque(part, role, message, next(iter(names), ""))
+
+
+def _read_result(part: Json, message: int | None) -> Block:
+    node = part["toolResult"]
+    result = Block(Kind.RESULT, "user", "", part, message, "toolResult", base.string(node["toolUseId"]))
+    result.error = node.get("status") == "error"
+    parts = ({"text": as_text(inner["json"])} if "json" in inner else inner for inner in base.listed(node["content"]))
+    return base.merged((_read_part(inner, "user", message) for inner in parts), result)
+
+
+def _signature(part: Json) -> str:
+    """Return what seals a part's reasoning, in a request, a whole reply or a piece of a streamed one."""
+    reasoning = part["reasoningContent"]
+    return base.string(
+        reasoning.get("reasoningText", reasoning).get("signature") or reasoning.get("redactedContent") or ""
+    )
+
+
+def _with_cache_points(parts: Iterable[Json]) -> Iterator[Json]:
+    """Yield each part without its marker, and then that marker as a cache point."""
+    for part in parts:
+        marker = base.marker_of(part)
+        if (content := base.unmarked(part)) or not marker:
+            yield content
+        if marker:
+            yield {"cachePoint": marker.value | {"type": "default"}}
+
+
+def _alternating(messages: base.Messages) -> list[Json]:
+    """Join each message that pxcache added to the user's messages beside it, since Bedrock wants roles to alternate."""
+    written: list[Json] = []
+    follows_added = False
+    for start, message in zip(messages.starts, messages.written, strict=True):
+        is_added = messages.blocks[start].message is None
+        if (is_added or follows_added) and written and written[-1]["role"] == message["role"]:
+            written[-1] = written[-1] | {"content": [*written[-1]["content"], *message["content"]]}
+        else:
+            written.append(message)
+        follows_added = is_added
+    return written
+
+
+def _hear_part(part: Json, reply: Reply) -> None:
+    if isinstance(text := part.get("text"), str):
+        reply.text.append(text)
+    elif ident := word(dig(part, "toolUse", "toolUseId")):
+        reply.idents.append(ident)
+        reply.called.add(word(dig(part, "toolUse", "name")))
+    elif "reasoningContent" in part and (signature := _signature(part)):
+        reply.idents.append(signature)
+
+
+def _usage(fields: Json) -> Usage:
+    fresh = count(fields.get("inputTokens"))
+    read, written = count(fields.get("cacheReadInputTokens")), count(fields.get("cacheWriteInputTokens"))
+    total = None if fresh is None else fresh + (read or 0) + (written or 0)
+    lifetimes = {word(write.get("ttl")): write.get("inputTokens") for write in base.objects(fields.get("cacheDetails"))}
+    return Usage.of_total(total, read, written, lifetimes, fields.get("outputTokens"))

@@ -1,0 +1,49 @@
+"""What OpenAI's two formats have in common: content parts, service tiers, and the settings that void the cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from pxcache_core.formats import base
+from pxcache_core.prompt.blocks import Block, Image, Kind
+from pxcache_core.prompt.jsonio import Json, as_text
+from pxcache_core.prompt.usage import Reply, Usage, tiers_of
+
+CACHE_SETTINGS = ("prompt_cache_key", "service_tier", "tool_choice")
+
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
+
+
+def read_content(content: Any, role: str, message: int | None) -> Iterator[Block]:
+    if isinstance(content, str):
+        yield base.text_block(content, role, message)
+        return
+    for part in base.listed(content):
+        if part.get("type") in _TEXT_TYPES:
+            yield base.text_block(part, role, message)
+        elif part.get("type") in ("image_url", "input_image"):
+            url = base.dig(part, "image_url", "url") or part.get("image_url") or as_text(part.get("file_id"))
+            yield Block(Kind.IMAGE, role, "", part, message, images=(_image(url),), marker=base.marker_of(part))
+        else:
+            yield base.unknown_block(part, role, message)
+
+
+def _image(url: Any) -> Image:
+    header, _, data = base.string(url).partition(";base64,")
+    return Image(data, header.removeprefix("data:")) if data else Image(url, "")
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
+
+
+def hear_tier(response: Json, reply: Reply) -> None:
+    """Note the service tier, which is stated beside the usage and may change until the reply ends."""
+    if tier := base.word(response.get("service_tier")):
+        reply.report({"service_tier": "priority" if tier == "fast" else tier})
+
+
+def as_served(usage: Usage, reply: Reply) -> Usage:
+    """Return the counts with the reply's tier, and with whether server-side tools added to them."""
+    return structs.replace(usage, tiers=tiers_of(reply.reported.get("service_tier")), summed=bool(reply.server_tools))

@@ -1,0 +1,93 @@
+"""The items of Responses' `shell` tool, where the client runs the commands.
+
+One output item holds a `stdout`, a `stderr` and an outcome for each command. Each stream that has text is a result
+of its own, so a step changes only that string, and the item keeps its shape and its outcomes.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from pxcache_core.formats.base import dig, objects, opaque
+from pxcache_core.prompt.blocks import SHELL_OUTPUT, Block, Call, Kind
+from pxcache_core.prompt.jsonio import Json, as_text, try_parse
+
+SHELL_CALL = "shell_call"
+
+_STREAMS = ("stdout", "stderr")
+
+
+def hosted_calls(items: Iterable[Any]) -> set[str]:
+    """Return the ids of the calls that the provider runs. Their output is part of its reply, and is never changed."""
+    calls = (item for item in items if item.get("type") == SHELL_CALL and _is_hosted(item))
+    return {ident for call in calls if isinstance(ident := call.get("call_id"), str)}
+
+
+def _is_hosted(call: Json) -> bool:
+    return dig(call, "environment", "type") not in (None, "local")
+
+
+def read_call(item: Json, index: int) -> list[Block]:
+    """Return the block of a call, or nothing for one that is hosted or of an unknown shape."""
+    commands, ident = dig(item, "action", "commands"), item.get("call_id")
+    if _is_hosted(item) or not (isinstance(commands, list) and isinstance(ident, str)):
+        return []
+    call = Call("shell", as_text({"commands": commands}))
+    return [Block(Kind.CALL, "assistant", call.source, item, index, SHELL_CALL, ident, call, fixed=True)]
+
+
+def read_output(item: Json, index: int, hosted: set[str]) -> list[Block]:
+    """Return a block for each stream with text, or nothing for an item that is hosted or of an unknown shape."""
+    chunks, ident = objects(item.get("output")), item.get("call_id")
+    if not isinstance(ident, str) or ident in hosted or "created_by" in item or chunks != item.get("output"):
+        return []
+    if not all(isinstance(chunk.get(stream), str) for chunk in chunks for stream in _STREAMS):
+        return []
+    blocks = []
+    for at, chunk in enumerate(chunks):
+        for stream in [stream for stream in _STREAMS if chunk[stream]] or ["stdout"]:
+            place = as_text({"chunk": at, "of": len(chunks), "stream": stream, "outcome": chunk.get("outcome")})
+            block = Block(Kind.RESULT, "user", chunk[stream], item, index, SHELL_OUTPUT, ident, extra=place)
+            block.error = dig(chunk, "outcome", "type") == "timeout"
+            blocks.append(block)
+    return blocks
+
+
+def call_behind(result: Block, call: Call) -> Call:
+    """Return the call narrowed to one stream of one command, so that a note can name just that text."""
+    place, commands = try_parse(result.extra), call.arguments.get("commands")
+    if isinstance(commands, list) and len(commands) == place["of"]:
+        return Call(f"shell.{place['stream']}", as_text({"commands": [commands[place["chunk"]]]}))
+    part = f"part{place['chunk'] + 1}." if place["of"] > 1 else ""
+    return Call(f"shell.{part}{place['stream']}", call.source)
+
+
+def written(item: Json, results: Sequence[Block]) -> Json:
+    """Return the output item with the text of `results` in their streams."""
+    chunks = [dict(chunk) for chunk in item["output"]]
+    for result in results:
+        place = try_parse(result.extra)
+        chunks[place["chunk"]][place["stream"]] = result.text
+    return item | {"output": chunks}
+
+
+def is_shell(block: Block) -> bool:
+    return block.is_tool_part and dig(block.node, "type") in (SHELL_CALL, SHELL_OUTPUT)
+
+
+def as_opaque(blocks: list[Block]) -> list[Block]:
+    """Return the blocks as ledger version 1 read them, with one opaque block for each shell item.
+
+    A conversation that began then keeps that reading, and so its keys and its bytes.
+    """
+    if not any(map(is_shell, blocks)):
+        return blocks
+    kept: list[Block] = []
+    for block in blocks:
+        if not is_shell(block):
+            kept.append(structs.replace(block, index=len(kept)))
+        elif not (kept and kept[-1].message == block.message):
+            whole = opaque(block.node, block.role, block.message, block.node["type"]).seal()
+            kept.append(structs.replace(whole, index=len(kept), turn=block.turn))
+    return kept

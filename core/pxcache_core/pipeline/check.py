@@ -1,0 +1,111 @@
+"""The last look at a rewritten request: would the provider refuse it, or the model be misled?"""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from pxcache_core.catalog.models import Model
+from pxcache_core.costs.cache import free_slots
+from pxcache_core.prompt.blocks import Block, Kind, Marker, Prompt
+from pxcache_core.store.assemble import AppliedForms
+from pxcache_core.store.chain import Chain
+
+_TEXTS = frozenset({Kind.TEXT, Kind.SYSTEM, Kind.REPLY})
+
+
+def problems(prompt: Prompt, model: Model) -> set[str]:
+    """Return what is wrong with a prompt. The client's own may have faults too, so callers compare the two."""
+    return {*_pairing(prompt.blocks), *_content(prompt.blocks), *limits_passed(prompt.blocks, prompt.marker, model)}
+
+
+def limits_passed(blocks: Sequence[Block], request_marker: Marker | None, model: Model) -> set[str]:
+    """Return the problems that only a whole request shows: those of its markers and its images."""
+    return {
+        *_markers([block for block in blocks if block.marker or block.inner_markers], request_marker, model),
+        *image_problems(blocks, model),
+    }
+
+
+def _pairing(blocks: Sequence[Block]) -> Iterator[str]:
+    waiting: dict[str, int] = {}
+    asked: set[str] = set()
+    for block in blocks:
+        if block.kind is Kind.CALL:
+            waiting[block.ident] = waiting.get(block.ident, 0) + 1
+            asked.add(block.ident)
+        elif block.kind is Kind.RESULT and block.is_tool_part:
+            if (left := waiting.pop(block.ident, 0) - 1) > 0:
+                waiting[block.ident] = left
+            if block.ident not in asked:
+                yield "a result has no call"
+        elif waiting and block.role != "assistant":
+            yield "other content stands between a call and its result"
+            waiting.clear()
+    if waiting:
+        yield "a call has no result"
+
+
+def _content(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        if block.kind in _TEXTS and (not block.text or block.text.isspace()):
+            yield "a text block is empty"
+        elif block.images and block.error:
+            yield "an error result holds an image"
+
+
+def _markers(marked: Sequence[Block], request_marker: Marker | None, model: Model) -> Iterator[str]:
+    if model.cache.kind != "explicit":
+        return
+    if free_slots(marked, request_marker) < 0:
+        yield "too many cache markers"
+    markers = [marker for block in marked for marker in block.markers] + ([request_marker] if request_marker else [])
+    lifetimes = [model.cache.seconds(marker.lifetime) for marker in markers]
+    if lifetimes != sorted(lifetimes, reverse=True):
+        yield "a cache marker outlives an earlier one"
+    if any(block.kind is Kind.THINKING or block.hidden for block in marked):
+        yield "a cache marker is on a block that cannot take one"
+
+
+def image_problems(blocks: Sequence[Block], model: Model) -> Iterator[str]:
+    images = [image for block in blocks if block.images for image in block.images]
+    if not images:
+        return
+    if (limits := model.vision) is None:
+        yield f"{len(images)} images for a model without vision"
+        return
+    if len(images) > limits.max_images:
+        yield f"{len(images)} images are too many"
+    if (size := sum(len(image.data) for image in images)) > limits.max_bytes:
+        yield f"{size} bytes of images are too many"
+    if has_oversized_image(blocks, model):
+        yield f"an image is too large for a request with {len(images)}"
+
+
+def has_oversized_image(blocks: Sequence[Block], model: Model) -> bool:
+    images, limits = [image for block in blocks if block.images for image in block.images], model.vision
+    if limits is None or len(images) <= limits.few_images:
+        return False
+    return any(max(image.measure() or [0]) > limits.max_side for image in images)
+
+
+def emptied(blocks: Sequence[Block], originals: Sequence[Block]) -> Iterator[str]:
+    """Yield a problem if a form has emptied a result. One that came empty is none."""
+    edited = (block for block in blocks if block.edited and block.kind is Kind.RESULT)
+    if any(not block.text.strip() and originals[block.index].text.strip() for block in edited):
+        yield "a result has lost its text"
+
+
+def pointer_problems(blocks: Sequence[Block], chain: Chain, seen: AppliedForms, start: int) -> Iterator[str]:
+    """Yield a problem for each pointer from the index `start` on whose target does not go out as it did."""
+    recent = takewhile(lambda index: index >= start, reversed(chain.keys))
+    holders = [
+        (at, form) for at in recent if (form := seen.forms.get(at)) and form.pointers and at not in seen.collapsed
+    ]
+    if not holders:
+        return
+    present = {block.index for block in blocks if block.node is not None}
+    indexes = {key: index for index, key in chain.keys.items()}
+    for index, form in holders:
+        for pointer in form.pointers:
+            target = indexes.get(pointer.target, index + 1)
+            if target >= index + pointer.in_call or target not in present or pointer in seen.lost:
+                yield "a pointer's target is not there as text"

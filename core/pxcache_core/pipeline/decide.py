@@ -1,0 +1,134 @@
+"""Runs the head steps and the block steps, which give a form to all that the ledger has no record of."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from pxcache_core.agents.content import exit_status, unwrap
+from pxcache_core.formats import Purpose
+from pxcache_core.pipeline.checkpoint import Changes, Checkpoint
+from pxcache_core.pipeline.settings import Settings
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.steps import BLOCK_STEPS, HEAD_STEPS, repair
+from pxcache_core.steps.renderer import recovery_id
+from pxcache_core.steps.step import Context, Final, HeadDraft, NewBlock, Step
+from pxcache_core.store.records import BUDGET, Form, Head, HeadPart, Note
+
+Run = TypeVar("Run")
+
+_AHEAD_OF_THINKING = Form(reason="ahead of bound thinking")
+_FORGOTTEN = Form(reason="its form was lost", forgotten=True)
+_NO_STEP = Form(reason="no step applies")
+
+
+def enabled(steps: Sequence[Step[Run]], settings: Settings) -> Iterator[tuple[str, Run, Any]]:
+    """Yield the name, the function and the options of each step that is to run."""
+    return ((s.name, s.run, settings[s.options]) for s in steps if s.runs_when_off or settings.is_on(s))
+
+
+def unrecorded(checkpoint: Checkpoint) -> list[int]:
+    return sorted(checkpoint.lineage.chain.keys.keys() - checkpoint.forms.blocks.keys())
+
+
+def forgotten(checkpoint: Checkpoint) -> dict[int, Form]:
+    """Return a form for each unrecorded block ahead of a recorded one: it was sent before, and its record is lost."""
+    last = max(checkpoint.forms.blocks, default=-1)
+    return {index: _FORGOTTEN for index in unrecorded(checkpoint) if index < last}
+
+
+def decide_head(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings) -> None:
+    """Add to `changes` what goes out for the tools and the system prompt, and any note on them."""
+    lineage, earlier, parent = checkpoint.lineage, checkpoint.forms.head, checkpoint.lineage.inherited
+    if lineage.turn:
+        return
+    changes.told = parent.told if parent and earlier else {}
+    newest = context.prompt.blocks[-1].turn
+    if parent and earlier and parent.head_digest == lineage.head_digest and not _answers_program(context, newest - 1):
+        return
+    draft = _own_head(checkpoint, changes.told, context)
+    for _, run, options in enabled(HEAD_STEPS, settings):
+        result = run(draft, options, context)
+        draft = result.value if isinstance(result, Final) else result
+        if isinstance(result, Final):
+            break
+    if _answers_program(context, newest):  # such a turn may hold only results, so a note waits for the next
+        draft = structs.replace(draft, note="", told=changes.told)
+    changes.head, changes.told = (None, draft.told) if draft.head is earlier else (draft.head, {})
+    changes.note = Note(lineage.chain.tip, draft.note, parent.note if parent else b"") if draft.note else None
+    changes.steps |= draft.steps
+
+
+def _answers_program(context: Context, turn: int) -> bool:
+    """Return whether this turn, which is one of the last, holds a result that a program reads."""
+    recent = takewhile(lambda block: block.turn >= turn, reversed(context.prompt.blocks))
+    return any(block.for_program and block.turn == turn for block in recent)
+
+
+def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context) -> HeadDraft:
+    """Return the client's own head, with what it keeps of its parent's."""
+    lineage, earlier, notes = checkpoint.lineage, checkpoint.forms.head, checkpoint.forms.notes
+    has_room = bool(lineage.tools or lineage.system) or checkpoint.parsed.route.purpose is not Purpose.COUNT
+    tools = earlier.tools if earlier and earlier.tools.seen == lineage.tools else HeadPart(lineage.tools)
+    return HeadDraft(
+        Head(tools, HeadPart(lineage.system), earlier.pack if earlier and has_room else ""),
+        earlier,
+        told,
+        note=repair.SUPERSEDED if notes and notes[-1].text != repair.SUPERSEDED else "",
+        opens=has_room and not (context.prompt.blocks[-1].turn or lineage.resumed),
+        may_change=not (context.frozen or lineage.resumed),
+    )
+
+
+def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings, start: int) -> None:
+    """Add to `changes` a form for each new block, and to the context's index every block from `start` on."""
+    forms, applied, index = changes.over(checkpoint.forms), checkpoint.applied, context.index
+    steps = list(enabled(BLOCK_STEPS, settings))
+    hidden_at = forms.epochs[-1].turn if forms.epochs else 0
+    for block in context.prompt.blocks[start:]:
+        key, use = context.chain.keys.get(block.index), context.use(block)
+        if key is None:
+            if not (block.index in applied.collapsed or block.hidden or block.static):
+                index.add_other(block)
+            continue
+        if use:
+            index.add_call(block, key, use, applied.lost)
+        if (form := applied.forms.get(block.index)) is None:
+            form = _AHEAD_OF_THINKING if block.index < context.frozen else _form_of(block, steps, context)
+            changes.forms[block.index] = form
+            changes.steps.update(form.steps)
+            if BUDGET in form.steps:
+                changes.originals[recovery_id(block.text)] = block.text
+        if use:
+            index.add_result(block, key, use, form, applied.lost, hidden_at)
+        elif block.kind is Kind.TEXT:
+            index.add_message(block, key, form, applied.lost)
+
+
+def _form_of(block: Block, steps: list[tuple[str, Any, Any]], context: Context) -> Form:
+    output, envelope = unwrap(block.text)
+    new = NewBlock(block, context.use(block), output, envelope, block.error or bool(exit_status(block.status_text)))
+    form = _NO_STEP
+    for _, run, options in steps:
+        result: Form | Final[Form] = run(new, form, options, context)
+        if isinstance(result, Final):
+            final: Form = result.value
+            return final
+        form = result
+    return structs.replace(form, text=envelope.wrap(form.text)) if form.text else form
+
+
+def indexed_blocks(earlier: Checkpoint, checkpoint: Checkpoint, changes: Changes) -> int | None:
+    """Return how many of the request's blocks the earlier one's index covers; None if it holds what no longer is."""
+    was, now, forms = earlier.parsed.prompt.blocks, checkpoint.parsed.prompt.blocks, checkpoint.forms
+    is_alike = earlier.applied.capabilities.reads_pages == checkpoint.applied.capabilities.reads_pages
+    if not (
+        is_alike and changes.head is None and (forms.head, forms.epochs) == (earlier.forms.head, earlier.forms.epochs)
+    ):
+        return None
+    if checkpoint.lineage.resumed:
+        return 0 if earlier.lineage.key != checkpoint.lineage.key else None
+    pairs = zip(was[checkpoint.settled :], now[checkpoint.settled :], strict=False)
+    holds = all(one.digest == other.digest or (one.static and other.static) for one, other in pairs)
+    return len(was) if holds and len(was) <= len(now) and not earlier.lineage.resumed else None

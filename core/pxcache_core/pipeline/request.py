@@ -1,0 +1,19 @@
+"""A client's request, as the core gets it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Request:
+    host: str
+    path: str
+    body: bytes  # decoded
+    at: float  # seconds since the epoch
+    signed: bool = False  # a signature covers the body
+    auxiliary: bool = False  # the client says that this is a side request
+    bypass: bool = False  # make no new forms
+    tenant: str = ""  # empty for one user
+    credential: str = ""  # a digest of the API key or login
+    renewable: bool = False  # the caller renews this conversation's cache as `costs.lifetime` plans
+    subagent: bool = False  # the client says that the conversation ends with the first reply that calls no tool
+    shared_blocks: int = 0  # how many of its first blocks, hidden ones aside, a request that is under way has too

@@ -1,0 +1,138 @@
+"""JSON that survives a round trip: orjson where it is provably exact, a slower reader where it is not.
+
+The slower reader hands on nothing that the rest of the core would trip over. A number that Python would respell
+stays a fragment of source text, and a lone surrogate (half of a cut emoji) becomes a private-use character
+until the document is written again.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 512
+
+_STAND_IN_OFFSET = 0x10F800 - 0xD800
+_STAND_IN = re.compile("[\U0010f800-\U0010ffff]")
+_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|\\u((?i:d[89a-f][0-9a-f]{2}))")
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+
+class Unreadable(ValueError):
+    """The input is not what it should be. The message names the cause and never quotes the input."""
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    has_stand_ins: bool = False
+    is_compact: bool = False  # every part of it was spelled just as `dumps` spells it
+
+    def encode(self, value: Any) -> bytes:
+        """Return the bytes of `value`, which is an edited copy of this document."""
+        data = dumps(value)
+        if self.has_stand_ins:
+            return _STAND_IN.sub(lambda found: f"\\u{ord(found[0]) - _STAND_IN_OFFSET:04x}", data.decode()).encode()
+        return data
+
+
+def parse(data: bytes) -> Document:
+    try:
+        value = orjson.loads(data)
+        if orjson.dumps(value) == data.strip():
+            return Document(value, is_compact=True)
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        pass
+    return _parse_exactly(data)
+
+
+def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+    except orjson.JSONEncodeError:  # orjson stops at 254 levels
+        written = bytearray()
+        _write_deep(value, written, sort_keys, 1)
+        return bytes(written)
+
+
+def as_text(value: Any) -> str:
+    return dumps(value).decode()
+
+
+def spelled(value: Any) -> str:
+    """Return a string as it is, and any other value as JSON. `str` of a number kept as source text is not stable."""
+    return value if isinstance(value, str) else as_text(value)
+
+
+def try_parse(text: str | bytes) -> Any:
+    """Return the parsed value, or None for invalid JSON. Use it only for text that is never sent on."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:
+            return _parse_exactly(text.encode(errors="surrogatepass") if isinstance(text, str) else text).value
+        except Unreadable:
+            return None
+
+
+def _parse_exactly(data: bytes) -> Document:
+    try:
+        source = data.decode("utf-8-sig")
+        text = _ESCAPE.sub(_stand_in, source) if "\\ud" in source or "\\uD" in source else source
+        value = json.loads(
+            text, parse_int=_number, parse_float=_number, parse_constant=_constant, object_pairs_hook=_object
+        )
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"not UTF-8 at byte {error.start}") from None
+    except json.JSONDecodeError as error:
+        raise Unreadable(f"not JSON: {error.msg.lower()} (line {error.lineno}, column {error.colno})") from None
+    except RecursionError:
+        raise Unreadable(_TOO_DEEP) from None
+    written = dumps(value)  # also where the limit on nesting is enforced
+    if text == source:
+        return Document(value)
+    lone = sum(1 for found in _ESCAPE.finditer(source) if found[1])
+    if len(_STAND_IN.findall(written.decode())) != lone:
+        raise Unreadable("holds both lone surrogates and the private-use characters that stand in for them")
+    return Document(value, has_stand_ins=True)
+
+
+def _stand_in(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 16) + _STAND_IN_OFFSET) if escape[1] else escape[0]
+
+
+def _number(source: str) -> Any:
+    if len(source) < 19:
+        value = json.loads(source)
+        if orjson.dumps(value) == source.encode():
+            return value
+    return orjson.Fragment(source)
+
+
+def _constant(name: str) -> Any:
+    raise Unreadable(f"not JSON: {name} is not a number")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Json:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise Unreadable("an object has the same key twice")
+    return members
+
+
+def _write_deep(value: Any, written: bytearray, sort_keys: bool, depth: int) -> None:
+    if not isinstance(value, dict | list):
+        written += orjson.dumps(value)
+        return
+    if depth > MAX_DEPTH:
+        raise Unreadable(_TOO_DEEP)
+    is_object = isinstance(value, dict)
+    written += b"{" if is_object else b"["
+    for at, item in enumerate(sorted(value) if is_object and sort_keys else value):
+        written += b"," * bool(at) + (orjson.dumps(item) + b":" if is_object else b"")
+        _write_deep(value[item] if is_object else item, written, sort_keys, depth + 1)
+    written += b"}" if is_object else b"]"

@@ -1,0 +1,69 @@
+"""At an epoch on a model that binds thinking, leaves out all thinking so far, so that older turns may change.
+
+The provider accepts a request without its oldest thinking, but wants that of an open tool loop. So this waits for a
+typed turn, when no loop is open.
+"""
+
+from dataclasses import dataclass
+
+from pxcache_core.costs.planner import Saving
+from pxcache_core.formats import ANTHROPIC, CONVERSE
+from pxcache_core.formats.base import Wire
+from pxcache_core.prompt.blocks import Block, Kind, Prompt
+from pxcache_core.steps.options import Options, described
+from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal
+from pxcache_core.steps.step import Context, Step
+
+_REDONE = 0.2  # the share of dropped thinking that is thought again, at the price of output
+
+
+@dataclass(frozen=True)
+class ThinkingOptions(Options):
+    heading = "Old turns"
+
+    drop_thinking: bool = described(
+        False,
+        "Where thinking is bound, allow an epoch at a typed turn, which drops all thinking so far.",
+        balanced=True,
+    )
+    drop_thinking_min_tokens: int = described(150_000, "A shorter request keeps its thinking while its cache is warm.")
+
+
+def applies(prompt: Prompt, wire: Wire, options: ThinkingOptions) -> bool:
+    """Return whether an epoch on this request would drop its bound thinking."""
+    is_wanted = options.drop_thinking and wire in (ANTHROPIC, CONVERSE)
+    return is_wanted and _is_typed_turn(prompt) and not _strands_system_message(prompt.blocks)
+
+
+def _strands_system_message(blocks: list[Block]) -> bool:
+    """Return whether a system message precedes a reply of nothing but thinking. It must precede some reply."""
+    answered = {block.turn for block in blocks if block.role == "assistant" and block.kind is not Kind.THINKING}
+    inline = (block for block in blocks if block.role == "system" and block.message is not None)
+    return any(block.turn < blocks[-1].turn and block.turn + 1 not in answered for block in inline)
+
+
+def _is_typed_turn(prompt: Prompt) -> bool:
+    """Return whether the model has ended its turn and text follows. Without tools, that may be a command's output."""
+    newest = prompt.newest_turn
+    kinds = {block.kind for block in newest}
+    is_closed = kinds.isdisjoint({Kind.CALL, Kind.RESULT}) and newest[-1].role != "assistant"
+    return is_closed and Kind.TEXT in kinds and bool(prompt.tools)
+
+
+def run(old: EpochCandidates, options: ThinkingOptions, context: Context) -> Proposal:
+    blocks = context.prompt.blocks
+    thinking = [block for block in blocks[old.applied.thinking_from :] if block.kind is Kind.THINKING]
+    if not (thinking and context.may_drop_thinking):
+        return Proposal([], lambda _: None)
+
+    def build(overlay: Overlay) -> None:
+        overlay.thinking = len(thinking)
+        overlay.steps.add(STEP.name)
+
+    sizes = ((block, old.sizes[block.index]) for block in thinking)
+    redone = _REDONE * context.model.output
+    savings = [Saving(block.index, size, blocks[-1].turn - block.turn, size * redone) for block, size in sizes]
+    return Proposal(savings, build, latest=thinking[0].index, least_tokens=options.drop_thinking_min_tokens)
+
+
+STEP = Step("drop_thinking", ThinkingOptions, run)

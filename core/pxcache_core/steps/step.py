@@ -1,0 +1,99 @@
+"""What a step is, and what each kind of step is given. `steps/__init__.py` lists them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from pxcache_core.agents.content import Envelope
+from pxcache_core.agents.tools import Use
+from pxcache_core.catalog.models import Model
+from pxcache_core.costs.cache import Pricing
+from pxcache_core.costs.reuse import Reuse
+from pxcache_core.costs.tokens import Estimator
+from pxcache_core.prompt.blocks import Block, Prompt
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.steps.history import HistoryIndex
+from pxcache_core.steps.options import Options, OptionValues
+from pxcache_core.steps.renderer import Renderer
+from pxcache_core.store.assemble import Capabilities
+from pxcache_core.store.chain import Chain
+from pxcache_core.store.records import Forms, Head
+
+T = TypeVar("T")
+Run_co = TypeVar("Run_co", covariant=True)
+
+
+class Step(NamedTuple, Generic[Run_co]):
+    """One way to change a request. `run` takes what it works on, the step's options and the `Context`."""
+
+    name: str  # as events and the ledger give it; several steps may share one
+    options: type[Options]
+    run: Run_co
+    switches: tuple[str, ...] = ()  # the options of which one must be on; by default the one with the step's name
+    needs: str = ""  # the name of a step without which this one must be off too
+    runs_when_off: bool = False
+
+
+class Final(NamedTuple, Generic[T]):
+    """A step's result, when no later step in its list may change it."""
+
+    value: T
+
+
+class Context(Struct, frozen=True, kw_only=True):
+    """All that a step may know of a request. It gives no access to the ledger."""
+
+    settings: OptionValues
+    prompt: Prompt
+    chain: Chain
+    uses: Mapping[bytes, Use]  # by the chain key of the call's result
+    model: Model
+    capabilities: Capabilities
+    estimator: Estimator
+    pricing: Pricing
+    frozen: int  # how many blocks stand ahead of bound thinking, and so must not change
+    may_drop_thinking: bool  # an epoch would leave out all bound thinking, and so may change those blocks too
+    takes_markers: bool
+    takes_pages: bool  # the model is known to see images
+    has_parent: bool
+    reuse: Callable[[Sequence[Block]], Reuse] = lambda _: Reuse()  # what is worth an entry, if these blocks go out
+    renderer: Renderer | None = None  # None where no new pages may be drawn
+    index: HistoryIndex = HistoryIndex()  # of all that precedes the block, for a block step
+    may_point: bool = False
+    lifetime: str = ""  # the least that cache markers are to have, if that is more than the model's usual one
+
+    def use(self, block: Block) -> Use | None:
+        """Return what the call behind a result does."""
+        return self.uses.get(self.chain.keys.get(block.index, b""))
+
+
+class NewBlock(NamedTuple):
+    """What a block step works on: a block that has never been sent. A form's text stands for `output` alone."""
+
+    block: Block
+    use: Use | None  # None unless it is the result of a known call
+    output: str
+    envelope: Envelope
+    failed: bool
+
+
+class HeadDraft(Struct, frozen=True):
+    """What a head step works on: tools and a system prompt that differ from the parent's, or have none to follow."""
+
+    head: Head
+    earlier: Head | None  # the parent's, if it may be inherited
+    told: dict[str, str]  # as in the parent's `Turn`, until a step says otherwise
+    note: str = ""  # to add after the newest turn
+    steps: frozenset[str] = frozenset()
+    opens: bool = False  # the request opens a conversation, and has room for a system prompt
+    may_change: bool = True  # neither bound thinking nor a stored response relies on the client's own head
+
+
+class Outgoing(Struct, frozen=True):
+    """What a request step works on: all the blocks that go out, and what the body gains beside them."""
+
+    blocks: list[Block]
+    forms: Forms
+    fields: Json = {}
+    beta: str = ""  # a feature that the body needs switched on in a header

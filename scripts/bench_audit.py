@@ -1,0 +1,115 @@
+"""Measure the recorded part of `pxcache audit` on generated Claude Code logs; exit with 1 if it misses an aim."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import click
+
+MOST_SECONDS = 10
+MOST_MEGABYTES = 300
+REQUESTS_IN_A_CONVERSATION = 200
+HEAD, GROWTH, OUTPUT = 20_000, 900, 150  # tokens
+
+
+def turn(number: int, text: str) -> Iterator[dict[str, Any]]:
+    """Yield one request's entries: a reply in two parts, and a result that is held twice, as Claude Code does."""
+    step, call = number % REQUESTS_IN_A_CONVERSATION, f"toolu_{number:024}"
+    read = HEAD + step * GROWTH if step % 50 else 0
+    written = HEAD + (step + 1) * GROWTH - read
+    usage = {
+        "input_tokens": 3,
+        "cache_creation_input_tokens": written,
+        "cache_read_input_tokens": read,
+        "cache_creation": {"ephemeral_5m_input_tokens": written, "ephemeral_1h_input_tokens": 0},
+        "output_tokens": OUTPUT,
+        "service_tier": "standard",
+    }
+    reply = {"id": f"msg_{number:024}", "role": "assistant", "model": "claude-opus-5-5", "usage": usage}
+    thinking = {"type": "thinking", "thinking": "", "signature": f"{number:0600}"}
+    for block in thinking, {"type": "tool_use", "id": call, "name": "Read", "input": {"file_path": f"{number}.py"}}:
+        yield {"type": "assistant", "message": reply | {"content": [block]}}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": text}]}
+    yield {"type": "user", "message": result, "toolUseResult": {"file": {"content": text}}}
+
+
+def lines(number: int, text: str) -> str:
+    conversation, step = divmod(number, REQUESTS_IN_A_CONVERSATION)
+    shared = {
+        "sessionId": str(UUID(int=conversation)),
+        "cwd": f"/home/user/project-{conversation % 20}",
+        "version": "2.1.358",
+        "timestamp": datetime.fromtimestamp(1_790_000_000 + 20 * number, UTC).isoformat(),
+    }
+    return "".join(
+        json.dumps({"uuid": str(UUID(int=at)), "parentUuid": str(UUID(int=at - 1)) if step or part else None} | entry)
+        + "\n"
+        for part, entry in enumerate(entry | shared for entry in turn(number, text))
+        for at in [3 * number + part]
+    )
+
+
+def write_logs(folder: Path, size: int, files: int, result_lines: int) -> int:
+    """Write logs of this many bytes in all, and return the number of their requests."""
+    text = "".join(f'{line}\t    total += price_of(basket["item"], {line})\n' for line in range(result_lines))
+    requests = 0
+    for file in range(files):
+        with (folder / f"{file}.jsonl").open("w") as log:
+            written = 0
+            while written < size / files:
+                written += log.write(lines(requests, text))
+                requests += 1
+    return requests
+
+
+def resident_bytes(pid: int) -> int:
+    """Return the memory that a process and its descendants hold now, or 0 if it has ended."""
+    with suppress(OSError):
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        children = [
+            child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
+        ]
+        return pages * resource.getpagesize() + sum(resident_bytes(int(child)) for child in children)
+    return 0
+
+
+@click.command()
+@click.option("--megabytes", default=1000, show_default=True, help="The size of all logs.")
+@click.option("--files", default=500, show_default=True, help="Their number. One core reads each.")
+@click.option("--result-lines", default=55, show_default=True, help="The length of each tool result.")
+def main(megabytes: int, files: int, result_lines: int) -> None:
+    """Time `pxcache audit --sample 0`, and watch the memory of all its processes. Needs Linux."""
+    with tempfile.TemporaryDirectory(prefix="pxcache-bench-") as home, tempfile.TemporaryFile() as output:
+        folder = Path(home, ".claude", "projects", "bench")
+        folder.mkdir(parents=True)
+        requests = write_logs(folder, megabytes * 10**6, files, result_lines)
+        command = [sys.executable, "-m", "pxcache_addon.cli", "audit", "--sample", "0", "--json"]
+        environ = {"HOME": home, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        start, peak = time.perf_counter(), 0
+        with subprocess.Popen(command, env=environ, stdout=output) as audit:
+            while audit.poll() is None:
+                peak = max(peak, resident_bytes(audit.pid))
+                time.sleep(0.05)
+        seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        output.seek(0)
+        recorded = json.load(output)["recorded"]
+    if (recorded["requests"], recorded["output"]) != (requests, requests * OUTPUT):
+        raise click.ClickException(f"{requests:,} requests were written, but the audit found {recorded}")
+    print(f"{megabytes:,} MB in {files:,} files, {requests:,} requests")
+    print(f"{seconds:.1f} s ({used.ru_utime + used.ru_stime:.1f} s of CPU), aim {MOST_SECONDS} s")
+    print(f"{peak / 1e6:.0f} MB in all processes, aim {MOST_MEGABYTES} MB")
+    sys.exit(seconds > MOST_SECONDS or peak > MOST_MEGABYTES * 1e6)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""Each profile's bill, from `audit` and from `replay`, against what the simulated provider bills for the real thing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.fakes.agent_logs import SAMPLES, Billed, claude_code, codex, install, opencode_folders, pi, save, transcript
+from tests.fakes.driver import BOUND, Driver, reply_to
+from tests.fakes.work import START, busy, log, prose, read, run, source
+
+# A head that the log leaves out, a file read twice, long output, and thinking whose text the log leaves out too.
+_OPENING = read(replace(START, system=prose("rules", 900)), "a.py", source("a", 200), thinking=prose("plan", 40))
+TALK = busy(run(read(_OPENING, "a.py", source("a", 200)), "make", log("make", 400)), 8, thinks=True).assistant("Done")
+PAUSED = [Billed(0, written=9000), Billed(20, 9000, 50), Billed(420, 0, 9100), Billed(440, 9100, 50)]
+
+
+def played(profile, model, *, lifetime="5m", pause=0):
+    """Send the conversation through the engine to the provider, with a pause before the sixth request."""
+
+    def mark(body):
+        for block in body["system"][-1], body["messages"][-1]["content"][-1]:
+            block["cache_control"] = {"type": "ephemeral", "ttl": lifetime}
+
+    driver, sent = Driver("anthropic", profile, model=model, edit=mark), []
+    for number, step in enumerate(TALK.steps()):
+        driver.clock.advance(pause * (number == 5))
+        sent.append(driver.send(step, reply_to(step, TALK)))
+    return sent
+
+
+def input_usd(sent, read_price):
+    """The provider's own counts at Fable's list prices."""
+    usages = [one.seen.usage for one in sent]
+    written = [
+        tokens * {300: 12.5, 3600: 20}[seconds] for u in usages for seconds, tokens in u.written_by_lifetime.items()
+    ]
+    return (sum(usage.fresh * 10 + usage.read * read_price for usage in usages) + sum(written)) / 1e6
+
+
+@pytest.mark.parametrize(
+    ("model", "read_price", "how"),
+    [("claude-fable-5", 1, {}), (BOUND, 0.25, {"pause": 840}), (BOUND, 0.25, {"pause": 840, "lifetime": "1h"})],
+)
+def test_a_log_foretells_what_the_provider_bills_under_each_profile(audit, model, read_price, how):
+    direct = played("observe", model, **how)
+    output_usd = sum(one.seen.reply.tokens for one in direct) * 50 / 1e6
+    result = audit(save("a", transcript(direct)), "--subscription", sample=99)  # the driver sends no renewals
+    recorded_usd = input_usd(direct, read_price) + output_usd
+    assert result["recorded"]["usd"] == pytest.approx(recorded_usd)
+    assert result["profiles"]["observe"]["usd"] == pytest.approx(recorded_usd, rel=0.02)
+    for profile in "lossless", "balanced":
+        real_usd = input_usd(played(profile, model, **how), read_price) + output_usd
+        assert real_usd < 0.95 * recorded_usd
+        assert result["profiles"][profile]["usd"] == pytest.approx(real_usd, rel=0.03)
+
+
+@pytest.mark.parametrize("agent", ["claude-opus", "codex", "opencode", "pi"])
+def test_a_real_agents_log_is_rebuilt_and_observe_gives_its_bill(audit, home, agent):
+    install(agent, home)
+    result = audit(sample=99)
+    usd = {name: bill["usd"] for name, bill in result["profiles"].items()}
+    assert result["simulated"]["requests"] == json.loads((SAMPLES / f"{agent}.json").read_text())["requests"]
+    assert "could not be rebuilt" not in " ".join(result["remarks"])
+    assert usd["observe"] == pytest.approx(result["recorded"]["usd"], rel=0.02)
+    assert usd["balanced"] < usd["lossless"] < 0.95 * usd["observe"]
+
+
+def test_observe_keeps_misses_and_hits_that_no_model_of_the_cache_foresees(audit, home):
+    odd = [Billed(0, 7000, 3000), Billed(9, 0, 11_000), Billed(9000, 11_000, 50), Billed(9009, 4000, 9000, 700)]
+    gpt = [replace(one, model="gpt-5.5", fresh=one.written, written=0) for one in odd]
+    logs = save("a", claude_code(odd)), save("b", pi(odd)), save("c", codex(gpt)), opencode_folders(home / "d", gpt)
+    result = audit(*logs, sample=99)
+    assert result["simulated"]["requests"] == 16
+    assert result["profiles"]["observe"]["usd"] == pytest.approx(result["recorded"]["usd"], rel=0.02)
+
+
+_PASSES = [{"type": "compaction", "input_tokens": 55_000}, {"type": "message", "input_tokens": 9000}]
+
+
+@pytest.mark.parametrize("counts", [{}, {"cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}])
+@pytest.mark.parametrize(
+    ("more", "usd"), [({}, 0.072), ({"speed": "fast"}, 0.144), ({"iterations": _PASSES}, 0.512)], ids=str
+)
+def test_observe_keeps_tiers_and_passes_with_or_without_cache_counts(audit, counts, more, usd):
+    entries = claude_code([Billed(at, model="claude-opus-5-5") for at in (0, 20)])
+    for reply in entries[1::2]:
+        reply["message"]["usage"] = {"input_tokens": 9000} | counts | more
+    profiles = audit(save("a", entries), "--subscription", sample=9)["profiles"]
+    assert profiles["observe"]["usd"] == pytest.approx(usd)
+    assert profiles["lossless"]["usd"] == pytest.approx(usd, abs=0.07)  # markers can save at most one request's input
+
+
+def test_observe_bills_a_gateways_model_in_full_where_the_log_has_no_cache_counts(audit):
+    entries = claude_code([Billed(at, model="gpt-5.5") for at in (0, 20, 40)])
+    for reply in entries[1::2]:
+        reply["message"]["usage"] = {"input_tokens": 9000}
+    result = audit(save("a", entries), sample=9)
+    assert (result["profiles"]["observe"]["usd"], result["misses"]["requests"]) == (pytest.approx(0.135), 0)
+
+
+def test_renewals_save_an_expiry_and_are_paid_for_but_not_on_a_subscription(audit):
+    save("a", claude_code(PAUSED))
+    result = audit("a", sample=9)
+    bill = result["profiles"]["lossless"]
+    assert bill["renewals_usd"] >= 9000 * 0.3 / 1e6
+    assert bill["saved_usd"] == pytest.approx(result["misses"]["usd"] - bill["renewals_usd"], rel=0.02)
+    subscribed = audit("a", "--subscription", sample=9)["profiles"]["lossless"]
+    assert (subscribed["renewals_usd"], subscribed["saved_usd"]) == (0, 0)
+
+
+def test_a_copied_log_saves_nothing_twice(audit, replay):
+    for name in "logs/a.jsonl", "logs/b.jsonl":
+        save(name, claude_code(PAUSED))
+    assert audit("logs", sample=99)["profiles"] == audit("logs/a.jsonl", sample=99)["profiles"]
+    assert replay("logs", "--profile", "lossless") == replay("logs/a.jsonl", "--profile", "lossless")
+
+
+def test_rereads_stand_apart_from_the_bill(audit):
+    output, bills = log("make", 600), {}
+    for name, command in {"plain": "make clean", "quoting": f"grep '{output.splitlines()[300]}' make.log"}.items():
+        talk = busy(run(run(START, "make", output), command, "ok"), 2)
+        save(name, transcript(Driver("anthropic", "observe", markers=True).play(talk)))
+        bills[name] = audit(name, sample=9)["profiles"]
+    plain, quoting = bills["plain"]["balanced"], bills["quoting"]["balanced"]
+    assert plain["rereads_usd"] == bills["quoting"]["lossless"]["rereads_usd"] == 0
+    assert quoting["rereads_usd"] > 0.1
+    assert quoting["usd"] == pytest.approx(plain["usd"], rel=0.1)
+    assert quoting["usd_with_rereads"] == pytest.approx(quoting["usd"] + quoting["rereads_usd"])
+
+
+def test_a_sample_is_announced_and_stands_for_the_whole(audit, pxcache):
+    for number in range(6):
+        save(f"logs/{number}.jsonl", claude_code(PAUSED, str(number)))
+    sampled, one = audit("logs", sample=16), audit("logs/0.jsonl", sample=16)
+    assert sampled["simulated"] == {"requests": 16, "logs": 4, "sampled": True}
+    assert sampled["profiles"]["max"]["usd"] == pytest.approx(6 * one["profiles"]["max"]["usd"])
+    assert "a sample: 4 requests (17%)" in pxcache("audit", "logs", "--sample", 4).stdout
+
+
+def test_very_large_requests_make_the_sample_smaller(audit):
+    entries = claude_code(PAUSED)
+    entries[0]["message"]["content"] = [{"type": "document", "source": {"type": "base64", "data": "A" * 3_200_000}}]
+    result = audit(save("a", entries), sample=4)
+    assert result["simulated"] == {"requests": 2, "logs": 1, "sampled": True}
+    assert result["profiles"]["observe"]["usd"] == pytest.approx(result["recorded"]["usd"], rel=0.02)
+
+
+def test_a_request_that_cannot_be_rebuilt_keeps_its_cost_and_is_mentioned(audit):
+    entries = claude_code(PAUSED)
+    entries[-1]["message"]["content"] = [{"type": "thinking", "thinking": "", "signature": "\ud83d"}]
+    result = audit(save("a", entries), sample=9)
+    assert "1 request could not be rebuilt" in " ".join(result["remarks"])
+    assert result["profiles"]["observe"]["usd"] == pytest.approx(result["recorded"]["usd"], rel=0.02)
+
+
+def test_replay_counts_the_head_that_the_log_leaves_out(replay):
+    direct = played("observe", "claude-fable-5")
+    entries = [{"type": "api-request-route", "credential": "oauth", "sessionId": "one"}, *transcript(direct)]
+    profiles = replay(save("a", entries), "--profile", "balanced")["profiles"]
+    real = input_usd(played("balanced", "claude-fable-5"), 1) / input_usd(direct, 1)
+    assert profiles["observe"]["billed"]["usd"] == pytest.approx(input_usd(direct, 1), rel=0.02)
+    assert profiles["balanced"]["bill_ratio"] == pytest.approx(real, abs=0.02)
+
+
+@pytest.mark.parametrize(("lifetime", "misses"), [("1h", []), ("5m", ["entry expired"])])
+def test_replay_and_audit_find_an_expiry_after_14_minutes_only_where_there_was_one(replay, audit, lifetime, misses):
+    save("a", transcript(played("observe", "claude-fable-5", lifetime=lifetime, pause=840)))
+    replayed, audited = replay("a", "--profile", "observe")["profiles"]["observe"]["misses"], audit("a")["misses"]
+    assert list(replayed) == list(audited["by_cause"]) == misses
+    assert sum(lost["usd"] for lost in replayed.values()) == pytest.approx(audited["usd"], rel=0.02)
+
+
+def test_replay_takes_a_reported_hit_on_a_few_logged_words_for_a_hit(replay):
+    save("a", claude_code([Billed(0, written=20_000), Billed(9, 20_000, 20), Billed(19, 20_020, 20)]))
+    direct = replay("a", "--profile", "observe")["profiles"]["observe"]
+    assert (direct["misses"], direct["hit_rate"]) == ({}, pytest.approx(40_020 / 60_060))

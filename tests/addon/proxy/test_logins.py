@@ -1,0 +1,30 @@
+import pytest
+from mitmproxy import http
+
+from pxcache_addon.proxy import logins
+from pxcache_core.catalog.models import ModelTable
+
+MODELS = ModelTable()
+
+
+@pytest.mark.parametrize(
+    ("address", "headers", "kind"),
+    [
+        ("api.anthropic.com/", {"x-api-key": "sk-ant-api03-made-up"}, "key"),
+        ("api.openai.com/", {"authorization": "Bearer sk-made-up"}, "key"),
+        ("generativelanguage.googleapis.com/?key=made-up", {}, "key"),
+        ("api.anthropic.com/", {"authorization": "Bearer sk-ant-oat01-made-up"}, "login"),
+        ("api.anthropic.com/", {"x-api-key": "sk-ant-oat01-made-up"}, "login"),
+        ("gateway.example/", {"x-api-key": "made-up", "authorization": "bearer sk-ant-oat01-made-up"}, "login"),
+        ("gateway.example/", {"authorization": "Bearer made-up", "anthropic-beta": "oauth-2025-04-20"}, "login"),
+        ("gateway.example/", {"authorization": "Bearer eyJmade.up.token"}, "login"),
+        ("chatgpt.com/", {"authorization": "Bearer made-up"}, "login"),
+        ("cloudcode-pa.googleapis.com/", {"authorization": "Bearer made-up"}, "login"),
+        ("api.business.githubcopilot.com/", {"authorization": "Bearer made-up"}, "login"),
+        ("gateway.example/", {}, "neither"),
+    ],
+)
+def test_a_key_is_told_from_a_login(address, headers, kind):
+    request = http.Request.make("POST", f"https://{address}", headers=headers)
+    host = MODELS.find(request.host, "").host
+    assert (logins.has_api_key(request, host), logins.is_login(request, host)) == (kind == "key", kind == "login")

@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import pytest
+
+from pxcache_addon.reporting.escaping import escape_control, escape_control_lines
+from pxcache_addon.reporting.inspection import inspection
+from pxcache_addon.reporting.summary import counted, dollars, one_line, percent, size, tokens
+from pxcache_core.diagnostics.event import Event, Removed
+from tests.fakes.conversation import Tool
+from tests.fakes.driver import HOUR, Driver
+from tests.fakes.script import Status
+from tests.fakes.work import START, busy, log, run, source
+
+TALK = busy(replace(START, system=source(0, 100)), 2)
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        (tokens(None), "?"),
+        (tokens(-12_500), "-12.5k"),
+        (tokens(999_999), "1.00M"),
+        (dollars(None), "unknown"),
+        (dollars(-0.00001), "$0.0000"),
+        (dollars(-1234.5), "-$1,234.50"),
+        (percent(-0.001), "0%"),
+        (size(999_999), "1.0 MB"),
+        (counted(2, "miss"), "2 misses"),
+        (escape_control("a\x1b[0m\n\u202e\ud83d é"), r"a\x1b[0m\n\u202e\ud83d é"),
+        (escape_control_lines("a\tb\r\nc"), "a\tb\\r\nc"),
+    ],
+)
+def test_figures_and_text_are_spelled_plainly(shown, expected):
+    assert shown == expected
+
+
+def test_a_line_gives_usage_saving_and_prefix():
+    event = Driver(markers=True).play(run(TALK, "make all", log("all", 400)))[-1].event
+    line = one_line(event)
+    assert line.startswith(f"{event.id} claude-fable-5 turn 4 | in ")
+    assert f"saved ~{tokens(event.bill.saved_tokens)} tokens, {dollars(event.bill.saved_usd)} [budget]" in line
+    assert line.endswith(f"held, full {event.client.full_sha256[:8]} | extends")
+
+
+@pytest.mark.parametrize("show", [one_line, inspection])
+def test_a_miss_names_its_cause_and_a_tools_name_is_inert(show):
+    driver = Driver("chat")
+    driver.play(TALK)
+    text = show(driver.send(busy(replace(TALK, tools=(Tool("a\x1b[2J", "New."), *TALK.tools)), 1)).event)
+    assert "tools added" in text
+    assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("show", [one_line, inspection])
+def test_a_request_without_a_bill_says_why_and_claims_no_figure(show):
+    rejected = show(Driver().send(TALK, Status(429)).event)
+    skipped = show(Event(id="a", time=1e9, kind="skipped", host="h", skipped="too large"))
+    assert "rejected 429" in rejected
+    assert "too large" in skipped
+    assert "$" not in rejected + skipped
+
+
+def test_an_epoch_is_explained():
+    driver = Driver(markers=True)
+    driver.play(busy(TALK, 14))
+    driver.clock.advance(HOUR)
+    event = driver.send(busy(TALK, 15)).event
+    assert "begun because the cache was cold" in inspection(event)
+    assert f"{event.epoch.removed.results_masked} results masked" in inspection(event)
+    event.removed_in_conversation = Removed(turns_collapsed=2, pages_collapsed=1)
+    assert "2 turns collapsed, 1 page collapsed" in inspection(event)

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from pxcache_addon.storage import purges
+from pxcache_addon.storage.event_log import EventLog, read_log
+from pxcache_addon.storage.purges import Purge
+from pxcache_addon.storage.state import State
+from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_core.store.ledger import MemoryLedger
+from pxcache_core.store.session import tenant_prefix
+
+ALICE = Purge(tenant_prefix("alice"), 100.0)
+EVENTS = [{"id": str(at), "time": at, "tenant": name} for at in (1, 2, 3, 101) for name in ("alice", "alice2", "")]
+KEPT = [event for event in EVENTS if event["tenant"] != "alice" or event["time"] > ALICE.time]
+LINES = "".join(f"{json.dumps(event)}\n" for event in EVENTS)
+
+
+def test_every_purge_is_listed():
+    ledger, made = MemoryLedger(), [Purge(tenant_prefix(f"t{number}"), number) for number in range(40)]
+    for purge in made:
+        purges.announce(ledger, purge)
+    assert purges.announced(ledger) == made
+
+
+def test_a_purge_reaches_rotated_and_compressed_files_and_spares_later_events(tmp_path):
+    log = EventLog(tmp_path, max_bytes=150)
+    for event in EVENTS:
+        log.append(json.dumps(event).encode())
+    log.compact()
+    assert list(tmp_path.glob("*.zst"))
+    assert purges.apply_to_log(State(tmp_path), [ALICE]) == 3
+    assert list(read_log(tmp_path)) == KEPT
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        "\n".join(json.dumps(event, indent=2) for event in EVENTS).encode(),
+        f'{LINES}{{"id": "torn", "tenant": "alice", "ti'.encode(),
+    ],
+    ids=["Notepad", "UTF-16", "indented", "torn"],
+)
+def test_a_log_is_purged_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "events.jsonl").write_bytes(saved)
+    assert purges.apply_to_log(State(tmp_path), [ALICE]) == 3
+    assert [json.loads(line) for line in (tmp_path / "events.jsonl").read_text().splitlines()] == KEPT
+
+
+def test_a_damaged_file_is_named_and_kept_and_the_others_are_purged(tmp_path):
+    (tmp_path / "events.1.jsonl.zst").write_bytes(b"no zstd")
+    for name in ("events.2.jsonl", "events.jsonl"):
+        (tmp_path / name).write_text(LINES)
+    with pytest.raises(UnreadableFile, match=r"events\.1\.jsonl\.zst"):
+        purges.apply_to_log(State(tmp_path), [ALICE])
+    (tmp_path / "events.1.jsonl.zst").unlink()
+    assert list(read_log(tmp_path)) == KEPT * 2
+
+
+def test_a_purge_reads_the_log_only_once(tmp_path):
+    for erased in (3, 0):
+        (tmp_path / "events.jsonl").write_text(LINES)
+        assert purges.apply_to_log(State(tmp_path), [ALICE]) == erased

@@ -1,0 +1,177 @@
+import json
+
+import pytest
+
+from pxcache_addon.reporting.totals import Totals
+from pxcache_core.costs.allowance import Caps
+from pxcache_core.costs.waits import HABITS, Habits, Mover
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.diagnostics.renewals import plan_pause, settle_renewal
+from pxcache_core.formats.stream import ReplyReader
+from pxcache_core.pipeline.synthetic import renewal
+from pxcache_core.prompt import usage
+from tests.fakes.driver import HOUR, Driver
+from tests.fakes.script import Call, Reply
+from tests.fakes.work import WORDY, busy
+
+CAPS = Caps(20, 2, 500, 20)
+TALK = busy(WORDY, 6)
+CALLS = Reply("", (Call("call_9", "Bash", {"command": "make"}),))
+
+
+def agent(wire_format="anthropic", **options):
+    driver = Driver(wire_format, "lossless", **{"markers": True} | options)
+    driver.flags = {"renewable": True}
+    return driver
+
+
+def pause_after(driver, sent, limit=CAPS):
+    return plan_pause(driver.engine.session(sent.exchange.request), sent.exchange, sent.diagnosis, limit)
+
+
+def renew(driver, sent, pause):
+    driver.clock.advance(270)
+    seen, reader = driver.judge.ask(pause.request.path, pause.request.body), ReplyReader(pause.wire)
+    reader.feed(json.dumps(seen.response).encode())
+    session = driver.engine.session(sent.exchange.request)
+    return settle_renewal(session, pause, Outcome("renewal", reader.close(), seen.status), driver.clock())
+
+
+def lifetimes(sent):
+    return set(sent.seen.prompt.markers.values())
+
+
+def test_a_renewal_is_priced_by_the_request_and_not_by_the_sum_of_a_search_s_passes():
+    driver = agent()
+    size = driver.play(TALK)[-1].seen.usage.total
+    exchange = driver.prepare(TALK.assistant("All done here.").user("Look it up."))
+    searched = usage.Usage(3 * size + 9000, 9000, 3 * size, 0, summed=True)
+    diagnosis = driver.engine.settle(exchange, Outcome("search", usage.Reply(usage=searched)))
+    pause = plan_pause(driver.engine.session(exchange.request), exchange, diagnosis, 3)
+    assert pause.usd == pytest.approx(size * 0.1 * 10 / 1e6, rel=0.1)
+
+
+def test_renewals_keep_the_entry_warm_and_are_booked_against_the_miss_that_they_prevent():
+    driver = agent()
+    last = driver.play(TALK)[-1]
+    pause, size = pause_after(driver, last), last.seen.usage.total
+    events = [renew(driver, last, pause) for _ in range(2)]
+    driver.restart()
+    resumed = driver.send(TALK.assistant("All done here.").user("Go on."))
+
+    assert resumed.exchange.cache.expires == last.event.time + 2 * 270 + 300
+    assert (resumed.seen.usage.read, resumed.event.miss) == (size, None)
+    assert resumed.event.bill.direct_units == pytest.approx(1.25 * resumed.seen.usage.total, abs=0.1)
+    spent, recovered = 2 * size * 0.1 * 10 / 1e6, size * 1.15 * 10 / 1e6
+    totals = Totals.of([*events, resumed.event])
+    assert totals.renewals.usd == pytest.approx(spent)
+    assert totals.recovered.usd == pytest.approx(recovered, rel=0.01)
+    assert totals.as_json()["renewals"]["net_usd"] == pytest.approx(totals.saved.usd, rel=0.01)
+
+
+def test_a_request_that_needed_no_renewal_recovers_nothing():
+    driver = agent()
+    last = driver.play(TALK)[-1]
+    renew(driver, last, pause_after(driver, last))
+    assert driver.send(busy(TALK, 1)).event.bill.recovered_tokens == 0
+
+
+def test_one_shots_and_finished_subagents_get_none_unless_a_number_is_set():
+    driver = agent()
+    assert [pause_after(driver, driver.send(WORDY)) for _ in range(2)] == [None, None]
+    assert pause_after(driver, driver.send(WORDY), 3).renewals == 3
+    driver.play(TALK)
+    assert pause_after(driver, driver.send(busy(TALK, 1), CALLS, subagent=True))
+    assert pause_after(driver, driver.send(busy(TALK, 2), subagent=True)) is None
+
+
+def test_the_cap_in_money_shortens_the_plan():
+    driver = agent(model="claude-opus-5-5")
+    last = driver.play(TALK)[-1]
+    price = last.seen.usage.total * 0.05 * 4 / 1e6
+    assert pause_after(driver, last).renewals > 1
+    assert pause_after(driver, last, Caps(20, 1.5 * price, 500, 20)).renewals == 1
+
+
+@pytest.mark.parametrize(
+    ("wire_format", "fields"),
+    [("anthropic", {"thinking": {"type": "enabled", "budget_tokens": 1000}}), ("chat", {"reasoning_effort": "high"})],
+)
+def test_none_is_sent_where_a_short_reply_would_be_refused(wire_format, fields):
+    driver = agent(wire_format, markers=False, model="gpt-5.5" if wire_format == "chat" else None)
+    assert pause_after(driver, driver.play(TALK)[-1], 1)
+    sent = driver.send(busy(TALK, 1), edit=lambda body: body.update(fields))
+    assert pause_after(driver, sent, 1) is None
+
+
+@pytest.mark.parametrize("wire_format", ["anthropic", "chat", "responses", "gemini"])
+def test_waits_are_counted_by_who_had_the_move_for_one_tenant_and_outlast_a_restart(wire_format):
+    driver = agent(wire_format)
+    driver.play(TALK)
+    driver.restart()
+    driver.clock.advance(700)
+    request = driver.send(TALK.assistant("All done here.").user("Go on.")).exchange.request
+    waits = driver.engine.session(request).get(HABITS, b"").waits
+    assert (waits[Mover.TOOL].begun, waits[Mover.TOOL].resumed[0]) == (5, 5)
+    assert (waits[Mover.PERSON].begun, waits[Mover.PERSON].resumed[6], sum(waits[Mover.PERSON].resumed)) == (2, 1, 1)
+    assert driver.engine.session(driver.own_request(TALK, tenant="other")).get(HABITS, b"") is None
+
+
+def slow_user(**options):
+    """Has had four long conversations, with 40 minutes before each request."""
+    driver = agent(**options)
+    session = driver.engine.session(driver.own_request(WORDY))
+    habits = Habits()
+    for request in range(240):
+        habits = habits.with_request(Mover.PERSON, 20_000, 500, request % 60 + 1).with_wait(Mover.PERSON, 2400)
+    session.put(b"", HABITS.record(b"", habits))
+    return driver
+
+
+def automatic(body):
+    body["cache_control"] = {"type": "ephemeral"}
+
+
+@pytest.mark.parametrize("client", [{}, {"markers": False, "edit": automatic}])
+def test_long_waits_bring_the_hour_for_every_marker_and_for_good(client):
+    driver = slow_user(**client)
+    first = driver.send(WORDY)
+    assert first.event.bill.billed_units == pytest.approx(2 * first.seen.usage.total)
+    assert first.event.bill.direct_units == pytest.approx(1.25 * first.seen.usage.total, abs=0.1)
+    assert first.event.cache_expires == first.event.time + HOUR
+    driver.engine.session(first.exchange.request).put(b"", HABITS.record(b"", Habits()))
+    driver.restart()
+    for turns, wait in enumerate([2400, 5, 2 * HOUR], 1):
+        driver.clock.advance(wait)
+        sent = driver.send(busy(WORDY, turns))
+        assert (lifetimes(sent), bool(sent.seen.usage.read)) == ({HOUR}, wait < HOUR)
+
+
+def test_a_conversation_changes_to_the_hour_only_once_it_is_cold():
+    driver = slow_user()
+    assert lifetimes(driver.send(WORDY, renewable=False)) == {300}
+    assert lifetimes(driver.send(busy(WORDY, 1))) == {300}
+    driver.clock.advance(600)
+    assert lifetimes(driver.send(busy(WORDY, 2))) == {HOUR}
+
+
+def test_the_hour_is_not_written_for_a_subagent_or_when_switched_off():
+    assert slow_user().send(WORDY, subagent=True).untouched
+    assert slow_user(long_lifetime=False).send(WORDY).untouched
+
+
+def test_a_clients_own_hour_stays():
+    def hourly(body):
+        body["cache_control"] = {"type": "ephemeral", "ttl": "1h"}
+
+    for driver in (agent(markers=False, edit=hourly), slow_user(markers=False, edit=hourly)):
+        assert all(sent.untouched for sent in driver.play(busy(WORDY, 2)))
+
+
+def test_none_is_sent_that_would_approve_a_server_s_action_again():
+    def approve(body):
+        body["input"].append({"type": "mcp_approval_response", "approval_request_id": "mcpr_1", "approve": True})
+
+    driver = agent("responses")
+    assert renewal(driver.prepare(busy(WORDY, 2))) is not None
+    assert renewal(driver.prepare(busy(WORDY, 2), edit=approve)) is None

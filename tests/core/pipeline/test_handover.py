@@ -1,0 +1,51 @@
+"""Proxies that share a ledger and take turns send the bytes that one would, without starting over each time."""
+
+import random
+from itertools import cycle
+
+import pytest
+
+from pxcache_core.engine import Engine
+from tests.fakes.conversation import FORMATS
+from tests.fakes.driver import BOUND, HOUR, Driver, reply_to
+from tests.fakes.work import WORDY, busy, log, read, run, source
+
+
+def working(seed, turns=14, thinks=False):
+    """An agent that reads the same few files again and again, runs commands, and is sometimes spoken to."""
+    pick, talk = random.Random(seed), WORDY
+    for turn in range(turns):
+        name, thinking = f"{pick.randrange(3)}.py", f"Step {turn}." if thinks else None
+        talk = pick.choice(
+            [
+                read(talk, name, source(name, 40), thinking=thinking),
+                run(talk, f"make {name}", log(name, 60), thinking=thinking),
+                talk.assistant(f"Done with {turn}.", thinking=thinking).user("Go on."),
+            ]
+        )
+    return talk
+
+
+def play(talk, proxies, *arguments, **options):
+    driver, sent = Driver(*arguments, markers=True, **options), []
+    for step, engine in zip(talk.steps(), cycle([Engine(driver.ledger) for _ in range(proxies)])):
+        driver.engine = engine
+        driver.clock.advance(2 * HOUR * (len(sent) == 9))  # so that an epoch costs nothing
+        sent.append(driver.send(step, reply_to(step, talk)))
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("wire_format", "profile", "model"), [*((each, "balanced", None) for each in FORMATS), ("anthropic", "max", BOUND)]
+)
+def test_any_proxy_gives_the_same_bytes(wire_format, profile, model):
+    talk = working(wire_format + profile, thinks=bool(model))
+    one, three = (play(talk, proxies, wire_format, profile, model=model, mask_window=2) for proxies in (1, 3))
+    assert not one[-1].untouched
+    assert [sent.seen.raw for sent in three] == [sent.seen.raw for sent in one]
+
+
+def test_a_proxy_builds_on_the_last_turn_that_it_served():
+    *_, served, _, _, last = play(busy(WORDY, 8, 5), 3, "anthropic", "lossless")
+    assert last.exchange.checkpoint.index is served.exchange.checkpoint.index
+    assert last.exchange.checkpoint.settled > 0
