@@ -36,11 +36,11 @@ def test_a_failed_start_shows_the_console(start_proxy, tmp_path):
         start_proxy(script=script)
 
 
-def test_events_are_whole_lines(start_proxy, tmp_path):
-    (tmp_path / "events.jsonl").write_text('{"n": 1}\n{"n": 2}\n{"n"')
+def test_events_are_whole_lines_in_the_order_of_their_requests(start_proxy, tmp_path):
+    (tmp_path / "events.jsonl").write_text('{"time": 2}\n{"time": 1}\n{"time"')
     proxy = start_proxy(script=None)
     proxy.options["pxcache_dir"] = tmp_path
-    assert proxy.events(at_least=2) == [{"n": 1}, {"n": 2}]
+    assert proxy.events(at_least=2) == [{"time": 1}, {"time": 2}]
     proxy.kill()
     with pytest.raises(ProxyExited, match="3 events"):
         proxy.events(at_least=3)

@@ -174,9 +174,12 @@ class Proxy:
         return self.start()
 
     def events(self, at_least=0):
-        """Every line of events.jsonl, parsed, as soon as there are `at_least`."""
+        """Every line of events.jsonl, parsed, as soon as there are `at_least`.
+
+        They are in the order of their requests, since those of different conversations may be logged in any.
+        """
         self._wait(lambda: len(self._event_lines()) >= at_least, f"{at_least} events")
-        return [json.loads(line) for line in self._event_lines()]
+        return sorted(map(json.loads, self._event_lines()), key=lambda event: event["time"])
 
     def all_events(self):
         """The events, once the proxy has accounted for all that it has seen end: for showing that there are no more."""
