@@ -82,14 +82,14 @@ def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context) ->
 
 
 def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings, start: int) -> None:
-    """Add to `changes` a form for each new block, and to the context's index every block from `start` on."""
+    """Add to `changes` a form for each new block, and to the context's index the lasting blocks from `start` on."""
     forms, applied, index = changes.over(checkpoint.forms), checkpoint.applied, context.index
     steps = list(enabled(BLOCK_STEPS, settings))
-    hidden_at = forms.epochs[-1].turn if forms.epochs else 0
+    hidden_at, lasting = forms.epochs[-1].turn if forms.epochs else 0, _lasting_blocks(checkpoint)
     for block in context.prompt.blocks[start:]:
         key, use = context.chain.keys.get(block.index), context.use(block)
         if key is None:
-            if not (block.index in applied.collapsed or block.hidden or block.static):
+            if block.index < lasting and not (block.index in applied.collapsed or block.hidden or block.static):
                 index.add_other(block)
             continue
         if use:
@@ -102,7 +102,7 @@ def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, se
                 changes.originals[recovery_id(block.text)] = block.text
         if use:
             index.add_result(block, key, use, form, applied.lost, hidden_at)
-        elif block.kind is Kind.TEXT:
+        elif block.kind is Kind.TEXT and block.index < lasting:
             index.add_message(block, key, form, applied.lost)
 
 
@@ -119,13 +119,23 @@ def _form_of(block: Block, steps: list[tuple[str, Any, Any]], context: Context) 
     return structs.replace(form, text=envelope.wrap(form.text)) if form.text else form
 
 
+def _lasting_blocks(checkpoint: Checkpoint) -> int:
+    """Return how many blocks go into the index now.
+
+    A closing message waits for the next request, because it may be a reminder that is then gone, and nothing can be
+    taken out of an index. It cannot wait where the next request may hold only what is new.
+    """
+    prompt, wire = checkpoint.parsed.prompt, checkpoint.parsed.route.wire
+    is_message = prompt.blocks[-1].kind in (Kind.TEXT, Kind.SYSTEM)
+    return len(prompt.blocks) - (is_message and not (prompt.continues or wire.stores_responses(prompt.body)))
+
+
 def indexed_blocks(earlier: Checkpoint, checkpoint: Checkpoint, changes: Changes) -> int | None:
     """Return how many of the request's blocks the earlier one's index covers; None if it holds what no longer is."""
-    was, now, forms = earlier.parsed.prompt.blocks, checkpoint.parsed.prompt.blocks, checkpoint.forms
+    was, now = earlier.parsed.prompt.blocks[: _lasting_blocks(earlier)], checkpoint.parsed.prompt.blocks
+    head, epochs = changes.head or checkpoint.forms.head, checkpoint.forms.epochs
     is_alike = earlier.applied.capabilities.reads_pages == checkpoint.applied.capabilities.reads_pages
-    if not (
-        is_alike and changes.head is None and (forms.head, forms.epochs) == (earlier.forms.head, earlier.forms.epochs)
-    ):
+    if not (is_alike and (head, epochs) == (earlier.forms.head, earlier.forms.epochs)):
         return None
     if checkpoint.lineage.resumed:
         return 0 if earlier.lineage.key != checkpoint.lineage.key else None

@@ -1,7 +1,7 @@
 """Finds what a request builds on: its lineage in the ledger, and its parent's checkpoint if that is in memory."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from msgspec import structs
@@ -56,7 +56,7 @@ class Resumed(NamedTuple):
     """A request under the forms that were sent before, ready for the steps."""
 
     checkpoint: Checkpoint
-    earlier: Checkpoint | None  # of its own first try, or of its parent or an older turn
+    earlier: Checkpoint | None  # of its own first try, or of its parent or another request that it holds
     context: Context
     settings: Settings  # without the steps that the conversation must avoid
     cache: CacheState | None  # what the parent left in the provider's cache, if its reply was seen
@@ -98,8 +98,7 @@ def resume(
     context = with_lifetime(session, request, lineage, context)
     start = untouched(parsed, lineage, context, Forms())
     if earlier:
-        notes = earlier.forms.notes
-        settled = shared if lineage.sent.notes[: len(notes)] == notes else 0
+        settled = shared if _has_same_notes(earlier, lineage, shared) else 0
         start = structs.replace(earlier, parsed=parsed, lineage=lineage, uses=context.uses, settled=settled, index=None)
     cache = session.get(CACHE_STATES, parent.key) if parent else None
     recurrence = lookup.find(_lifetime(context), cache, has_parent=parent is not None) if lookup else None
@@ -136,6 +135,13 @@ def _shares_blocks(checkpoint: Checkpoint, parsed: Parsed) -> bool:
     return 0 <= last < len(blocks) and blocks[last] is parsed.prompt.blocks[last]
 
 
+def _has_same_notes(earlier: Checkpoint, lineage: Lineage, shared: int) -> bool:
+    """Return whether the request has the earlier one's notes, and no others among its first `shared` blocks."""
+    was, now, keys = earlier.forms.notes, lineage.sent.notes, lineage.chain.keys
+    later = {keys[index] for index in takewhile(lambda index: index >= shared, reversed(keys))}
+    return now[: len(was)] == was and all(note.after in later for note in now[len(was) :])
+
+
 def _earlier(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Lineage) -> Checkpoint | None:
     for key in (lineage.key, lineage.parent.key if lineage.parent else b""):
         found = caches.checkpoints.get(parsed.request.tenant, key)
@@ -145,11 +151,15 @@ def _earlier(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Li
 
 
 def _ancestor(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Lineage) -> Checkpoint | None:
-    """Return the checkpoint of an older turn, where other proxies have served those since and changed no old form."""
+    """Return the checkpoint of a request that this one holds, but perhaps for its last block, under the same forms.
+
+    That block may have been a reminder, and other proxies may have served the turns since.
+    """
     found = caches.checkpoints.get(parsed.request.tenant, parsed.source)
-    if not (found and lineage.parent and found.lineage.chain.tip in reversed(lineage.chain.keys.values())):
+    last_two = islice(reversed(found.lineage.chain.keys.values()), 2) if found else ()
+    if not found or set(last_two).isdisjoint(reversed(lineage.chain.keys.values())):
         return None
-    is_alike = (found.forms.head, found.forms.epochs) == (lineage.sent.head, lineage.sent.epochs)
+    is_alike = lineage.sent.head in (None, found.forms.head) and found.forms.epochs == lineage.sent.epochs
     return found if is_alike and (known := found.as_known(0)) and known.is_current(session) else None
 
 

@@ -8,9 +8,10 @@ from pxcache_core.costs import tokens
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.pipeline import checkpoint
 from pxcache_core.prompt.usage import Reply
-from tests.fakes.conversation import FORMATS, compact
+from tests.fakes import habits
+from tests.fakes.conversation import FORMATS, User, compact
 from tests.fakes.driver import Driver, reply_to
-from tests.fakes.work import START, WORDY, busy, read, source
+from tests.fakes.work import START, WORDY, busy, read, run, source
 
 FILE = source("a.py")
 
@@ -41,6 +42,51 @@ def test_a_small_turn_takes_as_many_calls_late_as_early(wire_format):
         return calls_made(lambda: driver.engine.prepare(request, driver.settings))
 
     assert calls_at(200) < 1.1 * calls_at(20)
+
+
+REMINDING = [
+    ("anthropic", habits.remind_in_block, busy(WORDY, 8)),
+    ("anthropic", habits.remind_in_user_message, busy(WORDY, 8)),
+    ("anthropic", habits.remind_now_and_then, busy(WORDY, 8)),
+    ("anthropic", habits.remind_in_last_text, habits.chatting(8)),
+    ("chat", habits.remind_in_user_message, busy(WORDY, 8)),
+    ("chat", habits.remind_in_system_message, busy(WORDY, 8)),
+]
+
+
+@pytest.mark.parametrize(("wire_format", "remind", "talk"), REMINDING)
+def test_a_request_that_lacks_the_last_ones_reminder_goes_on_with_its_index(wire_format, remind, talk):
+    indexes = [one.exchange.checkpoint.index for one in Driver(wire_format, "lossless", edit=remind).play(talk)]
+    assert indexes[4] is not None
+    assert all(index is indexes[4] for index in indexes[5:])
+
+
+def remind_of_a_file(body):
+    habits.messages(body).append({"role": "user", "content": source(f"{len(habits.messages(body))}.py")})
+
+
+@pytest.mark.parametrize("wire_format", ["anthropic", "chat", "responses"])
+def test_no_pointer_names_a_reminder_that_is_gone(wire_format):
+    driver, talk = Driver(wire_format, "lossless", edit=remind_of_a_file), busy(WORDY, 5)
+    reminder = driver.play(talk)[-1].blocks[-1].text
+    assert len(reminder) > 2000
+    sent = driver.send(run(talk, "cat a.py", reminder))
+    assert (sent.results[-1], sent.event.warnings) == (reminder, [])
+
+
+@pytest.mark.parametrize("profile", ["lossless", "max"])
+@pytest.mark.parametrize(("wire_format", "remind", "talk"), REMINDING)
+def test_a_reminding_client_sends_the_same_bytes_without_checkpoints(wire_format, remind, talk, profile):
+    talk = read(read(talk, "a.py", FILE).assistant("Next?").user(source("b.py")), "b.py", source("b.py"))
+    talk = read(talk, "a.py", FILE).assistant("Done.").user("Thanks.")
+    warm, cold = (Driver(wire_format, profile, edit=remind) for _ in range(2))
+    for step in talk.steps():
+        if remind is habits.remind_in_last_text and not isinstance(step.turns[-1], User):
+            continue
+        cold.engine.caches.checkpoints = checkpoint.Checkpoints()
+        one, other = (driver.send(step, reply_to(step, talk)) for driver in (warm, cold))
+        assert (one.seen.raw, one.event.bill) == (other.seen.raw, other.event.bill)
+    assert "[pxcache" in one.text
 
 
 def test_a_request_that_would_take_too_much_memory_is_not_kept(monkeypatch):
