@@ -46,7 +46,7 @@ def renewal_notice(config: Config) -> str:
 class _Watch:
     """One idle conversation."""
 
-    flow: http.HTTPFlow  # its last request, without the body
+    flow: http.HTTPFlow  # its last request; once the pause is planned, a copy without the body
     tenant: str
     credential: str
     event: str  # the id of that request's
@@ -111,13 +111,14 @@ class KeepAlive:
         elif logins.is_login(report.flow.request, exchange.model.host):
             self._service.console.warn_once(_ON_A_LOGIN)
         self.stop(conversation)
-        watch = _Watch(outbound.like(report.flow), request.tenant, request.credential, event.id, limit, report)
-        watch.flow.request.raw_content = b""
+        watch = _Watch(report.flow, request.tenant, request.credential, event.id, limit, report)
         delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10)
         self._watches[conversation] = watch, asyncio.create_task(self._watch(conversation, watch, delay))
 
     async def _watch(self, conversation: _Conversation, watch: _Watch, delay: float) -> None:
         await asyncio.sleep(delay)
+        watch.flow = outbound.like(watch.flow)
+        watch.flow.request.raw_content = b""
         with contextlib.suppress(Unreadable):
             pause = await self._service.account(partial(self._plan, watch))
             if pause and self._make_room(watch, len(pause.request.body) + _OVERHEAD_BYTES):

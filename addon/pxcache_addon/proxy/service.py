@@ -41,7 +41,7 @@ from pxcache_core.prompt.usage import Reply
 T = TypeVar("T")
 
 _REWRITERS, _REPORTERS = 8, 2  # a thread starts only when the others are busy
-_SENDING_S = 0.005  # for a request to leave, before other work competes for the interpreter
+_SENDING_S = 0.001  # for a request to leave, before other work competes for the interpreter
 _QUICK_REPLY_S = 0.25  # other proxies learn of a request after this long, unless its reply has told them
 _MARKERS_WAIT_S = 0.5  # for other conversations' bookings; going without them costs one cache write at most
 _LAST_WORDS_S = 5
