@@ -43,6 +43,7 @@ class Prefixes:
         while blocks and blocks[-1].role == "assistant":  # a prefill
             blocks.pop()
         self.blocks, self._seed, self._settings = blocks, seed, repr(prompt.settings).encode()
+        self._identities = _identities(blocks)
         self.head = sum(1 for _ in takewhile(lambda block: block.static, blocks))
         self.tools = sum(block.kind is Kind.TOOL for block in blocks[: self.head])
 
@@ -50,16 +51,15 @@ class Prefixes:
         """Return a hash of the messages in each of these prefixes, shortest first. The head is left out."""
         found, hashed, start = {}, sha256(self._settings), self.head
         for end in sorted({length for length in lengths if self.head < length <= len(self.blocks)}):
-            hashed.update(_joined(self.blocks[start:end]))
+            hashed.update(b"".join(self._identities[start:end]))
             found[end], start = hashed.digest()[:_KEY_BYTES], end
         return found
 
     def keys(self, lengths: Iterable[int]) -> dict[int, bytes]:
         """Return a key for each of these prefixes, head included, shortest first."""
-        wanted, head = sorted(set(lengths)), _joined(self.blocks[: self.head])
-        keys = {
-            length: key_of(self._seed, _joined(self.blocks[:length])) for length in wanted if 0 < length <= self.head
-        }
+        wanted, head = sorted(set(lengths)), b"".join(self._identities[: self.head])
+        in_head = (length for length in wanted if 0 < length <= self.head)
+        keys = {length: key_of(self._seed, b"".join(self._identities[:length])) for length in in_head}
         return keys | {length: key_of(self._seed, head, hashed) for length, hashed in self.hashes(wanted).items()}
 
     def turn_key(self, turn: int) -> bytes:
@@ -115,4 +115,8 @@ def key_of(*parts: bytes) -> bytes:
 
 
 def _joined(blocks: Sequence[Block]) -> bytes:
-    return b"".join([block.digest + block.ident.encode() for block in blocks])
+    return b"".join(_identities(blocks))
+
+
+def _identities(blocks: Sequence[Block]) -> list[bytes]:
+    return [block.digest + block.ident.encode() for block in blocks]
