@@ -185,7 +185,8 @@ def test_a_response_that_follows_steering_is_logged_by_itself(proxy, provider, c
         ask(socket, **whole(reread()))
         assert [answer(socket)["response"]["previous_response_id"] for _ in range(2)] == [steered, None]
     totals = [seen.usage.total for seen in provider.requests]
-    assert billed(proxy, 3) == list(zip(["turn", "skipped", "turn"], totals, strict=True))
+    expected = zip(["turn", "skipped", "turn"], totals, strict=True)
+    assert sorted(billed(proxy, 3)) == sorted(expected)  # the steered response may begin after the last request
     proxy.wait_for_console("no request frame asked for")
 
 
