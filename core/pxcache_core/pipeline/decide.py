@@ -140,5 +140,9 @@ def indexed_blocks(earlier: Checkpoint, checkpoint: Checkpoint, changes: Changes
     if checkpoint.lineage.resumed:
         return 0 if earlier.lineage.key != checkpoint.lineage.key else None
     pairs = zip(was[checkpoint.settled :], now[checkpoint.settled :], strict=False)
-    holds = all(one.digest == other.digest or (one.static and other.static) for one, other in pairs)
+    old, new = earlier.lineage.chain.keys, checkpoint.lineage.chain.keys  # unlike digests, these cover call ids
+    holds = all(
+        (one.digest == other.digest and old.get(one.index) == new.get(other.index)) or (one.static and other.static)
+        for one, other in pairs
+    )
     return len(was) if holds and len(was) <= len(now) and not earlier.lineage.resumed else None

@@ -153,11 +153,15 @@ def _earlier(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Li
 def _ancestor(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Lineage) -> Checkpoint | None:
     """Return the checkpoint of a request that this one holds, but perhaps for its last block, under the same forms.
 
-    That block may have been a reminder, and other proxies may have served the turns since.
+    That block may have been a reminder, and other proxies may have served the turns since. A request whose reply can be
+    continued by id must be held whole: its checkpoint would be used up here, and a delta cannot rebuild the index.
     """
     found = caches.checkpoints.get(parsed.request.tenant, parsed.source)
-    last_two = islice(reversed(found.lineage.chain.keys.values()), 2) if found else ()
-    if not found or set(last_two).isdisjoint(reversed(lineage.chain.keys.values())):
+    if found is None:
+        return None
+    may_be_continued = found.parsed.route.wire.stores_responses(found.parsed.prompt.body)
+    last = islice(reversed(found.lineage.chain.keys.values()), 1 if may_be_continued else 2)
+    if set(last).isdisjoint(reversed(lineage.chain.keys.values())):
         return None
     is_alike = lineage.sent.head in (None, found.forms.head) and found.forms.epochs == lineage.sent.epochs
     return found if is_alike and (known := found.as_known(0)) and known.is_current(session) else None

@@ -9,9 +9,9 @@ from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.pipeline import checkpoint
 from pxcache_core.prompt.usage import Reply
 from tests.fakes import habits
-from tests.fakes.conversation import FORMATS, User, compact
+from tests.fakes.conversation import FORMATS, Assistant, Call, Result, Results, User, compact, random_id
 from tests.fakes.driver import Driver, reply_to
-from tests.fakes.work import START, WORDY, busy, read, run, source
+from tests.fakes.work import START, WORDY, busy, numbered, read, run, source
 
 FILE = source("a.py")
 
@@ -87,6 +87,31 @@ def test_a_reminding_client_sends_the_same_bytes_without_checkpoints(wire_format
         one, other = (driver.send(step, reply_to(step, talk)) for driver in (warm, cold))
         assert (one.seen.raw, one.event.bill) == (other.seen.raw, other.event.bill)
     assert "[pxcache" in one.text
+
+
+@pytest.mark.parametrize("wire_format", ["anthropic", "chat", "responses", "gemini"])
+def test_forks_that_differ_only_in_a_call_id_point_to_their_own_results(wire_format):
+    def fork(seed):
+        call = Call(random_id(seed), "Read", {"file_path": "a.py"})
+        return busy(WORDY, 5).then(Assistant("", (call,)), Results((Result(call, numbered(FILE)),)))
+
+    driver, talk = Driver(wire_format, "lossless"), read(fork("one"), "a.py", FILE)
+    driver.play(talk.steps()[-3])
+    driver.send(fork("one"), reply_to(fork("one"), talk))
+    driver.send(fork("other"))
+    sent = driver.send(talk)
+    assert sent.results[-1].startswith("[pxcache")
+    assert sent.event.warnings == []
+
+
+def test_a_sibling_leaves_the_checkpoint_that_a_delta_goes_on_from():
+    driver, base = Driver("responses", "lossless"), busy(read(WORDY, "a.py", FILE), 4).assistant("Done.")
+    asked = base.user("Read it again.")
+    talk = read(asked, "a.py", FILE)
+    driver.play(asked.steps()[-2])
+    response = driver.send(asked, reply_to(asked, talk)).seen.response["id"]
+    driver.send(base.user("Do something else."))
+    assert b"[pxcache" in driver.send(talk, previous_response_id=response).exchange.body
 
 
 def test_a_request_that_would_take_too_much_memory_is_not_kept(monkeypatch):
