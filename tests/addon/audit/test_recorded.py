@@ -233,7 +233,7 @@ def test_ordinary_forms_of_a_log_read_like_a_clean_one(audit, home, form, writer
     [
         ("b.jsonl", b"\x89PNG\0\0\x01\x02" * 50, "b.jsonl: this is a binary file"),
         ("b.jsonl", b"notes\n", "b.jsonl: not a log of"),
-        ("b.jsonl.gz", gzip.compress(b"{}" * 99)[:-9], "b.jsonl.gz: the gzip data is cut off"),
+        ("b.jsonl.gz", gzip.compress(b"{}" * 99, mtime=0)[:-9], "b.jsonl.gz: the gzip data is cut off"),
         ("b.jsonl.zst", b"notes", "b.jsonl.zst: the zstd data is damaged"),
         ("opencode.db", b"SQLite format 3\0" + b"x" * 999, "opencode.db: cannot be read as opencode's database"),
     ],
