@@ -10,6 +10,7 @@ from pxcache_core.diagnostics.renewals import plan_pause, settle_renewal
 from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.pipeline.synthetic import renewal
 from pxcache_core.prompt import usage
+from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import HOUR, Driver
 from tests.fakes.script import Call, Reply
 from tests.fakes.work import WORDY, busy
@@ -104,7 +105,7 @@ def test_none_is_sent_where_a_short_reply_would_be_refused(wire_format, fields):
     assert pause_after(driver, sent, 1) is None
 
 
-@pytest.mark.parametrize("wire_format", ["anthropic", "chat", "responses", "gemini"])
+@pytest.mark.parametrize("wire_format", FORMATS)
 def test_waits_are_counted_by_who_had_the_move_for_one_tenant_and_outlast_a_restart(wire_format):
     driver = agent(wire_format)
     driver.play(TALK)

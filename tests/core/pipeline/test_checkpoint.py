@@ -89,7 +89,7 @@ def test_a_reminding_client_sends_the_same_bytes_without_checkpoints(wire_format
     assert "[pxcache" in one.text
 
 
-@pytest.mark.parametrize("wire_format", ["anthropic", "chat", "responses", "gemini"])
+@pytest.mark.parametrize("wire_format", FORMATS)
 def test_forks_that_differ_only_in_a_call_id_point_to_their_own_results(wire_format):
     def fork(seed):
         call = Call(random_id(seed), "Read", {"file_path": "a.py"})
