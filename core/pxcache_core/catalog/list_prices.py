@@ -1,4 +1,4 @@
-"""Prices from the genai-prices package, for the models that the model table does not price.
+"""Prices and context windows from the genai-prices package, for the models that the model table does not price.
 
 The package holds its data and downloads nothing. It is slow and large to load, so that waits for such a model.
 """
@@ -21,6 +21,7 @@ class Listing(NamedTuple):
     id: str  # the model's usual id, of which the one asked for may be a variant
     prices: Json  # as fields of an entry in the model table
     is_hosts_own: bool  # and not merely that of the model's maker
+    window: int | None
 
 
 def find_listing(host: str, ids: list[str], lifetime: str) -> Listing | None:
@@ -38,7 +39,7 @@ def find_listing(host: str, ids: list[str], lifetime: str) -> Listing | None:
     for provider, name, is_reseller in offers:
         model = provider.find_model(name, all_providers=providers)
         if model and _base(model.get_prices(TABLE_DATE).input_mtok):
-            return Listing(model.id, _as_entry(model, lifetime), is_reseller)
+            return Listing(model.id, _as_entry(model, lifetime), is_reseller, model.context_window)
     return None
 
 

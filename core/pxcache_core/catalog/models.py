@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs, to_builtins
 
 from pxcache_core.catalog import tables
-from pxcache_core.catalog.list_prices import find_listing
+from pxcache_core.catalog.list_prices import Listing, find_listing
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import REGIONAL
@@ -172,6 +172,8 @@ class Model(_Entry, frozen=True):
 
 _UNLISTED_HOST = Host(trusts_model_id=False, context_editing=True)
 _UNLISTED_MODEL = Model(cache=CacheRules(lifetime_published=False))
+# Gateways serve today's models under old names such as `gpt-4`, whose small window would seem full at once.
+_LEAST_UNTRUSTED_WINDOW = 128_000
 
 
 class ModelTable:
@@ -212,7 +214,7 @@ class ModelTable:
         entry = _best_match(self._models, name) or ""
         model = self._models.get(entry, _UNLISTED_MODEL)
         if model.price is None and name:
-            model = self._with_list_price(model, host.lower(), alias or model_id, self._overrides.get(entry, {}))
+            model = self._with_listing(model, host.lower(), alias or model_id, self._overrides.get(entry, {}))
         model = structs.replace(model, name=name, host=rules, vision=model.vision if rules.takes_images else None)
         if name in rules.cache_minimums:
             model = structs.replace(model, cache=structs.replace(model.cache, minimum=rules.cache_minimums[name]))
@@ -221,18 +223,44 @@ class ModelTable:
         self._found.put((host, model_id), model)
         return model
 
-    def _with_list_price(self, model: Model, host: str, model_id: str, overrides: Json) -> Model:
-        """Return the model with the prices that genai-prices lists, if it does. Only prices are taken from there."""
+    def _with_listing(self, model: Model, host: str, model_id: str, overrides: Json) -> Model:
+        """Return the model with the prices and the context window that genai-prices lists for it, if it does.
+
+        That package also knows the other names of a model. Such a name gets the rules of the model's own entry.
+        """
         sent = model_id.lower()
         bare = _RELEASE.sub("", _VENDOR.sub("", sent))
         if (listing := find_listing(host, [sent, _VENDOR.sub("", sent), bare], model.cache.lifetime)) is None:
             return model
-        prices, usual = listing.prices, self._models.get(_best_match(self._models, plain_id(listing.id)) or "")
-        if usual and usual.price is not None and not listing.is_hosts_own:  # a variant's price follows the user's too
-            cache = {"read": usual.cache.read, "write": usual.cache.write}
-            prices = {field: getattr(usual, field) for field in prices} | {"cache": cache}
-        fields = tables.merge(tables.merge(to_builtins(model), to_builtins(prices)), overrides)
+        usual = self._models.get(_best_match(self._models, plain_id(listing.id)) or "")
+        if usual and usual.price is not None:
+            listed = _as_other_name(model, usual, listing)
+        else:
+            listed = listing.prices | {"window": _listed_window(model, listing, self._host(host))}
+        fields = tables.merge(tables.merge(to_builtins(model), to_builtins(listed)), overrides)
         return structs.replace(tables.typed(fields | {"vision": None}, Model, model_id), vision=model.vision)
+
+
+def _as_other_name(model: Model, usual: Model, listing: Listing) -> Json:
+    """Return the fields that `model` takes from `usual`, the table's entry for the same model under its usual name."""
+    fields = {
+        "cache": to_builtins(usual.cache),
+        "window": usual.window,
+        "tokenizer": usual.tokenizer,
+        # The package may take a newer model for an older one with a similar name, and a refusal costs more.
+        "binds_thinking": usual.binds_thinking or model.binds_thinking,
+    }
+    if listing.is_hosts_own:
+        return tables.merge(fields, listing.prices)
+    return {name: getattr(usual, name) for name in listing.prices} | fields  # these follow the user's own prices
+
+
+def _listed_window(model: Model, listing: Listing, host: Host) -> int:
+    if listing.window is None:
+        return model.window
+    if host.trusts_model_id:
+        return listing.window
+    return max(listing.window, _LEAST_UNTRUSTED_WINDOW)
 
 
 def plain_id(model_id: str) -> str:

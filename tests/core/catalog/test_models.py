@@ -55,11 +55,12 @@ def test_an_id_is_matched_without_vendor_or_release(model_id, plain):
         ("claude-sonnet-4-0", 3, 0.1, 1024, 200_000, False, None),
         ("claude-4-opus", 15, 0.1, 1024, 200_000, False, None),
         ("claude-opus-9", None, 0.1, 512, 1_000_000, True, None),
-        ("gpt-5.6-sol", 5, 0.1, 1024, 1_000_000, False, "14px"),
+        ("gpt-5.6-sol", 5, 0.1, 1024, 1_050_000, False, "14px"),
+        ("gpt-5.6", 5, 0.1, 1024, 1_050_000, False, "14px"),
         ("deepseek-v4-pro", 0.66, 0.033, 64, 1_000_000, False, None),
-        ("gemini-4-neon", 3, 0.05, 4096, 1_000_000, False, "14px"),
+        ("gemini-4-neon", 3, 0.05, 4096, 1_048_576, False, "14px"),
         ("gemini-3.6-flash", 0.75, 0.1, 4096, 1_000_000, False, "5x8"),
-        ("gpt-6.2-astra", 8, 0.05, 1024, 1_000_000, False, "14px"),
+        ("gpt-6.2-astra", 8, 0.05, 1024, 1_050_000, False, "14px"),
         ("openai/gpt-4o:free", None, 0.1, 1024, 400_000, False, None),
         ("llama", None, 0.1, 0, 200_000, False, None),
     ],
@@ -244,6 +245,71 @@ def test_every_makers_listed_model_costs_what_genai_prices_says_now_and_later():
                     assert ours == pytest.approx((float(theirs.input_price), float(theirs.output_price))), listed.id
                     compared += 1
     assert compared > 300
+
+
+def makers_models():
+    """Yields the maker's host and each model that genai-prices has a price for."""
+    from genai_prices.data import providers
+
+    hosts = dict(VENDORS.values())
+    for provider in providers:
+        for listed in provider.models if provider.id in hosts else ():
+            if provider.find_model(listed.id) is listed and listed.get_prices(PRICES_CHECKED).input_mtok:
+                yield hosts[provider.id], provider, listed
+
+
+def spellings(clause):
+    """Yields the names that one of genai-prices' matching rules spells out."""
+    for name, value in vars(clause).items():
+        if name in ("or_", "and_"):
+            for part in value:
+                yield from spellings(part)
+        elif name != "regex" and value[-1] not in "@-:":
+            yield value
+
+
+def test_every_other_name_of_a_model_has_that_models_rules():
+    shipped = set(shipped_ids())
+    compared = 0
+    for _, provider, listed in makers_models():
+        usual = TABLE.find("", listed.id)
+        for name in spellings(listed.match):
+            if plain_id(listed.id) in shipped and provider.find_model(name.lower()) is listed:
+                other = TABLE.find("", name)
+                assert (other.cache, other.window) == (usual.cache, usual.window), name
+                assert other.tokenizer == usual.tokenizer, name
+                assert other.binds_thinking >= usual.binds_thinking, name
+                compared += 1
+    assert compared > 150
+
+
+def test_windows_agree_with_genai_prices():
+    compared = 0
+    for host, _, listed in makers_models():
+        if listed.context_window:
+            least = 0 if TABLE.find(host, "").host.trusts_model_id else 128_000
+            assert TABLE.find(host, listed.id).window == max(listed.context_window, least), listed.id
+            compared += 1
+    assert compared > 150
+
+
+def test_a_gateway_may_serve_a_larger_model_under_an_old_name():
+    assert TABLE.find("api.openai.com", "gpt-4").window == 8192
+    assert TABLE.find("gateway.example", "gpt-4").window == 128_000
+    assert ModelTable('models."gpt-4".window = 9000').find("gateway.example", "gpt-4").window == 9000
+
+
+def test_every_openai_model_that_bills_cache_writes_takes_breakpoints():
+    names = [
+        listed.id
+        for _, provider, listed in makers_models()
+        if provider.id == "openai" and listed.get_prices(PRICES_CHECKED).cache_write_mtok
+    ]
+    assert len(names) > 15
+    for name in [*names, "gpt-5.6", "openai/gpt-5.6-2026-07-01", "gpt-6.9-sol", "gpt-7"]:
+        cache = TABLE.find("api.openai.com", name).cache
+        assert (cache.kind, cache.breakpoints, cache.write_price()) == ("requests", True, 1.25), name
+    assert not TABLE.find("api.openai.com", "gpt-5.5-pro").cache.breakpoints
 
 
 def test_a_list_price_stands_under_the_familys_cache_rules_and_the_users_own():
