@@ -154,7 +154,7 @@ class Driver:
         seen = self.judge.ask(exchange.request.path, exchange.body)
         assert seen.refusal is None, seen.refusal
         reader = ReplyReader(exchange.wire)
-        reader.feed(json.dumps(seen.response).encode())
+        reader.feed(b"".join(seen.format.frames(seen.events)) if seen.events else json.dumps(seen.response).encode())
         ended = Outcome(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
         return Sent(exchange, seen, self.engine.settle(exchange, ended))
 

@@ -14,7 +14,7 @@ from pxcache_addon.demo.cache import PromptCache, Usage
 from pxcache_addon.demo.prompt import Prompt, Refusal, refusing_malformed
 from tests.fakes.content_encoding import decompress
 from tests.fakes.conversation import Assistant
-from tests.fakes.formats.anthropic import Anthropic
+from tests.fakes.formats.anthropic import Anthropic, ThreadNotFound
 from tests.fakes.formats.base import Format
 from tests.fakes.formats.chat import Chat
 from tests.fakes.formats.converse import Converse, Invoke
@@ -91,7 +91,7 @@ class Judge:
         self._queue.extend(actions)
 
     def forget_responses(self):
-        """Make every `previous_response_id` so far unknown."""
+        """Make every `previous_response_id` and every thread so far unknown."""
         self._stored_responses.clear()
 
     def forget_cache(self):
@@ -123,8 +123,9 @@ class Judge:
                 exchange.body = exchange.format.body = json.loads(decoded)
                 exchange.prompt = exchange.format.read()
         except Refusal as refusal:
-            exchange.status, exchange.refusal = 400, str(refusal)
-            exchange.response = exchange.format.error(400, exchange.refusal)
+            exchange.status = 404 if isinstance(refusal, ThreadNotFound) else 400
+            exchange.refusal = str(refusal)
+            exchange.response = exchange.format.error(exchange.status, exchange.refusal)
 
     def _answer(self, exchange):
         wire = exchange.format

@@ -5,10 +5,20 @@ from dataclasses import dataclass, field
 
 from pxcache_addon.demo import Call, Reply
 
-__all__ = ["DEFAULT_REPLY", "PATIENCE", "Call", "Die", "ErrorEvent", "Hold", "Reply", "Status"]
+__all__ = ["DEFAULT_REPLY", "PATIENCE", "Call", "Die", "ErrorEvent", "Hold", "Reply", "Status", "Verbatim"]
 
 DEFAULT_REPLY = Reply("All done here.")
 PATIENCE = 60  # seconds before a wait that should have ended counts as a failure
+
+
+@dataclass(frozen=True)
+class Verbatim(Reply):
+    """A reply that ends in `parts`: content blocks of Messages, or output items of Responses.
+
+    A call of Messages may have `partial_json`, which is how a stream spells its input.
+    """
+
+    parts: tuple[dict, ...] = ()
 
 
 @dataclass(frozen=True)

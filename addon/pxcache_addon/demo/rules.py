@@ -25,6 +25,7 @@ def check_turns(turns: Sequence[Turn]) -> None:
         require(after != "system" or before in ("user", "system"), "messages: a system message must follow a user turn")
         require(before != "system" or after != "user", "messages: a system message must precede an assistant turn")
     _check_pairing([turn for turn in turns if turn[0] != "system"])
+    _check_pending(turns)
 
 
 def _check_pairing(turns: Sequence[Turn]) -> None:
@@ -50,6 +51,19 @@ def _check_pairing(turns: Sequence[Turn]) -> None:
         if role == "user":
             _check_answered(awaited)
     _check_answered(awaited)
+
+
+def _check_pending(turns: Sequence[Turn]) -> None:
+    """Refuse anything but tool results while a call that the provider runs itself still awaits its result."""
+    pending: set[str] = set()
+    for role, content in turns:
+        for part in content:
+            if part["type"] in ("server_tool_use", "mcp_tool_use"):
+                pending.add(part["id"])
+            elif role == "assistant":
+                pending.discard(part.get("tool_use_id", ""))
+            elif role == "user" and pending:
+                require(part["type"] == "tool_result", f"only `tool_result` blocks may follow {sorted(pending)}")
 
 
 def _check_answered(awaited: set[str]) -> None:

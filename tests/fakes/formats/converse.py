@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import zlib
+from itertools import pairwise
 from urllib.parse import unquote
 
 from pxcache_addon.demo import messages
@@ -84,6 +85,8 @@ class Converse(_Bedrock):
             return kind(self.path.replace("count-tokens", api), body, self.state).read()
         require(set(self.body) <= _FIELDS, f"Extraneous keys: {set(self.body) - _FIELDS}")
         require(self.body.get("inferenceConfig", {}).get("maxTokens", 1) >= 1, "maxTokens must be at least 1")
+        roles = [message["role"] for message in self.body["messages"]]
+        require(all(one != other for one, other in pairwise(roles)), "A conversation must alternate between roles")
         native = {
             "model": self.model,
             "tools": _native(self.body.get("toolConfig", {}).get("tools", [])),
@@ -142,6 +145,10 @@ def _native(elements):
         [(kind, value)] = element.items()
         if kind == "cachePoint":
             require(parts and "cache_control" not in parts[-1], "There is nothing available to cache")
+            is_document = parts[-1].get("type") == "document"
+            require(
+                not is_document or parts[-1]["source"]["format"] == "pdf", "A cachePoint cannot follow this document"
+            )
             require(value["type"] == "default" and set(value) <= {"type", "ttl"}, f"Invalid cachePoint {value}")
             parts[-1]["cache_control"] = value | {"type": "ephemeral"}
         else:
@@ -160,7 +167,8 @@ def _native_part(kind, value):
             source = {"type": "base64", "media_type": f"image/{value['format']}", "data": value["source"]["bytes"]}
             return {"type": "image", "source": source}
         case "toolUse":
-            return {"type": "tool_use", "id": value["toolUseId"], "name": value["name"], "input": value["input"]}
+            kind = value.get("type", "tool_use")
+            return {"type": kind, "id": value["toolUseId"], "name": value["name"], "input": value["input"]}
         case "toolResult":
             failed = {"is_error": True} if value.get("status") == "error" else {}
             content = [part for part in _native(value["content"]) if part.get("text") != ""]

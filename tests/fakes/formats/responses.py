@@ -5,6 +5,7 @@ import json
 from pxcache_addon.demo.prompt import Block, require
 from tests.fakes.formats.base import call_block, check_pairing, halves, opaque_block, result_block
 from tests.fakes.formats.openai import CREATED, LIFETIMES, OpenAIFormat, content_blocks
+from tests.fakes.script import Verbatim
 
 _INCOMPLETE = {"done": None, "length": {"reason": "max_output_tokens"}, "refusal": {"reason": "content_filter"}}
 
@@ -133,6 +134,8 @@ def _output(number, reply):
             yield {"type": "custom_tool_call", **item, "input": call.arguments}
         else:
             yield {"type": "function_call", **item, "arguments": json.dumps(call.arguments)}
+    if isinstance(reply, Verbatim):
+        yield from reply.parts
 
 
 def _item_events(item):
@@ -151,7 +154,7 @@ def _item_events(item):
         yield "reasoning_summary_part.added", place | {"part": part | {"text": ""}}
         yield from _filling("reasoning_summary_text", place, "text", part["text"])
         yield "reasoning_summary_part.done", place | {"part": part}
-    else:
+    elif item["type"] in ("function_call", "custom_tool_call"):
         field = "arguments" if item["type"] == "function_call" else "input"
         yield "output_item.added", {"item": item | {field: "", "status": "in_progress"}}
         yield from _filling(f"{item['type']}_{field}", place, field, item[field])
