@@ -12,6 +12,7 @@ from pxcache_core.pipeline.prepare import prepare, retract
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.resume import SharedCaches
 from pxcache_core.pipeline.settings import Settings
+from pxcache_core.store import scope_use
 from pxcache_core.store.ledger import Ledger, MemoryLedger
 from pxcache_core.store.session import CachedLedger, Session, WaitUntil
 
@@ -70,13 +71,21 @@ class Engine:
         session = self.session(exchange.request)
         stored = handover.latest_record(exchange)
         try:
+            self._mark_scopes(session, exchange, outcome)
             if exchange.role is not Role.COUNT and outcome.was_taken:
                 expect_usual(session, exchange)
                 stored |= learn.reply_records(session, exchange, outcome.reply, broke_off=outcome.outcome != "ok")
-                learn.touch_scopes(session, exchange, self.caches.touched)
                 learn.learn_of_model(session, exchange, outcome.reply, self._diagnoser.analysis(exchange).sent)
             return self._diagnoser.diagnose(session, exchange, outcome, stored)
         finally:  # one write for all, since the next request waits for it, and needs what was learnt even after a fault
             if stored:
                 session.stage(exchange.lineage.chain.scope(), stored)
             session.flush()
+
+    def _mark_scopes(self, session: Session, exchange: Exchange, outcome: Outcome) -> None:
+        """Mark the scopes of a request that leaves records: its forms, or the diagnosis of its reply."""
+        if exchange.turn or (exchange.role is Role.TURN and outcome.was_taken):
+            chain = exchange.lineage.chain
+            new_blocks = len(exchange.changes.forms)
+            has_parent = exchange.lineage.parent is not None
+            scope_use.mark(session, chain, new_blocks, exchange.request.at, self.caches.touched, has_parent=has_parent)

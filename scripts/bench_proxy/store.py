@@ -16,8 +16,10 @@ from .talk import TURNS, Talk
 from .upstream import Upstream
 
 _BYTES = {
-    "ledger on disk": "SELECT pg_total_relation_size('records') + pg_total_relation_size('scopes')",
-    "ledger's keys and values": "SELECT sum(octet_length(key) + octet_length(value)) FROM records",
+    "ledger on disk": "SELECT sum(pg_total_relation_size(name)) FROM unnest('{records,scopes,parts}'::text[]) AS name",
+    "ledger's keys and values": """SELECT sum(octet_length(key) + octet_length(value)) FROM (
+        SELECT key, value FROM records UNION ALL SELECT digest, value FROM parts
+    ) AS stored""",
     "history on disk": "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE relname ~ '^history'",
     "write-ahead log": "SELECT pg_current_wal_lsn() - '0/0'",
 }

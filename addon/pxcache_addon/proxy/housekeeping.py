@@ -14,6 +14,8 @@ from pxcache_core.costs.tokens import vocabulary
 
 _SWITCH_S = 0.001  # a request changes threads several times, and waits this long each time for a busy one
 _PRUNE_EVERY_S = 3600
+_CHECK_EVERY_S = 1
+_HEADROOM = 0.1  # of the ledger's limit: pruning frees this much, and runs again once this much has been written
 _DAY_S = 86_400
 
 
@@ -46,12 +48,29 @@ class Housekeeping:
         gc.freeze()  # the collector need not walk all that was loaded, in the middle of some request
         while True:
             await self.prune()
-            await asyncio.sleep(_PRUNE_EVERY_S)
+            due = time.monotonic() + _PRUNE_EVERY_S
+            while time.monotonic() < due:
+                await asyncio.sleep(_CHECK_EVERY_S)
+                if self._service.state.ledger.bytes_written > _HEADROOM * self._service.config.ledger_mb * 2**20:
+                    await self._prune_ledger()
+
+    async def _prune_ledger(self) -> None:
+        config = self._service.config
+        ledger = self._service.state.ledger
+        ledger.bytes_written = 0
+        max_bytes = int((1 - _HEADROOM) * config.ledger_mb * 2**20)
+        with swallowed(Exception):  # the next request meets the same fault, and warns
+            await asyncio.to_thread(ledger.prune, config.ledger_days * _DAY_S, max_bytes, self._warn_of_shortage)
+
+    def _warn_of_shortage(self) -> None:
+        self._service.console.warn_once(
+            f"pxcache_ledger_mb={self._service.config.ledger_mb} does not hold one day's conversations; raise it. "
+            "Those idle for over an hour may be forgotten, and those in use are kept even above the limit"
+        )
 
     async def prune(self) -> None:
-        config, ledger = self._service.config, self._service.state.ledger
-        with swallowed(Exception):  # the next request meets the same fault, and warns
-            await asyncio.to_thread(ledger.prune, config.ledger_days * _DAY_S, config.ledger_mb * 2**20)
+        config = self._service.config
+        await self._prune_ledger()
         before = time.time() - config.history_days * _DAY_S if config.history_days else 0
         with swallowed(Exception):  # the recorder meets the same fault
             await asyncio.to_thread(self._service.history.prune, before, config.history_requests)

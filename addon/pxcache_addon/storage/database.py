@@ -11,27 +11,35 @@ from typing import NamedTuple
 
 from pxcache_core.store.ledger import LedgerError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PAUSE_S = 0.003
 
 _LOCK_WAIT_S = 1.0
 _BRIEF_LOCK_WAIT_S = 0.01
 
+# A large record's value is text: the digests of its parts, in hex.
+_PARTS = (
+    "CREATE TABLE parts (digest BLOB UNIQUE NOT NULL, stamp INTEGER NOT NULL, value BLOB NOT NULL)",
+    "CREATE INDEX records_in_parts ON records (scope) WHERE typeof(value) = 'text'",
+)
 _SCHEMA = (
     "CREATE TABLE scopes (id INTEGER PRIMARY KEY, name BLOB UNIQUE, used REAL NOT NULL)",
     "CREATE TABLE records (key BLOB PRIMARY KEY, scope INTEGER NOT NULL, size INTEGER NOT NULL, value BLOB NOT NULL)",
     "CREATE INDEX records_by_scope ON records (scope, size)",
+    *_PARTS,
 )
+# Version 2 reads version 1's records as they are. Its number keeps the earlier release from missing the new keys.
+_MIGRATIONS = ((), _PARTS)
 
 _START_AFRESH = "move it and its -wal and -shm files away, and a new one is started"
 _LOCKED = "is locked by another process"
 _READ_ONLY = "is read-only; make it and its folder writable, or set pxcache_dir"
-_DAMAGED = f"is damaged and was left as it is; {_START_AFRESH}"
+DAMAGED = f"is damaged and was left as it is; {_START_AFRESH}"
 _CAUSES = {
     sqlite3.SQLITE_BUSY: _LOCKED,
     sqlite3.SQLITE_READONLY: _READ_ONLY,
-    sqlite3.SQLITE_CORRUPT: _DAMAGED,
-    sqlite3.SQLITE_NOTADB: _DAMAGED,
+    sqlite3.SQLITE_CORRUPT: DAMAGED,
+    sqlite3.SQLITE_NOTADB: DAMAGED,
     sqlite3.SQLITE_FULL: "cannot grow because the disk is full; free some space",
     sqlite3.SQLITE_IOERR: "met a disk error; the disk may be full or failing",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened; check that it is a file and that you may write to its folder",
@@ -46,9 +54,10 @@ class FileFormat(NamedTuple):
     version: int
     schema: Sequence[str]
     error: type[LedgerError]
+    migrations: Sequence[Sequence[str]] = ()  # the statements that lead from version 1 to 2, from 2 to 3, and so on
 
 
-LEDGER = FileFormat("ledger", int.from_bytes(b"pxca"), FORMAT_VERSION, _SCHEMA, LedgerError)
+LEDGER = FileFormat("ledger", int.from_bytes(b"pxca"), FORMAT_VERSION, _SCHEMA, LedgerError, _MIGRATIONS)
 
 
 class Database:
@@ -83,13 +92,10 @@ class Database:
     def transaction(self) -> Iterator[sqlite3.Connection]:
         with self._guarded():
             if self._damaged_file and self._damaged_file == _file_state(self._path):
-                raise Unusable(_DAMAGED)
+                raise Unusable(DAMAGED)
             with self._connection() as db:
                 db.execute("BEGIN IMMEDIATE")
-                if db.execute("PRAGMA user_version").fetchone()[0] != self._format.version:
-                    _is_set_up(db, self._format)  # This refuses a newer format.
-                    # Version 1's records are read as they are. The number keeps its release from missing the new keys.
-                    db.execute(f"PRAGMA user_version = {self._format.version}")
+                _migrate(db, self._format)
                 yield db
             if self._lock_wait_s != _LOCK_WAIT_S:
                 self._set_lock_wait(_LOCK_WAIT_S)
@@ -109,7 +115,7 @@ class Database:
                 if cause == _LOCKED:
                     # Only the first call waits for a stuck lock; the rest give up quickly until a write succeeds.
                     self._set_lock_wait(_BRIEF_LOCK_WAIT_S)
-                elif cause == _DAMAGED:
+                elif cause == DAMAGED:
                     self._damaged_file = _file_state(self._path)
                 elif cause == _READ_ONLY:
                     self._disconnect()  # SQLite looks at permissions only when it opens a file.
@@ -201,6 +207,18 @@ def _is_set_up(db: sqlite3.Connection, ours: FileFormat) -> bool:
     if tables and application != ours.application_id:
         raise Unusable(f"is another program's database and was left as it is; {_START_AFRESH}")
     return bool(tables)
+
+
+def _migrate(db: sqlite3.Connection, ours: FileFormat) -> None:
+    """Bring a file of an earlier version up to date, inside a transaction. A newer version is refused."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version == ours.version:
+        return
+    _is_set_up(db, ours)
+    for migration in ours.migrations[version - 1 :]:
+        for statement in migration:
+            db.execute(statement)
+    db.execute(f"PRAGMA user_version = {ours.version}")
 
 
 def _set_up(db: sqlite3.Connection, ours: FileFormat, lock_wait_s: float) -> None:

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from pxcache_addon.storage.database import PAUSE_S, Database, Unusable
-from pxcache_addon.storage.pruning import LedgerStats, ScopeUse, drop_unused
+from pxcache_addon.storage.database import DAMAGED, PAUSE_S, Database, Unusable
+from pxcache_addon.storage.parts import each_digest, split
+from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, Scope, drop_unused, most_growth
 
 _KEYS_PER_QUERY = 500
 _RECORDS_PER_SWEEP = 64
@@ -14,9 +15,14 @@ _PAGES_PER_SWEEP = 256
 
 # Pruning takes a scope's name away, which hides all its records at once, and then deletes them in small batches.
 _SCOPES_BY_LAST_USE = """
-    SELECT id, used, (SELECT coalesce(sum(size), 0) FROM records WHERE scope = id)
-    FROM scopes WHERE name IS NOT NULL ORDER BY used
+    SELECT id, name, used, count(size), coalesce(sum(size), 0)
+    FROM scopes LEFT JOIN records ON scope = id WHERE name IS NOT NULL GROUP BY id ORDER BY used
 """
+_HAS_PARTS = "SELECT 1 FROM sqlite_master WHERE name = 'parts'"  # not until the first write to an earlier version
+_EVERY_PART = "SELECT digest, stamp, length(value) FROM parts"
+_EVERY_LIST = "SELECT scope, value FROM records WHERE typeof(value) = 'text'"
+_KEEP_PART = "INSERT INTO parts VALUES (?, ?, ?) ON CONFLICT (digest) DO UPDATE SET stamp = excluded.stamp"
+_DELETE_PART = "DELETE FROM parts WHERE digest = ? AND stamp = ?"
 _EVERY_RECORD = "SELECT name, used, key, value FROM scopes CROSS JOIN records ON scope = id WHERE name IS NOT NULL"
 _HIDE = "UPDATE scopes SET name = NULL WHERE id = ? AND used = ? AND name NOTNULL"
 _SWEEP = f"""
@@ -33,23 +39,29 @@ class SqliteLedger:
         self.path = Path(path).expanduser().absolute()
         self._clock = clock
         self._database = Database(self.path)
+        self._listing = Database(self.path)  # for reading all of it, which no request should wait for
+        self.bytes_written = 0  # by this object, since whoever prunes last reset it
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Return the records under `keys`, leaving out the absent ones."""
         with self._database.reader() as db:
-            return _select(db, keys) if db else {}
+            if db is None:
+                return {}
+            with db:
+                db.execute("BEGIN")  # so that no part is pruned between a record and its parts
+                return {key: _joined(db, value) for key, value in _select(db, keys).items()}
 
     def add(self, scope: bytes, records: Mapping[bytes, bytes]) -> bool:
         """Store all of `records`, or none of them if any key is taken."""
         with self._database.transaction() as db:
             is_first = not _select(db, list(records))
-            _store(db, scope, records if is_first else {}, self._clock())
+            self._store(db, scope, records if is_first else {})
         return is_first
 
     def put(self, scope: bytes, records: Mapping[bytes, bytes]) -> None:
         """Store all of `records`, replacing what their keys held."""
         with self._database.transaction() as db:
-            _store(db, scope, records, self._clock())
+            self._store(db, scope, records)
 
     def check(self) -> None:
         """Raise LedgerError unless a write would work now."""
@@ -57,18 +69,19 @@ class SqliteLedger:
             pass
 
     def stats(self) -> LedgerStats:
-        return LedgerStats.of(self._scopes())
+        return self._contents().stats()
 
-    def prune(self, max_age_s: float, max_bytes: int) -> int:
+    def prune(self, max_age_s: float, max_bytes: int, on_shortage: Callable[[], None] | None = None) -> int:
         """Drop scopes as `drop_unused` says, and return how many went. It pauses for traffic, so run it in a thread."""
 
-        def hide(scope: ScopeUse) -> bool:
+        def hide(scope: Scope) -> bool:
             return bool(self._tidy(_HIDE, scope.id, scope.used))
 
-        dropped = drop_unused(self._scopes(), hide, self._clock(), max_age_s, max_bytes)
+        dropped = drop_unused(self._contents(), self.read, hide, self._clock(), max_age_s, max_bytes, on_shortage)
         while self._tidy(_SWEEP):
             pass
         self._tidy("DELETE FROM scopes WHERE name IS NULL AND NOT EXISTS (SELECT 1 FROM records WHERE scope = id)")
+        self._delete_unused_parts()
         self._return_free_pages()
         return dropped
 
@@ -81,6 +94,8 @@ class SqliteLedger:
         with self._database.transaction() as db:
             db.execute(f"DELETE FROM records WHERE scope IN ({doomed})", [prefix])
             db.execute(f"DELETE FROM scopes WHERE id IN ({doomed})", [prefix])
+        self._delete_unused_parts()
+        self._listing.close()
         with self._database.connection() as db:
             db.execute("VACUUM")
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
@@ -89,16 +104,43 @@ class SqliteLedger:
     def dump(self) -> Iterator[tuple[bytes, float, bytes, bytes]]:
         """Yield every record of one state of the ledger: its scope, when that was last used, its key and its value."""
         with self._database.reader() as db:
-            if db:
-                yield from db.execute(_EVERY_RECORD)
+            if db is None:
+                return
+            for scope, used, key, value in db.execute(_EVERY_RECORD):
+                yield scope, used, key, _joined(db, value)
 
     def close(self) -> None:
         """Close the file. A later call opens it again."""
+        self._listing.close()
         self._database.close()
 
-    def _scopes(self) -> list[ScopeUse]:
-        with self._database.connection() as db:
-            return [ScopeUse(*row) for row in db.execute(_SCOPES_BY_LAST_USE)]
+    def _store(self, db: sqlite3.Connection, scope: bytes, records: Mapping[bytes, bytes]) -> None:
+        db.execute(
+            "INSERT INTO scopes (name, used) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET used = excluded.used",
+            (scope, self._clock()),
+        )
+        stored = split(records)
+        values: dict[bytes, bytes | str] = {**stored.whole}
+        values |= {key: digests.hex() for key, digests in stored.digests.items()}
+        db.executemany(
+            "INSERT OR REPLACE INTO records VALUES (?, (SELECT id FROM scopes WHERE name = ?), ?, ?)",
+            ((key, scope, len(key) + len(value), value) for key, value in values.items()),
+        )
+        db.executemany(_KEEP_PART, ((digest, stored.stamp, part) for digest, part in stored.parts.items()))
+        self.bytes_written += most_growth(records)
+
+    def _contents(self) -> Contents:
+        with self._listing.connection() as db:
+            parts = [Part(*row) for row in db.execute(_EVERY_PART)] if db.execute(_HAS_PARTS).fetchone() else []
+            lists = [(scope, bytes.fromhex(value)) for scope, value in db.execute(_EVERY_LIST)] if parts else []
+            return Contents(parts, lists, [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
+
+    def _delete_unused_parts(self) -> None:
+        unused = [(part.digest, part.stamp) for part in self._contents().unused_parts()]
+        for start in range(0, len(unused), _RECORDS_PER_SWEEP):
+            with self._database.transaction() as db:
+                db.executemany(_DELETE_PART, unused[start : start + _RECORDS_PER_SWEEP])
+            time.sleep(PAUSE_S)
 
     def _tidy(self, statement: str, *parameters: float) -> int:
         """Run one small piece of upkeep, give waiting writers a turn, and return the number of rows changed."""
@@ -118,8 +160,8 @@ class SqliteLedger:
             db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
-def _select(db: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-    found: dict[bytes, bytes] = {}
+def _select(db: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes | str]:
+    found: dict[bytes, bytes | str] = {}
     for start in range(0, len(keys), _KEYS_PER_QUERY):
         batch = keys[start : start + _KEYS_PER_QUERY]
         query = (
@@ -130,12 +172,14 @@ def _select(db: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes]
     return found
 
 
-def _store(db: sqlite3.Connection, scope: bytes, records: Mapping[bytes, bytes], now: float) -> None:
-    db.execute(
-        "INSERT INTO scopes (name, used) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET used = excluded.used",
-        (scope, now),
-    )
-    db.executemany(
-        "INSERT OR REPLACE INTO records VALUES (?, (SELECT id FROM scopes WHERE name = ?), ?, ?)",
-        ((key, scope, len(key) + len(value), value) for key, value in records.items()),
-    )
+def _joined(db: sqlite3.Connection, stored: bytes | str) -> bytes:
+    """Return a record's value, putting a large one together from its parts."""
+    if isinstance(stored, bytes):
+        return stored
+    parts = []
+    for digest in each_digest(bytes.fromhex(stored)):
+        row = db.execute("SELECT value FROM parts WHERE digest = ?", [digest]).fetchone()
+        if row is None:
+            raise Unusable(DAMAGED)
+        parts.append(row[0])
+    return b"".join(parts)

@@ -8,15 +8,12 @@ from pxcache_core.costs.tokens import CALIBRATIONS
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.resume import confirmation_key
 from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import breakpoints
 from pxcache_core.store import proof, records
 from pxcache_core.store.lineage import response_key
 from pxcache_core.store.records import Evidence, Resumption
 from pxcache_core.store.session import SHARED_SCOPE, Session
-
-_TOUCH_EVERY_S = 3600
 
 
 def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_off: bool) -> dict[bytes, Any]:
@@ -86,13 +83,3 @@ def learn_of_model(session: Session, exchange: Exchange, reply: Reply, sent: Seq
         estimator.scales = better.scales
     if learnt:
         session.stage(SHARED_SCOPE, learnt)
-
-
-def touch_scopes(session: Session, exchange: Exchange, touched: Lru[bytes, float]) -> None:
-    """Mark every scope that this conversation reads from as in use, so that none is pruned."""
-    scopes = [SHARED_SCOPE, *(scope for _, scope in exchange.lineage.chain.scopes)] if exchange.turn else []
-    last = touched.get_many(session.prefix + scope for scope in scopes)
-    for scope in scopes:
-        if (key := session.prefix + scope) not in last or exchange.request.at - last[key] > _TOUCH_EVERY_S:
-            session.stage(scope, {})
-            touched.put(key, exchange.request.at)

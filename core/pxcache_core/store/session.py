@@ -18,6 +18,7 @@ WaitUntil = Callable[[Callable[[], bool]], bool]  # tries a condition for a shor
 SHARED_SCOPE = b"shared"
 TENANT_MARK = b"/"  # no table has this prefix
 
+_TENANT_BYTES = 16
 _COPY_BYTES = 32 * 2**20
 _RECORD_OVERHEAD = 400  # what Python needs to hold even the smallest record
 _MOST_OWED = 256
@@ -25,7 +26,12 @@ _MOST_OWED = 256
 
 def tenant_prefix(tenant: str) -> bytes:
     """Return what every key and scope of a tenant starts with, so that tenants share no record."""
-    return TENANT_MARK + sha256(tenant.encode()).digest()[:16] if tenant else b""
+    return TENANT_MARK + sha256(tenant.encode()).digest()[:_TENANT_BYTES] if tenant else b""
+
+
+def prefix_of_key(key: bytes) -> bytes:
+    """Return the `tenant_prefix` that a record's key starts with."""
+    return key[: len(TENANT_MARK) + _TENANT_BYTES] if key.startswith(TENANT_MARK) else b""
 
 
 class Table(Generic[T]):

@@ -1,5 +1,6 @@
 """What every ledger does: in memory, in SQLite and in PostgreSQL."""
 
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -8,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from pxcache_addon.storage.postgres.ledger import PostgresLedger
-from pxcache_addon.storage.pruning import LedgerStats
+from pxcache_addon.storage.pruning import ROW_BYTES, Contents, LedgerStats
 from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import waiting_at_most
 from pxcache_core.store.ledger import MemoryLedger
+from pxcache_core.store.session import tenant_prefix
 from tests.fakes.script import PATIENCE
 
 DAY = 86_400
@@ -103,15 +105,78 @@ def test_prune_goes_by_last_use_and_spares_scopes_in_use(ledger, clock):
         clock.now = day * DAY
         ledger.add(name, {})
     clock.now = 40 * DAY
+    each = 100 + 2 * ROW_BYTES
     for days, size, dropped, kept in [
-        (99, 400, 0, b"abcd"),
-        (30, 400, 1, b"bcd"),
-        (99, 299, 1, b"cd"),
+        (99, 4 * each, 0, b"abcd"),
+        (30, 4 * each, 1, b"bcd"),
+        (99, 3 * each - 1, 1, b"cd"),
         (0, 0, 1, b"d"),
     ]:
         assert ledger.prune(days * DAY, size) == dropped
         assert b"".join(sorted(ledger.read(names))) == kept
     assert ledger.add(b"a", {b"a": b"again"})
+
+
+def large(seed, size=100_000):
+    return random.Random(seed).randbytes(size)
+
+
+@lasting
+def test_values_of_any_size_and_texture_come_back_whole(ledger):
+    sizes = [*range(4090, 4110), 6144, 32_768, 32_769, 34_824, 70_000]
+    records = {b"random %d" % size: large(size, size) for size in sizes}
+    records |= {b"zeros %d" % size: bytes(size) for size in sizes}
+    records |= {b"words %d" % size: (b"to and fro " * size)[:size] for size in sizes}
+    ledger.put(b"s", records)
+    assert ledger.read(list(records)) == records
+    swapped = dict(zip(records, [b"small", *records.values()], strict=False))
+    ledger.put(b"s", swapped)
+    ledger.prune(DAY, 10**9)
+    assert ledger.read(list(records)) == swapped
+
+
+@lasting
+def test_what_large_values_share_is_stored_once_and_lasts_as_long_as_any_of_them(ledger, clock):
+    text = large("shared")
+    values = {b"%d" % day: text[:50_000] + b"day %d" % 10**day + text[50_000:] for day in range(10)}
+    for day, (key, value) in enumerate(values.items()):
+        clock.now = day * DAY
+        assert ledger.add(key, {key: value})
+    assert ledger.stats().bytes < 2.5 * len(text)
+    assert ledger.prune(0.5 * DAY, 10**9) == 9
+    assert ledger.read(list(values)) == {b"9": values[b"9"]}
+    assert ledger.stats().bytes < 1.02 * len(text)
+    clock.now = 20 * DAY
+    ledger.prune(DAY, 10**9)
+    assert ledger.stats() == LedgerStats(0, 0)
+
+
+@lasting
+def test_a_part_that_is_used_again_during_pruning_stays(ledger, connect, clock, monkeypatch):
+    ledger.put(b"old", {b"old": large("shared")})
+    clock.now = 40 * DAY
+    other, unused_parts = connect(), Contents.unused_parts
+
+    def overtaken(contents):
+        unused = unused_parts(contents)
+        assert unused
+        other.put(b"new", {b"new": large("shared")})
+        return unused
+
+    monkeypatch.setattr(Contents, "unused_parts", overtaken)
+    assert ledger.prune(DAY, 10**9) == 1
+    assert ledger.read([b"new"]) == {b"new": large("shared")}
+
+
+@lasting
+def test_tenants_share_no_part(ledger):
+    text, prefixes = large("shared"), [tenant_prefix(name) for name in ("", "alice", "bob")]
+    for prefix in prefixes:
+        ledger.put(prefix + b"s", {prefix + b"k": text})
+    assert ledger.stats().bytes > 3 * len(text)
+    ledger.purge(prefixes[1])
+    assert ledger.stats().bytes < 2.1 * len(text)
+    assert ledger.read([prefix + b"k" for prefix in prefixes]) == {b"k": text, prefixes[2] + b"k": text}
 
 
 @lasting

@@ -112,8 +112,8 @@ def test_several_that_start_at_once_migrate_once(postgres, store, ledger, opened
         found = threads.map(lambda pool: pool.execute("SELECT value FROM records", (), PATIENCE).fetchall(), pools)
     assert list(found) == [[(b"v+",)]] * 5
     ledger.close()
-    assert wait_until(lambda: "from a newer pxcache (format 2" in fault_of(ledger.check), PATIENCE)
-    assert postgres.run("SELECT * FROM versions", store) == [("ledger", 2)]
+    assert wait_until(lambda: "from a newer pxcache (format 3" in fault_of(ledger.check), PATIENCE)
+    assert postgres.run("SELECT * FROM versions", store) == [("ledger", 3)]
 
 
 def test_a_schema_that_an_administrator_made_is_enough(postgres, store, opened):

@@ -1,15 +1,17 @@
 """The ledger's store in PostgreSQL, shared by any number of proxies. Each read and each write is one round trip."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import psycopg
 
-from pxcache_addon.storage.postgres.pool import Cursor, NoAnswer, Pool
+from pxcache_addon.storage.parts import DIGEST_BYTES, split
+from pxcache_addon.storage.postgres.pool import Connection, Cursor, NoAnswer, Pool
 from pxcache_addon.storage.postgres.schema import Tables
-from pxcache_addon.storage.pruning import LedgerStats, ScopeUse, drop_unused
+from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, Scope, drop_unused, most_growth
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import STORE_WAIT_S, CircuitBreaker, time_for_call
 from pxcache_core.store.ledger import LedgerError
@@ -21,40 +23,72 @@ _VERSION_1 = (
     "CREATE TABLE records (key bytea PRIMARY KEY, scope bigint NOT NULL, value bytea NOT NULL)",
     "CREATE INDEX records_by_scope ON records (scope)",
 )
-TABLES = Tables("ledger", [_VERSION_1], LedgerError)
+# A large record has an empty value, and the digests of its parts.
+_VERSION_2 = (
+    "CREATE TABLE parts (digest bytea PRIMARY KEY, stamp bigint NOT NULL, value bytea NOT NULL)",
+    "ALTER TABLE records ADD COLUMN digests bytea",
+)
+TABLES = Tables("ledger", [_VERSION_1, _VERSION_2], LedgerError)
 
 _CONNECTIONS = 6
 _PROBE_S = 0.5  # a database that is slower than this stays out of the requests' way
 _UPKEEP_S = 600
 
-_READ = "SELECT key, value FROM records WHERE key = ANY(%b::bytea[])"
-# Writers lock their scopes and then their keys, each in order, so they cannot deadlock.
-_ADD = """
-    WITH scope AS (
+_WHOLE_VALUE = f"""
+    CASE WHEN records.digests IS NULL THEN records.value ELSE (
+        SELECT string_agg(
+            (SELECT value FROM parts WHERE digest = substr(records.digests, place, {DIGEST_BYTES})), '' ORDER BY place
+        )
+        FROM generate_series(1, length(records.digests), {DIGEST_BYTES}) AS place
+    ) END
+"""
+_READ = f"SELECT key, {_WHOLE_VALUE} FROM records WHERE key = ANY(%b::bytea[])"
+# Writers lock their scopes, then their keys and then their parts, each in order, so they cannot deadlock.
+_STAMPING = "ORDER BY digest ON CONFLICT (digest) DO UPDATE SET stamp = excluded.stamp"
+_KEEP_PARTS = f"""
+    kept AS (
+        INSERT INTO parts SELECT digest, %b::bigint, value FROM unnest(%b::bytea[], %b::bytea[]) AS new (digest, value)
+        {_STAMPING}
+    )
+"""
+_ADD = f"""
+    WITH {_KEEP_PARTS}, scope AS (
         INSERT INTO scopes (name, used) VALUES (%b, %b) ON CONFLICT (name) DO UPDATE SET used = excluded.used
         RETURNING id
     )
-    INSERT INTO records SELECT key, id, value FROM scope, unnest(%b::bytea[], %b::bytea[]) AS new (key, value)
+    INSERT INTO records SELECT key, id, value, digests
+    FROM scope, unnest(%b::bytea[], %b::bytea[], %b::bytea[]) AS new (key, value, digests)
     ORDER BY key
 """
-_REPLACING = "ON CONFLICT (key) DO UPDATE SET scope = excluded.scope, value = excluded.value"
+_REPLACING = (
+    "ON CONFLICT (key) DO UPDATE SET scope = excluded.scope, value = excluded.value, digests = excluded.digests"
+)
 _PUT = _ADD + _REPLACING
 _PUT_UNSYNCED = f"""
-    WITH scope AS (
+    WITH {_KEEP_PARTS}, scope AS (
         INSERT INTO scopes (name, used)
         SELECT name, %b FROM unnest(%b::bytea[]) AS name, set_config('synchronous_commit', 'off', true) ORDER BY name
         ON CONFLICT (name) DO UPDATE SET used = excluded.used RETURNING id, name
     )
-    INSERT INTO records SELECT key, id, value
-    FROM scope JOIN unnest(%b::bytea[], %b::bytea[], %b::bytea[]) AS new (name, key, value) USING (name)
-    ORDER BY key {_REPLACING}
+    INSERT INTO records SELECT key, id, value, digests
+    FROM scope JOIN unnest(%b::bytea[], %b::bytea[], %b::bytea[], %b::bytea[]) AS new (name, key, value, digests)
+    USING (name) ORDER BY key {_REPLACING}
 """
 # These change nothing, and meet every lock and refusal that a read or a write would.
 _TRY_READING = "SELECT FROM records WHERE false"
 _TRY_WRITING = "WITH scope AS (DELETE FROM scopes WHERE false) DELETE FROM records WHERE false"
 _SCOPES_BY_LAST_USE = """
-    SELECT id, used, coalesce(sum(octet_length(key) + octet_length(value)), 0)
+    SELECT id, name, used, count(key),
+        coalesce(sum(octet_length(key) + octet_length(value) + coalesce(octet_length(digests), 0)), 0)
     FROM scopes LEFT JOIN records ON scope = id GROUP BY id ORDER BY used
+"""
+_EVERY_PART = "SELECT digest, stamp, octet_length(value) FROM parts"
+_EVERY_LIST = "SELECT scope, digests FROM records WHERE digests IS NOT NULL"
+_DELETE_PARTS = """
+    DELETE FROM parts WHERE digest IN (
+        SELECT digest FROM parts JOIN unnest(%b::bytea[], %b::bigint[]) AS unused (digest, stamp) USING (digest, stamp)
+        FOR UPDATE OF parts SKIP LOCKED
+    )
 """
 _DROP = """
     WITH gone AS (DELETE FROM scopes WHERE id = %s AND used = %s RETURNING id),
@@ -69,11 +103,26 @@ _RESTORE_SCOPES = """
     INSERT INTO scopes (name, used) SELECT scope, max(used) FROM incoming GROUP BY scope ORDER BY scope
     ON CONFLICT (name) DO UPDATE SET used = greatest(scopes.used, excluded.used)
 """
-_RESTORE_RECORDS = """
-    INSERT INTO records SELECT key, id, value FROM incoming JOIN scopes ON name = incoming.scope
+_RESTORE_RECORDS = f"""
+    WITH kept AS (
+        INSERT INTO parts
+        SELECT digest, stamp, new.value FROM incoming, unnest(new_digests, new_parts) AS new (digest, value) {_STAMPING}
+    )
+    INSERT INTO records SELECT key, id, value, digests FROM incoming JOIN scopes ON name = incoming.scope
     ON CONFLICT (key) DO NOTHING
 """
-_DIFFERING = "SELECT count(*) FROM incoming JOIN records USING (key) WHERE incoming.value <> records.value"
+_DIFFERING = f"SELECT count(*) FROM incoming JOIN records USING (key) WHERE checksum <> sha256({_WHOLE_VALUE})"
+_INCOMING = {
+    "scope": "bytea",
+    "used": "float8",
+    "key": "bytea",
+    "checksum": "bytea",
+    "value": "bytea",
+    "digests": "bytea",
+    "stamp": "int8",
+    "new_digests": "bytea[]",  # of the parts that no earlier row has
+    "new_parts": "bytea[]",
+}
 
 
 class Restored(NamedTuple):
@@ -90,6 +139,7 @@ class PostgresLedger:
 
     def __init__(self, url: StoreUrl, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
+        self.bytes_written = 0  # by this object, since whoever prunes last reset it
         self._pool = Pool(url, TABLES, size=_CONNECTIONS, statement_s=STORE_WAIT_S)
         self._upkeep = Pool(url, TABLES, size=1, statement_s=_UPKEEP_S)
         self._reading = CircuitBreaker(partial(self._probe, _TRY_READING))
@@ -117,9 +167,10 @@ class PostgresLedger:
     def put_unsynced(self, by_scope: Mapping[bytes, Mapping[bytes, bytes]]) -> None:
         """Do a `put` for each scope, visible at once. The next synced commit, of any proxy, takes it to the disk."""
         scopes = {key: scope for scope, records in by_scope.items() for key in records}
-        columns = list(scopes.values()), list(scopes), [by_scope[scope][key] for key, scope in scopes.items()]
+        parts, rows = self._columns({key: by_scope[scope][key] for key, scope in scopes.items()})
+        parameters = *parts, float(self._clock()), list(by_scope), list(scopes.values()), *rows
         with self._pool.naming_faults():
-            self._call([self._writing, self._reading], _PUT_UNSYNCED, float(self._clock()), list(by_scope), *columns)
+            self._call([self._writing, self._reading], _PUT_UNSYNCED, *parameters)
 
     def check(self) -> None:
         """Raise LedgerError unless a write would work now. This takes half a second at most."""
@@ -129,41 +180,47 @@ class PostgresLedger:
 
     def stats(self) -> LedgerStats:
         with self._upkeep.connection(STORE_WAIT_S) as db:
-            return LedgerStats.of([ScopeUse(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
+            return _contents(db).stats()
 
-    def prune(self, max_age_s: float, max_bytes: int) -> int:
+    def prune(self, max_age_s: float, max_bytes: int, on_shortage: Callable[[], None] | None = None) -> int:
         """Drop scopes as `drop_unused` says, unless another process is at it. Return how many went."""
         with self._upkeep.turn_to_prune(STORE_WAIT_S) as db:
             if db is None:
                 return 0
 
-            def drop(scope: ScopeUse) -> bool:
+            def read(keys: Sequence[bytes]) -> dict[bytes, bytes]:
+                return dict(db.execute(_READ, [list(keys)], binary=True).fetchall())
+
+            def drop(scope: Scope) -> bool:
                 return bool(db.execute(_DROP, [scope.id, scope.used]).rowcount)
 
-            scopes = [ScopeUse(*row) for row in db.execute(_SCOPES_BY_LAST_USE)]
-            return drop_unused(scopes, drop, self._clock(), max_age_s, max_bytes)
+            dropped = drop_unused(_contents(db), read, drop, self._clock(), max_age_s, max_bytes, on_shortage)
+            _delete_unused_parts(db)
+            return dropped
 
     def purge(self, prefix: bytes = b"") -> None:
         """Empty the ledger, or delete the scopes whose names start with `prefix`."""
         if not prefix:
             with self._upkeep.connection(STORE_WAIT_S) as db:
-                db.execute("TRUNCATE scopes, records")
+                db.execute("TRUNCATE scopes, records, parts")
             return
         with self._upkeep.transaction(STORE_WAIT_S) as db:
             gone = db.execute(_DELETE_SCOPES, [len(prefix), prefix])
             db.execute("DELETE FROM records WHERE scope = ANY(%s::bigint[])", [[scope for (scope,) in gone]])
         with self._upkeep.connection(STORE_WAIT_S) as db:
-            db.execute("VACUUM scopes, records")
+            _delete_unused_parts(db)
+            db.execute("VACUUM scopes, records, parts")
 
     def restore(self, records: Iterable[tuple[bytes, float, bytes, bytes]]) -> Restored:
         """Add those records of a `SqliteLedger.dump` whose keys are free, so that what was sent from here stays."""
         with self._upkeep.connection(STORE_WAIT_S) as db:
             db.execute("DROP TABLE IF EXISTS pg_temp.incoming")
-            db.execute("CREATE TEMPORARY TABLE incoming (scope bytea, used double precision, key bytea, value bytea)")
+            columns = ", ".join(f"{name} {kind}" for name, kind in _INCOMING.items())
+            db.execute(f"CREATE TEMPORARY TABLE incoming ({columns})")
             with db.cursor().copy("COPY incoming FROM STDIN (FORMAT binary)") as copy:
-                copy.set_types(["bytea", "float8", "bytea", "bytea"])
-                for record in records:
-                    copy.write_row(record)
+                copy.set_types(list(_INCOMING.values()))
+                for row in _incoming_rows(records):
+                    copy.write_row(row)
             # Each of these commits on its own, so that no scope in use stays locked while the records are added.
             db.execute(_RESTORE_SCOPES)
             added = db.execute(_RESTORE_RECORDS).rowcount
@@ -178,8 +235,16 @@ class PostgresLedger:
         self._upkeep.close()
 
     def _write(self, statement: str, scope: bytes, records: Mapping[bytes, bytes]) -> None:
-        breakers = [self._writing, self._reading]
-        self._call(breakers, statement, scope, float(self._clock()), list(records), list(records.values()))
+        parts, rows = self._columns(records)
+        self._call([self._writing, self._reading], statement, *parts, scope, float(self._clock()), *rows)
+
+    def _columns(self, records: Mapping[bytes, bytes]) -> tuple[list[Any], list[Any]]:
+        """Count a write, and return its parameters: those of `_KEEP_PARTS`, and the keys, values and digests."""
+        self.bytes_written += most_growth(records)
+        stored = split(records)
+        values = [stored.whole.get(key, b"") for key in records]
+        digests = [stored.digests.get(key) for key in records]
+        return [stored.stamp, list(stored.parts), list(stored.parts.values())], [list(records), values, digests]
 
     def _call(self, breakers: Sequence[CircuitBreaker], statement: str, *parameters: Any) -> Cursor:
         """Run a statement unless one of `breakers` has tripped. If it gets no answer, the first of them trips."""
@@ -197,3 +262,25 @@ class PostgresLedger:
     def _probe(self, statement: str) -> None:
         with self._pool.naming_faults():
             self._pool.execute(statement, (), _PROBE_S)
+
+
+def _contents(db: Connection) -> Contents:
+    parts = [Part(*row) for row in db.execute(_EVERY_PART)]
+    lists = db.execute(_EVERY_LIST).fetchall()
+    return Contents(parts, lists, [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
+
+
+def _delete_unused_parts(db: Connection) -> None:
+    unused = _contents(db).unused_parts()
+    db.execute(_DELETE_PARTS, [[part.digest for part in unused], [part.stamp for part in unused]])
+
+
+def _incoming_rows(records: Iterable[tuple[bytes, float, bytes, bytes]]) -> Iterator[tuple[Any, ...]]:
+    """Yield the columns of `_INCOMING` for each record."""
+    seen: set[bytes] = set()
+    for scope, used, key, value in records:
+        stored = split({key: value})
+        new = {digest: part for digest, part in stored.parts.items() if digest not in seen}
+        seen.update(new)
+        row = scope, used, key, sha256(value).digest(), stored.whole.get(key, b""), stored.digests.get(key)
+        yield *row, stored.stamp, list(new), list(new.values())

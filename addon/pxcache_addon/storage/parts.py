@@ -1,0 +1,85 @@
+"""Cuts a ledger's large values into parts, so that text which many records hold is stored once.
+
+Every conversation has its own record of its system prompt and tools, and an application may send the same ones a
+million times. The cuts are placed by the bytes around them and not by their offset, so values that differ in one place,
+such as a date, still share all their other parts.
+
+Each write gives the parts that it uses a new random stamp. Pruning deletes a part only if no record lists it and its
+stamp is still the one that it had before the records were read.
+"""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+import numpy as np
+
+from pxcache_core.store.session import prefix_of_key
+
+DIGEST_BYTES = 16
+
+# Changing any of these loses nothing, but new values then share no parts with those that are stored.
+_LEAST_SPLIT_BYTES = 4096
+_LEAST_PART_BYTES = 4096
+_MOST_PART_BYTES = 32_768
+_WINDOW_BYTES = 8
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_CUT_BELOW = np.uint64(2**64 // 4096)  # so one offset in 4,096 is a place to cut
+
+
+@dataclass
+class SplitRecords:
+    """Records as they are stored. A small one is in `whole`; a large one is a list of its parts' digests."""
+
+    whole: dict[bytes, bytes] = field(default_factory=dict)
+    digests: dict[bytes, bytes] = field(default_factory=dict)  # by key, joined in order
+    parts: dict[bytes, bytes] = field(default_factory=dict)  # by digest
+    stamp: int = field(default_factory=lambda: secrets.randbits(63))
+
+
+def split(records: Mapping[bytes, bytes]) -> SplitRecords:
+    """Cut the large values into parts. A part's digest covers the record's tenant, so tenants share none."""
+    result = SplitRecords()
+    for key, value in records.items():
+        if len(value) < _LEAST_SPLIT_BYTES:
+            result.whole[key] = value
+            continue
+        tenant = sha256(prefix_of_key(key)).digest()
+        digests = []
+        for part in _parts_of(value):
+            digest = sha256(tenant + part).digest()[:DIGEST_BYTES]
+            result.parts[digest] = part
+            digests.append(digest)
+        result.digests[key] = b"".join(digests)
+    return result
+
+
+def each_digest(joined: bytes) -> list[bytes]:
+    """Return the digests in one record's list."""
+    return [joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)]
+
+
+def _parts_of(value: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(value):
+        end = _end_of_part(value, start)
+        yield value[start:end]
+        start = end
+
+
+def _end_of_part(value: bytes, start: int) -> int:
+    """Return the first offset, within the sizes that a part may have, at which the next bytes have a small hash."""
+    earliest = start + _LEAST_PART_BYTES
+    latest = min(start + _MOST_PART_BYTES, len(value))
+    offsets = latest - earliest - _WINDOW_BYTES
+    if offsets <= 0:
+        return latest
+    windows = np.ndarray(shape=(offsets,), dtype="<u8", buffer=value, offset=earliest, strides=(1,))
+    hashes = windows * _MULTIPLIER
+    first = int(np.argmax(hashes < _CUT_BELOW))
+    if hashes[first] < _CUT_BELOW:
+        return earliest + first
+    if latest == len(value):
+        return latest
+    return earliest + int(np.argmin(hashes))  # text with few distinct words may have no hash that small
