@@ -244,7 +244,12 @@ def _gemini_content(turn):
 def converse(conversation, *, model="claude-fable-5", stream=False, markers=False):
     """Cache points go where agents put them: after the system prompt and after the last block."""
     system = [{"text": conversation.system}] if conversation.system else []
-    messages = [_converse_message(turn) for turn in conversation.turns]
+    messages = []
+    for message in map(_converse_message, conversation.turns):
+        if messages and messages[-1]["role"] == message["role"]:  # roles must alternate
+            messages[-1]["content"] += message["content"]
+        else:
+            messages.append(message)
     if markers:
         for parts in filter(None, (system, messages[-1]["content"] if messages else [])):
             parts.append({"cachePoint": {"type": "default"}})

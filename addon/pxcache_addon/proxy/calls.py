@@ -102,7 +102,8 @@ class Calls:
         self._end(flow)
         if call is None or again is None:
             return
-        if refusals.is_worth_redirecting(flow.request, call.exchange):
+        # The client's own second try would be rewritten like its first, unless the ledger has the request.
+        if again.exchange.turn and refusals.is_worth_redirecting(flow.request, call.exchange):
             flow.response = refusals.redirect(flow.request)
             return
         flow.request.headers, flow.response = call.client_headers, None

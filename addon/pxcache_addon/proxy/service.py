@@ -35,6 +35,7 @@ from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.parsing import Parsed
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.rewrite import Fallback
+from pxcache_core.pipeline.settings import STEP_NAMES
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Reply
 
@@ -125,7 +126,7 @@ class Service:
         try:
             return contained(partial(engine.prepare, parsed, settings))
         except Fault as fault:  # old blocks still go as before: the original would lose the cache
-            exchange = engine.prepare(replace(request, bypass=True), settings)
+            exchange = engine.prepare(replace(request, bypass=False), settings.without(STEP_NAMES))
             exchange.warnings.append(f"{fault}, so new blocks went as they came")
             exchange.fallback = Fallback.OWN_FAULT
             return exchange

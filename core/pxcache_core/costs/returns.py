@@ -19,6 +19,7 @@ class Returns(Struct, frozen=True, omit_defaults=True):
     unread: int = 0  # new entries that were wanted since a request last came back for one
     ignored: int = 0  # requests in a row that did come back, and were billed a write and no read
     pause: int = 0  # requests that are still to go without markers, because the provider ignores or refuses them
+    was_refused: bool = False  # the last request with markers was refused, and got through without them
 
     def worthwhile(self, reuse: Reuse) -> Reuse:
         """Return the forecast without the entries that have lately been written in vain."""
@@ -34,10 +35,12 @@ class Returns(Struct, frozen=True, omit_defaults=True):
         was_renewed = reuse.expected and reuse.recurs > reuse.warm == 0 and 2 * (usage.read or 0) > (usage.input or 0)
         is_new = reuse.longest > reuse.warm
         unread = 0 if reuse.is_first_read or was_renewed else min(self.unread + is_new, _MOST_UNREAD)
-        if was_refused:
-            return Returns(unread, self.ignored, _LONGEST_PAUSE)
+        if was_refused:  # a single refusal may be about the place of one marker
+            return Returns(unread, self.ignored, _LONGEST_PAUSE if self.was_refused else 0, was_refused=True)
         if was_marked and reuse.is_due and usage.written and usage.read == 0:
             ignored = self.ignored + 1
             pause = min(ignored * _PAUSE_PER_IGNORED, _LONGEST_PAUSE) if ignored >= _MOST_IGNORED else 0
             return Returns(unread, ignored, pause)
-        return Returns(unread, 0 if usage.read else self.ignored, max(self.pause - 1, 0))
+        return Returns(
+            unread, 0 if usage.read else self.ignored, max(self.pause - 1, 0), self.was_refused and not was_marked
+        )

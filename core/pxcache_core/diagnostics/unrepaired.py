@@ -11,7 +11,7 @@ from pxcache_core.agents.environment import Segment, segments
 from pxcache_core.diagnostics.diff import Break, excerpt_at, first_difference
 from pxcache_core.diagnostics.traces import Change
 from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.steps.repair import drift, same_tools
+from pxcache_core.steps.repair import is_repairable, same_tools
 
 Layers = Sequence[BlockFingerprint]
 TextOf = Callable[[BlockFingerprint], str]
@@ -37,7 +37,7 @@ def _in_tools(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) ->
 def _in_system(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) -> Change | None:
     for at, (was, now) in enumerate(zip_longest(old, new.values()), min(new, default=0)):
         one, other = (text_of(layer) if layer else "" for layer in (was, now))
-        if drift([one], [other]) is None:
+        if not is_repairable(one, other):
             return _change(at, now or was, _with_drift_of(other, one), other)
     return None
 
@@ -46,7 +46,7 @@ def _with_drift_of(now: str, was: str) -> str:
     """Return the earlier text with the later one's clocks, so that the two first differ at a real change."""
 
     def current(old: Segment, new: Segment) -> str:
-        return old.text if drift([old.text], [new.text]) is None else new.text
+        return new.text if is_repairable(old.text, new.text) else old.text
 
     old = list(segments(was))
     paired = list(map(current, old, segments(now)))

@@ -1,6 +1,7 @@
 """Anthropic Messages, also as served by Vertex, Bedrock, Azure and DeepSeek."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -8,13 +9,14 @@ from msgspec import structs
 from pxcache_core.formats import base
 from pxcache_core.formats.base import dig, opaque, word
 from pxcache_core.prompt.blocks import Block, Call, Image, Kind, Prompt
-from pxcache_core.prompt.jsonio import Json, as_text, parse, spelled
+from pxcache_core.prompt.jsonio import Json, Unreadable, as_text, parse, spelled
 from pxcache_core.prompt.usage import REGIONAL, Pass, Reply, Usage, count, tiers_of
 
 BILLING_LINE = "x-anthropic-billing-header:"
 
 _COUNTED_FIELDS = ("model", "messages", "system", "tools", "tool_choice", "thinking")
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _Counts = TypeVar("_Counts", Usage, Pass)
 
 
@@ -60,9 +62,7 @@ class Anthropic(base.Wire):
                 case "tool_result":
                     yield self._read_result(part, role, message)
                 case "tool_use":
-                    call = Call(
-                        base.string(part["name"]), as_text(part["input"]), by_program=base.has_program_caller(part)
-                    )
+                    call = _read_call(part)
                     ident, marker = base.string(part["id"]), base.marker_of(part)
                     yield Block(Kind.CALL, role, call.source, part, message, call.name, ident, call, marker=marker)
                 case "thinking" | "redacted_thinking":
@@ -74,7 +74,9 @@ class Anthropic(base.Wire):
                     image = Image(base.string(source.get("data") or as_text(source)), spelled(source.get("media_type")))
                     yield Block(Kind.IMAGE, role, "", part, message, images=(image,), marker=base.marker_of(part))
                 case _:
-                    yield base.unknown_block(part, role, message)
+                    block = base.unknown_block(part, role, message)
+                    block.server_call = _server_call(part)
+                    yield block
 
     def _read_result(self, part: Json, role: str, message: int | None) -> Block:
         content, ident = part.get("content") or "", base.string(part["tool_use_id"])
@@ -125,33 +127,52 @@ class Anthropic(base.Wire):
             reply.stop = word(dig(holder, "stop_reason")) or reply.stop
             reply.diagnosis = word(dig(holder, "diagnostics", "cache_miss_reason", "type")) or reply.diagnosis
         reply.refused = reply.stop == "refusal"
+        index = spelled(event.get("index"))
         for part in base.objects(message.get("content") or [event.get("content_block"), event.get("delta")]):
-            _hear_part(part, reply)
+            _hear_part(part, index, reply)
         if event.get("type") == "content_block_stop":
-            _finish_call(reply)
+            _finish_call(index, reply)
         if isinstance(usage := message.get("usage"), dict):
             _hear_usage(usage, reply)
 
 
-def _hear_part(part: Json, reply: Reply) -> None:
-    if isinstance(text := part.get("text"), str):
+def _read_call(part: Json) -> Call:
+    """Return the call of a `tool_use` block, in a request or in a reply. A model may garble the tool's name."""
+    return Call(base.string(part["name"]), as_text(part.get("input", {})), by_program=base.has_program_caller(part))
+
+
+def _server_call(part: Json) -> str:
+    """Return the id of the provider's own call that a block makes or answers, or "" if it does neither."""
+    ident = part.get("id" if part.get("type") in _SERVER_CALLS else "tool_use_id")
+    return ident if isinstance(ident, str) else ""
+
+
+def _hear_part(part: Json, index: str, reply: Reply) -> None:
+    if part.get("type") in _SERVER_CALLS:
+        reply.server_tools.append(word(part.get("name")))
+        reply.pending.add(_server_call(part))
+    elif answered := _server_call(part):
+        reply.pending.discard(answered)
+    elif isinstance(text := part.get("text"), str):
         reply.text.append(text)
     elif isinstance(ident := part.get("id") or part.get("signature") or part.get("data"), str) and ident:
         reply.idents.append(ident)
-        if part.get("type") == "tool_use":
-            source, by_program = as_text(part.get("input") or {}), base.has_program_caller(part)
-            reply.calls[ident] = Call(word(part.get("name")), source, by_program=by_program)
-        elif part.get("type") in ("server_tool_use", "mcp_tool_use"):
-            reply.server_tools.append(word(part.get("name")))
-    elif isinstance(piece := part.get("partial_json"), str):
-        reply.unfinished_input.append(piece)
+        if part.get("type") == "tool_use" and isinstance(part.get("name"), str):
+            reply.calls[ident] = _read_call(part)
+            reply.streamed_calls[index] = ident
+    elif isinstance(piece := part.get("partial_json"), str) and piece and index in reply.streamed_calls:
+        reply.unfinished.setdefault(reply.streamed_calls[index], []).append(piece)
 
 
-def _finish_call(reply: Reply) -> None:
-    """Spell a streamed call's input as `read` will, so that a delta and a full resend meet on the same keys."""
-    source, reply.unfinished_input = "".join(reply.unfinished_input), []
-    if source and (call := reply.calls.get(ident := reply.idents[-1])):
-        reply.calls[ident] = Call(call.name, as_text(parse(source.encode()).value), by_program=call.by_program)
+def _finish_call(index: str, reply: Reply) -> None:
+    """Give a streamed call its input. If that is not valid JSON, the call stays unfinished."""
+    ident = reply.streamed_calls.pop(index, "")
+    if ident not in reply.unfinished:
+        return
+    with suppress(Unreadable):
+        source = as_text(parse("".join(reply.unfinished[ident]).encode()).value)
+        reply.calls[ident] = structs.replace(reply.calls[ident], source=source)
+        del reply.unfinished[ident]
 
 
 def _hear_usage(report: Json, reply: Reply) -> None:

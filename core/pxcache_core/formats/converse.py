@@ -134,6 +134,14 @@ def _read_part(part: Json, role: str, message: int | None) -> Block:
             source, media_type = part["image"]["source"], f"image/{spelled(part['image'].get('format'))}"
             image = Image(base.string(source.get("bytes") or as_text(source)), media_type)
             return Block(Kind.IMAGE, role, "", part, message, images=(image,))
+        case ["toolUse" | "toolResult" as name]:
+            block = opaque(part, role, message, name)
+            block.server_call = spelled(dig(part, name, "toolUseId"))
+            return block
+        case ["document"]:
+            block = opaque(part, role, message, "document")
+            block.refuses_marker = dig(part, "document", "format") != "pdf"
+            return block
         case names:
             return opaque(part, role, message, next(iter(names), ""))
 
@@ -165,16 +173,20 @@ def _with_cache_points(parts: Iterable[Json]) -> Iterator[Json]:
 
 
 def _alternating(messages: base.Messages) -> list[Json]:
-    """Join each message that pxcache added to the user's messages beside it, since Bedrock wants roles to alternate."""
+    """Join messages of one role that pxcache has made neighbours, since Bedrock wants roles to alternate.
+
+    That happens where it adds a message, and where it leaves one out, such as a reply of nothing but reasoning.
+    """
     written: list[Json] = []
-    follows_added = False
+    previous: int | None = None
     for start, message in zip(messages.starts, messages.written, strict=True):
-        is_added = messages.blocks[start].message is None
-        if (is_added or follows_added) and written and written[-1]["role"] == message["role"]:
+        index = messages.blocks[start].message
+        were_neighbours = previous is not None and index == previous + 1
+        if not were_neighbours and written and written[-1]["role"] == message["role"]:
             written[-1] = written[-1] | {"content": [*written[-1]["content"], *message["content"]]}
         else:
             written.append(message)
-        follows_added = is_added
+        previous = index
     return written
 
 

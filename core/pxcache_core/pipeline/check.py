@@ -1,7 +1,7 @@
 """The last look at a rewritten request: would the provider refuse it, or the model be misled?"""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from pxcache_core.catalog.models import Model
 from pxcache_core.costs.cache import free_slots
@@ -15,6 +15,13 @@ _TEXTS = frozenset({Kind.TEXT, Kind.SYSTEM, Kind.REPLY})
 def problems(prompt: Prompt, model: Model) -> set[str]:
     """Return what is wrong with a prompt. The client's own may have faults too, so callers compare the two."""
     return {*_pairing(prompt.blocks), *_content(prompt.blocks), *limits_passed(prompt.blocks, prompt.marker, model)}
+
+
+def additions_beside_results(blocks: Sequence[Block]) -> Iterator[str]:
+    """Yield a problem if pxcache has added a block where the provider accepts nothing but results."""
+    for before, block in pairwise(blocks):
+        if before.only_results and block.node is None and block.turn == before.turn:
+            yield "other content follows results that must stand alone"
 
 
 def limits_passed(blocks: Sequence[Block], request_marker: Marker | None, model: Model) -> set[str]:
@@ -61,7 +68,7 @@ def _markers(marked: Sequence[Block], request_marker: Marker | None, model: Mode
     lifetimes = [model.cache.seconds(marker.lifetime) for marker in markers]
     if lifetimes != sorted(lifetimes, reverse=True):
         yield "a cache marker outlives an earlier one"
-    if any(block.kind is Kind.THINKING or block.hidden for block in marked):
+    if any(block.kind is Kind.THINKING or block.hidden or block.refuses_marker for block in marked):
         yield "a cache marker is on a block that cannot take one"
 
 

@@ -38,13 +38,17 @@ class Changes:
     head: Head | None = None
     told: dict[str, str] = field(default_factory=dict)
     note: Note | None = None
+    note_waits: bool = False  # for a later request, since this one cannot take it
+    drops_notes: bool = False  # the earlier notes no longer go out
     epoch: Epoch | None = None
     no_epoch: str = ""  # why there is none
     steps: set[str] = field(default_factory=set)
     originals: dict[str, str] = field(default_factory=dict)  # by recovery id
 
     def over(self, forms: Forms) -> Forms:
-        notes, epochs = (*forms.notes, *filter(None, [self.note])), (*forms.epochs, *filter(None, [self.epoch]))
+        earlier = () if self.drops_notes else forms.notes
+        notes = (*earlier, *filter(None, [self.note]))
+        epochs = (*forms.epochs, *filter(None, [self.epoch]))
         return Forms(forms.blocks | self.forms, self.head or forms.head, notes, epochs)
 
 
@@ -81,6 +85,7 @@ def advance(checkpoint: Checkpoint, forms: Forms, context: Context) -> Checkpoin
     prompt, chain, capabilities, earlier = context.prompt, context.chain, context.capabilities, checkpoint.applied
     start = checkpoint.settled
     is_alike = earlier.capabilities == capabilities and forms.epochs == checkpoint.forms.epochs
+    is_alike &= forms.notes[: len(checkpoint.forms.notes)] == checkpoint.forms.notes
     edges = (epoch.turn if epoch.thinking_before else epoch.edge for epoch in forms.epochs)
     if start and not (is_alike and max(edges, default=-1) < prompt.blocks[start].turn):
         start = 0

@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from pxcache_core.pipeline import blame
 from pxcache_core.pipeline.rewrite import Rewrite
 from pxcache_core.store import records
+from pxcache_core.store.aliases import alias_records
 from pxcache_core.store.records import Turn
 from pxcache_core.store.session import Session
 
@@ -17,12 +19,14 @@ def turn_of(session: Session, done: Rewrite, group: str, retracted: frozenset[st
     pending = nothing if retracted else lineage.unanswered(session) or nothing
     changed = (lineage.chain.keys[index] for index, form in changes.forms.items() if form.steps)
     rereads = Counter(form.reread for form in changes.forms.values() if form.reread) + Counter(earlier.rereads)
+    kept_note = b"" if changes.drops_notes else source.note
     return Turn(
         conversation=earlier.conversation,
         head_digest=lineage.head_digest,
         head=lineage.key if changes.head else source.head,
         told=changes.told,
-        note=lineage.key if changes.note else source.note,
+        note=lineage.key if changes.note else kept_note,
+        note_waits=changes.note_waits,
         epochs=(*lineage.epoch_keys, lineage.chain.tip) if changes.epoch else lineage.epoch_keys,
         bound=lineage.is_bound,
         base=parent.key if parent and answered else earlier.base,
@@ -30,9 +34,11 @@ def turn_of(session: Session, done: Rewrite, group: str, retracted: frozenset[st
         first_changed=pending.first_changed or next(changed, b""),
         accepted=earlier.accepted | earlier.tried if answered else earlier.accepted,
         retracted=retracted,
-        avoided=lineage.avoided,
+        avoided=blame.avoided(lineage),
+        pauses=blame.pauses(lineage),
+        plain=lineage.plain,
         evidence=parent.evidence if parent else (),
-        borrows=bool((lineage.inherited and lineage.borrows) or (head and head.pack)),
+        borrows=bool((lineage.inherited and lineage.borrows) or (head and head.pack) or lineage.plain),
         rereads=dict(rereads),
         group=group,
     )
@@ -46,6 +52,8 @@ def records_of(session: Session, done: Rewrite, turn: Turn) -> tuple[bytes, dict
     if lineage.turn:
         return scope, stored
     stored |= records.TURNS.record(key, turn)
+    if lineage.resumed:
+        stored |= alias_records(session, done.checkpoint.parsed.prompt.blocks, lineage.chain, lineage.resumed.tip)
     if lineage.sibling is None:
         stored |= records.FIRST_TURNS.record(tip, key)
     elif not session.get(records.RIVALS, tip):

@@ -1,12 +1,12 @@
 """Runs the head steps and the block steps, which give a form to all that the ledger has no record of."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Any, TypeVar
 
 from msgspec import structs
 
 from pxcache_core.agents.content import exit_status, unwrap
+from pxcache_core.agents.identity import is_same_user
 from pxcache_core.formats import Purpose
 from pxcache_core.pipeline.checkpoint import Changes, Checkpoint
 from pxcache_core.pipeline.settings import Settings
@@ -38,46 +38,96 @@ def forgotten(checkpoint: Checkpoint) -> dict[int, Form]:
     return {index: _FORGOTTEN for index in unrecorded(checkpoint) if index < last}
 
 
-def decide_head(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings) -> None:
-    """Add to `changes` what goes out for the tools and the system prompt, and any note on them."""
-    lineage, earlier, parent = checkpoint.lineage, checkpoint.forms.head, checkpoint.lineage.inherited
+def decide_head(
+    checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings, *, adds_note: bool = True
+) -> None:
+    """Add to `changes` what goes out for the tools and the system prompt, and any note on them.
+
+    The note waits for a later request if `adds_note` is off, or if the newest turn has no room for it.
+    """
+    lineage = checkpoint.lineage
     if lineage.turn:
         return
-    changes.told = parent.told if parent and earlier else {}
-    newest = context.prompt.blocks[-1].turn
-    if parent and earlier and parent.head_digest == lineage.head_digest and not _answers_program(context, newest - 1):
-        return
-    draft = _own_head(checkpoint, changes.told, context)
-    for _, run, options in enabled(HEAD_STEPS, settings):
-        result = run(draft, options, context)
-        draft = result.value if isinstance(result, Final) else result
-        if isinstance(result, Final):
-            break
-    if _answers_program(context, newest):  # such a turn may hold only results, so a note waits for the next
-        draft = structs.replace(draft, note="", told=changes.told)
-    changes.head, changes.told = (None, draft.told) if draft.head is earlier else (draft.head, {})
-    changes.note = Note(lineage.chain.tip, draft.note, parent.note if parent else b"") if draft.note else None
+    earlier = checkpoint.forms.head
+    parent = lineage.inherited
+    if parent and earlier:
+        changes.told = parent.told
+        if lineage.resumed and not context.prompt.system and lineage.tools == earlier.tools.seen:
+            changes.note_waits = parent.note_waits  # the delta says nothing of the system prompt
+            return
+        if parent.head_digest == lineage.head_digest and not parent.note_waits:
+            return
+    note_waits = not (adds_note and _has_room_for_note(checkpoint, context))
+    draft = _run_head_steps(_own_head(checkpoint, changes.told, context, note_waits=note_waits), context, settings)
+    if draft.head is not earlier:
+        changes.head = draft.head
+        changes.told = {}
+        changes.drops_notes = _outdates_notes(checkpoint)
+    elif not note_waits:
+        changes.told = draft.told
+    if draft.note and note_waits:
+        changes.note_waits = True
+    elif draft.note:
+        previous = parent.note if parent and not changes.drops_notes else b""
+        changes.note = Note(lineage.chain.tip, draft.note, previous)
     changes.steps |= draft.steps
 
 
-def _answers_program(context: Context, turn: int) -> bool:
-    """Return whether this turn, which is one of the last, holds a result that a program reads."""
-    recent = takewhile(lambda block: block.turn >= turn, reversed(context.prompt.blocks))
-    return any(block.for_program and block.turn == turn for block in recent)
+def _run_head_steps(draft: HeadDraft, context: Context, settings: Settings) -> HeadDraft:
+    for _, run, options in enabled(HEAD_STEPS, settings):
+        result: HeadDraft | Final[HeadDraft] = run(draft, options, context)
+        if isinstance(result, Final):
+            final: HeadDraft = result.value
+            return final
+        draft = result
+    return draft
 
 
-def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context) -> HeadDraft:
+def _has_room_for_note(checkpoint: Checkpoint, context: Context) -> bool:
+    """Return whether a note may follow the newest block of the chain.
+
+    It may not where the provider accepts only results, or where that block was sent before, as in a paused turn.
+    """
+    parent = checkpoint.lineage.parent
+    newest = next(reversed(context.chain.keys), None)
+    if newest is None or (parent and parent.end == newest):
+        return False
+    return not any(block.only_results for block in context.prompt.newest_turn)
+
+
+def _outdates_notes(checkpoint: Checkpoint) -> bool:
+    """Return whether the earlier notes must go once the client's own system prompt goes out.
+
+    They describe the earlier one, which may have been another user's. Leaving them out costs nothing, since a changed
+    system prompt loses the cache anyway. A delta cannot take them back, because the provider holds them.
+    """
+    lineage = checkpoint.lineage
+    earlier = checkpoint.forms.head
+    return earlier is not None and earlier.system.seen != lineage.system and not lineage.resumed
+
+
+def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context, *, note_waits: bool) -> HeadDraft:
     """Return the client's own head, with what it keeps of its parent's."""
     lineage, earlier, notes = checkpoint.lineage, checkpoint.forms.head, checkpoint.forms.notes
     has_room = bool(lineage.tools or lineage.system) or checkpoint.parsed.route.purpose is not Purpose.COUNT
     tools = earlier.tools if earlier and earlier.tools.seen == lineage.tools else HeadPart(lineage.tools)
+    pack = ""
+    if (
+        earlier
+        and earlier.pack
+        and has_room
+        and is_same_user(repair.as_told(earlier.system.seen, told), lineage.system)
+    ):
+        pack = earlier.pack
+    has_stale_notes = bool(notes) and notes[-1].text != repair.SUPERSEDED and not _outdates_notes(checkpoint)
     return HeadDraft(
-        Head(tools, HeadPart(lineage.system), earlier.pack if earlier and has_room else ""),
+        Head(tools, HeadPart(lineage.system), pack),
         earlier,
         told,
-        note=repair.SUPERSEDED if notes and notes[-1].text != repair.SUPERSEDED else "",
+        note=repair.SUPERSEDED if has_stale_notes else "",
+        note_waits=note_waits,
         opens=has_room and not (context.prompt.blocks[-1].turn or lineage.resumed),
-        may_change=not (context.frozen or lineage.resumed),
+        may_change=not (context.frozen or lineage.resumed or note_waits),
     )
 
 

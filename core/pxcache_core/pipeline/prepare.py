@@ -7,7 +7,8 @@ from dataclasses import replace
 from msgspec import structs
 
 from pxcache_core.agents.side import is_side_request
-from pxcache_core.formats import Purpose
+from pxcache_core.formats import ANTHROPIC, RESPONSES, Purpose
+from pxcache_core.pipeline import blame
 from pxcache_core.pipeline.adoption import adopt
 from pxcache_core.pipeline.checkpoint import Changes
 from pxcache_core.pipeline.commit import records_of, turn_of
@@ -18,11 +19,12 @@ from pxcache_core.pipeline.parsing import Parsed
 from pxcache_core.pipeline.resume import Resumed, SharedCaches, context_of, resume, untouched
 from pxcache_core.pipeline.rewrite import CheckFailed, Fallback, Rewrite, checked, repeat, rewrite
 from pxcache_core.pipeline.settings import GeneralOptions, Settings
-from pxcache_core.steps import HEAD_STEPS, REQUEST_STEPS, repair
+from pxcache_core.steps import HEAD_STEPS, REQUEST_STEPS, breakpoints, repair
 from pxcache_core.steps.context_pack import PackOptions
 from pxcache_core.steps.step import Outgoing
 from pxcache_core.store import records
-from pxcache_core.store.chain import digest
+from pxcache_core.store.aliases import expect_aliases, realigned
+from pxcache_core.store.chain import Chain, digest
 from pxcache_core.store.lineage import Lineage, link_delta
 from pxcache_core.store.records import Form, Forms, Head
 from pxcache_core.store.session import Session
@@ -30,8 +32,10 @@ from pxcache_core.store.session import Session
 REFUSED = (400, 413, 422)  # the statuses with which a provider objects to what a request holds
 
 _ATTEMPTS = 3
+_FORMATS_WITH_DELTAS = (ANTHROPIC, RESPONSES)
 _REPAIR = frozenset({repair.STEP.name})
 _EVERY_REQUEST = _REPAIR | {step.name for step in REQUEST_STEPS}
+_SAME_IN_EVERY_REQUEST = _EVERY_REQUEST - _REPAIR - {breakpoints.STEP.name}
 _RESHAPING_HEAD = {step.name for step in HEAD_STEPS} - _REPAIR
 _FORMS_LOST = "earlier forms could not be read, so all went as it came: the cache and any bound thinking are lost"
 _faults = logging.getLogger("pxcache.faults")
@@ -44,11 +48,19 @@ def prepare(caches: SharedCaches, parsed: Parsed, settings: Settings, *, trial: 
     asked = own_lineage(caches, session, parsed)
     if request.signed or not asked.chain.tip:
         return _unrecorded(caches, session, parsed, replace(asked, key=asked.chain.tip), settings)
+    if parsed.route.wire in _FORMATS_WITH_DELTAS:
+        expect_aliases(session, parsed.prompt.blocks[parsed.reused :])
     for attempt in range(_ATTEMPTS):
         parent = resume(caches, session, parsed, asked, settings)
+        if not attempt and (respelled := _with_keys_of_deltas(session, parsed)):
+            parsed = respelled
+            asked = own_lineage(caches, session, parsed)
+            parent = resume(caches, session, parsed, asked, settings)
         if not attempt and ((not trial and adopt(caches, session, parent)) or awaited_reply(session, parent)):
             session = Session(caches.ledger, request.tenant)
             parent = resume(caches, session, parsed, asked := own_lineage(caches, session, parsed), settings)
+        if request.bypass and _may_drop_stored_forms(parent):
+            parent = resume(caches, session, parsed, replace(asked, is_off=True), settings)
         aside = is_aside(parsed, parent.checkpoint.lineage)
         if aside or not asked.chain.keys:
             return Exchange(parent, _observed(parent), Role.COUNT if counts else Role.SIDE if aside else Role.TURN)
@@ -67,36 +79,60 @@ def prepare(caches: SharedCaches, parsed: Parsed, settings: Settings, *, trial: 
 
 
 def retract(caches: SharedCaches, exchange: Exchange, status: int) -> Exchange | None:
-    """After a refusal, return the same request without what pxcache newly did to it; None if it did nothing new."""
+    """After a refusal, return the same request without all that is new in it; None if pxcache did nothing new.
+
+    Old blocks, the head and earlier notes go as they went before, since bound thinking may rest on them.
+    """
     session, parsed = Session(caches.ledger, exchange.request.tenant), exchange.checkpoint.parsed
-    dropped, old = _suspects(session, exchange, status), exchange.lineage
-    if not (dropped and exchange.turn):
+    suspects = _suspects(session, exchange, status)
+    if not suspects:
         return None
-    asked = Lineage(old.chain, old.resumed, old.tools, old.system, old.binds, old.credential, old.run)
-    parent = resume(caches, session, parsed, asked, exchange.settings, undo=True)
-    done = _repeated(parent, Fallback.REFUSED.value, _EVERY_REQUEST - dropped)
+    old = exchange.lineage
+    asked = Lineage(old.chain, old.resumed, old.tools, old.system, old.binds, old.credential, old.run, old.is_off)
+    parent = resume(caches, session, parsed, asked, exchange.settings, undo=exchange.turn is not None)
+    kept = (exchange.changes.steps & _EVERY_REQUEST) - suspects
+    done = _repeated(parent, Fallback.REFUSED.value, frozenset(kept) | _REPAIR, adds_note=False)
     done.warnings.append(
-        f"the provider refused a request after new {', '.join(sorted(dropped))}; it was sent again without"
+        f"the provider refused a request after new {', '.join(sorted(suspects))}; it was sent again without"
     )
-    turn = turn_of(session, done, parent.group, retracted=dropped - exchange.turn.accepted or dropped)
+    turn = None
+    if exchange.turn:
+        turn = turn_of(session, done, parent.group, retracted=blame.blamed(suspects, exchange.turn.accepted))
     replacement = Exchange(parent, done, exchange.role, turn)
     if replacement.body == exchange.body:
         return None
-    caches.checkpoints.take(exchange.request.tenant, old.key)
-    if not session.put(*(stored := records_of(session, done, turn))):
-        session.owe(*stored, replaces=True)
+    if turn:
+        caches.checkpoints.take(exchange.request.tenant, old.key)
+        if not session.put(*(stored := records_of(session, done, turn))):
+            session.owe(*stored, replaces=True)
     return replacement
 
 
 def _suspects(session: Session, exchange: Exchange, status: int) -> frozenset[str]:
     """Return the steps that a reply with this status may have been the answer to."""
-    turn, key = exchange.turn, exchange.lineage.key
-    if turn is None or turn.retracted or not exchange.changed or session.get(records.ANSWERED, key):
+    lineage = exchange.lineage
+    turn = exchange.turn
+    if not exchange.changed or (turn and turn.retracted):
         return frozenset()
-    suspects = (turn.tried | exchange.changes.steps) - (turn.accepted & _EVERY_REQUEST)
+    if (turn or lineage.turn) and session.get(records.ANSWERED, lineage.key):
+        return frozenset()
+    suspects = frozenset(exchange.changes.steps)
+    if turn:
+        suspects = (suspects | turn.tried) - (turn.accepted & _SAME_IN_EVERY_REQUEST)
+    suspects -= _REPAIR  # keeping the head as it went before is nothing new
+    if _has_new_note(session, exchange):
+        suspects |= _REPAIR
     # A subscription answers a system prompt that it does not expect with a bare 429.
-    reshaped_head = turn.head == key and not suspects.isdisjoint(_RESHAPING_HEAD)
+    reshaped_head = turn is not None and turn.head == lineage.key and not suspects.isdisjoint(_RESHAPING_HEAD)
     return suspects if status in REFUSED or (status == 429 and reshaped_head) else frozenset()
+
+
+def _has_new_note(session: Session, exchange: Exchange) -> bool:
+    """Return whether the request holds a note that no answered request held."""
+    if exchange.turn is None:
+        return exchange.changes.note is not None
+    base = session.get(records.TURNS, exchange.turn.base)
+    return exchange.turn.note not in (b"", base.note if base else b"")
 
 
 def own_lineage(caches: SharedCaches, session: Session, parsed: Parsed) -> Lineage:
@@ -110,10 +146,35 @@ def own_lineage(caches: SharedCaches, session: Session, parsed: Parsed) -> Linea
     return Lineage(chain, resumed, tools, system, binds, request.credential)
 
 
+def _with_keys_of_deltas(session: Session, parsed: Parsed) -> Parsed | None:
+    """Return a full request with the keys that its blocks had in deltas; None if those are its own."""
+    if parsed.chain is None or parsed.route.wire not in _FORMATS_WITH_DELTAS:
+        return None
+    keys = realigned(session, parsed.prompt.blocks, parsed.chain, parsed.reused)
+    if keys is None:
+        return None
+    prefix = parsed.prefix
+    if prefix:  # the next request builds on its keys
+        prefix = structs.replace(prefix, chain=Chain().extended(prefix.blocks, keys))
+    return structs.replace(parsed, chain=Chain().extended(parsed.prompt.blocks, keys), prefix=prefix)
+
+
+def _may_drop_stored_forms(parent: Resumed) -> bool:
+    """Return whether stored forms change the request, and the provider would accept it without them."""
+    checkpoint = parent.checkpoint
+    frozen = parent.context.frozen
+    first_changed = next((block.index for block in checkpoint.sent if block.edited), None)
+    if first_changed is None or parent.context.prompt.pinned:
+        return False
+    return not frozen or (first_changed >= frozen and not checkpoint.applied.thinking_from)
+
+
 def _other_run(session: Session, parent: Resumed) -> bytes:
     """Return what tells an opening from the stored one with its words, unless it is a retry of that one."""
     checkpoint, lineage = parent.checkpoint, parent.checkpoint.lineage
-    if lineage.turn is None or lineage.turn.retracted or lineage.resumed or checkpoint.parsed.prompt.blocks[-1].turn:
+    if lineage.turn is None or lineage.turn.retracted or lineage.resumed or lineage.is_off:
+        return b""
+    if checkpoint.parsed.prompt.blocks[-1].turn:
         return b""
     settings, pack = parent.settings.without(_RESHAPING_HEAD if checkpoint.parsed.request.bypass else ()), ""
     with suppress(Exception):  # the step meets the fault again, and reports it
@@ -164,7 +225,10 @@ def _unrecorded(
 
 
 def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool) -> Rewrite:
-    if parent.checkpoint.parsed.request.bypass or parent.settings.is_passive:
+    if parent.checkpoint.parsed.request.bypass:
+        is_head_bound = parent.context.frozen > 0
+        return repeat(parent, "switched off", _REPAIR if is_head_bound else frozenset(), adds_note=False)
+    if parent.settings.is_passive:
         return repeat(parent, "switched off")
     if session.blind:
         return replace(repeat(parent, Fallback.LEDGER.value), fallback=Fallback.LEDGER)
@@ -182,14 +246,17 @@ def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool
     return done
 
 
-def _repeated(parent: Resumed, reason: str, keep: frozenset[str]) -> Rewrite:
+def _repeated(parent: Resumed, reason: str, keep: frozenset[str], *, adds_note: bool = True) -> Rewrite:
     """Make no new forms. Without the steps in `keep` the cache would be lost, so they go only if they are at fault."""
+    if parent.checkpoint.parsed.request.bypass:
+        keep &= _REPAIR
+        adds_note = False
     for steps in (keep, keep & _REPAIR, keep - _REPAIR):
         try:
-            return checked(parent, repeat(parent, reason, steps))
+            return checked(parent, repeat(parent, reason, steps, adds_note=adds_note))
         except Exception:
             _faults.debug("a step that runs on every request failed", exc_info=True)
-    return repeat(parent, reason)
+    return repeat(parent, reason, adds_note=adds_note)
 
 
 def _stored(caches: SharedCaches, session: Session, parent: Resumed, done: Rewrite) -> Exchange | None:

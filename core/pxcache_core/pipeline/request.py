@@ -11,7 +11,7 @@ class Request:
     at: float  # seconds since the epoch
     signed: bool = False  # a signature covers the body
     auxiliary: bool = False  # the client says that this is a side request
-    bypass: bool = False  # make no new forms
+    bypass: bool = False  # make no new forms, and leave out the stored ones unless bound thinking rests on them
     tenant: str = ""  # empty for one user
     credential: str = ""  # a digest of the API key or login
     renewable: bool = False  # the caller renews this conversation's cache as `costs.lifetime` plans

@@ -11,6 +11,7 @@ from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.cache import CACHE_STATES, HORIZON, CacheState, Pricing
 from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Measure
 from pxcache_core.formats import ANTHROPIC, CONVERSE
+from pxcache_core.pipeline import blame
 from pxcache_core.pipeline.checkpoint import Checkpoint, Checkpoints, advance
 from pxcache_core.pipeline.holdout import HELD_OUT, group_of
 from pxcache_core.pipeline.lifetimes import with_lifetime
@@ -87,7 +88,8 @@ def resume(
         parsed = structs.replace(parsed, prompt=as_legacy(parsed.prompt))
     parent, earlier = lineage.parent, None if undo else _earlier(caches, session, parsed, lineage)
     session.expect(CACHE_STATES, parent.key if parent else b"")
-    avoided, turn = lineage.avoided, lineage.turn or (parent and parent.turn)
+    avoided = blame.withheld(lineage)
+    turn = lineage.turn or (parent and parent.turn)
     if turn and session.get(records.REFUSALS, turn.conversation):
         avoided |= {IMAGE}
     group = group_of(parsed, lineage, settings[HoldoutOptions].holdout_percent)
@@ -145,7 +147,12 @@ def _has_same_notes(earlier: Checkpoint, lineage: Lineage, shared: int) -> bool:
 def _earlier(caches: SharedCaches, session: Session, parsed: Parsed, lineage: Lineage) -> Checkpoint | None:
     for key in (lineage.key, lineage.parent.key if lineage.parent else b""):
         found = caches.checkpoints.get(parsed.request.tenant, key)
-        if found and (known := found.as_known(0)) and known.is_current(session):
+        if (
+            found
+            and found.lineage.plain == lineage.plain
+            and (known := found.as_known(0))
+            and known.is_current(session)
+        ):
             return found
     return _ancestor(caches, session, parsed, lineage)
 
@@ -157,7 +164,7 @@ def _ancestor(caches: SharedCaches, session: Session, parsed: Parsed, lineage: L
     continued by id must be held whole: its checkpoint would be used up here, and a delta cannot rebuild the index.
     """
     found = caches.checkpoints.get(parsed.request.tenant, parsed.source)
-    if found is None:
+    if found is None or found.lineage.plain != lineage.plain:
         return None
     may_be_continued = found.parsed.route.wire.stores_responses(found.parsed.prompt.body)
     last = islice(reversed(found.lineage.chain.keys.values()), 1 if may_be_continued else 2)
@@ -190,6 +197,9 @@ def context_of(
     confirmed = host.trusts_model_id or bool(session.get(records.CONFIRMED, confirmation_key(request.host, model)))
     in_results = wire.images_in_results and (vision is None or vision.in_results)
     reads_pages = vision is not None and (confirmed or frozen > 0)
+    # Pages that do not go inside a result follow it, and some turns may hold nothing but results.
+    pages_follow = wire.images_in_results and not in_results
+    has_room_for_pages = not (pages_follow and any(block.only_results for block in prompt.blocks))
     marker = _last_marker(prompt)
     turns = settings[GeneralOptions].expected_turns or HORIZON
     return Context(
@@ -204,7 +214,7 @@ def context_of(
         frozen=frozen,
         may_drop_thinking=frozen > 0 and drop_thinking.applies(prompt, wire, settings[drop_thinking.ThinkingOptions]),
         takes_markers=takes_markers(wire, model),
-        takes_pages=vision is not None and confirmed,
+        takes_pages=vision is not None and confirmed and has_room_for_pages,
         has_parent=lineage.parent is not None,
     )
 

@@ -68,14 +68,17 @@ def rewrite(caches: SharedCaches, parent: Resumed, *, trial: bool = False) -> Re
     return checked(parent, _finish(checkpoint, changes, context, settings))
 
 
-def repeat(parent: Resumed, reason: str, keep: frozenset[str] = frozenset()) -> Rewrite:
-    """Send old blocks as they went before and new ones as they came, with no steps but those in `keep`."""
+def repeat(parent: Resumed, reason: str, keep: frozenset[str] = frozenset(), *, adds_note: bool = True) -> Rewrite:
+    """Send old blocks as they went before and new ones as they came, with no steps but those in `keep`.
+
+    Without `adds_note`, a note on the system prompt waits for the next request.
+    """
     checkpoint, settings = parent.checkpoint, parent.settings.without(STEP_NAMES - keep)
     changes = Changes(
         dict.fromkeys(unrecorded(checkpoint), Form(reason=reason)) | forgotten(checkpoint), no_epoch=reason
     )
     context = structs.replace(parent.context, settings=settings)
-    decide_head(checkpoint, changes, context, settings)
+    decide_head(checkpoint, changes, context, settings, adds_note=adds_note)
     return _finish(advance(checkpoint, changes.over(checkpoint.forms), context), changes, context, settings)
 
 
@@ -162,6 +165,7 @@ def checked(parent: Resumed, done: Rewrite) -> Rewrite:
         found -= check.problems(prompt, model) | check.problems(structs.replace(prompt, blocks=own), model)
         found -= set(check.image_problems(parent.checkpoint.sent, model))
     found.update(check.emptied(recent, prompt.blocks))
+    found.update(check.additions_beside_results(recent))
     if lineage.resumed is None:
         found.update(check.pointer_problems(blocks, lineage.chain, checkpoint.applied, checkpoint.settled))
     if found:

@@ -111,6 +111,9 @@ class Block(Struct, gc=False):
     for_program: bool = False  # a result that code on the provider's side reads, and the model never sees
     hashed: bytes = b""  # until it is sealed: what the digest covers, where `text` leaves something out
     inner_markers: tuple[Marker, ...] = ()  # the client's on parts inside it, ahead of `marker`; each takes a slot
+    refuses_marker: bool = False  # the provider refuses a cache marker on it, although the format has room for one
+    server_call: str = ""  # the id of a call that the provider runs itself, if the block is that call or its result
+    only_results: bool = False  # a result in a turn in which the provider accepts nothing but results
 
     def seal(self) -> "Block":
         """Fill in the digest, which for plain text is the SHA-256 of that text."""

@@ -1,5 +1,6 @@
 """What a reply says about its request, in the same terms for every provider."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -109,7 +110,15 @@ class Reply(Struct):
     blocks: list[Block] = []  # the reply as a later request would hold it, where the format tells
     reported: Json = {}  # usage fields so far
     server_tools: list[str] = []  # the names of those that the provider ran for it
-    unfinished_input: list[str] = []  # the pieces of the call that is being streamed
+    pending: set[str] = set()  # the ids of the provider's own calls that have no result yet
+    unfinished: dict[str, list[str]] = {}  # by call id: the pieces of a streamed input that is not valid JSON so far
+    streamed_calls: dict[str, str] = {}  # call ids, by the index that the stream gives their blocks
+
+    @property
+    def known_calls(self) -> dict[str, Call]:
+        """The calls that are known exactly: their input is whole, and no other call has their id."""
+        uses = Counter(self.idents)
+        return {ident: call for ident, call in self.calls.items() if uses[ident] == 1 and ident not in self.unfinished}
 
     def report(self, usage: Json) -> Json:
         """Merge in a usage report. Counts are cumulative, so a later one wins unless it is missing or zero."""

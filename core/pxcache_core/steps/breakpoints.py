@@ -146,7 +146,7 @@ def _end_of_last(blocks: list[Block], holds: Callable[[Block], bool]) -> int:
 
 
 def _takes_marker(block: Block, style: Style) -> bool:
-    return not (block.hidden or block.for_program) and style.has_room(block)
+    return not (block.hidden or block.for_program or block.refuses_marker) and style.has_room(block)
 
 
 STEP = Step("breakpoints", BreakpointOptions, run)

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import structs
 
 from pxcache_core.agents.environment import Segment, segments, steady
+from pxcache_core.agents.identity import details_of, is_same_user, names_working_directory
 from pxcache_core.agents.readings import instructions_in, without_readings
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.prompt.jsonio import dumps, parse
@@ -30,18 +32,46 @@ class RepairOptions(Options):
     )
 
 
+class Change(NamedTuple):
+    """A segment of the system prompt: as first seen, as the model was last told, and as it is now."""
+
+    first: Segment
+    was: Segment
+    now: Segment
+
+
 def run(draft: HeadDraft, options: RepairOptions, context: Context) -> HeadDraft | Final[HeadDraft]:
     """Keep the parent's head if it only drifted. When off, keep it only if the model has been told all the changes."""
     own, earlier = draft.head, draft.earlier
     # A note follows the newest block of the chain, which must not lie ahead of thinking that is bound.
-    repairs = options.repair and next(reversed(context.chain.keys), -1) >= context.frozen
+    follows_thinking = next(reversed(context.chain.keys), -1) >= context.frozen
+    repairs = options.repair and (follows_thinking or draft.note_waits)
     if earlier is None or not (own.tools is earlier.tools or (repairs and _only_reordered(earlier, own, context))):
         return draft
-    current = drift(earlier.system.seen, own.system.seen, draft.told if context.chain.is_legacy else ())
-    if current is None or not (repairs or current == draft.told):
-        return structs.replace(draft, head=structs.replace(own, tools=earlier.tools))
-    note = update(earlier.system.seen, draft.told, current)
-    return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {STEP.name}))
+    first = earlier.system.seen
+    current = drift(first, own.system.seen, draft.told if context.chain.is_legacy else ())
+    if current is not None and (repairs or current == draft.told):
+        changes = untold(first, draft.told, current)
+        if not any(_may_identify(change, own.system.seen) for change in changes):
+            note = note_on(changes)
+            return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {STEP.name}))
+    return structs.replace(draft, head=structs.replace(own, tools=earlier.tools))
+
+
+def _may_identify(change: Change, system: Sequence[str]) -> bool:
+    """Return whether the earlier value may identify a user, and so must not go out with this system prompt."""
+    first, was, now = (details_of([segment]) for segment in change)
+    if was.personal != now.personal:
+        return True
+    # Ledger versions 1 and 2 hold conversations in which a changed id was repaired. These go on as they began.
+    if was.ids != now.ids and was.ids == first.ids:
+        return True
+    return was.work != now.work and not names_working_directory(system)
+
+
+def is_repairable(first: str, now: str) -> bool:
+    """Return whether a system text differs from the first-seen one only in drift that identifies nobody."""
+    return drift([first], [now]) is not None and is_same_user([first], [now])
 
 
 def _only_reordered(first: Head, now: Head, context: Context) -> bool:
@@ -103,14 +133,33 @@ def _is_ambiguous(changed: Sequence[str], now: Sequence[str]) -> bool:
     return any(by_label.get(without_readings(line), line) != line for line in lines)
 
 
-def update(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> str:
-    """The note that brings the model from what it was last told to the current values; empty if it has them."""
+def as_told(first: Sequence[str], told: dict[str, str]) -> list[str]:
+    """Return the first-seen system prompt with the values that the model was last told."""
+    return [
+        "\n".join(told.get(f"{block}:{at}", part.text) for at, part in enumerate(segments(text)))
+        for block, text in enumerate(first)
+    ]
+
+
+def untold(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> list[Change]:
+    """Return the segments whose current values the model has not been told."""
     places = [place for place in told | current if told.get(place) != current.get(place)]
     if not places:
-        return ""
-    seen = {f"{block}:{at}": part.text for block, text in enumerate(first) for at, part in enumerate(segments(text))}
-    was, now = seen | told, seen | current
-    return "\n".join([_UPDATE, *(line for place in places for line in _changed_lines(was[place], now[place]))])
+        return []
+    seen = {f"{block}:{at}": part for block, text in enumerate(first) for at, part in enumerate(segments(text))}
+    changes = []
+    for place in places:
+        part = seen[place]
+        was = Segment(told.get(place, part.text), part.is_block)
+        now = Segment(current.get(place, part.text), part.is_block)
+        changes.append(Change(part, was, now))
+    return changes
+
+
+def note_on(changes: Sequence[Change]) -> str:
+    """Return the note that brings the model from what it was last told to the current values; empty if it has them."""
+    lines = [line for change in changes for line in _changed_lines(change.was.text, change.now.text)]
+    return "\n".join([_UPDATE, *lines]) if changes else ""
 
 
 def _changed_lines(was: str, now: str) -> list[str]:

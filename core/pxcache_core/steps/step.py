@@ -85,6 +85,7 @@ class HeadDraft(Struct, frozen=True):
     earlier: Head | None  # the parent's, if it may be inherited
     told: dict[str, str]  # as in the parent's `Turn`, until a step says otherwise
     note: str = ""  # to add after the newest turn
+    note_waits: bool = False  # this request cannot take a note, so a later one will carry it
     steps: frozenset[str] = frozenset()
     opens: bool = False  # the request opens a conversation, and has room for a system prompt
     may_change: bool = True  # neither bound thinking nor a stored response relies on the client's own head

@@ -4,6 +4,7 @@ System, tools, markers and reasoning stay out, so that forks, retries and a chan
 while an edited history or a second run of the same task gets new ones.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -37,13 +38,19 @@ class Chain:
     scopes: tuple[tuple[int, bytes], ...] = ()
     is_legacy: bool = False  # of a conversation begun under ledger version 1, whose keys leave out the calls' ids
 
-    def extended(self, blocks: list[Block]) -> "Chain":
+    def key_after(self, previous: bytes, block: Block) -> bytes:
+        """Return the key of a block that follows the one with the key `previous`."""
+        asked = f"{block.call.name}\0{block.call.source}" if block.call else ""
+        asked += "" if self.is_legacy else f"\0{block.ident}\0"
+        return sha256(previous + block.digest + asked.encode()).digest()
+
+    def extended(self, blocks: list[Block], known: Mapping[int, bytes] | None = None) -> "Chain":
+        """Return the chain with these blocks added. `known` has their keys by index, if those are settled already."""
         keys, tip, length, scopes = dict(self.keys), self.tip, self.length, self.scopes
         for block in blocks:
             if block.in_chain:
-                asked = f"{block.call.name}\0{block.call.source}" if block.call else ""
-                asked += "" if self.is_legacy else f"\0{block.ident}\0"
-                keys[block.index] = tip = sha256(tip + block.digest + asked.encode()).digest()
+                tip = known[block.index] if known else self.key_after(tip, block)
+                keys[block.index] = tip
                 length += 1
                 if length <= _OPENING or length.bit_count() == 1:
                     scopes += ((length, tip),)

@@ -20,11 +20,12 @@ from pxcache_core.store.records import Form, Forms, Head, Note, Resumption, Turn
 from pxcache_core.store.session import Session, Table
 
 _OUTER_HEADS = 3  # the heads of so many first and last turns are read ahead; a head may be large
+_OFF = "switched off"
 
 
 @dataclass
 class Lineage:
-    """The fields up to `run` come from the request. `find_lineage` fills in the rest."""
+    """The fields up to `is_off` come from the request. `find_lineage` fills in the rest."""
 
     chain: Chain
     resumed: Resumption | None  # set for a delta: a request that holds only what follows a stored response
@@ -33,6 +34,7 @@ class Lineage:
     binds: bool  # the request is for a model that binds thinking
     credential: str
     run: bytes = b""  # tells an opening from the same one in an earlier run of the task
+    is_off: bool = False  # the client has switched off the stored forms of the request's blocks
     head_digest: bytes = b""
     key: bytes = b""  # of its turn
     turn: Turn | None = None  # this same request, sent before
@@ -50,6 +52,8 @@ class Lineage:
     @property
     def inherited(self) -> Turn | None:
         """The parent's turn, if the request may take over its head and notes."""
+        if self.starts_afresh:
+            return None
         return self.parent.turn if self.parent and (self.parent.proven or not self.borrows) else None
 
     @property
@@ -58,13 +62,19 @@ class Lineage:
         return self.binds or bool(self.parent and self.parent.turn.bound) or bool(self.turn and self.turn.bound)
 
     @property
-    def avoided(self) -> frozenset[str]:
-        """The steps that the conversation was refused for, and then got through without."""
+    def starts_afresh(self) -> bool:
+        """Whether the whole conversation goes as the client sent it, with no earlier head, note or epoch."""
+        return self.is_off and self.resumed is None
+
+    @property
+    def plain(self) -> tuple[tuple[int, int], ...]:
+        """The ranges of places in the chain where blocks go as they came, although other forms are stored for them."""
         if self.turn:
-            return self.turn.avoided | self.turn.retracted
-        if self.parent is None:
-            return frozenset()
-        return self.parent.turn.avoided | (self.parent.turn.retracted if self.parent.answered else frozenset())
+            return self.turn.plain
+        earlier = self.inherited.plain if self.inherited else ()
+        if not self.is_off:
+            return earlier
+        return (*earlier, (self.chain.length - len(self.chain.keys), self.chain.length))
 
     def unanswered(self, session: Session) -> Turn | None:
         """Return the request whose new forms this one repeats without the provider having taken them yet."""
@@ -109,7 +119,7 @@ def link_delta(session: Session, prompt: Prompt, host: str, credential: str) -> 
         prompt.blocks = as_opaque(prompt.blocks)
     for block in prompt.blocks:
         block.static &= block.message is None
-    link(prompt.blocks, resumed.calls, resumed.said, resumed.turn)
+    link(prompt.blocks, resumed.calls, resumed.said, resumed.turn, pending=resumed.pending)
     return Chain({}, resumed.tip, resumed.length, resumed.scopes, resumed.is_legacy).extended(prompt.blocks), resumed
 
 
@@ -184,12 +194,31 @@ def _found(
         if (last := next(search.recorded(forms), None)) is not None and prompt.blocks[last].turn:
             lineage.branches_off = parent is None or parent.end != last
     _find_turn(session, lineage)
+    if lineage.sibling and not (lineage.turn or lineage.resumed) and (paused := search.find_paused()):
+        lineage.parent = paused
+        lineage.epoch_keys = paused.turn.epochs
+        _find_turn(session, lineage)
     if undo and lineage.turn:
         forms = _undo(session, prompt, lineage, lineage.turn, forms)
-    elif holder := lineage.turn or lineage.sibling:
+    elif (holder := lineage.turn or lineage.sibling) and holder.plain == lineage.plain:
         _take_epochs(prompt, lineage, holder)
+    if lineage.starts_afresh:
+        lineage.epoch_keys = ()
+    if known and known.turn.plain != lineage.plain:
+        forms, known = _forms(session, chain, None)
+    _switch_off(forms, lineage)
     lineage.sent = _inherited_forms(session, lineage, forms, known)
     return lineage
+
+
+def _switch_off(forms: dict[int, Form], lineage: Lineage) -> None:
+    """Replace the forms in the lineage's plain ranges. A pointer that was made for such a form no longer fits."""
+    if not (ranges := lineage.plain):
+        return
+    chain = lineage.chain
+    for place, index in enumerate(chain.keys, chain.length - len(chain.keys)):
+        if index in forms and forms[index].steps and any(start <= place < end for start, end in ranges):
+            forms[index] = Form(reason=_OFF, forgotten=True)
 
 
 def _head_digest(prompt: Prompt, lineage: Lineage, known: Known | None) -> bytes:
@@ -255,6 +284,7 @@ def _forms(session: Session, chain: Chain, known: Known | None) -> tuple[dict[in
 
 
 def _key(lineage: Lineage, source: bytes) -> bytes:
+    source = digest(source, _OFF) if lineage.is_off else source
     return turn_key(lineage.chain.tip, lineage.head_digest, lineage.binds, source)
 
 

@@ -71,6 +71,14 @@ class ParentSearch:
             return later._replace(answered=bool(self.session.get(records.ANSWERED, self.chain.keys[later.end])))
         return parent
 
+    def find_paused(self) -> Parent | None:
+        """Return the request whose reply this one ends with, as when the provider has paused the model's turn."""
+        end = next(reversed(self.chain.keys))
+        if self.blocks[end].turn == self.blocks[-1].turn:
+            return None
+        parent = self._last_ending(iter([end]))
+        return parent if parent and parent.proven else None
+
     def _last_ending(self, newest_first: Iterator[int]) -> Parent | None:
         """Return the likeliest parent at the newest of these blocks where a request ended."""
         keys = self.chain.keys
@@ -108,6 +116,10 @@ class ParentSearch:
     def _still_held(self, earlier: Sequence[Evidence]) -> Iterable[Evidence]:
         """Return the pieces that the request holds too, and that no other conversation has been given since."""
         own = {piece.key for turn in {piece.turn for piece in earlier} for piece in self._held(turn)}
+        if any(piece.key not in own for piece in earlier):  # deltas cannot tell how a resend will number its turns
+            newest = self.blocks[-1].turn
+            turns = range(newest, max(newest - _MOST_TURNS, 0), -1)
+            own |= {piece.key for turn in turns for piece in self._held(turn)}
         got = self.session.get_many(records.REPLIES, (piece.key for piece in earlier if piece.key in own))
         return [piece for piece in earlier if piece.key in own and got.get(piece.key) != b""]
 

@@ -142,6 +142,21 @@ class Evidence(Record, frozen=True, array_like=True):
     weight: int
 
 
+class Pause(Record, frozen=True):
+    """How often in a row a step was refused, and how many requests are still to go without it."""
+
+    refusals: int = 0
+    left: int = 0
+
+
+class Alias(Record, frozen=True, array_like=True):
+    """The chain key that a result had in a delta, after the key `previous`."""
+
+    previous: bytes
+    key: bytes
+    call: bytes  # a digest of what its call means, however that is spelled; empty if the call was not known
+
+
 class Turn(Record, frozen=True):
     """One request, with all that later requests inherit from it."""
 
@@ -162,6 +177,9 @@ class Turn(Record, frozen=True):
     borrows: bool = True  # its head or notes may hold text that the request did not, which takes proof to inherit
     rereads: dict[str, int] = {}  # in the conversation so far, by the step that had hidden the text
     group: str = ""  # in the holdout
+    note_waits: bool = False  # the system prompt has changes that the model could not be told of in this request
+    pauses: dict[str, Pause] = {}  # by step
+    plain: tuple[tuple[int, int], ...] = ()  # ranges of places in the chain whose stored forms were switched off
 
 
 class Resumption(Record, frozen=True):
@@ -179,6 +197,7 @@ class Resumption(Record, frozen=True):
     image_bytes: int = 0
     evidence: tuple[Evidence, ...] = ()
     is_legacy: bool = True
+    pending: tuple[str, ...] = ()  # the ids of the provider's own calls that have no result yet
 
 
 FORMS = Table(b"f", Form)  # by chain key
@@ -192,6 +211,7 @@ ANSWERED = Table(b"3", bool, immutable=True)  # the turns that the provider took
 CONTINUED = Table(b"4", bool, immutable=True)  # the opening turns whose conversations went on
 REPLIES = Table(b"r", bytes)  # newest chain key and a piece of the reply -> its turn, if only one's
 RESUMPTIONS = Table(b"i", Resumption)  # by `response_key`
+ALIASES = Table(b"A", Alias, immutable=True)  # by a result's call id and content
 REFUSALS = Table(b"x", bool)  # by conversation
 CONFIRMED = Table(b"m", bool)  # by host and model: did the last reply name that model?
 ORIGINALS = Table(b"o", str)  # by recovery id

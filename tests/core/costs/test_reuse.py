@@ -235,12 +235,21 @@ def test_a_provider_that_never_reads_gets_markers_only_now_and_then():
 
 
 def test_a_host_that_refuses_markers_is_not_asked_again_with_every_question():
+    driver, (first, *rest) = Driver(profile="lossless"), questions(document())
+    driver.send(first)
+    for talk in rest[:2]:
+        refused = driver.send(talk, Status(400, "Unknown field"))
+        driver.deliver(driver.engine.retract(refused.exchange, 400))
+        assert not refused.untouched
+    assert all(driver.send(talk).untouched for talk in rest[2:])
+
+
+def test_questions_are_cached_after_one_refused_marker():
     driver, (first, second, *rest) = Driver(profile="lossless"), questions(document())
     driver.send(first)
-    refused = driver.send(second, Status(400, "Unknown field"))
-    driver.deliver(driver.engine.retract(refused.exchange, 400))
-    assert not refused.untouched
-    assert all(driver.send(talk).untouched for talk in rest)
+    driver.deliver(driver.engine.retract(driver.send(second, Status(400)).exchange, 400))
+    last = [driver.send(talk) for talk in rest][-1]
+    assert last.seen.usage.read > 0.99 * last.seen.usage.total
 
 
 @pytest.mark.parametrize("model", ["claude-fable-5", BOUND])

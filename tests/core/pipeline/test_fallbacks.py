@@ -54,7 +54,7 @@ def test_a_faulty_step_costs_neither_the_request_nor_the_cache(monkeypatch, step
 
 
 @pytest.mark.parametrize(
-    ("culprit", "steps"), [("steps.breakpoints.place", ["repair"]), ("steps.repair.update", ["breakpoints"])]
+    ("culprit", "steps"), [("steps.breakpoints.place", ["repair"]), ("steps.repair.note_on", ["breakpoints"])]
 )
 def test_a_fault_in_a_step_that_runs_on_every_request_drops_only_that_one(monkeypatch, culprit, steps):
     driver = Driver()
@@ -87,7 +87,8 @@ def test_after_a_refusal_the_new_forms_go_and_never_return(wire_format):
     before = driver.play(TWICE)[-1]
     again = driver.deliver(refused(driver, BUILT))
     assert again.results == [*before.results, LONG]
-    assert again.event.warnings == ["the provider refused a request after new budget; it was sent again without"]
+    steps = "breakpoints, budget" if wire_format == "anthropic" else "budget"
+    assert again.event.warnings == [f"the provider refused a request after new {steps}; it was sent again without"]
     assert driver.engine.retract(again.exchange, 400) is None
     driver.restart()
     assert driver.send(BUILT).seen.raw == again.seen.raw
@@ -114,7 +115,7 @@ def test_other_statuses_are_not_ours(status):
 
 
 def test_a_refusal_is_not_ours_if_nothing_was_new():
-    driver = Driver()
+    driver = Driver(markers=True)
     driver.play(TWICE)
     assert refused(driver, busy(TWICE, 1)) is None
     assert refused(driver, TWICE) is None
@@ -144,7 +145,7 @@ def test_forms_that_a_rival_got_through_with_stay():
     driver.play(at(TWICE, 0))
     waiting = driver.prepare(at(BUILT, 0))
     rival = driver.send(at(BUILT, 1))
-    assert driver.engine.retract(waiting, 400) is None
+    assert driver.deliver(driver.engine.retract(waiting, 400)).results == rival.results
     assert driver.send(at(BUILT, 1)).blocks == rival.blocks
 
 
@@ -156,13 +157,6 @@ def test_a_refused_epoch_is_undone():
     assert again.extends(before)
     driver.clock.advance(DAY)
     assert driver.send(busy(talk, 1)).extends(again)
-
-
-def test_refused_breakpoints_are_not_added_again():
-    driver = Driver()
-    driver.send(WORDY)
-    assert driver.deliver(refused(driver, busy(WORDY, 1))).untouched
-    assert driver.send(busy(WORDY, 2)).untouched
 
 
 def test_a_bare_429_is_ours_only_after_the_system_prompt_was_reshaped():

@@ -64,12 +64,26 @@ def test_a_switch_to_plan_mode_goes_through(wire_format):
 
 
 @pytest.mark.parametrize("days", [(1, 2), (1, 2, 1)])
-def test_notes_that_a_new_system_prompt_overtakes_are_called_out_of_date(days):
+def test_notes_go_with_the_system_prompt_that_they_updated(days):
     driver = Driver()
     for turns, day in enumerate(days):
         ask(driver, on(day, turns))
-    assert "out of date" in ask(driver, on(3, 3, "Plan mode.")).blocks[-1].text
-    assert ask(driver, on(3, 4, "Build mode.")).text.count("out of date") == 1
+    planning = ask(driver, on(3, len(days), "Plan mode."))
+    assert "[pxcache" not in planning.text
+    driver.restart()
+    later = ask(driver, on(4, len(days) + 1, "Plan mode."))
+    assert later.extends(planning)
+    assert days_told(later) == [3, 4]
+
+
+def test_notes_that_the_provider_holds_are_called_out_of_date():
+    driver = Driver("responses")
+    sent = [ask(driver, on(1, 0))]
+    for talk in (on(2, 1), on(3, 2, "Plan mode."), on(3, 3, "Build mode.")):
+        sent.append(ask(driver, talk, previous_response_id=sent[-1].seen.response["id"]))
+    assert "out of date" in sent[2].blocks[-1].text
+    assert sent[3].text.count("out of date") == 1
+    assert ask(driver, on(3, 4, "Build mode.")).extends(sent[3])
 
 
 def test_switching_repair_off_keeps_what_it_sent():

@@ -10,6 +10,7 @@ from pxcache_core.pipeline.settings import PROFILES
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.follower import expanded
+from tests.fakes.script import Reply
 from tests.fakes.work import START, WORDY, busy, log, numbered, read, run, source
 
 FILE, LONG = source("a.py"), log(1, 300)
@@ -53,12 +54,13 @@ def test_a_count_of_bare_messages_gains_no_system_prompt(known):
 
 
 @every_format
-def test_a_bypassed_request_makes_no_new_forms_and_keeps_the_old(wire_format):
+def test_a_bypassed_request_goes_as_it_came_and_so_do_its_blocks_from_then_on(wire_format):
     driver = cutting(wire_format)
     driver.play(TWICE)
-    bypassed = driver.send(run(TWICE, "make", LONG), bypass=True)
-    assert shortened(bypassed) == [False, True, False]
-    assert driver.send(busy(run(TWICE, "make", LONG), 1)).extends(bypassed)
+    talk = run(TWICE, "make", LONG)
+    bypassed = driver.send(talk, Reply(calls=busy(talk, 1).turns[-2].calls), bypass=True)
+    assert bypassed.untouched
+    assert driver.send(busy(talk, 1)).extends(bypassed)
 
 
 def test_a_signed_request_is_only_observed():

@@ -92,7 +92,7 @@ def test_bound_thinking_holds_again_when_the_ledger_returns(driver):
     driver.ledger.failing = ("read", "write")
     lost = driver.prepare(talk)
     assert "bound to a different conversation" in driver.judge.ask("/v1/messages", lost.body).refusal
-    assert driver.engine.retract(lost, 400) is None
+    assert not driver.engine.retract(lost, 400).changed
     driver.ledger.failing = ()
     assert driver.send(talk).seen.status == 200
 

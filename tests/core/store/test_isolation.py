@@ -21,8 +21,9 @@ ESSAY = prose("essay", 8)
 
 
 def patient(name, talk=None):
+    """With a branch of that name in a working directory that all share, which a proven parent may pass on."""
     return replace(
-        talk or Conversation().user("hello"), system=f"Session id: 4815{len(name)}\n<env>\nGit user: {name}\n</env>"
+        talk or Conversation().user("hello"), system=f"<env>\nWorking directory: /app\nBranch: {name}\n</env>"
     )
 
 
@@ -52,7 +53,7 @@ def test_short_replies_add_up_to_proof():
     driver, talk, names = Driver(), Conversation().user("hello"), []
     for turn in range(5):
         reply = f"{turn}{'x' * 199}"
-        names.append(re.findall(r"Git user: (\w+)", driver.send(patient(f"N{turn}", talk), Reply(reply)).text))
+        names.append(re.findall(r"Branch: (\w+)", driver.send(patient(f"N{turn}", talk), Reply(reply)).text))
         talk = talk.assistant(reply).user("Go on.")
     assert names == [["N0"], ["N1"], ["N2"], ["N2", "N3"], ["N2", "N3", "N4"]]
 

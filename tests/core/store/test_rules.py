@@ -32,12 +32,12 @@ def stored(talk, wire_format="anthropic", **options):
     return driver
 
 
-def in_folder(talk, folder):
-    return replace(talk, system=f"{WORDY.system}\n<env>\nWorking directory: {folder}\n</env>")
+def on_branch(talk, branch):
+    return replace(talk, system=f"{WORDY.system}\n<env>\nWorking directory: /app\nBranch: {branch}\n</env>")
 
 
-def folders_in(sent):
-    return [line.split()[-1] for line in sent.text.split("\n") if line.startswith("Working directory")]
+def branches_in(sent):
+    return [line.split()[-1] for line in sent.text.split("\n") if line.startswith("Branch")]
 
 
 def after_an_epoch(driver, talk=None):
@@ -162,7 +162,7 @@ def test_history_first_met_in_mid_conversation_is_new_and_cold(wire_format):
 
 def test_an_unrecorded_block_ahead_of_bound_thinking_goes_as_it_came():
     talk = read(read(read(WORDY, "a.py", FILE), "a.py", FILE), "b.py", FILE, thinking="A copy?")
-    sent = Driver(profile="max", model=BOUND, image_reads=False, move_environment=True).send(in_folder(talk, "/a"))
+    sent = Driver(profile="max", model=BOUND, image_reads=False, move_environment=True).send(on_branch(talk, "a"))
     assert [is_pointer(text) for text in sent.results] == [False, False, True]
     assert not sent.pictures
 
@@ -184,44 +184,44 @@ def test_going_as_it_came_is_recorded_under_observe(wire_format):
 @every_format
 def test_a_first_request_is_never_repaired(wire_format):
     driver = Driver(wire_format)
-    assert [folders_in(driver.send(in_folder(START, folder))) for folder in ("/a", "/b")] == [["/a"], ["/b"]]
+    assert [branches_in(driver.send(on_branch(START, branch))) for branch in ("a", "b")] == [["a"], ["b"]]
 
 
 def test_a_request_inherits_from_the_longest_one_that_it_extends():
     driver = Driver(profile="lossless")
-    driver.send(in_folder(START, "/a"), reply_to(START, busy(START, 1)))
-    longer = driver.send(in_folder(busy(START, 1), "/b"))
-    sent = driver.send(in_folder(busy(START, 3), "/b"))
+    driver.send(on_branch(START, "a"), reply_to(START, busy(START, 1)))
+    longer = driver.send(on_branch(busy(START, 1), "b"))
+    sent = driver.send(on_branch(busy(START, 3), "b"))
     assert sent.extends(longer)
-    assert folders_in(sent) == ["/a", "/b"]
+    assert branches_in(sent) == ["a", "b"]
 
 
 @every_format
-@pytest.mark.parametrize("now", ["/a", "/b", "/c"])
+@pytest.mark.parametrize("now", ["a", "b", "c"])
 def test_among_rivals_it_inherits_from_the_one_whose_reply_it_holds(wire_format, now):
     driver = Driver(wire_format, "lossless")
-    driver.send(in_folder(START, "/a"), Reply(prose("a", 8)))
-    second = driver.send(in_folder(START, "/b"), Reply(prose("b", 8)))
+    driver.send(on_branch(START, "a"), Reply(prose("a", 8)))
+    second = driver.send(on_branch(START, "b"), Reply(prose("b", 8)))
     driver.restart()
-    sent = driver.send(in_folder(START.assistant(prose("b", 8)).user("Go on."), now))
+    sent = driver.send(on_branch(START.assistant(prose("b", 8)).user("Go on."), now))
     assert sent.extends(second)
-    assert folders_in(sent)[-1] == now
+    assert branches_in(sent)[-1] == now
 
 
 def test_a_reply_is_also_known_by_its_call():
     driver, talk = Driver(profile="lossless"), busy(START, 1)
-    driver.send(in_folder(START, "/a"), Reply(calls=(Call("other", "Bash", {}),)))
-    driver.send(in_folder(START, "/b"), Reply(calls=talk.turns[1].calls))
-    assert folders_in(driver.send(in_folder(talk, "/c"))) == ["/b", "/c"]
+    driver.send(on_branch(START, "a"), Reply(calls=(Call("other", "Bash", {}),)))
+    driver.send(on_branch(START, "b"), Reply(calls=talk.turns[1].calls))
+    assert branches_in(driver.send(on_branch(talk, "c"))) == ["b", "c"]
 
 
 def test_among_rivals_with_the_same_reply_it_inherits_from_its_like_or_from_none():
     driver, talk = Driver(profile="max"), busy(WORDY, 1)
-    firsts = [driver.send(in_folder(WORDY, folder), reply_to(WORDY, talk)) for folder in ("/a", "/b")]
+    firsts = [driver.send(on_branch(WORDY, branch), reply_to(WORDY, talk)) for branch in ("a", "b")]
     driver.configure("lossless")
-    assert driver.send(in_folder(talk, "/b")).extends(firsts[1])
-    stranger = driver.send(in_folder(talk, "/c"))
-    assert folders_in(stranger) == ["/c"]
+    assert driver.send(on_branch(talk, "b")).extends(firsts[1])
+    stranger = driver.send(on_branch(talk, "c"))
+    assert branches_in(stranger) == ["c"]
     assert firsts[1].pictures
     assert not stranger.pictures
 
@@ -328,11 +328,11 @@ def test_deltas_and_a_full_resend_meet_on_the_same_keys(profile):
 
 def test_a_delta_is_repaired_like_a_full_request():
     driver, talk = Driver("responses", "lossless"), busy(START, 1)
-    first = driver.send(in_folder(START, "/a"), Reply(calls=talk.turns[1].calls))
+    first = driver.send(on_branch(START, "a"), Reply(calls=talk.turns[1].calls))
     driver.restart()
-    delta = driver.send(in_folder(talk, "/b"), previous_response_id=first.seen.response["id"])
-    assert folders_in(delta) == ["/a", "/b"]
-    assert driver.send(in_folder(talk, "/b")).blocks == delta.blocks
+    delta = driver.send(on_branch(talk, "b"), previous_response_id=first.seen.response["id"])
+    assert branches_in(delta) == ["a", "b"]
+    assert driver.send(on_branch(talk, "b")).blocks == delta.blocks
 
 
 @pytest.mark.parametrize("instructions", ["", "Be careful."])

@@ -47,7 +47,7 @@ def test_a_step_fails(proxy, provider, clients, step, fault):
 @pytest.mark.parametrize("fault", ["raise", "panic"])
 def test_when_repair_fails_the_clients_system_prompt_goes_with_the_old_forms(proxy, provider, clients, fault):
     send(clients, MONDAY)
-    proxy.do("plant", "pxcache_core.steps.repair:update", fault)
+    proxy.do("plant", "pxcache_core.steps.repair:note_on", fault)
     send(clients, replace(LATER, system=MONDAY.system.replace("03-02", "03-03")))
     before, during = provider.requests
     assert "2026-03-03" in during.body["system"][0]["text"]

@@ -144,13 +144,15 @@ def test_a_token_count_gets_the_forms_of_its_request_and_stores_none(proxy, prov
     assert [event["kind"] for event in proxy.events(3)] == ["count", "turn", "count"]
 
 
-def test_the_off_header_is_removed_and_stops_only_new_forms(provider, clients):
+def test_the_off_header_is_removed_and_the_clients_own_bytes_go_out(provider, clients):
     clients.post(REQUEST)
-    clients.post(render(reread(reread(), "b.py"), "anthropic"), headers={"X-Pxcache": "Off"})
-    before, seen = provider.requests
+    clients.post(REQUEST, headers={"X-Pxcache": "Off"})
+    clients.post(REQUEST)
+    before, seen, after = provider.requests
     assert "x-pxcache" not in seen.headers
-    assert extends(seen, before)
-    assert seen.results[-1] == text_of("b.py")
+    assert is_pointer(before.results[-1])
+    assert seen.raw == REQUEST.raw
+    assert after.raw == before.raw
 
 
 def test_the_off_header_stays_where_a_signature_covers_it(provider, clients):
