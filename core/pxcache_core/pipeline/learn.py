@@ -7,6 +7,7 @@ from pxcache_core.catalog.models import plain_id
 from pxcache_core.costs.tokens import CALIBRATIONS
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.resume import confirmation_key
+from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import BlockFingerprint
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import breakpoints
@@ -18,9 +19,9 @@ from pxcache_core.store.session import SHARED_SCOPE, Session
 
 def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_off: bool) -> dict[bytes, Any]:
     """Return the records by which later requests find this one, which the provider took."""
-    request, lineage, blocks = exchange.request, exchange.lineage, exchange.prompt.blocks
+    request, lineage = exchange.request, exchange.lineage
     tip, parent = lineage.chain.tip, lineage.parent
-    number = (blocks[-1].turn if blocks else (lineage.resumed or Resumption()).turn) + 1
+    number = _reply_turn(exchange)
     ids = ((ident, reply.calls[ident].name if ident in reply.calls else "") for ident in reply.idents)
     evidence = proof.of_reply(lineage.chain, tip, request.credential, number, ids, "".join(reply.text))
     stored: dict[bytes, Any] = {}
@@ -32,7 +33,7 @@ def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_o
         if reply.refused:
             stored |= records.REFUSALS.record(turn.conversation, True)
         if exchange.recurrence:
-            # A conversation avoids for itself what it was refused for, so only a refusal without a parent counts.
+            # A conversation pauses for itself what it was refused for, so only a refusal without a parent counts.
             marked = breakpoints.STEP.name in exchange.changes.steps
             refused = parent is None and turn.retracted == {breakpoints.STEP.name}
             stored |= exchange.recurrence.records(
@@ -46,18 +47,39 @@ def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_o
     return stored
 
 
+def _continues_reply(exchange: Exchange) -> bool:
+    """Return whether the request ends within the model's turn, so that a full resend holds both replies as one."""
+    blocks = exchange.prompt.blocks
+    if not blocks or blocks[-1].static:
+        return exchange.lineage.resumed is not None
+    return blocks[-1].role == "assistant"
+
+
+def _reply_turn(exchange: Exchange) -> int:
+    """Return the number of the turn in which a later request holds the reply."""
+    blocks = exchange.prompt.blocks
+    last = blocks[-1].turn if blocks else (exchange.lineage.resumed or Resumption()).turn
+    return last if _continues_reply(exchange) else last + 1
+
+
 def _resumption(exchange: Exchange, reply: Reply, turn: int, evidence: list[Evidence]) -> Resumption:
     lineage = exchange.lineage
     chain, earlier, parent = lineage.chain, lineage.resumed or Resumption(), lineage.parent
     images = [image for block in exchange.blocks for image in block.images]
+    calls = reply.known_calls
+    said = "".join(reply.text)
+    if _continues_reply(exchange):
+        held = [block.text for block in exchange.prompt.newest_turn if block.kind is Kind.REPLY]
+        said = "".join(held or [earlier.said]) + said
     return Resumption(
         tip=chain.tip,
         length=chain.length,
         scopes=chain.scopes,
         turn_key=lineage.key if exchange.turn else parent.key if parent else b"",
         turn=turn,
-        calls=reply.calls,
-        said="" if reply.calls else "".join(reply.text),
+        calls=calls,
+        pending=tuple(sorted(reply.pending)),
+        said="" if reply.calls else said,
         whole=earlier.whole,
         images=earlier.images + len(images),
         image_bytes=earlier.image_bytes + sum(len(image.data) for image in images),

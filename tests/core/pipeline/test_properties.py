@@ -90,7 +90,7 @@ class Agent:
                 driver.ledger.close()
                 driver.restart()
             case "retry":
-                again = driver.prepare(before.talk)
+                again = driver.prepare(before.talk, bypass=before.sent.exchange.request.bypass)
                 assert driver.deliver(again, before.sent.seen.reply).blocks == before.sent.blocks
             case "overloaded":
                 self.ask(talk, Status(529))
@@ -121,7 +121,9 @@ def is_epoch(agent, before, sent):
         block.text for block in was if block.kind == "text" and block.role == "user" and "[pxcache" not in block.text
     ]
     is_marked = "[pxcache" in sent.blocks[start].text or "reference images" in sent.text or sent.blocks[start].pictures
-    return agent.may_have_epochs and not bound and is_marked and all(t in sent.text for t in typed)
+    drops_thinking = agent.driver.model == BOUND and was[start].kind == "thinking"
+    is_allowed = agent.may_have_epochs and not bound and (is_marked or drops_thinking)
+    return is_allowed and all(t in sent.text for t in typed)
 
 
 @pytest.mark.parametrize("profile", PROFILES)
@@ -136,7 +138,8 @@ def test_what_was_sent_stays_sent_and_valid(target, profile, moves, markers, dri
         for move in moves:
             before, sent = agent.move(*move)
             assert sent.event.warnings == []
-            assert sent.extends(before) or is_epoch(agent, before, sent)
+            is_off = move[0] == "bypass" and sent.untouched
+            assert sent.extends(before) or is_off or is_epoch(agent, before, sent)
 
 
 @pytest.mark.parametrize("wire_format", ALL_FORMATS)
