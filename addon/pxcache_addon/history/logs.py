@@ -1,7 +1,6 @@
 """Fills the history from event logs, reading each line once."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -25,7 +24,8 @@ class LogFollower:
 
     def __init__(self, history: History, folder: Path) -> None:
         self._history, self._folder = history, folder
-        self._finished: set[Path] = set()
+        self._finished: set[str] = set()  # the stamps of the rotated files that have been read
+        self._last_stored = ""  # the newest of those that has a bookmark
 
     def catch_up(self) -> int:
         """Return how many events were new. Raises HistoryError, or UnreadableFile once the other files are read."""
@@ -34,26 +34,37 @@ class LogFollower:
     def batches(self) -> Iterator[int]:
         """Do the work of `catch_up` in short steps, and yield the number of new events after each."""
         faults: list[UnreadableFile] = []
+        if self._last_stored and not self._history.bookmark(self._last_stored).bytes:  # the history was deleted
+            self._finished.clear()
+            self._last_stored = ""
         with listed(self._folder) as (rotated, current):
             for path in rotated:
-                if path not in self._finished:
-                    yield from _noting(faults, self._read_rotated(path))
-                    self._finished.add(path)
+                stamp = _stamp(path)
+                if stamp.file not in self._finished:
+                    yield from _noting(faults, self._read_rotated(path, stamp))
+                    self._finished.add(stamp.file)
             yield from _noting(faults, read_file(self._history, current, self._folder / LOG_NAME))
         if faults:
             raise faults[0]
 
-    def _read_rotated(self, path: Path) -> Iterator[int]:
-        """Read a file that no longer grows. After that, its name, size and date spare decompressing it again."""
-        stamp = ""
-        with suppress(FileNotFoundError):  # it was compressed or deleted since it was listed
-            status = path.stat()
-            stamp = f"{path.name} {status.st_size} {status.st_mtime_ns}"
-        if not self._history.bookmark(stamp).bytes:
+    def _read_rotated(self, path: Path, stamp: Bookmark) -> Iterator[int]:
+        """Read a file that no longer grows. After that, its stamp spares decompressing it again."""
+        if not self._history.bookmark(stamp.file).bytes:
             with open_log_file(path) as file:
                 yield from read_file(self._history, file, path)
-            if stamp:
-                self._history.set_bookmark(Bookmark(stamp, status.st_size))
+            if stamp.bytes:
+                self._history.set_bookmark(stamp)
+        if stamp.bytes:
+            self._last_stored = stamp.file
+
+
+def _stamp(path: Path) -> Bookmark:
+    """Return a bookmark for all of a rotated file, under its name, size and date. A new folder uses old names again."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:  # it was compressed or deleted since it was listed
+        return Bookmark(path.name)
+    return Bookmark(f"{path.name} {status.st_size} {status.st_mtime_ns}", status.st_size)
 
 
 def read_file(history: History, file: BinaryIO, path: Path) -> Iterator[int]:

@@ -9,7 +9,8 @@ from pxcache_addon.history import schema
 from pxcache_addon.history.store import History, HistoryError
 from pxcache_addon.storage.database import Database, FileFormat, Unusable
 
-_FORMAT = FileFormat("history", int.from_bytes(b"pxch"), schema.VERSION, schema.TABLES, HistoryError)
+_LOSS = "It is made again from the event logs that remain."
+_FORMAT = FileFormat("history", int.from_bytes(b"pxch"), schema.VERSION, schema.TABLES, HistoryError, _LOSS)
 
 
 def open_history(folder: Path) -> History:

@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 
+from pxcache_addon.proxy.catching_up import CatchingUp
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
@@ -26,7 +27,7 @@ class Housekeeping:
         self._service = service
         self._task: asyncio.Task[None] | None = None
         self._sweeper = Sweeper()
-        self.addons = [SharedStore(service)]
+        self.addons = [SharedStore(service), CatchingUp(service)]
         service.events.deferred.append(self._sweep)
 
     def running(self) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,13 +10,10 @@ from mitmproxy import ctx
 
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.storage.store_url import concealed
-from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.rewrite import Fallback
 from pxcache_core.store.ledger import LedgerError
-from pxcache_core.store.session import CachedLedger
 
-_REPAY_EVERY_S = 0.5
 _RETURN_S = 20  # how long a request that was refused for lack of its forms waits for the store
 _CHECK_EVERY_S = 0.2
 
@@ -47,25 +43,11 @@ class SharedStore:
             self._task.cancel()
 
     async def _run(self) -> None:
-        """Connect ahead of the first request. Then store what was sent during an outage as soon as that has ended.
-
-        It must not wait for this proxy's next request, since the conversation may go on at another.
-        """
+        """Connect ahead of the first request."""
         try:
             await asyncio.to_thread(self._service.state.ledger.read, [])
         except LedgerError as error:
             self._service.console.warn_once(f"{error} Until it can be used, new blocks go as they came.")
-        while True:
-            await asyncio.sleep(_REPAY_EVERY_S)
-            if (cached := self._service.engine.caches.ledger).owed:
-                with suppress(LedgerError):
-                    await asyncio.to_thread(repay_some, cached)
-
-
-@waiting_at_most(STORE_WAIT_S)
-def repay_some(cached: CachedLedger) -> None:
-    """Store as much of what is owed as one request would, since every request's write waits for this."""
-    cached.repay()
 
 
 def lacks_forms(service: Service, exchange: Exchange) -> bool:

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pxcache_addon.storage.deletion import warn_of_deletion
 from pxcache_core.store.ledger import LedgerError
 
 FORMAT_VERSION = 3
@@ -54,10 +55,15 @@ class FileFormat(NamedTuple):
     version: int
     schema: Sequence[str]
     error: type[LedgerError]
+    loss: str  # what its deletion means, in whole sentences
     migrations: Sequence[Sequence[str]] = ()  # the statements that lead from version 1 to 2, from 2 to 3, and so on
 
 
-LEDGER = FileFormat("ledger", int.from_bytes(b"pxca"), FORMAT_VERSION, _SCHEMA, LedgerError, _MIGRATIONS)
+_LEDGER_LOSS = (
+    "Conversations under way go on from memory. After a restart they are rewritten afresh, "
+    "and lose their cache and any bound thinking."
+)
+LEDGER = FileFormat("ledger", int.from_bytes(b"pxca"), FORMAT_VERSION, _SCHEMA, LedgerError, _LEDGER_LOSS, _MIGRATIONS)
 
 
 class Database:
@@ -128,7 +134,8 @@ class Database:
 
     def _connection(self) -> sqlite3.Connection:
         state = _file_state(self._path)
-        if state is None or state.inode != self._opened_inode:
+        if self._db and (state is None or state.inode != self._opened_inode):
+            warn_of_deletion(self._format.name, self._path, self._format.loss)
             self._disconnect()  # What is written to a moved or deleted file would be lost.
         if self._db is None:
             self._db = self._open()

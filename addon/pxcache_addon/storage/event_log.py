@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import msgspec
 from filelock import lock_descriptor, unlock_descriptor
 
+from pxcache_addon.storage.deletion import warn_of_deletion
 from pxcache_addon.storage.zstd_binding import zstd
 from pxcache_addon.workspace.files import UnreadableFile, json_values
 
@@ -39,14 +40,18 @@ class EventLog:
         self.path = folder / LOG_NAME
         self._folder, self._max_bytes, self._keep_bytes = folder, max_bytes, keep_bytes
         self._compactor = ThreadPoolExecutor(1, "pxcache-compact")
+        self._has_appended = False
 
     def append(self, line: bytes) -> None:
         """Add one line of JSON, given without its newline. Raises `OSError` if it cannot be written."""
         with _locked(self._folder / "events.lock", _LOCK_WAIT_S):
+            if self._has_appended and not self.path.exists():  # a rotation makes the next file under this lock
+                warn_of_deletion("event log", self.path, "A new one is begun.")
             self._rotate_if_full(len(line) + 1)
             # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
             with open(self.path, "a+b", opener=_open_owner_only) as file:
                 file.write((b"\n" if _ends_torn(file) else b"") + line + b"\n")
+            self._has_appended = True
 
     def compact(self) -> None:
         """Compress all rotated files but the newest, then delete the oldest that do not fit. Appends do not wait."""

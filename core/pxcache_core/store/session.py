@@ -1,15 +1,15 @@
 """Typed records over a ledger, with a copy in memory that carries on when the ledger fails."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from hashlib import sha256
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.backlog import Backlog, PendingWrite
 from pxcache_core.store.ledger import Ledger, LedgerError, RemoteLedger
 
 T = TypeVar("T")
@@ -21,7 +21,6 @@ TENANT_MARK = b"/"  # no table has this prefix
 _TENANT_BYTES = 16
 _COPY_BYTES = 32 * 2**20
 _RECORD_OVERHEAD = 400  # what Python needs to hold even the smallest record
-_MOST_OWED = 256
 
 
 def tenant_prefix(tenant: str) -> bytes:
@@ -48,25 +47,13 @@ class Table(Generic[T]):
         return {self.prefix + key: value for key, value in values.items()}
 
 
-class _Debt(NamedTuple):
-    """Records that describe what was sent while the ledger could not be written."""
-
-    scope: bytes
-    records: dict[bytes, bytes]
-    replaces: bool
-    unsent: dict[bytes, bytes]  # what a write that reported a failure may have stored all the same
-
-    def overrides(self, key: bytes, stored: bytes) -> bool:
-        return self.replaces or stored in (self.records[key], self.unsent.get(key))
-
-
 class CachedLedger:
     """A ledger and its copy, shared by all requests. `wait_until` is given where other proxies share the ledger."""
 
     def __init__(self, ledger: Ledger, wait_until: WaitUntil | None = None) -> None:
         self.ledger, self.wait_until = ledger, wait_until
         self.copy: Lru[bytes, tuple[Any, int]] = Lru(_COPY_BYTES)  # each value, with the hash of its encoding
-        self.owed: deque[_Debt] = deque(maxlen=_MOST_OWED)
+        self.owed = Backlog()
         self.repaying = threading.Lock()
         self.put_unsynced = ledger.put_unsynced if isinstance(ledger, RemoteLedger) else partial(_put_each, ledger)
 
@@ -74,14 +61,14 @@ class CachedLedger:
         """Drop the copies and the debts of the tenant whose keys start with `prefix`."""
         self.copy.drop_where(lambda key: key.startswith(prefix))
         with self.repaying:
-            self.owed = deque((debt for debt in self.owed if not debt.scope.startswith(prefix)), _MOST_OWED)
+            self.owed.remove_where(lambda write: write.scope.startswith(prefix))
 
     def repay(self) -> bool:
         """Store what is owed, and return whether it agreed with the ledger. If not, the ledger wins."""
         agreed = True
         with self.repaying:
             while self.owed:
-                debt = self.owed[0]
+                debt = self.owed.oldest()
                 if debt.replaces:
                     self.ledger.put(debt.scope, debt.records)
                 elif not self.ledger.add(debt.scope, debt.records):
@@ -92,7 +79,7 @@ class CachedLedger:
                     for key in taken.keys() - ours.keys():
                         self.copy.pop(key)
                         agreed = False
-                self.owed.popleft()
+                self.owed.remove_oldest()
         return agreed
 
 
@@ -196,7 +183,10 @@ class Session:
         self._staged.setdefault(self.prefix + scope, {}).update(encoded)
 
     def flush(self) -> None:
-        """Store what is staged, in one round trip and without waiting for the ledger's disk."""
+        """Store what is staged, in one round trip and without waiting for the ledger's disk.
+
+        If the ledger fails, the records are stored once it works again.
+        """
         staged, self._staged = self._staged, {}
         if not staged:
             return
@@ -205,25 +195,28 @@ class Session:
             self._cached.put_unsynced(staged)
         except LedgerError as error:
             self.fault = str(error)
+            for scope, records in staged.items():
+                self._cached.owed.append(PendingWrite(scope, records, replaces=True, unsent={}))
 
     def owe(self, scope: bytes, records: Mapping[bytes, Any], *, replaces: bool = False) -> None:
         """Hold records in memory, and store them once the ledger works again."""
         encoded = self._encoded(records)
         self._keep_all(records, encoded)
-        with self._cached.repaying:
-            self._cached.owed.append(_Debt(self.prefix + scope, encoded, replaces, self._unsent))
+        self._cached.owed.append(PendingWrite(self.prefix + scope, encoded, replaces, self._unsent))
 
     def _fetch(self, keys: list[bytes]) -> None:
         keys = list(dict.fromkeys([*keys, *(key for key in self._expected if key not in self._read)]))
-        self._expected, debts = [], self._cached.owed.copy()
+        self._expected = []
+        pending = self._cached.owed.newest_of(keys)
         self._read |= dict.fromkeys(keys)
         try:
             stored = self._cached.ledger.read(keys)
         except LedgerError as error:
             self.fault, self.blind = str(error), True
-            return
-        for debt in debts:
-            stored |= {k: data for k, data in debt.records.items() if k in stored and debt.overrides(k, stored[k])}
+            stored = {}
+        for key, write in pending.items():
+            if key not in stored or write.overrides(key, stored[key]):
+                stored[key] = write.records[key]
         self._read |= stored
 
     def _encoded(self, records: Mapping[bytes, Any]) -> dict[bytes, bytes]:

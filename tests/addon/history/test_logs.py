@@ -1,12 +1,14 @@
 """Filling the history from event logs."""
 
 import json
+from contextlib import closing
 
 import msgspec
 import pytest
 
 from pxcache_addon.history import logs
 from pxcache_addon.history.logs import LogFollower
+from pxcache_addon.history.sqlite import open_history
 from pxcache_addon.storage.event_log import EventLog
 from pxcache_addon.workspace.files import UnreadableFile
 from tests.fakes.traffic import traffic
@@ -77,3 +79,21 @@ def test_damage_is_named_each_time_and_hides_no_other_event(history, tmp_path):
         with pytest.raises(UnreadableFile, match=r"events\.1\.jsonl\.zst"):
             LogFollower(history, tmp_path).catch_up()
     assert stored(history) == ids(EVENTS[:2])
+
+
+@pytest.mark.parametrize("deleted", ["history.sqlite3*", "*"])
+def test_a_follower_reads_rotated_files_again_after_a_deletion(tmp_path, deleted):
+    def append(lines):
+        for line in lines:
+            log.append(line)
+        log.compact()
+
+    with closing(open_history(tmp_path)) as history:
+        log, follower = EventLog(tmp_path, max_bytes=6000), LogFollower(history, tmp_path)
+        append(LINES[:20])
+        follower.catch_up()
+        for path in tmp_path.glob(deleted):
+            path.unlink()
+        append(LINES[20:])
+        follower.catch_up()
+        assert stored(history) == ids(EVENTS[20:] if deleted == "*" else EVENTS)

@@ -10,7 +10,7 @@ import pytest
 
 from pxcache_addon.history.postgres import PostgresHistory
 from pxcache_addon.history.store import History
-from pxcache_addon.proxy.shared_store import repay_some
+from pxcache_addon.proxy.catching_up import repay_some
 from pxcache_addon.storage.postgres.ledger import TABLES, PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
 from pxcache_addon.storage.store_url import StoreUrl, store_url
