@@ -13,6 +13,7 @@ from pxcache_addon.proxy import codings, compat, faults, options
 from pxcache_addon.proxy.access import Access
 from pxcache_addon.proxy.calls import Calls
 from pxcache_addon.proxy.housekeeping import Housekeeping
+from pxcache_addon.proxy.htpasswd import Htpasswd
 from pxcache_addon.proxy.keep_alive import KeepAlive
 from pxcache_addon.proxy.labels import Labels
 from pxcache_addon.proxy.purging import Purging
@@ -43,6 +44,7 @@ class Pxcache:
             Labels(),
             Access(service),
             SignIn(service),
+            Htpasswd(service.console, keep_alive.forget),
             Relay(service),
             status,
             draining,

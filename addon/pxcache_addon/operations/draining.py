@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from mitmproxy import connection, ctx, http
 
+from pxcache_addon.proxy.access import hang_up
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.proxy.sockets import Sockets
 
@@ -80,11 +81,10 @@ class Draining:
 
 
 async def _hang_up() -> None:
-    """End the remaining connections as mitmproxy ends idle ones, so that a reply which is cut off gets its event."""
+    """End the remaining connections, and wait until they have closed."""
     handlers = ctx.master.addons.get("proxyserver").connections.values()
     for handler in list(handlers):
-        if (io := handler.transports.get(handler.client)) and io.handler:
-            io.handler.cancel("pxcache is stopping")
+        hang_up(handler.client, "pxcache is stopping")
     with suppress(TimeoutError):
         async with asyncio.timeout(_HANG_UP_S):
             while handlers:

@@ -1,6 +1,6 @@
 """Who is served, and what is decrypted."""
 
-from mitmproxy import connection, tls
+from mitmproxy import connection, ctx, tls
 from mitmproxy.proxy import mode_specs
 
 from pxcache_addon.proxy.hosts import is_loopback
@@ -8,6 +8,14 @@ from pxcache_addon.proxy.service import Service
 
 # Their clients are programs on this machine or holders of a key, whatever address they show.
 _SELF_GUARDED = (mode_specs.LocalMode, mode_specs.WireGuardMode)
+
+
+def hang_up(client: connection.Client, reason: str) -> None:
+    """End a connection as mitmproxy ends an idle one, so that a reply which is cut off gets its event."""
+    handler = ctx.master.addons.get("proxyserver").connections.get(client.id)
+    io = handler.transports.get(client) if handler else None
+    if io and io.handler:
+        io.handler.cancel(reason)
 
 
 class Access:

@@ -1,9 +1,11 @@
 """What differs between mitmproxy 11 and 12."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from mitmproxy import contentviews, ctx, http, version
+from mitmproxy.addons import proxyauth
 from mitmproxy.flow import Flow
 from mitmproxy.proxy import server
 
@@ -22,6 +24,13 @@ def set_idle_timeout(seconds: int) -> None:
         set_default("tcp_timeout", seconds)
     else:
         vars(server)["TCP_TIMEOUT"] = seconds
+
+
+def parse_htpasswd(text: str) -> Any:
+    """Parse an htpasswd file with what `proxyauth` uses: passlib at first, later its own parser. Raises ValueError."""
+    if own := vars(proxyauth).get("htpasswd"):
+        return own.HtpasswdFile(text)
+    return importlib.import_module("passlib.apache").HtpasswdFile.from_string(text)
 
 
 def add_content_view(

@@ -42,7 +42,10 @@ class Console:
         for text in news:
             self._warned.put(text, True)
         if news:
-            _logger.warning("pxcache warning: %s", escape_control("; ".join(news)))
+            self.warn("; ".join(news))
+
+    def warn(self, text: str) -> None:
+        _logger.warning("pxcache warning: %s", escape_control(text))
 
     def refuse(self, text: str) -> None:
         """An error logged while mitmproxy starts makes it exit."""

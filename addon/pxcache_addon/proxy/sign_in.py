@@ -11,7 +11,7 @@ from mitmproxy.addons import proxyauth
 
 from pxcache_addon.proxy import faults
 from pxcache_addon.proxy.service import Service, is_reverse
-from pxcache_addon.proxy.tenants import FORWARDED, TENANT, refusal, refuse
+from pxcache_addon.proxy.tenants import FORWARDED, TENANT, refusal, refuse, tenant_of
 
 _LOGIN_HEADER = "proxy-authorization"
 _SIGNED_IN = "proxyauth"  # the key in a flow's metadata of the user and password that mitmproxy has accepted
@@ -71,6 +71,12 @@ class SignIn:
 
 def is_fit_name(name: str) -> bool:
     return 0 < len(name) <= _LONGEST_NAME and name.isprintable()
+
+
+def user_of(flow: http.HTTPFlow) -> str:
+    """Return who signed in for a flow, also where `pxcache_tenants` is off."""
+    accepted = flow.metadata.get(_SIGNED_IN)
+    return tenant_of(flow) or (accepted[0] if accepted else "")
 
 
 def user_in(login: str) -> str | None:
