@@ -85,15 +85,20 @@ class SqliteLedger:
         self._return_free_pages()
         return dropped
 
-    def purge(self, prefix: bytes = b"") -> None:
+    def purge(self, prefix: bytes = b"", spared: bytes | None = None) -> None:
         """Empty the ledger, or delete the scopes whose names start with `prefix`.
 
-        None of their text is left in the files, even while proxies have them open.
+        Scopes whose names end with `spared` stay. None of the others' text is left in the files, even while proxies
+        have them open.
         """
-        doomed = "SELECT id FROM scopes WHERE name IS NULL OR instr(name, ?) = 1"
+        doomed = """
+            SELECT id FROM scopes WHERE name IS NULL
+            OR (instr(name, :prefix) = 1 AND (substr(name, -length(:spared)) = :spared) IS NOT 1)
+        """
+        names = {"prefix": prefix, "spared": spared}
         with self._database.transaction() as db:
-            db.execute(f"DELETE FROM records WHERE scope IN ({doomed})", [prefix])
-            db.execute(f"DELETE FROM scopes WHERE id IN ({doomed})", [prefix])
+            db.execute(f"DELETE FROM records WHERE scope IN ({doomed})", names)
+            db.execute(f"DELETE FROM scopes WHERE id IN ({doomed})", names)
         self._delete_unused_parts()
         self._listing.close()
         with self._database.connection() as db:

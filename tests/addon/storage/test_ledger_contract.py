@@ -180,6 +180,19 @@ def test_tenants_share_no_part(ledger):
 
 
 @lasting
+@pytest.mark.parametrize("prefix", [b"", b"/a"])
+def test_purge_spares_the_scopes_with_an_ending(ledger, prefix):
+    large = bytes(range(256)) * 100
+    kept = {b"/a day 7": b"v", b"/b day 7": large, b"day 7": b"v"}
+    gone = {b"/a day 70": large[::-1], b"/a": b"v"}
+    for scope, value in (kept | gone).items():
+        ledger.put(scope, {scope: value})
+    ledger.purge(prefix, spared=b"day 7")
+    ledger.put(b"new", {b"new": b"v"})
+    assert ledger.read([*kept, *gone]) == kept
+
+
+@lasting
 def test_purge_takes_the_scopes_with_a_prefix_or_all(ledger):
     scopes = [b"/\0%1", b"/\0%2", b"/\0x", b"a/\0%", b""]
     for scope in scopes:

@@ -95,10 +95,29 @@ _DROP = """
         emptied AS (DELETE FROM records WHERE scope IN (SELECT id FROM gone))
     SELECT FROM gone
 """
-_DELETE_SCOPES = """
-    DELETE FROM scopes WHERE id IN (SELECT id FROM scopes WHERE substr(name, 1, %s) = %s ORDER BY name FOR UPDATE)
+_IS_SPARED = "substr(name, length(name) - length(%(spared)b::bytea) + 1) = %(spared)b::bytea"
+_DELETE_SCOPES = f"""
+    DELETE FROM scopes WHERE id IN (
+        SELECT id FROM scopes WHERE position(%(prefix)b::bytea IN name) = 1 AND ({_IS_SPARED}) IS NOT TRUE
+        ORDER BY name FOR UPDATE
+    )
     RETURNING id
 """
+# Emptying a table frees its files at once, so the few rows that stay are set aside meanwhile.
+_EMPTY_BUT_FOR_SPARED = (
+    "LOCK scopes, records, parts",
+    f"CREATE TEMPORARY TABLE kept_scopes ON COMMIT DROP AS SELECT * FROM scopes WHERE {_IS_SPARED}",
+    """CREATE TEMPORARY TABLE kept_records ON COMMIT DROP AS
+        SELECT * FROM records WHERE scope IN (SELECT id FROM kept_scopes)""",
+    f"""CREATE TEMPORARY TABLE kept_parts ON COMMIT DROP AS SELECT * FROM parts WHERE digest IN (
+        SELECT substr(digests, place, {DIGEST_BYTES})
+        FROM kept_records, generate_series(1, length(digests), {DIGEST_BYTES}) AS place
+    )""",
+    "TRUNCATE scopes, records, parts",
+    "INSERT INTO scopes OVERRIDING SYSTEM VALUE SELECT * FROM kept_scopes",
+    "INSERT INTO records SELECT * FROM kept_records",
+    "INSERT INTO parts SELECT * FROM kept_parts",
+)
 _RESTORE_SCOPES = """
     INSERT INTO scopes (name, used) SELECT scope, max(used) FROM incoming GROUP BY scope ORDER BY scope
     ON CONFLICT (name) DO UPDATE SET used = greatest(scopes.used, excluded.used)
@@ -198,14 +217,16 @@ class PostgresLedger:
             _delete_unused_parts(db)
             return dropped
 
-    def purge(self, prefix: bytes = b"") -> None:
-        """Empty the ledger, or delete the scopes whose names start with `prefix`."""
+    def purge(self, prefix: bytes = b"", spared: bytes | None = None) -> None:
+        """Empty the ledger, or delete the scopes whose names start with `prefix`. Those that end with `spared` stay."""
+        names = {"prefix": prefix, "spared": spared}
         if not prefix:
-            with self._upkeep.connection(STORE_WAIT_S) as db:
-                db.execute("TRUNCATE scopes, records, parts")
+            with self._upkeep.transaction(STORE_WAIT_S) as db:
+                for statement in _EMPTY_BUT_FOR_SPARED:
+                    db.execute(statement, names)
             return
         with self._upkeep.transaction(STORE_WAIT_S) as db:
-            gone = db.execute(_DELETE_SCOPES, [len(prefix), prefix])
+            gone = db.execute(_DELETE_SCOPES, names)
             db.execute("DELETE FROM records WHERE scope = ANY(%s::bigint[])", [[scope for (scope,) in gone]])
         with self._upkeep.connection(STORE_WAIT_S) as db:
             _delete_unused_parts(db)
