@@ -15,7 +15,8 @@ from pxcache_core.formats.base import without
 from tests.fakes import aws
 from tests.fakes.conversation import render
 from tests.fakes.proxy import Proxy, ProxyExited
-from tests.fakes.rereading import extends, is_pointer, reread, short_lived, text_of
+from tests.fakes.renewing import cheap_to_renew, talks
+from tests.fakes.rereading import extends, is_pointer, reread, text_of
 from tests.fakes.script import Reply, Status
 from tests.fakes.work import log, run
 
@@ -234,12 +235,14 @@ def test_any_other_denial_reaches_the_client_at_once(provider, converse):
 
 
 def test_only_a_bearer_key_s_cache_is_renewed(proxy, provider, converse, monkeypatch, tmp_path):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=1, pxcache_probe=True)
-    converse(reread())
+    proxy.set(pxcache_dir=cheap_to_renew(tmp_path / "short"), pxcache_keep_alive=1, pxcache_probe=True)
+    for talk in talks("signed"):
+        converse(talk)
     monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", aws.BEARER_KEY)
-    converse(reread(path="b.py"), None)
-    proxy.events(3)  # the signed conversation's renewal would have been due first
-    assert [seen.headers["authorization"][:4] for seen in provider.requests] == ["AWS4", "Bear", "Bear"]
+    for talk in talks("bearer"):
+        converse(talk, None)
+    proxy.events(5)  # the signed conversation's renewal would have been due first
+    assert [seen.headers["authorization"][:4] for seen in provider.requests] == ["AWS4"] * 2 + ["Bear"] * 3
     assert provider.requests[-1].usage.read == provider.requests[-2].usage.total
 
 

@@ -118,9 +118,10 @@ def hold_renewals():
 async def release_renewals():
     """Returns once every pause has had its renewals, or has been given up."""
     await catch_up()
+    keep_alive = ctx.master.addons.get("pxcache-keep-alive")
+    await asyncio.gather(*keep_alive._notes)
     pkgutil.resolve_name("pxcache_addon.proxy.keep_alive:asyncio").release()
-    watches = ctx.master.addons.get("pxcache-keep-alive")._watches.values()
-    await asyncio.gather(*(task for _, task in watches))
+    await asyncio.gather(*(task for _, task in keep_alive._watches.values()))
 
 
 def log_fault_as_the_core_does(message):

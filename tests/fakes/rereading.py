@@ -24,13 +24,3 @@ def is_pointer(result):
 def extends(later, earlier):
     """Of two requests as the provider saw them, cache markers aside."""
     return later.blocks[: len(earlier.blocks)] == earlier.blocks
-
-
-def short_lived(folder):
-    """A state folder whose model table says that two models' caches last two seconds, and one is dear to read."""
-    folder.mkdir(exist_ok=True)
-    (folder / "models.toml").write_text(
-        '[models."claude-fable-5"]\ncache = { lifetime = "2s", write = { 2s = 1.25 } }\n'
-        '[models."claude-mythos-5"]\ncache = { lifetime = "2s", write = { 2s = 1.25 }, read = 0.5 }\n'
-    )
-    return folder

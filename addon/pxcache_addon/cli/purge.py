@@ -15,6 +15,7 @@ from pxcache_addon.storage import purges
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_core.costs.spending import day_scope
 from pxcache_core.store.session import tenant_prefix
 
 _MEANING = """\
@@ -22,12 +23,14 @@ The ledger remembers how each block was sent, and holds the only prompt text tha
   - a conversation that goes on is rewritten afresh, so its cache is written again at full price;
   - on a model that binds thinking, a rewritten conversation may be refused, or lose its earlier reasoning;
   - `pxcache recover` and `pxcache inspect --show-text` have nothing to show for past requests.
-New conversations and the event log are not affected. A running proxy keeps its copy in memory until it stops."""
+New conversations, the event log and the count of what pxcache has spent today are not affected.
+A running proxy keeps its copy in memory until it stops."""
 
 _MEANING_FOR_A_TENANT = """\
 This erases all that pxcache holds of the tenant: prompt text and what was learnt in the ledger, requests and figures
 in the history and the event log, and what running proxies have in memory. Their conversations that go on are rewritten
-afresh, and on a model that binds thinking may be refused. Other tenants are not affected."""
+afresh, and on a model that binds thinking may be refused. Other tenants are not affected.
+The count of what pxcache has spent for the tenant today stays under a hash of the name, so that the caps hold."""
 
 
 @click.command("purge")
@@ -54,7 +57,7 @@ def _empty_ledger(state: State, yes: bool) -> None:
     say(f"The ledger in {state.place} holds {held}.")
     if not yes:
         click.confirm("Empty it?", abort=True)
-    state.ledger.purge()
+    state.ledger.purge(spared=day_scope(time.time()))
     say("The ledger is empty.")
 
 
@@ -77,7 +80,7 @@ def _erase_tenant(state: State, tenant: str, yes: bool) -> None:
     purge = purges.Purge(tenant_prefix(tenant), time.time() + purges.NOTICE_S)
     purges.announce(state.ledger, purge)
     time.sleep(purges.NOTICE_S)  # running proxies end the tenant's renewals, which would write anew
-    state.ledger.purge(purge.prefix)
+    state.ledger.purge(purge.prefix, spared=day_scope(time.time()))
     with closing(history_of(state)) as history:
         history.purge(tenant)
     try:

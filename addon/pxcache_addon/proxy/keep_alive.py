@@ -2,43 +2,43 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from mitmproxy import http
 
-from pxcache_addon.proxy import logins, outbound, signals
+from pxcache_addon.proxy import outbound
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.options import Config
 from pxcache_addon.proxy.service import Service, new_id
-from pxcache_addon.proxy.tee import Tee
-from pxcache_core.costs import allowance
-from pxcache_core.costs.allowance import Caps
-from pxcache_core.costs.lifetime import interval
+from pxcache_core.costs.allowance import Caps, Obstacle
+from pxcache_core.costs.lifetime import interval, last_chance
+from pxcache_core.diagnostics import dead_history
 from pxcache_core.diagnostics.branches import Relation
-from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import Pause, is_still_idle, plan_pause, settle_renewal
+from pxcache_core.diagnostics.renewals import Pause, is_still_idle, plan_pause
+from pxcache_core.diagnostics.renewing import Attempt, Renewing, Result
 from pxcache_core.prompt.jsonio import Unreadable
+from pxcache_core.prompt.lru import Lru
 from pxcache_core.store.session import Session
 
 _PLANNING_DELAY_S = 1  # in a busy tool loop the next request comes first, and saves the work
 _OVERHEAD_BYTES = 16_384  # of a conversation's headers, connection details and task
-_ABOUT_THE_KEY = (401, 402, 403, 429)  # the statuses that other renewals with the same key would get too
-_ON_A_LOGIN = (
-    "pxcache_keep_alive sends requests with a subscription's login, which uses its quota and may break its terms; "
-    "unset it to renew with API keys only"
-)
+_TRUST_S = 60  # after a hit, for which renewals to the same endpoint may go side by side
+_RETRY_S = 0.2  # while other renewals, perhaps of other proxies, have reserved the rest of the day's cap
+_MOST_ENDPOINTS = 4096
 
 _Conversation = tuple[str, bytes]  # its tenant and its key, which another tenant's may equal
 
 
 def renewal_notice(config: Config) -> str:
     """Return the line that tells the user at start that money is spent on renewals, or "" if none is."""
-    if not (limit := config.renewal_limit):
+    caps = config.renewal_limit
+    if caps is None:
         return ""
-    most = f"${limit.day_usd:g} a day, with API keys only" if isinstance(limit, Caps) else f"{limit} times a pause"
+    most = f"${caps.day_usd:g} a day, with API keys only"
     return f"renews the cache of idle conversations (at most {most}); --set pxcache_keep_alive=0 turns that off"
 
 
@@ -48,11 +48,19 @@ class _Watch:
 
     flow: http.HTTPFlow  # its last request; once the pause is planned, a copy without the body
     tenant: str
-    credential: str
     event: str  # the id of that request's
-    limit: Caps | int
+    caps: Caps
     report: Report | None  # until the pause is planned
     size: int = 0  # in bytes of memory, from then on
+    is_stopped: bool = False
+
+
+@dataclass
+class _Endpoint:
+    """One model on one host. Unless a renewal there has just hit, one goes alone, so that a failure is paid once."""
+
+    trial: asyncio.Lock = field(default_factory=asyncio.Lock)
+    trusted_until: float = -math.inf  # on the monotonic clock
 
 
 class KeepAlive:
@@ -61,7 +69,9 @@ class KeepAlive:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._watches: dict[_Conversation, tuple[_Watch, asyncio.Task[None]]] = {}  # longest idle first
-        service.events.immediate.append(self._start)
+        self._endpoints: Lru[tuple[str, bytes], _Endpoint] = Lru(_MOST_ENDPOINTS)  # by tenant too
+        self._notes: set[asyncio.Task[None]] = set()
+        service.events.immediate.append(self._on_event)
 
     def running(self) -> None:
         if notice := renewal_notice(self._service.config):
@@ -69,51 +79,53 @@ class KeepAlive:
 
     def configure(self, updated: Collection[str]) -> None:
         """End the pauses that were planned under other limits."""
-        for conversation, (watch, _) in list(self._watches.items()):
-            if watch.limit != self._service.config.of_tenant(watch.tenant).renewal_limit:
-                self.stop(conversation)
+        self._stop_where(lambda watch: watch.caps != self._service.config.of_tenant(watch.tenant).renewal_limit)
 
     def done(self) -> None:
-        for conversation in list(self._watches):
-            self.stop(conversation)
+        self._stop_where(lambda watch: True)
+        self._endpoints = Lru(_MOST_ENDPOINTS)
 
     def stop(self, conversation: _Conversation) -> None:
         """Send no more renewals for a conversation, and let go of its request."""
-        if watched := self._watches.pop(conversation, None):
-            watched[1].cancel()
+        if conversation in self._watches:
+            watch, task = self._watches.pop(conversation)
+            watch.is_stopped = True
+            task.cancel()
 
     def forget(self, is_erased: Callable[[str], bool]) -> None:
+        self._stop_where(lambda watch: is_erased(watch.tenant))
+
+    def _stop_where(self, applies: Callable[[_Watch], bool]) -> None:
         for conversation, (watch, _) in list(self._watches.items()):
-            if is_erased(watch.tenant):
+            if applies(watch):
                 self.stop(conversation)
 
-    def _stop_after(self, event: str) -> None:
-        """Stop renewing a request that another has replaced. After a reminder, lineage cannot tell that it has."""
-        for conversation, (watch, _) in list(self._watches.items()):
-            if watch.event == event:
-                self.stop(conversation)
-
-    def _start(self, report: Report) -> None:
-        exchange, event = report.exchange, report.event
-        if event.relation is Relation.DIVERGES:
-            self._stop_after(event.compared_with)
-        limit = self._service.config.of_tenant(event.tenant).renewal_limit
-        if not (limit and exchange and exchange.turn and event.cache_expires) or report.flow.websocket:
+    def _on_event(self, report: Report) -> None:
+        exchange = report.exchange
+        event = report.event
+        if event.relation is Relation.DIVERGES:  # after a reminder, lineage cannot tell that it replaces a request
+            self._stop_where(lambda watch: watch.event == event.compared_with)
+        caps = self._service.config.of_tenant(event.tenant).renewal_limit
+        if not (caps and exchange and exchange.is_renewable):
             return
-        if signals.is_signed(report.flow.request):  # pxcache signs no request of its own
+        if dead_history.may_end_a_history(exchange, event):
+            note = asyncio.create_task(self._note_ended(report))
+            self._notes.add(note)
+            note.add_done_callback(self._notes.discard)
+        was_taken = event.outcome in ("ok", "aborted")  # a person may interrupt a reply
+        if not (was_taken and exchange.turn and event.cache_expires) or report.flow.websocket:
             return
-        request, conversation = exchange.request, (event.tenant, exchange.turn.conversation)
-        if isinstance(limit, Caps):
-            if not exchange.is_renewable or event.outcome not in ("ok", "aborted"):  # a person may interrupt a reply
-                return
-        elif event.outcome != "ok":
-            return
-        elif logins.is_login(report.flow.request, exchange.model.host):
-            self._service.console.warn_once(_ON_A_LOGIN)
+        conversation = event.tenant, exchange.turn.conversation
         self.stop(conversation)
-        watch = _Watch(report.flow, request.tenant, request.credential, event.id, limit, report)
+        watch = _Watch(report.flow, event.tenant, event.id, caps, report)
         delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10)
         self._watches[conversation] = watch, asyncio.create_task(self._watch(conversation, watch, delay))
+
+    async def _note_ended(self, report: Report) -> None:
+        assert report.exchange
+        session = self._service.engine.session(report.exchange.request)
+        with contextlib.suppress(Unreadable):
+            await self._service.account(partial(dead_history.note_ended, session, report.exchange, report.event))
 
     async def _watch(self, conversation: _Conversation, watch: _Watch, delay: float) -> None:
         await asyncio.sleep(delay)
@@ -121,14 +133,14 @@ class KeepAlive:
         watch.flow.request.raw_content = b""
         with contextlib.suppress(Unreadable):
             pause = await self._service.account(partial(self._plan, watch))
-            if pause and self._make_room(watch, len(pause.request.body) + _OVERHEAD_BYTES):
+            if pause and self._make_room(watch, len(pause.renewal.request.body) + _OVERHEAD_BYTES):
                 await self._renew_until_done(watch, pause)
         del self._watches[conversation]
 
     def _plan(self, watch: _Watch) -> Pause | None:
         report, watch.report = watch.report, None
         assert report and report.exchange and report.diagnosis
-        return plan_pause(self._session(watch), report.exchange, report.diagnosis, watch.limit)
+        return plan_pause(self._session(watch), report.exchange, report.diagnosis, watch.caps)
 
     def _make_room(self, watch: _Watch, size: int) -> bool:
         """Drop the longest idle conversations until this one fits in the memory budget, and return whether it does."""
@@ -144,43 +156,62 @@ class KeepAlive:
         return True
 
     async def _renew_until_done(self, watch: _Watch, pause: Pause) -> None:
+        renewing = Renewing(pause)
         used = pause.since
-        for sent in range(pause.renewals):
+        for _ in range(pause.renewals):
+            if used > time.time():  # the clock was put back, so the entry's age is unknown
+                return
             await asyncio.sleep(used + interval(pause.lifetime) - time.time())
-            if not await self._service.account(partial(is_still_idle, self._session(watch), pause)):
-                return
-            if time.time() >= used + pause.lifetime:  # the reply took that long, or the machine slept
-                return
-            used = time.time()
             # Once it is begun it is billed, so it is logged even if the conversation goes on meanwhile.
-            if not await asyncio.shield(self._renew(watch, pause, is_first=not sent)):
+            result = await asyncio.shield(self._renew_in_turn(watch, renewing, used + last_chance(pause.lifetime)))
+            if result is None or not result.is_hit:
                 return
+            used = result.event.time
 
-    async def _renew(self, watch: _Watch, pause: Pause, *, is_first: bool) -> bool:
-        """Send one renewal if the caps allow it, and return whether the entry was still there."""
-        service, at, tee = self._service, time.time(), Tee(pause.wire)
-        if isinstance(watch.limit, Caps):
-            reserve = partial(allowance.reserve, self._session(watch), watch.limit, pause.usd, at, is_first=is_first)
-            if obstacle := await service.account(reserve):
-                service.console.warn_once(obstacle)
-                return False
-        if response := await outbound.run_synthetic(watch.flow, pause.request):
-            tee(response.get_content(strict=False) or b"")
-        ended = Outcome(new_id(), tee.close(), response.status_code if response else None)
-        service.publish(partial(self._book, watch, pause, ended, at))
-        if ended.status in _ABOUT_THE_KEY:
-            for conversation, (other, _) in list(self._watches.items()):
-                if (other.tenant, other.credential) == (watch.tenant, watch.credential):
-                    self.stop(conversation)
-        return ended.outcome == "ok" and bool(ended.reply.usage.read)
+    async def _renew_in_turn(self, watch: _Watch, renewing: Renewing, deadline: float) -> Result | None:
+        """Send one renewal, after the trial of its endpoint if one is under way. Return None if none was sent."""
+        name = watch.tenant, renewing.pause.endpoint
+        endpoint = self._endpoints.get(name) or _Endpoint()
+        self._endpoints.put(name, endpoint)
+        async with endpoint.trial:
+            if time.monotonic() > endpoint.trusted_until:
+                return await self._renew(watch, renewing, endpoint, deadline)
+        return await self._renew(watch, renewing, endpoint, deadline)
 
-    def _book(self, watch: _Watch, pause: Pause, ended: Outcome, at: float) -> Report:
-        session = self._session(watch)
-        event = settle_renewal(session, pause, ended, at)
-        # Without a reply the price is unknown, and the expected one stands.
-        if isinstance(watch.limit, Caps) and (event.bill or event.outcome == "rejected"):
-            allowance.correct(session, ((event.bill and event.bill.billed_usd) or 0) - pause.usd, at)
-        return Report(event, watch.flow)
+    async def _renew(self, watch: _Watch, renewing: Renewing, endpoint: _Endpoint, deadline: float) -> Result | None:
+        """Send a renewal. If the provider refuses it, send its other form, if there is one and it is not too late."""
+        service = self._service
+        result = None
+        for _ in ("usual form", "fallback"):
+            attempt = await self._reserve(watch, renewing, endpoint, deadline)
+            if attempt is None:
+                break
+            answer = await outbound.run_synthetic(watch.flow, attempt.request)
+            outcome = answer.outcome(new_id(), renewing.pause.wire)
+            result = await service.account(partial(renewing.settle, self._session(watch), attempt, outcome))
+            service.publish(partial(Report, result.event, watch.flow))
+            endpoint.trusted_until = time.monotonic() + _TRUST_S if result.is_hit else -math.inf
+            if not result.is_refused:
+                break
+        return result
+
+    async def _reserve(self, watch: _Watch, renewing: Renewing, endpoint: _Endpoint, deadline: float) -> Attempt | None:
+        """Return the reserved renewal, or None if it is not needed, not allowed, or too late to find its entry."""
+
+        def begin() -> Attempt | Obstacle | None:
+            session = self._session(watch)
+            if watch.is_stopped or not is_still_idle(session, renewing.pause) or time.time() >= deadline:
+                return None
+            return renewing.begin(session, time.time(), is_trial=time.monotonic() > endpoint.trusted_until)
+
+        begun = await self._service.account(begin)
+        while begun is Obstacle.RESERVED and time.time() + 2 * _RETRY_S < deadline:
+            await asyncio.sleep(_RETRY_S)
+            begun = await self._service.account(begin)
+        if isinstance(begun, Obstacle):
+            self._service.console.warn_once(str(begun))
+            return None
+        return begun
 
     def _session(self, watch: _Watch) -> Session:
         return Session(self._service.engine.caches.ledger, watch.tenant)

@@ -46,8 +46,9 @@ async def _count(flow: http.HTTPFlow, request: SyntheticRequest | None) -> int:
     """Return the provider's count, or 0 for no request. Raises Unreadable with the reason for none."""
     if request is None:
         return 0
-    if (reply := await outbound.run_synthetic(flow, request)) is None:
+    answer = await outbound.run_synthetic(flow, request)
+    if answer.status is None or not answer.is_whole:
         raise Unreadable("the provider did not answer the token count")
-    if reply.status_code != 200 or not (count := counted_tokens(reply.get_content(strict=False) or b"")):
-        raise Unreadable(f"the provider answered with status {reply.status_code} and no token count")
+    if answer.status != 200 or not (count := counted_tokens(await asyncio.to_thread(answer.decoded))):
+        raise Unreadable(f"the provider answered with status {answer.status} and no token count")
     return count

@@ -12,12 +12,11 @@ from mitmproxy import http
 from pxcache_addon.proxy import logins, outbound
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.service import Service, new_id
-from pxcache_addon.proxy.tee import Tee
 from pxcache_core.costs.spending import Spending
 from pxcache_core.diagnostics import shadow
 from pxcache_core.diagnostics.event import Event, Shadow
-from pxcache_core.diagnostics.outcome import Outcome, begin_event
-from pxcache_core.diagnostics.synthetic import synthetic_event
+from pxcache_core.diagnostics.outcome import begin_event
+from pxcache_core.diagnostics.synthetic import billed_usd, synthetic_event
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.lru import Lru
@@ -60,10 +59,11 @@ class ShadowChecks:
     async def _check(self, flow: http.HTTPFlow, exchange: Exchange, checked: Event, reason: str) -> None:
         account, steps, at = self._service.account, shadow.steps_in(exchange, checked), time.time()
         spending = self._spending(checked.tenant)
+        session = self._service.engine.session(exchange.request)
         with suppress(Unreadable):
-            if not (reason := reason or await account(partial(shadow.obstacle, exchange, checked))):
+            if not (reason := reason or await account(partial(shadow.obstacle, session, exchange, checked))):
                 check = await account(partial(shadow.plan, exchange, checked))
-                reserved = check.most_usd * len(check.requests)
+                reserved = check.worst.usd(exchange.model, at) * len(check.requests)
                 if await account(partial(spending.add, reserved, at, self._service.config.shadow_day_usd)):
                     cost = await self._run(flow, exchange, checked, check)
                     await account(partial(spending.add, cost - reserved, at))
@@ -85,15 +85,18 @@ class ShadowChecks:
         actions: list[Hashable] = []
         cost, tools = 0.0, self._service.engine.caches.tools
         for number, request in enumerate(check.requests, 1):
-            at, tee = time.time(), Tee(exchange.wire)
-            response = await outbound.run_synthetic(flow, request, _TIMEOUT_S)
-            tee(body := (response and response.get_content(strict=False)) or b"")
-            ended = Outcome(new_id(), tee.close(), response.status_code if response else None)
-            event = synthetic_event(begin_event(exchange, _KIND), exchange.model, ended, at)
+            at = time.time()
+            answer = await outbound.run_synthetic(flow, request, _TIMEOUT_S)
+            ended = answer.outcome(new_id(), exchange.wire)
+            event = synthetic_event(begin_event(exchange, _KIND), exchange.model, ended, at, check.worst)
             event.conversation = checked.conversation
-            cost += shadow.spent(exchange, event, check.most_usd)
-            if ended.outcome == "ok" and ended.reply.stop:
+            cost += billed_usd(event)
+            if (ended.reply.usage.output or 0) > check.worst.output:
+                session = self._service.engine.session(exchange.request)
+                await self._service.account(partial(shadow.note_overrun, session, exchange, at))
+            elif ended.outcome == "ok" and ended.reply.stop:
                 with suppress(Unreadable):
+                    body = await self._service.account(answer.decoded)
                     read = partial(shadow.action, exchange, tools, body, ended.reply)
                     actions.append(await self._service.account(read))
             if len(actions) < number or number == len(check.requests):

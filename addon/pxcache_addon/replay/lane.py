@@ -12,12 +12,14 @@ from msgspec import structs
 from pxcache_addon.replay.provider import Answer, Provider
 from pxcache_addon.replay.rereads import Rereads
 from pxcache_addon.reporting.totals import Report
-from pxcache_core.costs import allowance
 from pxcache_core.costs.allowance import Caps
 from pxcache_core.costs.lifetime import interval
+from pxcache_core.diagnostics import dead_history
+from pxcache_core.diagnostics.branch_store import BRANCHES
 from pxcache_core.diagnostics.diagnoser import Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import plan_pause, settle_renewal
+from pxcache_core.diagnostics.renewals import is_still_idle, plan_pause
+from pxcache_core.diagnostics.renewing import Attempt, Renewing
 from pxcache_core.engine import Engine
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.request import Request
@@ -27,7 +29,7 @@ from pxcache_core.prompt.usage import Reply
 
 class Profile(NamedTuple):
     settings: Settings
-    renewal_limit: Caps | int
+    renewal_limit: Caps | None
 
 
 class Lane:
@@ -45,13 +47,15 @@ class Lane:
     def send(self, request: Request, recorded: Reply, *, is_counted: bool = True) -> None:
         """Play a request, given what is known of its real reply. Raises Unreadable."""
         self._renew_until(request.at)
-        is_planned = isinstance(self._limit, Caps)
-        exchange = self._engine.prepare(replace(request, renewable=request.renewable and is_planned), self._settings)
+        is_renewable = request.renewable and self._limit is not None
+        exchange = self._engine.prepare(replace(request, renewable=is_renewable), self._settings)
         answer = self._provider.answer(exchange, recorded.usage)
         reply = structs.replace(recorded, model=exchange.prompt.model, usage=answer.usage)
         diagnosis = self._engine.settle(exchange, Outcome(next(self._ids), reply))
         conversation = exchange.turn.conversation if exchange.turn else b""
-        if self._limit and conversation and diagnosis.event.cache_expires and (exchange.is_renewable or not is_planned):
+        if exchange.is_renewable and dead_history.may_end_a_history(exchange, diagnosis.event):
+            dead_history.note_ended(self._engine.session(request), exchange, diagnosis.event)
+        if exchange.is_renewable and conversation and diagnosis.event.cache_expires:
             renewals = self._renewals(exchange, diagnosis, answer, is_counted)
             self._idle[conversation] = next(renewals), renewals
         rereads = self._rereads[conversation].cost(exchange, answer.usage, reply) if exchange.changed else 0
@@ -74,16 +78,24 @@ class Lane:
 
     def _renewals(self, exchange: Exchange, diagnosis: Diagnosis, answer: Answer, is_counted: bool) -> Iterator[float]:
         """Yield the time of each renewal of a request's entry, and send it when the next is asked for."""
-        event, limit = diagnosis.event, self._limit
-        step = interval((event.cache_expires or event.time) - event.time)
+        assert self._limit
+        event = diagnosis.event
+        branch = self._engine.session(exchange.request).get(BRANCHES, diagnosis.branch)
+        step = interval(branch.sent_warmth.lifetime if branch else 0)
         yield event.time + step  # Most conversations go on before this, and so need no plan.
-        if not (pause := plan_pause(self._engine.session(exchange.request), exchange, diagnosis, limit)):
+        pause = plan_pause(self._engine.session(exchange.request), exchange, diagnosis, self._limit)
+        if pause is None:
             return
+        renewing = Renewing(pause)
         for number in range(1, pause.renewals + 1):
-            session, at = self._engine.session(exchange.request), event.time + number * step
-            if isinstance(limit, Caps) and allowance.reserve(session, limit, pause.usd, at, is_first=number == 1):
+            session = self._engine.session(exchange.request)
+            at = event.time + number * step
+            attempt = renewing.begin(session, at) if is_still_idle(session, pause) else None
+            if not isinstance(attempt, Attempt):
                 return
-            renewal = settle_renewal(session, pause, Outcome(next(self._ids), Reply(usage=answer.renew(at))), at)
+            result = renewing.settle(session, attempt, Outcome(next(self._ids), Reply(usage=answer.renew(at))))
             if is_counted:
-                self.report.add(renewal)
+                self.report.add(result.event)
+            if not result.is_hit:
+                return
             yield at + step

@@ -39,7 +39,7 @@ class Replay:
         direct, *others = engines = [Engine(None, models, tools) for _ in range(len(profiles) + 1)]
         for engine in engines:
             engine.caches.measures = direct.caches.measures  # each text is counted once
-        self.direct = Lane(direct, Profile(Settings.of("observe"), 0))
+        self.direct = Lane(direct, Profile(Settings.of("observe"), None))
         self.lanes = {name: Lane(engine, profiles[name]) for name, engine in zip(profiles, others, strict=True)}
         self.left_out: Counter[str] = Counter()  # by reason
         self.without_model = 0

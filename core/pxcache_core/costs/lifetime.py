@@ -11,7 +11,9 @@ from pxcache_core.catalog.models import CacheRules
 from pxcache_core.costs.cache import TOLERATED_LOSS, CacheState
 from pxcache_core.costs.waits import Forecast, Habits
 
-_MARGIN_S = 30  # for a renewal to reach the provider before the entry expires
+# For a renewal to reach the provider before the entry expires. A client that warms its own cache, as pi does with 30
+# seconds left, comes first.
+_MARGIN_S = 25
 _RISKED_SHARE = 0.1  # how much dearer than without pxcache a conversation may end
 _LEAST_REQUESTS = 100  # of the user's own, before they can speak for a longer lifetime
 _LEAST_LONG_SHARE = 0.75  # of the user's conversations, for a new one to be trusted to go on
@@ -45,6 +47,11 @@ class Plan(NamedTuple):
 def interval(lifetime: float) -> float:
     """Return the time from one use of an entry to its renewal."""
     return max(lifetime - _MARGIN_S, lifetime / 2)
+
+
+def last_chance(lifetime: float) -> float:
+    """Return the time from one use of an entry after which a delayed renewal might arrive too late."""
+    return lifetime - (lifetime - interval(lifetime)) / 5
 
 
 def lifetime_name(rules: CacheRules, seconds: float) -> str:

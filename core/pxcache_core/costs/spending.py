@@ -1,4 +1,4 @@
-"""A tenant's daily spending on shadow checks, kept in the ledger so that its cap holds across restarts and proxies."""
+"""Where the ledger keeps each day's spending, and a tenant's spending on shadow checks."""
 
 import math
 import threading
@@ -7,6 +7,16 @@ from pxcache_core.store.session import CachedLedger, Session, Table
 
 _TOTALS = Table(b"$", float, immutable=True)  # by day and entry number: the day's total after that entry
 _DAY_S = 86_400
+
+
+def day_of(at: float) -> int:
+    """Return the number of the day (UTC) that a time is in."""
+    return int(at // _DAY_S)
+
+
+def day_scope(at: float) -> bytes:
+    """Return the scope of what was spent on that day. A purge keeps today's, or it would grant a new allowance."""
+    return b"spending of day %d" % day_of(at)
 
 
 class Spending:
@@ -19,7 +29,7 @@ class Spending:
 
     def add(self, usd: float, at: float, cap: float = math.inf) -> bool:
         """Add to the total of the day (UTC) of `at`. Return false if that would pass `cap`, or cannot be stored."""
-        day = int(at // _DAY_S)
+        day = day_of(at)
         with self._lock:
             _, entries, total = self._last if self._last[0] == day else (day, 0, 0.0)
             while True:
@@ -28,7 +38,7 @@ class Spending:
                     self._last = _, entries, total = day, entries + 1, stored
                 elif session.fault or total + usd > cap:
                     return False
-                elif session.add(b"shadow %d" % day, _TOTALS.record(key, total + usd)):
+                elif session.add(day_scope(at), _TOTALS.record(key, total + usd)):
                     return True
                 elif session.fault:
                     return False

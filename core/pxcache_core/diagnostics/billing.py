@@ -32,7 +32,7 @@ class Bill(Struct, frozen=True):
     saved_usd: float | None
     recovered_tokens: int = 0  # read from an entry that would have expired but for renewals
     recovered_usd: float | None = 0.0  # what writing them again would have cost, over reading them
-    output_usd: float | None = None  # all other figures are of input alone
+    output_usd: float | None = None  # all other figures are of input alone, but for pxcache's own requests
     predicted_read: int = 0  # the tokens that the model of the cache expected the request to read
 
 

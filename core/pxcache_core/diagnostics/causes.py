@@ -53,7 +53,7 @@ ADVICE = {
     Cause.HISTORY_COMPACTED: "Compact rarely, and best after a pause, when the cache is cold anyway.",
     Cause.MODEL: "Each model has its own cache: switch between conversations, not within one.",
     Cause.SETTING: "Choose thinking, effort and tool choice before the first request.",
-    Cause.EXPIRED: "Use a longer cache lifetime, or pxcache_keep_alive, if such pauses are usual.",
+    Cause.EXPIRED: "If such pauses are usual, use a longer lifetime, or an API key, which gets renewals.",
     Cause.TOO_SHORT: "Nothing to do: caching starts once the prompt reaches the model's minimum.",
     Cause.NO_BREAKPOINT: "Put a cache marker on the last block; for Claude, pxcache_breakpoints does so from turn two.",
     Cause.LOOKBACK: "Put a marker where the previous request ended, or leave pxcache a free one.",

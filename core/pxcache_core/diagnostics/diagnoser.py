@@ -268,7 +268,7 @@ class _Case:
         if overlap:
             self._explain_one_shot(overlap, account, model)
         if exchange.is_renewable:
-            habits.learn(self.session, exchange.request, event, account, branch, mine.sent_warmth.mover)
+            habits.learn(self.session, exchange, event, account, branch, mine.sent_warmth.mover)
         self.stored_as = mine.key
         return self._records(mine)
 
@@ -322,7 +322,7 @@ class _Case:
         missed = account.missed_prediction and not self._has_other_caller
         client_cache, cache = account.warmths_after(model, bill, missed=missed)
         held_tools = earlier.renamed_tools if earlier and self.exchange.lineage.resumed else {}
-        mover = habits.mover_after(self.exchange.request, self.reply, earlier, event.turn)
+        mover = habits.mover_after(self.exchange, event, self.reply, earlier)
         return Branch(
             key=key,
             conversation=event.conversation,

@@ -4,24 +4,40 @@ from pxcache_core.costs import allowance
 from pxcache_core.costs.waits import HABITS, Habits, Mover
 from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.branch_store import Branch
+from pxcache_core.diagnostics.branches import Relation
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.pipeline.request import Request
+from pxcache_core.formats.sampling import output_limit
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.synthetic import LEAST_OUTPUT
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.store.session import SHARED_SCOPE, Session
 
 
-def mover_after(request: Request, reply: Reply, earlier: Branch | None, turn: int) -> Mover | None:
+def is_warming(exchange: Exchange, event: Event) -> bool:
+    """Return whether the client sent this request only to keep its cache entry warm, as pi does."""
+    limit = output_limit(exchange.prompt.body)
+    if limit is None:
+        return False
+    return limit == 0 or (limit <= LEAST_OUTPUT and event.relation is Relation.RETRY)
+
+
+def mover_after(exchange: Exchange, event: Event, reply: Reply, earlier: Branch | None) -> Mover | None:
     """Return who has the move after a reply; None for a finished sub-agent, or for what may be a one-shot call."""
-    if earlier is None or not (earlier.sent_warmth.mover or turn > _turn_of(earlier)):
+    if earlier is None or not (earlier.sent_warmth.mover or event.turn > _turn_of(earlier)):
         return None
+    if is_warming(exchange, event):
+        return earlier.sent_warmth.mover
     if reply.calls or reply.called:
         return Mover.TOOL
-    return None if request.subagent else Mover.PERSON
+    return None if exchange.request.subagent else Mover.PERSON
 
 
 def learn(
-    session: Session, request: Request, event: Event, account: Account, earlier: Branch | None, mover: Mover | None
+    session: Session, exchange: Exchange, event: Event, account: Account, earlier: Branch | None, mover: Mover | None
 ) -> None:
+    request = exchange.request
+    if is_warming(exchange, event):  # it ends no wait
+        return
     if event.bill and event.bill.recovered_usd:
         allowance.credit(session, event.bill.recovered_usd, request.at)
     if request.subagent:  # its short life says nothing of how long the user's own conversations last

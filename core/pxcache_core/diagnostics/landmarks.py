@@ -32,7 +32,8 @@ _MOST_TAGS = 100
 _MOST_REPORTED = 16
 _SUMMARY = re.compile(
     r"continued from a previous conversation|summary of (?:the|our) (?:conversation|chat)|<state_snapshot>"
-    r"|produced a summary of its thinking|conversation history before this point was compacted",
+    r"|produced a summary of its thinking|conversation history before this point was compacted"
+    r"|^What did we do so far\?$|^<conversation-checkpoint>",
     re.IGNORECASE,
 )
 _SUMMARY_CHARS = 600

@@ -17,6 +17,7 @@ class Outcome:
     status: int | None = 200  # None if no reply began
     aborted: bool = False
     counted: Counted | None = None
+    was_sent: bool = True  # false only if it is known that no connection was made
 
     @property
     def outcome(self) -> str:

@@ -4,16 +4,20 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.costs import stops
 from pxcache_core.diagnostics.event import Event, Shadow
+from pxcache_core.diagnostics.synthetic import ESTIMATE_MARGIN, TOLERATED_OUTPUT, WorstCase, endpoint_of
 from pxcache_core.formats import inline_calls, sampling, unstreamed
+from pxcache_core.formats.inertness import possible_action
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.synthetic import SyntheticRequest
 from pxcache_core.prompt.jsonio import try_parse
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import context_editing, context_pack
+from pxcache_core.store.chain import digest
+from pxcache_core.store.session import Session
 
 _MOST_OUTPUT_TOKENS = 4096
-_ESTIMATE_MARGIN = 1.25
 _CUT_OFF = ("max_tokens", "length", "max_output_tokens", "MAX_TOKENS")
 _UNFINISHED = "unfinished"
 
@@ -21,7 +25,7 @@ _UNFINISHED = "unfinished"
 @dataclass(frozen=True)
 class Check:
     requests: list[SyntheticRequest]  # as pxcache sent it, as the client did, and the client's once more
-    most_usd: float  # for each of them
+    worst: WorstCase  # for each of them
 
 
 def steps_in(exchange: Exchange, event: Event) -> tuple[str, ...]:
@@ -33,7 +37,7 @@ def steps_in(exchange: Exchange, event: Event) -> tuple[str, ...]:
     return tuple(sorted(steps))
 
 
-def obstacle(exchange: Exchange, event: Event) -> str:
+def obstacle(session: Session, exchange: Exchange, event: Event) -> str:
     """Return why a request cannot be checked; empty if it can."""
     prompt, frozen = exchange.prompt, exchange.context.frozen
     own, sent = ([b.digest for b in blocks if b.index < frozen] for blocks in (prompt.blocks, exchange.blocks))
@@ -41,10 +45,12 @@ def obstacle(exchange: Exchange, event: Event) -> str:
         return "bound thinking"
     if prompt.continues or prompt.pinned or "thread" in prompt.body:
         return "the provider holds the history"
-    if sampling.may_run_server_tools(exchange.wire, prompt):
+    if possible_action(exchange.wire, prompt, generates=True):
         return "server-side tools"
     if exchange.model.price is None or event.bill is None:
         return "no price"
+    if stops.is_stopped(session, _subject(exchange), event.time):
+        return "an earlier check overran"
     return "too long without pxcache" if event.bill.direct_tokens > exchange.model.window else ""
 
 
@@ -55,19 +61,18 @@ def plan(exchange: Exchange, event: Event) -> Check:
         sampling.single_reply(exchange.wire, body, _MOST_OUTPUT_TOKENS)
         for body in (exchange.value, exchange.prompt.body)
     )
-    rules, markers = exchange.model.cache, (exchange.prompt.marker, *(block.marker for block in exchange.blocks))
-    write = max(1.0, *(rules.write_price(marker.lifetime if marker else "") for marker in markers))
-    tokens = round(_ESTIMATE_MARGIN * max(event.bill.billed_tokens, event.bill.direct_tokens)) if event.bill else 0
-    model = exchange.model.at_tiers(event.usage.tiers)
-    most = model.dollars(tokens * write + limit * model.output, tokens, event.time) or 0.0
-    return Check([SyntheticRequest(path, encode(changed)), *[SyntheticRequest(path, encode(original))] * 2], most)
+    tokens = round(ESTIMATE_MARGIN * max(event.bill.billed_tokens, event.bill.direct_tokens)) if event.bill else 0
+    worst = WorstCase.of(exchange, event, tokens, limit + TOLERATED_OUTPUT)
+    return Check([SyntheticRequest(path, encode(changed)), *[SyntheticRequest(path, encode(original))] * 2], worst)
 
 
-def spent(exchange: Exchange, event: Event, most_usd: float) -> float:
-    """Return what one of a check's requests counts against the cap. Without a usage report, that is the most."""
-    if event.bill is None or event.usage.output is None:
-        return 0.0 if event.outcome == "rejected" else most_usd
-    return (event.bill.billed_usd or 0.0) + (event.bill.output_usd or 0.0)
+def note_overrun(session: Session, exchange: Exchange, at: float) -> None:
+    """Stop checks where the limit on output was ignored, since no reservation would then hold."""
+    stops.impose(session, _subject(exchange), stops.Failure.OVERRAN, at)
+
+
+def _subject(exchange: Exchange) -> bytes:
+    return digest("shadow", endpoint_of(exchange))
 
 
 def action(exchange: Exchange, tools: ToolCatalog, body: bytes, reply: Reply) -> Hashable:

@@ -13,6 +13,15 @@ from pxcache_core.prompt.usage import Reply, Usage, tiers_of
 CACHE_SETTINGS = ("prompt_cache_key", "service_tier", "tool_choice")
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
+_IN_MEMORY_LIFETIME = "5m"  # the least of the five to ten minutes that OpenAI states
+
+
+def cache_lifetime(body: Json) -> str:
+    """Return the name of the lifetime that a request sets for its cache entries, or "" if it sets none."""
+    lifetime = base.word(base.dig(body, "prompt_cache_options", "ttl"))
+    if not lifetime and body.get("prompt_cache_retention") in ("in_memory", "in-memory"):
+        return _IN_MEMORY_LIFETIME
+    return lifetime
 
 
 def read_content(content: Any, role: str, message: int | None) -> Iterator[Block]:

@@ -37,6 +37,7 @@ class OpenAIChat(base.Wire):
             model=word(body.get("model")),
             settings=base.settings_of(body, *openai.CACHE_SETTINGS, "reasoning_effort", "verbosity", "response_format"),
             marker=base.marker_of(body),
+            lifetime=openai.cache_lifetime(body),
             structured=dig(body, "response_format", "type") in ("json_schema", "json_object"),
         )
 

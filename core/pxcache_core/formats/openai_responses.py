@@ -34,7 +34,7 @@ class OpenAIResponses(base.Wire):
             base.mark_leading_system(blocks),
             model=word(body.get("model")),
             settings=base.settings_of(body, *openai.CACHE_SETTINGS, "reasoning.effort", "text"),
-            lifetime=word(dig(body, "prompt_cache_options", "ttl")),
+            lifetime=openai.cache_lifetime(body),
             continues=base.identifier(body.get("previous_response_id") or conversation),
             structured=dig(body, "text", "format", "type") in ("json_schema", "json_object"),
             trimmed=body.get("truncation") == "auto" or bool(body.get("context_management")),

@@ -2,41 +2,24 @@
 
 from typing import Any
 
-from pxcache_core.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES, Route
+from pxcache_core.formats import CHAT, CONVERSE, GEMINI, RESPONSES, Route
 from pxcache_core.formats.base import Wire, dig, objects, without
-from pxcache_core.formats.converse import NATIVE_FIELDS
-from pxcache_core.prompt.blocks import Call, Prompt
-from pxcache_core.prompt.jsonio import Json, spelled
+from pxcache_core.prompt.blocks import Call
+from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import count
 
-_CLIENT_TOOLS = ("function", "custom", "namespace")
-_ANTHROPIC_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_")
-# Fields that switch on tools at the provider, or bring in stored content that may.
-_SERVER_FIELDS = ("mcp_servers", "container", "web_search_options", "search_parameters", "plugins", "prompt")
-_SEARCHING_MODELS = ("search", ":online", "sonar", "compound")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _GEMINI_CONFIGS = ("generationConfig", "generation_config")
 
 
-def may_run_server_tools(wire: Wire, prompt: Prompt) -> bool:
-    """Return whether the provider might run a tool by itself. A tool of an unknown type counts as such a tool."""
-    body = prompt.body
-    if wire is GEMINI:
-        inner = body.get("request", body)
-        tools = inner.get("tools") or []
-        kinds = {kind for group in objects(tools if isinstance(tools, list) else [tools]) for kind in group}
-        is_stored = "cachedContent" in inner or "cached_content" in inner
-        return is_stored or bool(kinds - {"functionDeclarations", "function_declarations"})
-    if wire is CONVERSE:
-        native = {"tools", *_SERVER_FIELDS}.intersection(body.get(NATIVE_FIELDS) or ())
-        return bool(native) or any(b.name == "toolAddition" or (b.static and b.fixed) for b in prompt.blocks)
-    if any(field in body for field in _SERVER_FIELDS) or any(mark in prompt.model for mark in _SEARCHING_MODELS):
-        return True
-    added = (tool for item in objects(wire.messages(body)) for tool in objects(item.get("tools")))
-    types = {spelled(tool.get("type") or "custom") for tool in (*objects(body.get("tools")), *added)}
-    own = _ANTHROPIC_CLIENT_TOOLS if wire is ANTHROPIC else ()
-    changes_tools = any(block.name == "tool_addition" for block in prompt.blocks)
-    return changes_tools or any(kind not in _CLIENT_TOOLS and not kind.startswith(own) for kind in types)
+def unstored(wire: Wire, body: Json) -> Json:
+    """Return `body` asking the provider to store nothing, and to try no other model, whose price would differ."""
+    body = without(body, "background", "background_options", "fallbacks")
+    if wire is CHAT and body.get("store"):
+        body = without(body, "metadata")  # it describes a stored completion, and may be refused without one
+    if wire is RESPONSES or "store" in body:
+        return body | {"store": False}
+    return body
 
 
 def single_reply(wire: Wire, body: Json, most: int) -> tuple[Json, int]:
@@ -55,13 +38,32 @@ def single_reply(wire: Wire, body: Json, most: int) -> tuple[Json, int]:
     limit = _limit(body, most + (count(dig(body, "thinking", "budget_tokens")) or 0))
     usual = "max_output_tokens" if wire is RESPONSES else "max_completion_tokens" if wire is CHAT else "max_tokens"
     limits = dict.fromkeys([name for name in _OUTPUT_LIMITS if name in body] or [usual], limit)
-    unstored = {"store": False} if wire is RESPONSES or "store" in body else {}
-    return without(body, "stream", "stream_options", "background", "n") | limits | unstored, limit
+    return without(unstored(wire, body), "stream", "stream_options", "n") | limits, limit
 
 
 def output_limit(body: Json) -> int | None:
-    """Return a body's cap on output, in the formats where a thinking budget must fit under that cap."""
-    return count(body.get("max_tokens", dig(body, "inferenceConfig", "maxTokens")))
+    """Return the most output tokens that a body asks for, in any format, or None if it sets no limit."""
+    if dig(body, "prompt_cache_options", "prewarm") is True:
+        return 0
+    inner = body.get("request", body)
+    holders = [body, body.get("inferenceConfig"), *(dig(inner, key) for key in _GEMINI_CONFIGS)]
+    limits = (count(dig(holder, name)) for holder in holders for name in _OUTPUT_LIMITS)
+    return max((limit for limit in limits if limit is not None), default=None)
+
+
+def with_prewarm(body: Json) -> Json:
+    """Return a Responses request that only fills the cache, and has the model produce nothing."""
+    return body | {"prompt_cache_options": (body.get("prompt_cache_options") or {}) | {"prewarm": True}}
+
+
+def with_least_output(body: Json) -> Json:
+    """Return a request for no output as one for the least, which is all that some gateways take."""
+    if body.get("max_tokens") == 0:
+        return body | {"max_tokens": 1}
+    options = without(body["prompt_cache_options"], "prewarm")
+    if options:
+        return body | {"prompt_cache_options": options}
+    return without(body, "prompt_cache_options")
 
 
 def _limit(holder: Json, most: int) -> int:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pxcache_core.formats import Purpose, unstreamed
 from pxcache_core.formats.base import dig, without
+from pxcache_core.formats.inertness import possible_action_in_prompt
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.synthetic import SyntheticRequest, head_only
 from pxcache_core.prompt.blocks import Block, Kind
@@ -61,6 +62,8 @@ def _obstacle(exchange: Exchange) -> str:
         return "the request is signed"
     if any(epoch.thinking_dropped for epoch in exchange.checkpoint.forms.epochs):
         return "the provider cannot count the bound thinking that an epoch dropped"
+    if action := possible_action_in_prompt(exchange.wire, exchange.prompt, generates=False):
+        return f"{action} might make the provider act"
     return ""
 
 

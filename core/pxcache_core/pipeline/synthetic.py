@@ -2,25 +2,46 @@
 
 from dataclasses import dataclass
 
-from pxcache_core.formats import CHAT, RESPONSES, unstreamed
-from pxcache_core.formats.base import dig, unmarked
-from pxcache_core.formats.sampling import output_limit
+from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
+from pxcache_core.formats.base import dig, unmarked, without
+from pxcache_core.formats.inertness import possible_action
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.recurrence import WARMED, warm_up_key
-from pxcache_core.prompt.blocks import Block, Kind, Prompt
-from pxcache_core.prompt.jsonio import Json, Unreadable
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.prompt.jsonio import Json, Unreadable, parse
 from pxcache_core.steps import breakpoints
 from pxcache_core.store import records
 from pxcache_core.store.chain import digest
 from pxcache_core.store.session import Session
 
-_LEAST_OUTPUT = 16  # tokens; a request that could draw a longer reply is not cheap
+LEAST_OUTPUT = 16  # tokens; a request that could draw a longer reply is not cheap
+
+# These tie a request to a conversation that the provider holds or compacts. A warm-up has no conversation.
+_CONVERSATION_FIELDS = (
+    *("thread", "previous_response_id", "conversation", "resumption", "fallback_credit_token"),
+    *("compaction", "context_management"),
+)
 
 
 @dataclass(frozen=True)
 class SyntheticRequest:
     path: str
     body: bytes
+
+
+@dataclass(frozen=True)
+class Renewal:
+    """The request that renews a cache entry."""
+
+    request: SyntheticRequest
+    output: int  # the most tokens that it asks for
+    has_fallback: bool  # it asks for no output, and would be harmless with a little
+    shape: bytes  # a digest of its fields and settings, by which a provider may refuse all requests like it
+
+    def fallback(self) -> SyntheticRequest:
+        """Return the same request with the least output above none."""
+        document = parse(self.request.body)
+        return SyntheticRequest(self.request.path, document.encode(sampling.with_least_output(document.value)))
 
 
 def warm_up(session: Session, exchange: Exchange) -> SyntheticRequest:
@@ -34,38 +55,48 @@ def warm_up(session: Session, exchange: Exchange) -> SyntheticRequest:
         later = next((block.marker for block in blocks[len(head) :] if block.marker), exchange.prompt.marker)
         if later or not any(block.marker for block in head):
             head = breakpoints.place(head, later, [len(head)], breakpoints.style_of(exchange.wire))
+    body = _brief(exchange, without(_bare_head(exchange, head) or head_only(exchange, head), *_CONVERSATION_FIELDS))
+    prompt = Route(exchange.wire, model=exchange.prompt.model).read(body)
+    if action := possible_action(exchange.wire, prompt, generates=_may_generate(exchange, body)):
+        raise Unreadable(f"it was not sent, since {action} might make the provider do more than fill its cache")
+    if exchange.context.takes_markers:
         # A client that sets no marker then gets one on its first request, without which it could not read this entry.
         warmed = WARMED.record(warm_up_key(exchange.prompt, exchange.model), exchange.request.at)
         session.put(lineage.chain.scope(), warmed)
-    request = _briefly(exchange, _bare_head(exchange, head) or head_only(exchange, head))
+    request = _encoded(exchange, body)
     # A proxy on the way that shares this ledger shares the log too, and must not bill the request a second time.
     session.put(lineage.chain.scope(), records.WARM_UPS.record(digest(request.body), True))
     return request
 
 
-def renewal(exchange: Exchange) -> tuple[SyntheticRequest, int] | None:
-    """Return the request that renews this one's cache entry, and its most output; None if none is valid and cheap."""
-    prompt, body, model = exchange.prompt, exchange.value, exchange.model
+def renewal(exchange: Exchange) -> Renewal | None:
+    """Return the request that renews this one's cache entry, or None if none is known to be inert, valid and cheap."""
+    prompt = exchange.prompt
+    model = exchange.model
+    wire = exchange.wire
     if model.price is None or not model.host.takes_new_fields or exchange.request.signed:
         return None
-    # Sending these again would add to what the provider stores, use up a token, or run a compaction.
-    if prompt.continues or prompt.pinned or "thread" in body or "compaction" in body:
+    if prompt.newest_turn and prompt.newest_turn[-1].role == "assistant":  # it may resume a paused turn
         return None
-    if _resumes_server_work(prompt):
+    if wire is CHAT and _asks_for_reasoning(exchange.value):  # a cap that reasoning uses up is refused
         return None
-    if exchange.wire is CHAT and _asks_for_reasoning(body):  # a cap that reasoning uses up is refused
+    body = _brief(exchange, exchange.value)
+    if wire is RESPONSES and model.cache.breakpoints:  # the models with breakpoints are those that take `prewarm`
+        body = sampling.with_prewarm(body)
+    output = sampling.output_limit(body)
+    if output is None or output > LEAST_OUTPUT:
         return None
-    output = output_limit(exchange.wire.shortest_reply(body))
-    if output is not None and output > _LEAST_OUTPUT:
+    sent = Route(wire, model=prompt.model).read(body)
+    if possible_action(wire, sent, generates=_may_generate(exchange, body)):
         return None
-    return _briefly(exchange, body), _LEAST_OUTPUT if output is None else output
+    has_fallback = output == 0 and possible_action(wire, sent, generates=True) is None
+    settings = (value for name, value in prompt.settings.items() if name != "prompt_cache_key")
+    return Renewal(_encoded(exchange, body), output, has_fallback, digest(*sorted(body), *settings))
 
 
-def _resumes_server_work(prompt: Prompt) -> bool:
-    """Return whether sending it again may repeat an action: it holds an approval, a program's result or a pause."""
-    newest = prompt.newest_turn
-    is_paused = bool(newest) and newest[-1].role == "assistant"
-    return is_paused or any(block.for_program or block.name == "mcp_approval_response" for block in newest)
+def _may_generate(exchange: Exchange, body: Json) -> bool:
+    """Return whether the model may produce output. A gateway may drop the field that asks for none."""
+    return sampling.output_limit(body) != 0 or not exchange.model.host.trusts_model_id
 
 
 def _asks_for_reasoning(body: Json) -> bool:
@@ -88,12 +119,13 @@ def _bare_head(exchange: Exchange, head: list[Block]) -> Json | None:
         return None
     body = wire.write(exchange.prompt, head)
     if wire is RESPONSES and exchange.model.host.takes_new_fields:
-        return body | {"prompt_cache_options": (body.get("prompt_cache_options") or {}) | {"prewarm": True}}
+        return sampling.with_prewarm(body)
     return body if wire is CHAT and body[wire.messages_key] else None
 
 
-def _briefly(exchange: Exchange, body: Json) -> SyntheticRequest:
-    wire = exchange.wire
-    return SyntheticRequest(
-        unstreamed(exchange.request.path), exchange.checkpoint.parsed.document.encode(wire.shortest_reply(body))
-    )
+def _brief(exchange: Exchange, body: Json) -> Json:
+    return exchange.wire.shortest_reply(sampling.unstored(exchange.wire, body))
+
+
+def _encoded(exchange: Exchange, body: Json) -> SyntheticRequest:
+    return SyntheticRequest(unstreamed(exchange.request.path), exchange.checkpoint.parsed.document.encode(body))

@@ -34,10 +34,12 @@ def test_an_option_wins_over_the_profile():
     assert settings == Settings.of("max", collapse=False, terse=True, mask_window=9)
 
 
-def test_renewals_are_planned_unless_a_number_or_the_profile_says_otherwise():
+def test_a_number_only_lowers_the_cap_on_a_pause():
     assert read("keep_alive_pause_usd=0.5", keep_alive_day_usd=3).renewal_limit == Caps(20, 0.5, 500, 3)
-    assert read("profile=observe").renewal_limit == read("keep_alive=0").renewal_limit == 0
-    assert read("profile=observe", "keep_alive=3").renewal_limit == 3
+    assert read("keep_alive=0").renewal_limit is None
+    assert read("profile=observe", "keep_alive=3").renewal_limit is None
+    assert read("keep_alive=3").renewal_limit == Caps(3, 2, 500, 20)
+    assert read("keep_alive=30").renewal_limit == Caps(20, 2, 500, 20)
 
 
 def test_lists_split_at_commas_except_patterns():
@@ -97,7 +99,7 @@ def test_a_tenant_has_its_own_profile_under_the_options_that_were_set():
     config = read("tenant_header=X-Tenant", "tenant_profiles=alice=max, ci = observe", "collapse=off")
     assert config.of_tenant("alice").settings == Settings.of("max", collapse=False)
     assert config.of_tenant("bob").settings == Settings.of("balanced", collapse=False)
-    assert (config.of_tenant("ci").renewal_limit, config.of_tenant("bob").renewal_limit) == (0, config.renewal_limit)
+    assert (config.of_tenant("ci").renewal_limit, config.of_tenant("bob").renewal_limit) == (None, config.renewal_limit)
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
+import itertools
 import json
 
 import pytest
 
 from pxcache_addon.reporting.totals import Totals
 from pxcache_core.costs.allowance import Caps
+from pxcache_core.costs.lifetime import interval
 from pxcache_core.costs.waits import HABITS, Habits, Mover
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import plan_pause, settle_renewal
+from pxcache_core.diagnostics.renewals import is_still_idle, plan_pause
+from pxcache_core.diagnostics.renewing import Renewing
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.synthetic import renewal
 from pxcache_core.prompt import usage
-from tests.fakes.conversation import FORMATS
-from tests.fakes.driver import HOUR, Driver
+from tests.fakes.conversation import FORMATS, Conversation
+from tests.fakes.driver import DAY, HOUR, Driver
+from tests.fakes.habits import windows
 from tests.fakes.script import Call, Reply
 from tests.fakes.work import WORDY, busy
 
@@ -31,11 +34,16 @@ def pause_after(driver, sent, limit=CAPS):
 
 
 def renew(driver, sent, pause):
+    """Return the renewal's event, or None if it may not be sent."""
     driver.clock.advance(270)
-    seen, reader = driver.judge.ask(pause.request.path, pause.request.body), ReplyReader(pause.wire)
-    reader.feed(json.dumps(seen.response).encode())
     session = driver.engine.session(sent.exchange.request)
-    return settle_renewal(session, pause, Outcome("renewal", reader.close(), seen.status), driver.clock())
+    renewing = Renewing(pause)
+    attempt = renewing.begin(session, driver.clock())
+    if attempt is None:
+        return None
+    seen, reader = driver.judge.ask(attempt.request.path, attempt.request.body), ReplyReader(pause.wire)
+    reader.feed(json.dumps(seen.response).encode())
+    return renewing.settle(session, attempt, Outcome("renewal", reader.close(), seen.status)).event
 
 
 def lifetimes(sent):
@@ -48,7 +56,7 @@ def test_a_renewal_is_priced_by_the_request_and_not_by_the_sum_of_a_search_s_pas
     exchange = driver.prepare(TALK.assistant("All done here.").user("Look it up."))
     searched = usage.Usage(3 * size + 9000, 9000, 3 * size, 0, summed=True)
     diagnosis = driver.engine.settle(exchange, Outcome("search", usage.Reply(usage=searched)))
-    pause = plan_pause(driver.engine.session(exchange.request), exchange, diagnosis, 3)
+    pause = plan_pause(driver.engine.session(exchange.request), exchange, diagnosis, CAPS)
     assert pause.usd == pytest.approx(size * 0.1 * 10 / 1e6, rel=0.1)
 
 
@@ -77,10 +85,9 @@ def test_a_request_that_needed_no_renewal_recovers_nothing():
     assert driver.send(busy(TALK, 1)).event.bill.recovered_tokens == 0
 
 
-def test_one_shots_and_finished_subagents_get_none_unless_a_number_is_set():
+def test_one_shots_and_finished_subagents_get_none():
     driver = agent()
     assert [pause_after(driver, driver.send(WORDY)) for _ in range(2)] == [None, None]
-    assert pause_after(driver, driver.send(WORDY), 3).renewals == 3
     driver.play(TALK)
     assert pause_after(driver, driver.send(busy(TALK, 1), CALLS, subagent=True))
     assert pause_after(driver, driver.send(busy(TALK, 2), subagent=True)) is None
@@ -91,7 +98,8 @@ def test_the_cap_in_money_shortens_the_plan():
     last = driver.play(TALK)[-1]
     price = last.seen.usage.total * 0.05 * 4 / 1e6
     assert pause_after(driver, last).renewals > 1
-    assert pause_after(driver, last, Caps(20, 1.5 * price, 500, 20)).renewals == 1
+    assert pause_after(driver, last, Caps(20, (1.25 / 0.05 + 1.5) * price, 500, 20)).renewals == 1
+    assert pause_after(driver, last, Caps(20, 24 * price, 500, 20)) is None
 
 
 @pytest.mark.parametrize(
@@ -100,9 +108,9 @@ def test_the_cap_in_money_shortens_the_plan():
 )
 def test_none_is_sent_where_a_short_reply_would_be_refused(wire_format, fields):
     driver = agent(wire_format, markers=False, model="gpt-5.5" if wire_format == "chat" else None)
-    assert pause_after(driver, driver.play(TALK)[-1], 1)
+    assert pause_after(driver, driver.play(TALK)[-1])
     sent = driver.send(busy(TALK, 1), edit=lambda body: body.update(fields))
-    assert pause_after(driver, sent, 1) is None
+    assert pause_after(driver, sent) is None
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
@@ -169,10 +177,60 @@ def test_a_clients_own_hour_stays():
         assert all(sent.untouched for sent in driver.play(busy(WORDY, 2)))
 
 
-def test_none_is_sent_that_would_approve_a_server_s_action_again():
-    def approve(body):
-        body["input"].append({"type": "mcp_approval_response", "approval_request_id": "mcpr_1", "approve": True})
+def test_a_miss_stops_its_key_for_longer_each_time_until_one_hits():
+    def is_sent(wait, *, misses=False):
+        driver.clock.advance(wait)
+        opening = Conversation(WORDY.system, WORDY.tools).user(f"Task {next(tasks)}.")
+        last = driver.play(busy(opening, 6))[-1]
+        driver.engine.session(last.exchange.request).put(b"", HABITS.record(b"", Habits()))  # none of these resumes
+        if misses:
+            driver.judge.forget_cache()
+        driver.restart()
+        return renew(driver, last, pause_after(driver, last)) is not None
 
-    driver = agent("responses")
-    assert renewal(driver.prepare(busy(WORDY, 2))) is not None
-    assert renewal(driver.prepare(busy(WORDY, 2), edit=approve)) is None
+    driver = agent(model="claude-opus-5-5")
+    tasks = itertools.count()
+    assert [is_sent(0, misses=True), is_sent(0), is_sent(HOUR, misses=True)] == [True, False, True]
+    assert [is_sent(HOUR), is_sent(3 * HOUR)] == [False, True]
+    assert [is_sent(0, misses=True), is_sent(HOUR)] == [True, True]
+    assert [is_sent(365 * DAY, misses=True), is_sent(-365 * DAY)] == [True, True]
+
+
+@pytest.mark.parametrize("wire_format", ["chat", "responses"])
+def test_an_entry_that_is_kept_in_memory_is_renewed_within_five_minutes(wire_format):
+    driver = agent(
+        wire_format, model="gpt-5.4", markers=False, edit=lambda body: body.update(prompt_cache_retention="in_memory")
+    )
+    assert pause_after(driver, driver.play(TALK)[-1]).lifetime == 300
+
+
+def test_an_entry_that_once_outlived_its_time_is_still_renewed_in_time():
+    driver = agent()
+    last = driver.play(TALK)[-1]
+    driver.clock.advance(240)
+    driver.judge.ask(last.exchange.request.path, last.exchange.body)  # someone else keeps it warm
+    driver.clock.advance(240)
+    assert pause_after(driver, driver.send(busy(TALK, 1))).lifetime == 300
+
+
+def test_a_sliding_window_is_not_renewed_since_the_next_request_reads_little_of_it():
+    driver = agent()
+    sent = [driver.send(talk) for talk in windows(busy(WORDY, 10, lines=200))]
+    assert sent[-1].seen.usage.read < sent[-1].seen.usage.total / 2
+    assert pause_after(driver, sent[-1]) is None
+
+
+@pytest.mark.parametrize(
+    ("wire_format", "limit"), [("anthropic", {"max_tokens": 1}), ("responses", {"max_output_tokens": 16})]
+)
+def test_a_clients_own_warming_comes_first_and_ends_no_wait(wire_format, limit):
+    driver = agent(wire_format)
+    last = driver.play(TALK)[-1]
+    pause = pause_after(driver, last)
+    habits = driver.engine.session(last.exchange.request).get(HABITS, b"")
+    warming = driver.send(TALK, edit=lambda body: body.update(limit))
+    session = driver.engine.session(last.exchange.request)
+    assert interval(pause.lifetime) > 0.9 * pause.lifetime
+    assert (is_still_idle(session, pause), pause_after(driver, warming)) == (False, None)
+    assert session.get(HABITS, b"") == habits
+    assert pause_after(driver, driver.send(busy(TALK, 1)))

@@ -8,6 +8,7 @@ import pytest
 from pxcache_core import Unreadable, formats
 from pxcache_core.formats import CONVERSE, sampling
 from pxcache_core.formats.aws_counts import counted_request
+from pxcache_core.formats.inertness import possible_action
 from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.pipeline.synthetic import renewal
 from pxcache_core.prompt.blocks import Call, Kind, Marker
@@ -100,8 +101,11 @@ def test_an_epoch_at_a_typed_turn_drops_the_bound_thinking():
 def test_a_renewal_reads_the_cache_and_none_is_sent_with_a_thinking_budget():
     driver = Driver("converse", markers=True)
     sent = driver.play(busy(WORDY, 1))[-1]
-    request, most_output = renewal(sent.exchange)
-    assert (driver.judge.ask(request.path, request.body).usage.read, most_output) == (sent.seen.usage.total, 1)
+    offer = renewal(sent.exchange)
+    assert (driver.judge.ask(offer.request.path, offer.request.body).usage.read, offer.output) == (
+        sent.seen.usage.total,
+        1,
+    )
     budget = {"additionalModelRequestFields": BODY["additionalModelRequestFields"]}
     assert renewal(driver.prepare(busy(WORDY, 2), edit=lambda body: body.update(budget))) is None
 
@@ -115,8 +119,8 @@ def test_pxcache_s_own_requests_leave_room_for_a_thinking_budget():
 
 def test_a_shadow_check_reads_the_calls_and_spares_the_provider_s_own_tools():
     assert sampling.calls_in(CONVERSE, {"output": {"message": BODY["messages"][1]}})[1] == Call("Bash", "{}")
-    assert sampling.may_run_server_tools(CONVERSE, read(PATH, BODY))
-    assert not sampling.may_run_server_tools(CONVERSE, read(PATH, render(WORDY.user("Hi"), "converse").body))
+    assert possible_action(CONVERSE, read(PATH, BODY), generates=True)
+    assert not possible_action(CONVERSE, read(PATH, render(WORDY.user("Hi"), "converse").body), generates=True)
 
 
 @pytest.mark.parametrize("size", [1, 7, 2**30])

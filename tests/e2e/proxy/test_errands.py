@@ -1,7 +1,6 @@
-"""The opt-in extras: the probe, a fixed number of renewals and the context pack."""
+"""The opt-in extras: the probe and the context pack."""
 
 import threading
-import time
 from dataclasses import replace
 
 import pytest
@@ -11,10 +10,8 @@ from tests.fakes.content_encoding import compress
 from tests.fakes.conversation import Conversation, render
 from tests.fakes.driver import BOUND, reply_to
 from tests.fakes.judge import Judge
-from tests.fakes.rereading import extends, first_read, reread, short_lived
-from tests.fakes.script import PATIENCE, Hold, Reply, Status
-
-RENEWAL_S = 1  # half the lifetime of `short_lived`
+from tests.fakes.rereading import extends, first_read, reread
+from tests.fakes.script import PATIENCE, Reply
 
 
 def counts(provider):
@@ -120,49 +117,6 @@ def test_a_clients_own_count_is_not_probed(proxy, provider, clients):
     clients.openai.responses.input_tokens.count(**render(reread(), "responses").body)
     proxy.events(1)
     assert len(provider.requests) == 1
-
-
-def opening(words):
-    return reread(Conversation().user(words), f"{words}.py")
-
-
-def renewals(provider, words):
-    return [seen for seen in provider.requests if seen.body["max_tokens"] == 0 and seen.blocks[5].text == words]
-
-
-def test_keep_alive_renews_an_idle_conversation_up_to_the_cap_and_logs_the_cost(proxy, provider, clients, tmp_path):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=2)
-    clients.post(render(opening("idle"), "anthropic", markers=True, stream=True), headers={"x-api-key": KEY})
-    clients.post(render(opening("busy"), "anthropic", markers=True))
-    provider.queue(hold := Hold())
-    going_on = clients.stream(render(reread(opening("busy")), "anthropic", markers=True, stream=True))
-    turn, _, *renewed = proxy.events(4)
-    time.sleep(1.3 * RENEWAL_S)  # in which a third would come
-
-    assert len(proxy.all_events()) == 4
-    assert renewals(provider, "busy") == []
-    real = provider.requests[0]
-    for seen, event in zip(renewals(provider, "idle"), renewed, strict=True):
-        assert (seen.blocks, seen.usage.read, seen.headers["x-api-key"]) == (real.blocks, real.usage.total, KEY)
-        assert (event["kind"], event["conversation"]) == ("keep_alive", turn["conversation"])
-        assert event["bill"]["saved_usd"] == pytest.approx(-real.usage.total * 0.1 * 10 / 1e6)
-        assert event["cache_expires"] == pytest.approx(event["time"] + 2 * RENEWAL_S, abs=0.01)
-    proxy.wait_for_console(r"keep-alive .* -\$0")
-    hold.release()
-    going_on.read()
-
-
-def test_keep_alive_stops_when_it_no_longer_pays(proxy, provider, clients, tmp_path):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=9)
-    clients.post(render(opening("lost"), "anthropic", markers=True))
-    provider.clock.advance(3600)
-    clients.post(render(opening("dear"), "anthropic", markers=True, model="claude-mythos-5"))
-    provider.queue(Status(529))
-    clients.post(render(opening("failed"), "anthropic", markers=True))
-    proxy.events(5)
-    time.sleep(1.3 * RENEWAL_S)
-    reads = {words: [seen.usage.read > 0 for seen in renewals(provider, words)] for words in ("lost", "dear", "failed")}
-    assert reads == {"lost": [False], "dear": [True], "failed": []}
 
 
 def test_the_context_pack_is_frozen_for_each_conversation(proxy, provider, clients, tmp_path):

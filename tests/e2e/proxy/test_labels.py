@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from pxcache_addon.cli import main
 from tests.fakes.clients import KEY
 from tests.fakes.conversation import render
+from tests.fakes.renewing import cheap_to_renew, converse
 from tests.fakes.rereading import reread
 from tests.fakes.script import PATIENCE, Status
 
@@ -75,11 +76,10 @@ def test_on_each_request_of_a_websocket(proxy, provider, clients):
 
 
 def test_a_renewal_has_the_tags_and_the_session_of_its_conversation(proxy, provider, clients, tmp_path):
-    (tmp_path / "models.toml").write_text('[models."claude-fable-5".cache]\nlifetime = "4s"\nwrite = { 4s = 1.25 }')
-    proxy.set(pxcache_dir=tmp_path, pxcache_keep_alive=1)
-    clients.post(REQUEST, headers=TAGGED | {"x-api-key": KEY, "X-Claude-Code-Session-Id": "b7"})
-    assert_tagged(proxy, provider, ["turn", "keep_alive"])
-    assert [event["session"] for event in proxy.events()] == [sha256(b"b7").hexdigest()[:16]] * 2
+    proxy.set(pxcache_dir=cheap_to_renew(tmp_path), pxcache_keep_alive=1)
+    converse(clients, "idle", TAGGED | {"x-api-key": KEY, "X-Claude-Code-Session-Id": "b7"})
+    assert_tagged(proxy, provider, ["turn", "turn", "keep_alive"])
+    assert [event["session"] for event in proxy.events()] == [sha256(b"b7").hexdigest()[:16]] * 3
 
 
 def test_the_status_line_follows_its_session_through_a_running_proxy(proxy, provider, clients):

@@ -8,7 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.fakes.conversation import render
-from tests.fakes.rereading import CACHEABLE, first_read, reread, short_lived
+from tests.fakes.renewing import billed_usd, cheap_to_renew, converse
+from tests.fakes.rereading import CACHEABLE, first_read, reread
 from tests.fakes.script import PATIENCE, Status
 
 # Each kind's field in a reply, and its price on claude-fable-5.
@@ -75,12 +76,11 @@ def test_fallbacks_are_counted_under_their_reason(proxy, provider, clients, grow
 
 
 def test_a_renewal_is_counted_with_its_cost(proxy, provider, clients, grown, tmp_path):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=1)
-    clients.post(render(CACHEABLE, "anthropic", markers=True))
-    proxy.events(2)
-    usage = provider.requests[1].response["usage"]
-    assert (grown("renewals_total"), grown("added_delay_seconds_count")) == (1, 1)
-    assert grown("renewal_cost_usd_total") >= usage["cache_read_input_tokens"] * KINDS["read"][1] > 0
+    proxy.set(pxcache_dir=cheap_to_renew(tmp_path / "short"), pxcache_keep_alive=1)
+    converse(clients, "idle")
+    proxy.events(3)
+    assert (grown("renewals_total"), grown("added_delay_seconds_count")) == (1, 2)
+    assert grown("renewal_cost_usd_total") == pytest.approx(billed_usd(provider.requests[2], 10))
 
 
 def test_a_websocket_request_is_counted(proxy, clients, grown):

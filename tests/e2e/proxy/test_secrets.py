@@ -8,7 +8,8 @@ import httpx2
 import pytest
 
 from tests.fakes.conversation import FORMATS, Conversation, render
-from tests.fakes.rereading import reread, short_lived
+from tests.fakes.renewing import cheap_to_renew
+from tests.fakes.rereading import reread
 from tests.fakes.script import Call, Die, ErrorEvent, Reply, Status
 from tests.fakes.work import log, run
 
@@ -79,9 +80,10 @@ def test_secrets_stay_out_of_the_console_the_log_and_the_state_folder(proxy, pro
     use_a_socket(provider, clients)
     logged = proxy.all_events()
 
-    proxy.set(pxcache_dir=short_lived(folder / "inner"), pxcache_keep_alive=1)
-    post(render(TALK, "anthropic", markers=True))
-    logged += proxy.events(2)
+    proxy.set(pxcache_dir=cheap_to_renew(folder / "inner"), pxcache_keep_alive=1)
+    for talk in (TALK, reread(TALK, "idle.py")):
+        post(render(talk, "anthropic", markers=True))
+    logged += proxy.events(3)
 
     assert {event["kind"] for event in logged} == {"turn", "skipped", "keep_alive"}
     assert {event["outcome"] for event in logged} == {"ok", "rejected", "error", "aborted"}

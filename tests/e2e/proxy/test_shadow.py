@@ -10,7 +10,7 @@ from tests.fakes.clients import KEY
 from tests.fakes.conversation import FORMATS, render
 from tests.fakes.rereading import extends, is_pointer, reread
 from tests.fakes.script import Call, Reply, Status
-from tests.fakes.work import run
+from tests.fakes.work import prose, run
 
 KEYED = {"x-api-key": KEY}
 
@@ -79,3 +79,17 @@ def test_the_report_shows_the_holdout(proxy, provider, clients):
     assert {event["profile"] for event in proxy.events(4)} == {"observe"}
     assert provider.requests[-1].raw == request.raw
     assert "0 conversations treated, 1 held out" in report(proxy)
+
+
+def test_a_request_that_a_gateway_gave_up_on_counts_at_its_worst(proxy, provider, clients):
+    provider.queue(Reply("Done."), Status(504))
+    clients.post(render(reread(), "anthropic"), headers=KEYED)
+    assert proxy.events(2)[1]["bill"]["billed_usd"] > (provider.requests[0].usage.total * 1.25 + 1024 * 5) * 10 / 1e6
+
+
+def test_checks_stop_where_the_limit_on_output_is_ignored(proxy, provider, clients):
+    provider.queue(Reply("Done."), essay := Reply(prose("essay", 1000)))
+    clients.post(render(reread(), "anthropic"), headers=KEYED)
+    assert proxy.events(2)[1]["bill"]["billed_usd"] > essay.tokens * 50 / 1e6
+    clients.post(render(reread(path="b.py"), "anthropic"), headers=KEYED)
+    assert (proxy.events(4)[3]["shadow"]["unchecked"], len(provider.requests)) == ("an earlier check overran", 3)

@@ -17,6 +17,7 @@ from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import Proxy
 from tests.fakes.relay import Relay
+from tests.fakes.renewing import converse, renewed
 from tests.fakes.rereading import extends, first_read, reread
 from tests.fakes.script import PATIENCE, Hold
 from tests.fakes.work import WORDY, busy, long_talk
@@ -264,6 +265,28 @@ def test_the_days_cap_holds_across_proxies(renewing, senders, provider):
     assert wait_until(lambda: sum("cap for the day" in each.console for each in renewing) == 2, PATIENCE)
     assert sum(map(renewals, renewing)) == 1
     assert sum(seen.body["max_tokens"] == 0 for seen in provider.requests) == 1
+
+
+def test_the_days_dollars_hold_when_the_renewals_of_several_proxies_miss_at_once(renewing, senders, provider):
+    for each, clients in zip(renewing, senders, strict=True):
+        each.set(pxcache_keep_alive_day_usd="0.1")
+        for number in range(3):
+            converse(clients, f"port{each.port} {number}", {"x-api-key": f"key-{each.port}-{number}"})
+    provider.forget_cache()
+    release_renewals(renewing)
+    written = sum(seen.usage.written for seen in provider.requests if seen.body["max_tokens"] == 0)
+    assert 0 < written * 1.25 * 10 / 1e6 <= 0.1
+
+
+def test_a_history_that_is_summarised_through_another_proxy_is_not_renewed(renewing, senders, provider):
+    for words in ("compacted", "idle"):
+        converse(senders[0], words, WITH_KEY | {"x-session-id": words})
+    summary = Conversation("Summarize the conversation.", ()).user("The user asked for a fix.")
+    senders[1].post(render(summary, "anthropic"), headers=WITH_KEY | {"x-session-id": "compacted"})
+    renewing[1].events(1)
+    release_renewals(renewing[1:])
+    release_renewals(renewing[:1])
+    assert renewed(provider) == ["idle"]
 
 
 def test_a_proxy_that_is_stopped_waits_for_its_last_events_or_says_where_they_are(postgres, store, fleet, senders):

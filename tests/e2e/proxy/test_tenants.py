@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 from pxcache_addon.cli import main
 from tests.fakes.conversation import FORMATS, Conversation, render
-from tests.fakes.rereading import first_read, reread, short_lived
+from tests.fakes.renewing import cheap_to_renew, talks
+from tests.fakes.rereading import reread
 from tests.fakes.script import Reply
 from tests.fakes.tenants import basic, direct, htpasswd, post, signed_in
 from tests.fakes.work import WORDY, log, prose, run
@@ -153,12 +154,13 @@ def test_a_front_end_names_the_viewer(proxy, provider, cleanup):
 
 
 def test_equal_conversations_are_each_renewed_with_their_own_key(proxy, provider, tmp_path):
-    proxy.set(pxcache_dir=short_lived(tmp_path / "short"), pxcache_keep_alive=1)
+    proxy.set(pxcache_dir=cheap_to_renew(tmp_path / "short"), pxcache_keep_alive=1)
     for name in TENANTS[:2]:
         with signed_in(proxy, name) as client:
-            post(client, render(first_read(), "anthropic", markers=True), {"x-api-key": name}, to=provider.url)
-    assert sorted(event["tenant"] for event in proxy.events(4) if event["kind"] == "keep_alive") == TENANTS[:2]
-    assert sorted(seen.headers["x-api-key"] for seen in provider.requests[2:]) == TENANTS[:2]
+            for talk in talks("idle"):
+                post(client, render(talk, "anthropic", markers=True), {"x-api-key": name}, to=provider.url)
+    assert sorted(event["tenant"] for event in proxy.events(6) if event["kind"] == "keep_alive") == TENANTS[:2]
+    assert sorted(seen.headers["x-api-key"] for seen in provider.requests[4:]) == TENANTS[:2]
 
 
 def test_each_tenant_has_its_own_cap_on_shadow_checks(proxy, provider):

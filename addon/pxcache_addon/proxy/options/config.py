@@ -42,13 +42,11 @@ class Config:
     hold_seconds: float = described(
         0.0, "The longest that a request waits while another writes a large cache entry that it could read; 0 is off."
     )
-    keep_alive: int | None = described(
-        None, "Renew an idle conversation's cache up to this many times, or never if 0. Unset, renewals are planned."
-    )
-    keep_alive_pause_renewals: int = described(20, "The most planned renewals in one pause.")
-    keep_alive_pause_usd: float = described(2.0, "The most dollars for planned renewals in one pause.")
-    keep_alive_day_renewals: int = described(500, "The most planned renewals in one day (UTC).")
-    keep_alive_day_usd: float = described(20.0, "The most dollars for planned renewals in one day (UTC).")
+    keep_alive: int | None = described(None, "The most renewals in one pause, within the caps below; 0 is off.")
+    keep_alive_pause_renewals: int = described(20, "The cap on renewals in one pause.")
+    keep_alive_pause_usd: float = described(2.0, "The most dollars for renewals in one pause, even if one misses.")
+    keep_alive_day_renewals: int = described(500, "The most renewals in one day (UTC), for each store and tenant.")
+    keep_alive_day_usd: float = described(20.0, "The most dollars for them in that day, even if they miss.")
     keep_alive_mb: int = described(64, "The memory for idle conversations' requests; the longest idle go first.", 1)
     shadow_percent: float = described(0.0, "The share of changed requests that get a shadow check, which costs money.")
     shadow_day_usd: float = described(10.0, "The most dollars for shadow checks in one day (UTC).")
@@ -96,12 +94,14 @@ class Config:
         return [HostPattern.parse(host) for host in self.hosts]
 
     @cached_property
-    def renewal_limit(self) -> Caps | int:
-        """The caps on planned renewals, or else the number of renewals that each pause gets."""
-        if self.keep_alive is not None or self.settings.profile == "observe":
-            return self.keep_alive or 0
-        pause = self.keep_alive_pause_renewals, self.keep_alive_pause_usd
-        return Caps(*pause, self.keep_alive_day_renewals, self.keep_alive_day_usd)
+    def renewal_limit(self) -> Caps | None:
+        """The caps on renewals, or None if there are to be none."""
+        if self.keep_alive == 0 or self.settings.profile == "observe":
+            return None
+        in_a_pause = self.keep_alive_pause_renewals
+        if self.keep_alive is not None:
+            in_a_pause = min(in_a_pause, self.keep_alive)
+        return Caps(in_a_pause, self.keep_alive_pause_usd, self.keep_alive_day_renewals, self.keep_alive_day_usd)
 
 
 OWN_OPTIONS = tuple(option for option in fields(Config) if option.metadata)
