@@ -12,6 +12,15 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def every_event_is_shown(tmp_path_factory):
+    from tests.fakes import display
+
+    display.current = display.Display(tmp_path_factory.mktemp("display"))
+    yield
+    display.current.history.close()
+
+
 @pytest.fixture(scope="session")
 def program():
     """`program("chromium")` is that program's path. Without it the test is skipped, except in CI, where it fails."""

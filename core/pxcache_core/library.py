@@ -21,6 +21,7 @@ from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.settings import Settings
+from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.jsonio import Json, Unreadable, dumps, parse, try_parse
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.rendering.facts import fact_sheet
@@ -105,7 +106,7 @@ def render(text: str, model: str, *, models: str = "", **options: Any) -> Render
     """
     imaging, rules = Settings.of(**options)[ImageOptions], _model_table(models).find("", model)
     if rules.vision is None:
-        raise ValueError(f"the model table has no image rules for {model!r}")
+        raise BadInput(f"the model table has no image rules for {model!r}")
     style, bucket = imaging.style(rules.vision), bucket_of(text)
     layout = lay_out(imaging.drawn_text(text, bucket), style)
     facts = fact_sheet(text, lambda _: False, imaging.sheet_chars(len(text)))

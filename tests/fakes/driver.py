@@ -22,7 +22,7 @@ from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.settings import Settings
 from pxcache_core.store.ledger import MemoryLedger
-from tests.fakes import judge
+from tests.fakes import display, judge
 from tests.fakes.conversation import Assistant, render
 from tests.fakes.script import DEFAULT_REPLY, Reply
 
@@ -156,7 +156,10 @@ class Driver:
         reader = ReplyReader(exchange.wire)
         reader.feed(b"".join(seen.format.frames(seen.events)) if seen.events else json.dumps(seen.response).encode())
         ended = Outcome(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
-        return Sent(exchange, seen, self.engine.settle(exchange, ended))
+        diagnosis = self.engine.settle(exchange, ended)
+        if display.current:
+            display.current.show(diagnosis.event, exchange, diagnosis)
+        return Sent(exchange, seen, diagnosis)
 
     def request(self, talk, **options):
         """The client's own request."""

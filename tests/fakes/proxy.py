@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mitmproxy.certs import CertStore
 
+from tests.fakes import display
 from tests.fakes.script import PATIENCE
 
 ADDON = Path(__file__).parents[2] / "addon" / "pxcache.py"
@@ -77,6 +78,7 @@ class Proxy:
 
     def __exit__(self, *exception):
         self.stop()
+        self.show_events()
 
     @property
     def url(self):
@@ -180,6 +182,10 @@ class Proxy:
         """
         self._wait(lambda: len(self._event_lines()) >= at_least, f"{at_least} events")
         return sorted(map(json.loads, self._event_lines()), key=lambda event: event["time"])
+
+    def show_events(self):
+        if display.current and "pxcache_dir" in self.options:
+            display.current.show_log(self.state_dir / "events.jsonl")
 
     def all_events(self):
         """The events, once the proxy has accounted for all that it has seen end: for showing that there are no more."""

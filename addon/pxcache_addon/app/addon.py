@@ -23,11 +23,13 @@ from pxcache_addon.proxy.shadow import ShadowChecks
 from pxcache_addon.proxy.sign_in import SignIn
 from pxcache_addon.proxy.sockets import Sockets
 from pxcache_addon.reporting.recent import Store
+from pxcache_addon.storage.store_url import BadStoreUrl
 from pxcache_addon.web.explorer import Explorer, page_address
 from pxcache_addon.web.flow_view import FlowView
 from pxcache_addon.web.monitoring import Monitoring
 from pxcache_addon.web.status import Status
 from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_core.prompt.bad_input import BadInput
 
 _IDLE_S = 2 * 3600  # mitmproxy's ten minutes would cut a reply during long reasoning
 
@@ -68,7 +70,7 @@ class Pxcache:
             loader.add_option(*declaration)
         try:
             options.adopt_deferred(ctx.options)
-        except ValueError as error:
+        except BadInput as error:
             self._service.console.refuse(str(error))
 
     def configure(self, updated: Collection[str]) -> None:
@@ -77,7 +79,7 @@ class Pxcache:
         faults.show_tracebacks(ctx.options.pxcache_debug)
         try:
             self._service.configure(options.read(ctx.options, self._service.config))
-        except (ValueError, UnreadableFile) as error:
+        except (BadInput, BadStoreUrl, UnreadableFile) as error:
             if self._is_running:
                 raise OptionsError(str(error)) from None
             self._service.console.refuse(str(error))  # raising here would print a traceback

@@ -43,6 +43,18 @@ class Failure(click.ClickException):
         return escape_control(self.message)
 
 
+class _Bug(click.ClickException):
+    """Ends a command that met an error of pxcache's own. The error's message is left out: it may quote a prompt."""
+
+    exit_code = 70  # EX_SOFTWARE
+
+    def __init__(self, error: Exception) -> None:
+        from pxcache_addon.reporting.tracebacks import frames_of
+
+        verdict = "this is a bug in pxcache, and no mistake of yours. Please report it with these lines:"
+        super().__init__("\n".join([verdict, *frames_of(error)]))
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -60,25 +72,39 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
+        arguments = list(ctx.args)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
             ctx.exit(_CLOSED_PIPE)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
         except OSError as error:
             raise Failure(": ".join(map(str, filter(None, (error.filename, error.strerror or error))))) from error
         except Exception as error:
+            if isinstance(error, UnicodeEncodeError) and (argument := _undecodable_argument(error, arguments)):
+                raise Failure(f"the argument {argument} is not UTF-8 text") from error
             if isinstance(error, _faults_of_input()):
                 raise Failure(str(error)) from error
-            raise
+            raise _Bug(error) from error
+
+
+def _undecodable_argument(error: UnicodeEncodeError, arguments: list[str]) -> str:
+    """Return the argument whose stray bytes could not be encoded, if it was an argument's that could not."""
+    stray = error.object[error.start : error.end]
+    is_stray_byte = "\udc80" <= stray[:1] <= "\udcff"
+    return next((argument for argument in arguments if is_stray_byte and stray in argument), "")
 
 
 def _faults_of_input() -> tuple[type[Exception], ...]:
     """Return the error types whose messages are written for users."""
+    from pxcache_addon.storage.store_url import BadStoreUrl
     from pxcache_addon.workspace.files import UnreadableFile
-    from pxcache_core import LedgerError
+    from pxcache_core import LedgerError, Unreadable
+    from pxcache_core.prompt.bad_input import BadInput
 
-    return UnreadableFile, LedgerError, ValueError
+    return UnreadableFile, LedgerError, Unreadable, BadInput, BadStoreUrl
 
 
 @click.group(

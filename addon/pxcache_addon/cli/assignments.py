@@ -7,6 +7,7 @@ from mitmproxy.optmanager import OptManager
 from pxcache_addon.proxy.options import PREFIX, Config, adopt_deferred, declarations, read
 from pxcache_addon.replay.lane import Profile
 from pxcache_core.pipeline.settings import Settings
+from pxcache_core.prompt.bad_input import BadInput
 
 
 def settings_of(profile: str, assignments: Sequence[str]) -> Settings:
@@ -19,11 +20,11 @@ def profile_of(profile: str, assignments: Sequence[str]) -> Profile:
 
 
 def _config_of(profile: str, assignments: Sequence[str]) -> Config:
-    """Return the profile with `--set` values applied; `pxcache_` is optional. Raises ValueError."""
+    """Return the profile with `--set` values applied; `pxcache_` is optional. Raises BadInput."""
     specs = [PREFIX + assignment.removeprefix(PREFIX) for assignment in assignments]
     for name in ("profile", "dir"):
         if any(spec.partition("=")[0] == PREFIX + name for spec in specs):
-            raise ValueError(f"--set does not take {PREFIX}{name} here; see --help")
+            raise BadInput(f"--set does not take {PREFIX}{name} here; see --help")
     options = OptManager()
     options.set(f"{PREFIX}profile={profile}", *specs, defer=True)
     for declaration in declarations():

@@ -21,7 +21,7 @@ def status_line(folder: Path | str | None, store: "StoreUrl | None" = None, *, a
     try:
         named = _session_id()
         figures = session.of_store(store, named) if store else session.of_folder(state_folder(folder), named)
-    except (ValueError, session.Unavailable) as error:
+    except session.Unavailable as error:
         return json.dumps({"problem": str(error)}) if as_json else escape_control(f"pxcache: {error}")
     return _as_json(figures) if as_json else escape_control(_line(figures, time.time()))
 
@@ -34,13 +34,13 @@ def _line(figures: SessionFigures, now: float) -> str:
 
 
 def _session_id() -> str | None:
-    """Return the id that standard input names, or None if there is no input. Raises ValueError."""
+    """Return the id that standard input names, or None if there is no input. Raises Unavailable."""
     if sys.stdin is None or sys.stdin.isatty() or not (given := sys.stdin.buffer.read()).strip():
         return None
     try:
         session_id = json.loads(given).get("session_id")
     except (ValueError, AttributeError, RecursionError):
-        raise ValueError("standard input is not a JSON object") from None
+        raise session.Unavailable("standard input is not a JSON object") from None
     return None if session_id is None else str(session_id)
 
 

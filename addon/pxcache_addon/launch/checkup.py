@@ -25,6 +25,7 @@ from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.workspace.files import UnreadableFile
 from pxcache_core import LedgerError
 from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.bad_input import BadInput
 
 Level = Literal["ok", "note", "problem"]
 
@@ -92,7 +93,7 @@ class Checkup:
     def _shell(self) -> Finding:
         try:
             upstream_of(self._environ, self._port)
-        except ValueError as error:
+        except BadInput as error:
             return Finding("shell", "problem", str(error))
         if not self._is_pointed:
             now = f"{self._named.variable} names {self._named.url}" if self._named else "HTTPS_PROXY is not set"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pxcache_addon.launch.routing import Upstream, is_listened_on, status_at, upstream_of
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR, Trust
+from pxcache_core.prompt.bad_input import BadInput
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Plan:
 
     @classmethod
     def of(cls, port: int, settings: Sequence[str], environ: Mapping[str, str]) -> "Plan":
-        """Check the port and prepare the certificates. Raises ValueError or OSError."""
+        """Check the port and prepare the certificates. Raises BadInput or OSError."""
         if port and is_listened_on(port):
             holder = "another pxcache" if status_at(port) else "another program"
-            raise ValueError(f"port {port} is taken by {holder}; choose a different one with --port")
+            raise BadInput(f"port {port} is taken by {holder}; choose a different one with --port")
         chosen = dict(setting.partition("=")[::2] for setting in settings)
         upstream = None if "mode" in chosen else upstream_of(environ, port)
         confdir = Path(chosen.get("confdir") or DEFAULT_CONFDIR).expanduser().absolute()

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from pxcache_addon.proxy.hosts import HostPattern, is_loopback
+from pxcache_core.prompt.bad_input import BadInput
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -35,7 +36,7 @@ class Upstream:
 
     @classmethod
     def named_in(cls, environ: Mapping[str, str], variables: Sequence[str]) -> "Upstream | None":
-        """Parse the first of `variables` that is set. Raises ValueError, without quoting the value."""
+        """Parse the first of `variables` that is set. Raises BadInput, without quoting the value."""
         variable = next((name for name in variables if environ.get(name, "").strip()), None)
         if variable is None or (value := environ[variable].strip()) == NO_UPSTREAM:
             return None
@@ -45,7 +46,7 @@ class Upstream:
         except ValueError:
             host = None
         if not host or "@" in url.path + url.query + url.fragment:
-            raise ValueError(f"{variable} is not a URL such as http://user:password@host:3128, with special characters "
+            raise BadInput(f"{variable} is not a URL such as http://user:password@host:3128, with special characters "
                              "in the password percent-encoded")  # fmt: skip
         credentials = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else ""
         return cls(variable, url.scheme, host, port, credentials)
@@ -61,10 +62,10 @@ class Upstream:
 
 
 def upstream_of(environ: Mapping[str, str], own_port: int) -> Upstream | None:
-    """Return the proxy to chain to, unless it is a pxcache, which would rewrite twice. Raises ValueError."""
+    """Return the proxy to chain to, unless it is a pxcache, which would rewrite twice. Raises BadInput."""
     found = Upstream.named_in(environ, _PROXY_VARIABLES)
     if found and found.scheme not in ("http", "https"):
-        raise ValueError(
+        raise BadInput(
             f"{found.variable} names a {found.scheme} proxy, and pxcache can chain only to an HTTP or HTTPS one. "
             f"Name one in {UPSTREAM}, or set {UPSTREAM}={NO_UPSTREAM} to connect directly."
         )

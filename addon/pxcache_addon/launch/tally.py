@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from pxcache_addon.launch import reasons
 from pxcache_addon.launch.background import Outcome
+from pxcache_addon.reporting.hidden import Hidden
 from pxcache_addon.reporting.quota import describe_quota
 from pxcache_addon.reporting.summary import cause_of, counted, dollars, money, percent, tokens
 from pxcache_addon.reporting.totals import Missed, Report, Totals
@@ -21,12 +22,14 @@ _EXPLAINED_EVENTS = 10
 class Tally:
     def __init__(self) -> None:
         self._report = Report(most_misses=_MOST_MISSES)
+        self._hidden = Hidden()
         self._warnings: dict[str, None] = {}
         self._quotas: dict[str, list[Quota]] = {}  # by host
         self._latest: deque[Event] = deque(maxlen=_EXPLAINED_EVENTS)
 
     def add(self, event: Event) -> None:
         self._report.add(event)
+        self._hidden.add(event)
         self._latest.append(event)
         if event.quota:
             self._quotas[event.host] = event.quota
@@ -38,6 +41,10 @@ class Tally:
         if not total.requests:
             return Outcome("no LLM request came through", reasons.for_no_traffic(status, environ))
         remarks = [*map(_miss, self._report.misses), *(f"warning: {warning}" for warning in self._warnings)]
+        if hidden := self._hidden.in_words():
+            remarks.append(f"hidden from the model: {hidden}; `pxcache inspect --show-text` shows what it got")
+        if (rereads := total.all_rereads).requests:
+            remarks.append(f"{counted(rereads.requests, 're-read')} of hidden text cost {dollars(rereads.usd)}")
         if total.renewals.requests:
             spent, recovered, net = money(total.renewals), money(total.recovered), dollars(total.renewals_net_usd)
             remarks.append(

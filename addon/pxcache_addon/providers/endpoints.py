@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 from pxcache_core import formats
 from pxcache_core.catalog.models import plain_id
 from pxcache_core.formats.base import Wire
+from pxcache_core.prompt.bad_input import BadInput
 
 WIRES: dict[str, Wire] = {
     each.name: each for each in (formats.ANTHROPIC, formats.CHAT, formats.RESPONSES, formats.GEMINI)
@@ -83,7 +84,7 @@ def usual_host(model: str) -> str:
 def find_endpoint(
     model: str, environ: Mapping[str, str], *, wire_format: str = "", base_url: str = "", key_variable: str = ""
 ) -> Endpoint:
-    """Return where to send a request. Raises ValueError, quoting neither the URL nor the key."""
+    """Return where to send a request. Raises BadInput, quoting neither the URL nor the key."""
     vendor = _vendor_of(model)
     chosen_url = base_url or (environ.get(vendor.url_variable, "") if vendor else "")
     if chosen_url:
@@ -92,9 +93,9 @@ def find_endpoint(
         assumed = None if vendor is _ROUTER else vendor
         vendor = next((known for known in _VENDORS if _host(known) == base.hostname), assumed)
     elif vendor is None:
-        raise ValueError(f"no vendor is known for the model {model!r}; give --base-url")
+        raise BadInput(f"no vendor is known for the model {model!r}; give --base-url")
     elif wire_format and wire_format not in vendor.formats:
-        raise ValueError(f"no address is known for {model!r} in the {wire_format} format; give --base-url")
+        raise BadInput(f"no address is known for {model!r} in the {wire_format} format; give --base-url")
     else:
         base = _split(vendor.url)
     wire_format = wire_format or (vendor.formats[0] if vendor else "chat")
@@ -122,9 +123,9 @@ def _split(url: str) -> SplitResult:
     except ValueError:
         is_valid = False
     if not is_valid or not _HEADER_SAFE.fullmatch(url.strip()):
-        raise ValueError("the base URL must look like https://host/path")
+        raise BadInput("the base URL must look like https://host/path")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("the base URL must hold no user name, password or query; name the key with --key-env")
+        raise BadInput("the base URL must hold no user name, password or query; name the key with --key-env")
     return parts
 
 
@@ -139,10 +140,10 @@ def _key(environ: Mapping[str, str], variables: tuple[str, ...], is_needed: bool
     for variable in variables:
         if key := environ.get(variable, "").strip():
             if not _HEADER_SAFE.fullmatch(key):
-                raise ValueError("the API key holds a space or a character that no key has")
+                raise BadInput("the API key holds a space or a character that no key has")
             return key
     if is_needed:
         # A user may have given the key itself where its variable's name belongs.
         names = (name if re.fullmatch(r"[A-Z][A-Z0-9_]*", name) else "the variable of --key-env" for name in variables)
-        raise ValueError(f"no API key: set {' or '.join(names)}")
+        raise BadInput(f"no API key: set {' or '.join(names)}")
     return ""

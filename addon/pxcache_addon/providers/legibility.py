@@ -13,6 +13,7 @@ from pxcache_core import formats
 from pxcache_core.catalog.models import Model, Vision
 from pxcache_core.costs.tokens import count
 from pxcache_core.formats.base import Wire
+from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.blocks import Image
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Reply
@@ -83,7 +84,7 @@ class Score:
 
 
 def make_sheet(style: PageStyle, chance: random.Random) -> Sheet:
-    """Render a page of random records. Raises ValueError if none fits."""
+    """Render a page of random records. Raises BadInput if none fits."""
     room = style.row_length(style.width) * (style.column_height // style.cell[1])
     names = chance.sample(_NAMES, min(room // _SHORTEST_RECORD, len(_NAMES)))
     records = [
@@ -97,7 +98,7 @@ def make_sheet(style: PageStyle, chance: random.Random) -> Sheet:
             break
         lines.append(line)
     if not lines:
-        raise ValueError(f"a page of {style.width}x{style.height} px is too small for a reading test")
+        raise BadInput(f"a page of {style.width}x{style.height} px is too small for a reading test")
     text = "".join(lines)
     layout = lay_out(text, style)
     asked = chance.sample(records[: len(lines)], min(_ASKED_PER_PAGE, len(lines)))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from pxcache_addon.reporting.tracebacks import frames_of
 from pxcache_core.prompt.jsonio import Unreadable
 
 T = TypeVar("T")
@@ -52,17 +53,7 @@ def show_tracebacks(is_on: bool) -> None:
 
 def _keep_only_frames(record: logging.LogRecord) -> bool:
     """Replace a record's exception by its types and frames. A logger's filter runs before any handler."""
-    error, chain = record.exc_info[1] if record.exc_info else None, []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    lines = [f"pxcache debug: {record.msg}"]
-    for error in reversed(chain):
-        lines += (
-            f'  File "{at.filename}", line {at.lineno}, in {at.name}'
-            for at in traceback.extract_tb(error.__traceback__)
-        )
-        lines.append(type(error).__name__)
+    lines = [f"pxcache debug: {record.msg}", *frames_of(record.exc_info[1] if record.exc_info else None)]
     record.msg, record.args, record.exc_info = "\n".join(lines), None, None
     record.levelno, record.levelname = logging.WARNING, "WARNING"  # to show at mitmproxy's usual verbosity
     return True

@@ -140,8 +140,18 @@ def _work(event: Event) -> list[Row]:
 
 
 def _removed(removed: Removed) -> str:
-    counts = ((count, name.split("s_")) for name, count in structs.asdict(removed).items() if count)
-    return ", ".join(f"{counted(count, noun)} {fate}" for count, (noun, fate) in counts)
+    counts = (
+        (removed.results_masked, "result", "masked"),
+        (removed.images_masked, "image", "masked"),
+        (removed.inputs_masked, "input", "masked"),
+        (removed.results_imaged, "result", "imaged"),
+        (removed.turns_collapsed, "turn", "collapsed"),
+        (removed.chars_collapsed, "char", "collapsed"),
+        (removed.pages_collapsed, "page", "collapsed"),
+        (removed.thinking_dropped, "thinking block", "dropped"),
+        (removed.tokens_saved, "token", "saved"),
+    )
+    return ", ".join(f"{counted(count, noun)} {fate}" for count, noun, fate in counts if count)
 
 
 def _pages(pages: Pages) -> str:

@@ -17,6 +17,10 @@ _NO_DRIVER = 'a PostgreSQL store needs the extra postgres: pip install ".[postgr
 _concealed: dict[str, str] = {}  # each URL, by what stands for it; this outlives a reload of the script, as options do
 
 
+class BadStoreUrl(ValueError):
+    """A store's URL cannot be used. It is no `BadInput`, since the status line must not load the core."""
+
+
 @dataclass(frozen=True)
 class StoreUrl:
     shown: str
@@ -27,32 +31,32 @@ class StoreUrl:
 
     @classmethod
     def parse(cls, url: str) -> "StoreUrl":
-        """Check a URL without connecting. Raises ValueError, also if the driver is missing."""
+        """Check a URL without connecting. Raises BadStoreUrl, also if the driver is missing."""
         if not url.startswith(_SCHEMES):
-            raise ValueError(_MALFORMED)
+            raise BadStoreUrl(_MALFORMED)
         try:
             import psycopg
             import psycopg_pool  # noqa: F401
         except ImportError:
-            raise ValueError(_NO_DRIVER) from None
+            raise BadStoreUrl(_NO_DRIVER) from None
         try:
             parts = psycopg.conninfo.conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
-            raise ValueError(_MALFORMED) from None
+            raise BadStoreUrl(_MALFORMED) from None
         user, host, port, database = (str(parts.get(name, "")) for name in ("user", "host", "port", "dbname"))
         if "@" in host + database or not re.fullmatch(r"[\d,]*", port):  # libpq took some of a password for these
-            raise ValueError(_MALFORMED)
+            raise BadStoreUrl(_MALFORMED)
         return cls(f"postgresql://{user and f'{user}@'}{host}{port and f':{port}'}/{database}", url)
 
 
 def store_url(chosen: str | None = None) -> StoreUrl | None:
-    """Return the chosen store, else that of the environment, else None. Raises ValueError."""
+    """Return the chosen store, else that of the environment, else None. Raises BadStoreUrl."""
     url = (chosen or os.environ.get(STORE_VARIABLE, "")).strip()
     return StoreUrl.parse(_concealed.get(url, url)) if url else None
 
 
 def concealed(url: str) -> str:
-    """Return a text without the password, which `store_url` takes for `url` in this process. Raises ValueError."""
+    """Return a text without the password, which `store_url` takes for `url` in this process. Raises BadStoreUrl."""
     if not url.strip() or url in _concealed:
         return url
     stand_in = f"{store_url(url)} (concealed, no. {len(_concealed) + 1})"

@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.jsonio import Json
 
 T = TypeVar("T")
 
 
-class TableError(ValueError):
+class TableError(BadInput):
     """A table is not valid. The message names the entry and the cause."""
 
 

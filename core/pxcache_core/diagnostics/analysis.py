@@ -6,6 +6,7 @@ from pxcache_core.diagnostics import landmarks
 from pxcache_core.diagnostics.describe import describe
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import begin_event
+from pxcache_core.diagnostics.sent_text import add_form_keys
 from pxcache_core.formats.base import dig
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
@@ -31,6 +32,8 @@ def analyse(exchange: Exchange) -> RequestAnalysis:
     opening, tags = landmarks.opening(blocks), landmarks.tagged_blocks(exchange.prompt.system)
     event = begin_event(exchange, exchange.role)
     describe(event, exchange, client)
+    if exchange.changed:
+        add_form_keys(event, exchange, client)
     event.turn = blocks[-1].turn + 1 if blocks else 0
     event.instructions_sha256 = landmarks.instructions_hash(opening)
     event.first_message_sha256 = landmarks.first_message_hash(opening)

@@ -40,6 +40,15 @@ class LayerReport(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str = ""  # for `pxcache recover`
     gate: ImagingDecision | None = None
     pages: Pages | None = None
+    form: str = ""  # the ledger's key for what its steps made of it
+
+
+class FormKeys(Struct, frozen=True, omit_defaults=True):
+    """The ledger's keys for those forms of a request that belong to no one layer."""
+
+    head: str = ""
+    note: str = ""
+    epochs: tuple[str, ...] = ()
 
 
 class Prefixes(Struct, frozen=True):
@@ -155,6 +164,7 @@ class Event(Struct, kw_only=True):
     shadow: Shadow | None = None
     quota: list[Quota] = []
     tools: ToolUse | None = None
+    forms: FormKeys | None = None
     warnings: list[str] = []
     layers: list[LayerReport] = []
 

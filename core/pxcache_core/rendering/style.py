@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from pxcache_core.prompt.bad_input import BadInput
+
 Font = Literal["5x8", "14px"]
 
 MARGIN = 2
@@ -35,17 +37,17 @@ class PageStyle:
 
     def __post_init__(self) -> None:
         if self.font not in get_args(Font):
-            raise ValueError(f"font must be {' or '.join(get_args(Font))}, not {self.font!r}")
+            raise BadInput(f"font must be {' or '.join(get_args(Font))}, not {self.font!r}")
         for name in ("width", "height", "patch", "columns"):
             value = getattr(self, name)
             if type(value) is not int or not 1 <= value <= LONGEST_SIDE:
-                raise ValueError(f"{name} must be a whole number from 1 to {LONGEST_SIDE}, not {value!r}")
+                raise BadInput(f"{name} must be a whole number from 1 to {LONGEST_SIDE}, not {value!r}")
         if type(self.reflow) is not bool:
-            raise ValueError(f"reflow must be true or false, not {self.reflow!r}")
+            raise BadInput(f"reflow must be true or false, not {self.reflow!r}")
         if type(self.wrap) is not int or (self.wrap != 0 and self.wrap < NARROWEST_ROW):
-            raise ValueError(f"wrap must be 0 or a whole number of at least {NARROWEST_ROW}, not {self.wrap!r}")
+            raise BadInput(f"wrap must be 0 or a whole number of at least {NARROWEST_ROW}, not {self.wrap!r}")
         if self.row_length(self.width) < NARROWEST_ROW or self.column_height < FALLBACK_SIZE:
-            raise ValueError(
+            raise BadInput(
                 f"a page of {self.width}x{self.height} px in patches of {self.patch} px "
                 f"has no room for {self.columns} column(s) of {self.font} text"
             )

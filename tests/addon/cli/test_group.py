@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pxcache_addon.cli import COMMANDS
+from pxcache_addon.cli import COMMANDS, main
 
 PXCACHE = [sys.executable, "-m", "pxcache_addon.cli"]
 
@@ -23,6 +23,26 @@ def test_each_command_has_help(pxcache, name):
 
 def test_version(pxcache):
     assert pxcache("--version").stdout.startswith("pxcache, version ")
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyError, UnicodeError])
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_bug_is_not_reported_as_the_users_mistake(pxcache, monkeypatch, name, kind):
+    def faulty(**_):
+        raise kind("a prompt's words")
+
+    command = main.get_command(None, name)
+    monkeypatch.setattr(command, "callback", faulty)
+    monkeypatch.setattr(command, "params", [])
+    shown = pxcache(name, status=70).output
+    assert "a bug in pxcache" in shown
+    assert f"in faulty\n{kind.__name__}\n" in shown
+    assert "a prompt's words" not in shown
+
+
+def test_an_argument_that_is_not_utf_8_is_the_users_mistake(pxcache, state):
+    state.ledger.put(b"scope", {})
+    assert "caf\\udce9 is not UTF-8" in pxcache("recover", "abc", "--tenant", "caf\udce9", status=2).output
 
 
 def test_an_error_is_one_inert_line(pxcache):

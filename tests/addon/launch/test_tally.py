@@ -2,10 +2,11 @@ import pytest
 
 from pxcache_addon.launch.tally import Tally
 from pxcache_core.diagnostics.event import Event
-from tests.fakes.driver import DAY, Driver
+from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.script import Status
-from tests.fakes.work import WORDY, busy, read, source
+from tests.fakes.work import START, WORDY, busy, log, read, run, source
 
+NO_PAGES = dict.fromkeys(["image_results", "image_old_results", "image_tools", "image_system", "collapse"], False)
 QUIET = {"certificate_refused_hosts": [], "tunnelled_hosts": []}
 REREAD = read(read(WORDY, "a.py", source(1)), "a.py", source(1))
 
@@ -32,6 +33,36 @@ def test_a_saving_and_a_miss_are_summed_up():
     [remark] = found.remarks
     assert remark.startswith("miss at turn 4: entry expired")
     assert remark.endswith(f"`pxcache inspect {late.id}`")
+
+
+def hidden(events):
+    [remark] = [remark for remark in outcome(events).remarks if remark.startswith("hidden from the model: ")]
+    return remark.partition(": ")[2].partition(";")[0]
+
+
+def test_what_was_hidden_is_counted_once_however_often_it_was_sent():
+    talk = busy(run(run(START, "./one", log("one", 400)), "./two", log("two", 400)), 2, 3)
+    assert hidden(events_of(talk, "max", **NO_PAGES)) == "2 results cut"
+    assert hidden(events_of(talk, "max", budget=False)) == "2 blocks drawn"
+
+
+def test_masked_results_and_dropped_thinking_are_counted_as_the_provider_missed_them():
+    driver = Driver("anthropic", "max", model=BOUND, markers=True, **NO_PAGES)
+    worked = busy(WORDY, 12, 40, thinks=True)
+    typed = worked.assistant("Done.", thinking="That was all.").user("Now the docs.")
+    sent = driver.play(worked)
+    driver.clock.advance(DAY)
+    sent += driver.play(busy(typed, 2, 3))
+    masked = sum(len(result) < 1000 for result in sent[-1].results[:12])
+    assert masked > 0
+    assert not any(block.kind == "thinking" for block in sent[-1].blocks)
+    assert hidden([one.event for one in sent]) == f"{masked} results masked, 13 thinking blocks dropped"
+
+
+def test_re_reads_are_counted():
+    talk = run(run(START, "./one", log("one", 400)), "./one", log("one", 400))
+    remarks = outcome(events_of(talk, "max", **NO_PAGES)).remarks
+    assert any(remark.startswith("1 re-read of hidden text cost $0.") for remark in remarks)
 
 
 def test_an_unpriced_model_has_a_share_but_no_money():

@@ -31,6 +31,7 @@ def proxy(shared_proxy, tmp_path):
     if shared_proxy.process.poll() is not None:
         shared_proxy.restart()
     assert "Traceback" not in console
+    shared_proxy.show_events()
 
 
 @pytest.fixture(params=["regular", "upstream", "reverse"])

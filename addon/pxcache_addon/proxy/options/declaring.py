@@ -10,6 +10,7 @@ from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.proxy.options.config import OWN_OPTIONS
 from pxcache_core.pipeline.settings import OPTIONS, PROFILES
+from pxcache_core.prompt.bad_input import BadInput
 
 PREFIX = "pxcache_"
 AUTO = "auto"
@@ -62,20 +63,20 @@ def _declare_setting(option: Field[Any]) -> Declaration:
 
 
 def adopt_deferred(options: OptManager) -> None:
-    """Apply what was set before the options were declared. Raises ValueError."""
+    """Apply what was set before the options were declared. Raises BadInput."""
     declared = {declaration.name: declaration.typespec for declaration in declarations()}
     ours = {name: options.deferred.pop(name) for name in list(options.deferred) if name.startswith(PREFIX)}
     for name in ours.keys() - declared.keys():
         nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
-        raise ValueError(f"there is no option {name}; the nearest is {nearest}")
+        raise BadInput(f"there is no option {name}; the nearest is {nearest}")
     for name, value in ours.items():  # one by one, since mitmproxy's messages may not say which was wrong
         options.deferred[name] = _from_yaml(value, declared[name])
         try:
             options.process_deferred()
         except TypeError:
-            raise ValueError(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {value!r}") from None
+            raise BadInput(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {value!r}") from None
         except OptionsError as error:
-            raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from None
+            raise BadInput(str(error) if name in str(error) else f"{name}: {error}") from None
         finally:
             options.deferred.pop(name, None)
 

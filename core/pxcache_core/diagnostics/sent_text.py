@@ -1,0 +1,144 @@
+"""Finds the text that pxcache put into a request, long after the request has gone.
+
+An event holds no prompt text, but the ledger holds every form as it was sent. So an event notes the keys of its
+request's forms, and a command that may show text reads them from the ledger.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from pxcache_core.diagnostics.event import Event, FormKeys, LayerReport
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.prompt.blocks import Kind
+from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.store import records
+from pxcache_core.store.assemble import call_index
+from pxcache_core.store.records import COLLAPSE, Epoch, Form, Head, HeadPart
+from pxcache_core.store.session import Session
+
+
+class SentText(Struct, frozen=True):
+    """Text that went to the model and that the client did not send."""
+
+    place: str  # such as `messages[4]`, `system` or `note`
+    steps: tuple[str, ...]
+    text: str | None  # None if the ledger no longer has it
+    pages: int = 0  # how many images follow it
+
+
+def add_form_keys(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint]) -> None:
+    """Note in an event where the ledger has its request's forms. `own` are the layers that the event reports."""
+    lineage = exchange.lineage
+    turn = exchange.turn or lineage.turn or lineage.inherited
+    forms = exchange.checkpoint.forms
+    keys = _chain_keys(exchange)
+    for place, layer in enumerate(event.layers):
+        if layer.steps and own[place].origin in keys:
+            event.layers[place] = structs.replace(layer, form=keys[own[place].origin].hex())
+    head = forms.head or Head()
+    has_head = bool(head.pack or head.tools.drawing or head.system.drawing)
+    epochs = exchange.turn.epochs if exchange.turn else lineage.epoch_keys
+    if has_head or forms.notes or forms.epochs:
+        event.forms = FormKeys(
+            head=turn.head.hex() if turn and has_head else "",
+            note=turn.note.hex() if turn and forms.notes else "",
+            epochs=tuple(key.hex() for key in epochs),
+        )
+
+
+def _chain_keys(exchange: Exchange) -> dict[int, bytes]:
+    """Return the chain key under which each block's form is stored, by block index."""
+    applied = exchange.checkpoint.applied
+    keys = exchange.lineage.chain.keys
+    if not (applied.inputs or applied.collapsed):
+        return keys
+    blocks = exchange.prompt.blocks
+    found = {index: key for index, key in keys.items() if index not in applied.collapsed}
+    found |= {first: chunk.last for first, (_, chunk) in applied.chunks.items()}
+    for index, key in keys.items() if applied.inputs else ():  # a call's arguments are stored under its result's key
+        call = call_index(blocks, blocks[index]) if blocks[index].kind is Kind.RESULT else None
+        if call is not None and call in applied.inputs and call not in applied.collapsed:
+            found[call] = key
+    return found
+
+
+def sent_texts(session: Session, event: Event) -> list[SentText]:
+    """Return what pxcache wrote into an event's request: in its head, in place of its blocks, and as notes."""
+    keys = event.forms or FormKeys()
+    stored = session.get_many(records.EPOCHS, map(bytes.fromhex, keys.epochs))
+    epochs = [stored[key] for key in map(bytes.fromhex, keys.epochs) if key in stored]
+    changed = [layer for layer in event.layers if layer.form]
+    forms = session.get_many(records.FORMS, (bytes.fromhex(layer.form) for layer in changed))
+    blocks = [_of_layer(layer, forms, epochs) for layer in changed]
+    return [*_of_head(session, event, keys.head), *filter(None, blocks), *_notes(session, keys.note)]
+
+
+class _Candidate(NamedTuple):
+    text: str | None
+    pages: int = 0
+
+
+def _of_layer(layer: LayerReport, forms: dict[bytes, Form], epochs: list[Epoch]) -> SentText | None:
+    """Return a layer's text as it was sent, or None if that is the client's own.
+
+    The length that the event reports tells a caption from the text that a model without vision got in its place. It
+    also shows when a form was replaced after a refusal.
+    """
+    key = bytes.fromhex(layer.form)
+    place = f"{layer.section}[{layer.index}]"
+    if COLLAPSE in layer.steps:
+        for chunk in (chunk for epoch in reversed(epochs) for chunk in epoch.chunks if chunk.last == key):
+            return SentText(place, layer.steps, chunk.drawing.caption, len(chunk.drawing.pages))
+    for text, pages in _candidates(layer, key, forms.get(key), epochs):
+        if text is not None and len(text) == layer.sent_chars:
+            return SentText(place, layer.steps, text, pages)
+    return None if layer.sent_chars == layer.chars else SentText(place, layer.steps, None)
+
+
+def _candidates(layer: LayerReport, key: bytes, first: Form | None, epochs: list[Epoch]) -> Iterator[_Candidate]:
+    """Yield the texts that the ledger has for a layer, the newest first."""
+    if layer.kind == Kind.CALL:
+        yield from (_Candidate(epoch.inputs.get(key)) for epoch in reversed(epochs))
+        return
+    for form in [*(epoch.forms.get(key) for epoch in reversed(epochs)), first]:
+        if form and form.steps == layer.steps:
+            if form.drawing:
+                yield _Candidate(form.drawing.caption, len(form.drawing.pages))
+            yield _Candidate(form.text)
+
+
+def _of_head(session: Session, event: Event, key: str) -> Iterator[SentText]:
+    if not key:
+        return
+    head = session.get(records.HEADS, bytes.fromhex(key))
+    if head is None:
+        yield SentText("system", (), None)
+        return
+    drawn = {layer.section for layer in event.layers if layer.pages and layer.sent_chars != layer.chars}
+    for section, part in (("tools", head.tools), ("system", head.system)):
+        if section in drawn:
+            yield from _of_drawn_part(section, part)
+    if head.pack:
+        yield SentText("system", ("context_pack",), head.pack)
+
+
+def _of_drawn_part(section: str, part: HeadPart) -> Iterator[SentText]:
+    if part.drawing is None:
+        return
+    for stub, text in zip(part.stubs, part.text or part.seen, strict=True):
+        if stub != text:
+            yield SentText(section, (records.IMAGE,), stub)
+    yield SentText(section, (records.IMAGE,), part.drawing.caption, len(part.drawing.pages))
+
+
+def _notes(session: Session, newest: str) -> list[SentText]:
+    """Return the notes up to the one under this key, oldest first."""
+    notes = []
+    key = bytes.fromhex(newest)
+    while key:
+        note = session.get(records.NOTES, key)
+        notes.append(SentText("note", ("repair",), note.text if note else None))
+        key = note.earlier if note else b""
+    return notes[::-1]

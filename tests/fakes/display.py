@@ -1,0 +1,76 @@
+"""Shows the events that tests make as people would see them, so that no kind of event breaks a view unnoticed.
+
+Every event goes through the console's line and the text of `pxcache inspect`. Drawing the page takes much longer, so
+that and the other views get only an event that has a `feature` which no earlier one had.
+"""
+
+from itertools import count
+
+import msgspec
+from msgspec import structs
+
+from pxcache_addon.history.sqlite import open_history
+from pxcache_addon.launch.tally import Tally
+from pxcache_addon.reporting.inspection import inspection
+from pxcache_addon.reporting.recent import Store
+from pxcache_addon.reporting.summary import one_line
+from pxcache_addon.storage.events import event_on_line
+from pxcache_addon.web import flow_view, view
+from pxcache_addon.web.prompts import Prompts
+from pxcache_addon.web.query import Query
+from pxcache_addon.web.viewer import LOCAL_USER
+from pxcache_core.store.ledger import MemoryLedger
+from pxcache_core.store.session import CachedLedger
+
+_NAMES = {"kind", "outcome", "relation", "cause", "trigger", "section", "steps", "basis", "direct_basis", "format"}
+_KEYED_BY_USERS = {"tags", "sent", "missing_glyphs", "chars_by_bucket", "chars_per_token"}
+
+
+class Display:
+    def __init__(self, folder):
+        self.history = open_history(folder)
+        self._folder, self._seen, self._numbers = folder, set(), count()
+
+    def show(self, event, exchange=None, diagnosis=None):
+        assert event.id in one_line(event)
+        assert event.id in inspection(event, diagnosis and diagnosis.detail)
+        found = {(event.kind, event.outcome, feature) for feature in features(msgspec.to_builtins(event))}
+        if not found <= self._seen:
+            self._show_everywhere(structs.replace(event, id=f"shown{next(self._numbers)}"), exchange, diagnosis)
+            self._seen |= found
+
+    def show_log(self, path):
+        for line in path.read_bytes().splitlines() if path.is_file() else ():
+            if event := event_on_line(line):
+                self.show(event)
+
+    def _show_everywhere(self, event, exchange, diagnosis):
+        assert flow_view._marker(event)
+        assert event.id in inspection(event, every_layer=True)
+        tally = Tally()
+        tally.add(event)
+        assert tally.outcome({"certificate_refused_hosts": [], "tunnelled_hosts": []}, {}).headline
+        recent = Store()
+        recent.add(event, exchange, diagnosis)
+        self.history.add([event])
+        prompts = Prompts(LOCAL_USER, recent, CachedLedger(MemoryLedger()), self._folder)
+        scene = view.Scene(LOCAL_USER, Query(request=event.id), "balanced", 8080)
+        assert f"Request {event.id}" in view.render(scene, self.history, prompts)
+
+
+def features(value, path=""):
+    """Yields each field of an event, with its value if that is one of a few names, or else whether it is set."""
+    name = path.rpartition(".")[2]
+    if isinstance(value, dict) and value and name not in _KEYED_BY_USERS:
+        for field, inner in value.items():
+            yield from features(inner, f"{path}.{field}")
+    elif isinstance(value, list | tuple) and value:
+        for item in value[-20:]:
+            yield from features(item, path)
+    elif name in _NAMES and isinstance(value, str):
+        yield path, value
+    else:
+        yield path, None if value is None else bool(value)
+
+
+current = None  # the test session's Display; scripts use the fakes without one
