@@ -156,7 +156,9 @@ def _runs(lines: Lines, index: LineIndex, may_name: Callable[[Source], bool]) ->
     while at < len(lines.bare):
         start, end, found = at, at, None
         for source, there in index.places.get(lines.bare[at], ()):
-            if not may_name(source):
+            # An agent that asks for line numbers wants the numbers, and should not have to count lines to get them.
+            is_numbered_alike = lines.numbers[at] in (None, source.numbers[there])
+            if not (is_numbered_alike and may_name(source)):
                 continue
             low, high = _grow(lines.bare, follows, at, floor, source, there - at)
             if high - low > end - start:
