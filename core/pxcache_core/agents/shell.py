@@ -43,6 +43,7 @@ _SHELLS = {
     "cmd": re.compile(r"(?:/\w){0,4}//?[ck]", re.IGNORECASE),
 }
 _MAY_PRINT_FILES = {*_PRINTS_FILES, *_SHELLS, *_OTHER_VCS, "git", "python", "python3", "node"}
+_SHOWING_VERBS = frozenset({"read", "view", "show", "print", "cat"})
 _DEEPEST = 4  # commands inside commands
 _SEPARATORS = frozenset({"&&", "||", ";", "|", "&", "\n", "(", ")"})
 _EVERY_LINE = frozenset({"", "^", ".", ".*"})  # as grep's pattern
@@ -87,11 +88,28 @@ def effects(command: str, depth: int = 0) -> Effects:
     for tokens, piped in _simple_commands(command[:_MOST_CHARS]):
         program, *arguments = map(_unquoted, tokens)
         redirected = {found[1] for token in tokens if (found := _REDIRECTION.fullmatch(token))}
-        own = _program_effects(_name(program), arguments, piped, depth)
+        own = _program_effects(program_name(program), arguments, piped, depth)
         prints |= own.prints_files and redirected <= {"2"}
         harmless &= own.harmless and not redirected
         paths += own.paths
     return Effects(prints, harmless, tuple(paths))
+
+
+def simple_commands(command: str, depth: int = 0) -> Iterator[list[str]]:
+    """Yield the words of each program that `command` runs, without their quotes. It looks into `bash -c`."""
+    for tokens, _ in _simple_commands(command[:_MOST_CHARS]):
+        words = list(map(_unquoted, tokens))
+        program = program_name(words[0])
+        inner = _shell_command(program, words[1:]) if program in _SHELLS and depth < _DEEPEST else None
+        if inner is None:
+            yield words
+        else:
+            yield from simple_commands(inner, depth + 1)
+
+
+def is_redirection(word: str) -> bool:
+    """Return whether one of those words directs the output, as `2>&1` does."""
+    return ">" in word
 
 
 def command_line(words: Sequence[str]) -> str:
@@ -101,7 +119,8 @@ def command_line(words: Sequence[str]) -> str:
     return " ".join("'" + word.replace("'", "'\\''") + "'" if re.search(r"\s", word) else word for word in words)
 
 
-def _name(program: str) -> str:
+def program_name(program: str) -> str:
+    """Return a program's name in lower case, without its folder or `.exe`."""
     return re.split(r"[/\\]", program)[-1].lower().strip("{}").removesuffix(".exe")
 
 
@@ -120,7 +139,7 @@ def _shell_command(shell: str, arguments: list[str]) -> str | None:
 def _command_within(arguments: list[str]) -> str:
     """Return the command that a program such as `sudo` or `docker` is asked to run, if it may print files."""
     for at, word in enumerate(arguments):
-        if _name(word) in _MAY_PRINT_FILES:
+        if program_name(word) in _MAY_PRINT_FILES:
             return command_line(arguments[at:])
     return "\n".join(word for word in arguments if " " in word)
 
@@ -143,6 +162,8 @@ def _program_effects(program: str, arguments: list[str], piped: bool, depth: int
         harmless = arguments[:1] in (["diff"], ["cat"]) or arguments[:2] in (["pr", "diff"], ["mr", "diff"])
     elif program in ("curl", "wget"):
         prints = any(map(_FILE_ADDRESS.search, arguments))
+    elif named and arguments[0] in _SHOWING_VERBS and program not in _HARMLESS:  # such as `rtk read a.py`
+        prints = True
     elif program in _RUNS_OTHERS or program in _SHELLS:
         prints = effects(_command_within(arguments), depth + 1).prints_files
     elif program.startswith("$") and arguments[:1] == ["="]:  # PowerShell's `$lines = Get-Content a.py`

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pxcache_core.agents import shell
+from pxcache_core.agents import commands, shell
 from pxcache_core.agents.content import is_only_notices, unwrap
 from pxcache_core.agents.source_code import is_source
 from pxcache_core.catalog import tables
@@ -23,10 +23,15 @@ _SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4
 _RULE_FILE = re.compile(
     r"""(?:(?<![\w-])(?:AGENTS?|CLAUDE|GEMINI|QWEN|CRUSH|WARP|SKILL|CONVENTIONS)(?:\.local|\.override)?\.md
     | [.-]instructions\.md | \.mdc | \.(?:cursor|cline|windsurf|roo)rules | \.goosehints
+    | (?<![\w-])MEMORY\.md | (?<!\w)(?:memory|memories|memory[-_]bank)[/\\](?:[^\s"']{0,200}(?:\.md|\.txt|\*))
     | (?<!\w)\.\w{1,20}[/\\]{1,2}(?:rules|skills|commands|agents|prompts|steering|microagents)[/\\][^\s"']{1,200}\.md
     )(?![\w-])""",
     re.IGNORECASE | re.VERBOSE,
 )
+_PATTERN_ARGUMENTS = ("pattern", "regex")
+_QUERY_ARGUMENTS = ("query", "queries", "search_term")
+_FETCHING_WORDS = frozenset({"get", "fetch", "query", "lookup", "show", "describe"})
+_SHELL_WORDS = frozenset({"shell", "bash", "terminal", "powershell"})
 _OPENING_CHARS = 500
 _LABEL_CHARS = 70
 _LABEL_ARGUMENTS = 3
@@ -44,7 +49,7 @@ class Action(StrEnum):
 
 
 _NAME_HINTS = {
-    Action.WORDS: {"skill", "ask", "instructions"},
+    Action.WORDS: {"skill", "ask", "instructions", "memory", "memories"},
     Action.EDIT: {"write", "edit", "replace", "patch", "create", "insert", "update", "delete"},
     Action.READ: {"read", "view", "cat", "open", "contents", "file"},
     Action.SEARCH: {"search", "grep", "glob", "find", "list"},
@@ -58,6 +63,8 @@ class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
     modes: dict[str, dict[str, Action]] = {}  # argument -> its value -> what the tool then does
     output_if: str = ""  # text near the start of a result that makes it ordinary output
     numbers_lines: bool = False
+    polls_shell: bool = False
+    runs_shell: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,25 @@ class Use:
     output_if: str = ""  # as in the table
     is_listed: bool = False  # in the table
     numbers_lines: bool = False  # puts a number before each line of a file that it shows
+    command: str = ""  # all that it runs in a shell
+    polls_shell: bool = False  # returns the output of a command that an earlier call started
+    sought: tuple[str, ...] = ()  # the patterns or words that a search tool is given
+
+    @property
+    def only_fetches(self) -> bool:
+        """Whether the call is known to change nothing, or its tool's name suggests so."""
+        has_fetching_name = self.action is Action.OTHER and not _FETCHING_WORDS.isdisjoint(_name_words(self.name))
+        return self.harmless or has_fetching_name or self.action in (Action.READ, Action.SEARCH)
+
+    @property
+    def returns_log(self) -> bool:
+        """Whether the result may be the log of a test run, a build or an installation."""
+        return not self.prints_files and (self.polls_shell or commands.makes_log(self.command))
+
+    @property
+    def search_patterns(self) -> list[str]:
+        """What the call looks for, with a search tool or with a command."""
+        return [*self.sought, *commands.search_patterns(self.command)]
 
     @property
     def changes_files(self) -> bool:
@@ -108,13 +134,31 @@ class ToolCatalog:
                 self._tools[name].insert(0 if is_users else len(self._tools[name]), tool)
 
     def use(self, call: Call) -> Use:
-        """Return what `call` does. Printing a file of rules for agents counts as receiving instructions."""
+        """Return what `call` does. Showing an agent's rule file or memory counts as receiving instructions."""
         tool = self._find(call.name, call.arguments)
         use, is_listed = self._use(call, tool), call.name in self._tools
-        use = replace(use, output_if=tool.output_if, is_listed=is_listed, numbers_lines=tool.numbers_lines)
-        if use.prints_files and _RULE_FILE.search(use.target or as_text(call.arguments)):
+        use = replace(
+            use,
+            output_if=tool.output_if,
+            is_listed=is_listed,
+            numbers_lines=tool.numbers_lines,
+            polls_shell=tool.polls_shell,
+        )
+        may_show_file = use.prints_files or use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER)
+        if may_show_file and _RULE_FILE.search(use.target or as_text(call.arguments)):
             return replace(use, action=Action.WORDS)
         return use
+
+    def is_shell(self, name: str) -> bool:
+        """Return whether the tool with this name runs shell commands.
+
+        An argument called `command` proves nothing, since a database's or an editor's tool may have one too.
+        """
+        if name in self._tools:
+            return any(tool.does is Action.SHELL or tool.runs_shell for tool in self._tools[name])
+        words = _name_words(name)
+        runs_commands = "command" in words and not words.isdisjoint({"run", "exec", "execute"})
+        return _hinted_action(name) is None and (runs_commands or not words.isdisjoint(_SHELL_WORDS))
 
     def _use(self, call: Call, tool: _Tool) -> Use:
         given = call.arguments
@@ -124,15 +168,18 @@ class ToolCatalog:
         action = next((m[v] for k, m in tool.modes.items() if (v := str(arguments.get(k))) in m), tool.does)
         identity = hash((call.name, dumps(arguments, sort_keys=True)))
         if action in (Action.SHELL, Action.SCRIPT):
-            commands = _commands(key, arguments) if action is Action.SHELL else _scripted_commands(target)
-            does = shell.effects("\n".join(commands))
+            lines = _commands(key, arguments) if action is Action.SHELL else _scripted_commands(target)
+            command = "\n".join(lines)
+            does = shell.effects(command)
             # A script that cannot be read may print a file, and is protected as if it did.
-            unread = action is Action.SCRIPT and len(commands) < max(target.count("exec_command("), 1)
+            unread = action is Action.SCRIPT and len(lines) < max(target.count("exec_command("), 1)
             prints, harmless = does.prints_files or unread, does.harmless and action is Action.SHELL
             if action is Action.SCRIPT or key == "commands":
-                target = "; ".join(commands) or target
+                target = "; ".join(lines) or target
             label = _label(call.name, {key: target})
-            return Use(call.name, action, target, label, identity, does.paths, prints, harmless=harmless)
+            return Use(
+                call.name, action, target, label, identity, does.paths, prints, harmless=harmless, command=command
+            )
         on_file = action in (Action.READ, Action.WRITE, Action.EDIT) and bool(target)
         several = _paths(arguments[key]) if on_file and isinstance(arguments[key], list) else ()
         part = {name: arguments[name] for name in tool.part if arguments.get(name) is not None}
@@ -146,17 +193,33 @@ class ToolCatalog:
             prints_files=action is Action.READ,
             whole_file=on_file and action is not Action.EDIT and not part and not several,
             harmless=action in (Action.READ, Action.SEARCH) and call.name in self._tools,
+            sought=_sought(arguments) if action is Action.SEARCH else (),
         )
 
     def _find(self, name: str, arguments: Json) -> _Tool:
         if known := self._tools.get(name):
             return next((tool for tool in known if not tool.target or tool.target in arguments), known[0])
-        words = {word.lower() for word in _NAME_WORD.findall(name)}
-        if action := next((action for action, hints in _NAME_HINTS.items() if words & hints), None):
+        if action := _hinted_action(name):
             # Any further argument of an unknown reader may pick a part of the file.
             others = tuple(key for key in arguments if key not in _USUAL_TARGETS and key not in _UNNAMED)
             return _Tool(action, part=others) if action is Action.READ else _Tool(action)
         return _Tool(Action.OTHER if arguments.keys().isdisjoint(("command", "cmd", "commands")) else Action.SHELL)
+
+
+def _name_words(name: str) -> set[str]:
+    return {word.lower() for word in _NAME_WORD.findall(name)}
+
+
+def _hinted_action(name: str) -> Action | None:
+    words = _name_words(name)
+    return next((action for action, hints in _NAME_HINTS.items() if words & hints), None)
+
+
+def _sought(arguments: Json) -> tuple[str, ...]:
+    """Return the patterns among a search tool's arguments, and each word of its query."""
+    patterns = [_plain(arguments[name]) for name in _PATTERN_ARGUMENTS if name in arguments]
+    queries = [_plain(arguments[name]) for name in _QUERY_ARGUMENTS if name in arguments]
+    return (*patterns, *(word for query in queries for word in query.split() if len(word) > 2))
 
 
 def _commands(key: str, arguments: Json) -> list[str]:
