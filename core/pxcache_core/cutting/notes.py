@@ -55,7 +55,7 @@ def _names(text: str) -> list[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return f"; they name {' '.join(names)}" if names else ""
+    return f"; loose names from them: {' '.join(names)}" if names else ""
 
 
 def _abridged(template: str) -> str:
@@ -78,6 +78,11 @@ def clipped(text: str, room: int) -> str:
     return _without(text[:start], end, start) + _without(rest, max(room // 2, 2 * _AROUND_FAILURE), len(rest) - end)
 
 
+def left_out(chars: int, names: Sequence[str] = ()) -> str:
+    """Return the note for a gap inside a line."""
+    return f"{SIGNATURE}: {chars:,} characters left out{_listed(names)}]"
+
+
 def _without(text: str, start: int, stop: int, names: Sequence[str] = ()) -> str:
-    note = f"{SIGNATURE}: {stop - start:,} characters left out{_listed(names)}]"
+    note = left_out(stop - start, names)
     return f"{text[:start]}{note}{text[stop:]}" if stop - start > len(note) else text

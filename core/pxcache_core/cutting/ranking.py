@@ -10,7 +10,7 @@ from pxcache_core.cutting.templates import Likeness, rare_limit
 
 FAILURE = re.compile(
     r"\b(?:ERROR|FAILED|FAIL|FATAL|Traceback|panicked)\b|(?:[Ee]rror|Exception|fatal|panic)(?::|\[| TS\d)"
-    r"|^E {2}|^\s*+not ok|ERR!|npm error|[✗✘✕✖❌]"
+    r"|\d:?\s++(?:fatal )?error\b|^\s*+[Ee]rror\b|^E {2}|^\s*+not ok|ERR!|npm error|[✗✘✕✖❌]"
     r'|(?i:"(?:fail(?:ed|ure)?|error|fatal)"(?:[,}]|: ?(?:true|"[^"]|\{")))'
 )
 """The usual ways to report a failure. They only raise a line's rank: a rare line is kept without them."""
@@ -72,7 +72,9 @@ def rank(lines: Sequence[str], likenesses: Sequence[Likeness]) -> Ranking:
         ordered(at for at in rare if _TROUBLE.search(lines[at])),
     )
     in_turn = (at for places in zip_longest(*unusual) for at in places if at is not None)
-    return Ranking(ordered(filter(is_failure, firsts)), list(dict.fromkeys(in_turn)))
+    # A warning has a place in a file too, and many of them must not crowd out an error.
+    failures = sorted(ordered(filter(is_failure, firsts)), key=lambda at: not FAILURE.search(lines[at]))
+    return Ranking(failures, list(dict.fromkeys(in_turn)))
 
 
 def short_runs(likenesses: Sequence[Likeness]) -> list[int]:

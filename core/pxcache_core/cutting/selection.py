@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pxcache_core.cutting import notes
+from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.neighbours import Neighbours
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.cutting.ranking import MANY, rank, short_runs
@@ -26,13 +27,15 @@ class Budget:
     head: int
     tail: int
     known: Container[str] = ()  # the conversation's paths, each as its folder and name: their lines are wanted
+    hits: Sequence[int] = ()  # the indexes of the lines that a search looked for, the most wanted first
 
 
 class Selection:
     """The items to keep. One that is longer than `longest` may be kept in part; `room` says how much of each.
 
-    Failures come first, with their neighbours, then lines that stand out. The rest of the head's and the tail's
-    shares goes to rare lines and to examples of routine ones, from the ends inwards.
+    A search's hits come first, then failures with their neighbours, then lines that stand out. The rest of the head's
+    and the tail's shares goes to rare lines and to examples of routine ones, from the ends inwards. A line is never
+    kept without its headings.
     """
 
     def __init__(self, items: Sequence[str], budget: Budget, longest: int) -> None:
@@ -43,11 +46,14 @@ class Selection:
         self._spent = NOTE_CHARS
         self._likenesses = compare(lines)
         self._neighbours = Neighbours(lines, short_runs(self._likenesses))
+        self._headings = Headings(lines)
         ranking = rank(lines, self._likenesses)
         self._failures = set(ranking.failures)
         ends = budget.head + budget.tail
         wanted, varied = self._wanted()
 
+        for at in budget.hits:
+            self._keep(at, max(budget.total, self._sizes[at] + 2 * NOTE_CHARS), self._sizes[at])
         reserved = min(sum(self._sizes[at] for at in wanted), ends * 3 // 4)
         self._keep_ranked(ranking.failures, budget.total - max(reserved, ends // 4))
         failures = self._spent
@@ -56,6 +62,7 @@ class Selection:
         limit = min(max(ends, failures + ends // 2), budget.total) - ends // notes.NAMES_SHARE
         self._keep_ends(wanted, budget, limit)
         self._keep_ends(varied, budget, limit - ends // 2)
+        self._keep_headings()
         self._close_small_gaps()
         self._names = self._missing_names(lines, ends // notes.NAMES_SHARE)
 
@@ -141,6 +148,10 @@ class Selection:
             return False
         self.room[at], self._spent = room, self._spent + cost
         return True
+
+    def _keep_headings(self) -> None:
+        for heading in {heading for at in self.room for heading in self._headings.of(at)}:
+            self.room[heading] = self._sizes[heading]
 
     def _close_small_gaps(self) -> None:
         for gap in list(self.parts()):
