@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import re
 from dataclasses import replace
 
 from PIL import Image
@@ -30,6 +31,26 @@ def log(seed, lines=60):
         f"12:{at // 60 % 60:02}:{at % 60:02} INFO {' '.join(pick.sample(_WORDS, 4))} job={pick.getrandbits(48):012x} ok"
         for at in range(lines)
     )
+
+
+def passes(seed, tests=300):
+    """What `pytest -v` prints, about 65 characters for each test. One in the middle fails."""
+    pick = random.Random(f"passes {seed}")
+    names = [f"tests/test_{pick.choice(_WORDS)}.py::test_{pick.getrandbits(48):012x}" for _ in range(tests)]
+    lines = [
+        f"{name} {'FAILED' if at == tests // 2 else 'PASSED'} [{100 * at // tests:3}%]" for at, name in enumerate(names)
+    ]
+    return "\n".join([f"collected {tests} items", *lines, f"1 failed, {tests - 1} passed in 4.20s"])
+
+
+def recall_ids(text):
+    """The ids that the notes in `text` offer for a recall."""
+    return re.findall(r"`echo pxcache recall ([0-9a-f:]+)`", text)
+
+
+def recall(talk, ident, **turn):
+    """What a real shell answers to the command in a note."""
+    return run(talk, f"echo pxcache recall {ident}", f"pxcache recall {ident}\n", **turn)
 
 
 def prose(seed, sentences=60):

@@ -105,7 +105,7 @@ def _advise(entry: str | None, min_recall: float, table: Path) -> None:
     if entry is None:
         say(f"No style reached {percent(min_recall)}: keep this model on text.")
         return
-    say(f"To have the balanced profile image for this model, put this in {table}:")
+    say(f"To have this model get pages in this style, put this in {table}:")
     say()
     for line in entry.split("\n"):
         say(styled(line, "cyan"))

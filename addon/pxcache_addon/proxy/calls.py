@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from mitmproxy import ctx, http
 
-from pxcache_addon.proxy import codings, logins, outbound, refusals, signals
+from pxcache_addon.proxy import codings, logins, outbound, refusals, resends, signals
 from pxcache_addon.proxy.aws_signing import NotSignable, OwnCredentials, Signer
 from pxcache_addon.proxy.holds import Holds
 from pxcache_addon.proxy.keep_alive import KeepAlive
@@ -19,8 +19,9 @@ from pxcache_addon.proxy.tee import Tee
 from pxcache_addon.proxy.tenants import tenant_of
 from pxcache_core.costs.allowance import Caps
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.formats import quota
+from pxcache_core.formats import ANTHROPIC, quota
 from pxcache_core.pipeline.exchange import Exchange, Role
+from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.pipeline.request import Request
 from pxcache_core.prompt.jsonio import Unreadable
 
@@ -71,6 +72,9 @@ class Calls:
             call = await self._service.rewrite(partial(self._prepare, flow))
             if (seconds := self._service.config.hold_seconds) and call.exchange.role is not Role.COUNT:
                 call = await self._hold(flow, call, seconds)
+        except HistoryNeeded as needed:
+            flow.response = resends.thread_not_found(str(needed))
+            return
         except Unreadable as error:
             self._service.skip(flow, str(error))
             return
@@ -131,6 +135,7 @@ class Calls:
     def _prepare(self, flow: http.HTTPFlow, shared_blocks: int = 0) -> _Call:
         raw, encoding = flow.request.raw_content or b"", flow.request.headers.get("content-encoding", "")
         signer, warnings = self._signer(flow)
+        route = self._service.route(flow)
         request = Request(
             host_of(flow),
             flow.request.path,
@@ -140,6 +145,7 @@ class Calls:
             signed=signals.is_signed(flow.request) and signer is None,
             auxiliary=signals.is_auxiliary(flow.request),
             bypass=signals.is_bypassed(flow),
+            can_resend=route is not None and route.wire is ANTHROPIC,  # its only deltas are those of threads
             credential=signals.credential(flow.request),
             renewable=self._is_renewable(flow),
             subagent=signals.is_subagent(flow.request),

@@ -1,7 +1,8 @@
-"""Which WebSocket clients may be asked to send their whole conversation again, how, and how often.
+"""Which clients may be asked to send their whole conversation again, how, and how often.
 
-An epoch changes old turns, which a request that holds only new items cannot do. Codex answers the error
-`previous_response_not_found` by opening a new socket and sending all its items.
+A request that holds only new items cannot begin an epoch, which changes old turns, and lacks the text for a recall.
+Codex answers the error `previous_response_not_found` by opening a new socket and sending all its items. Every client
+of Anthropic's threads must answer `thread_not_found` by sending all its messages in a new thread.
 """
 
 import re
@@ -30,6 +31,12 @@ def resend_frame(reason: str, stream_id: str = "") -> bytes:
     return dumps({"type": "error", "status": 400, "error": error | {"message": reason}, **lane})
 
 
+def thread_not_found(reason: str) -> http.Response:
+    """Return the error with which Anthropic asks the client of a thread for its whole conversation."""
+    error = {"type": "not_found_error", "message": reason, "details": {"error_code": "thread_not_found"}}
+    return http.Response.make(404, dumps({"type": "error", "error": error}), {"content-type": "application/json"})
+
+
 def is_lost_once_refused(frame: Json) -> bool:
     """Return whether a request continues a response that only the connection holds, which any error evicts."""
     return bool(frame.get("previous_response_id")) and frame.get("store") is False
@@ -40,6 +47,19 @@ def resending_thread(upgrade: http.Request) -> str:
     found = _CODEX.match(upgrade.headers.get("user-agent", ""))
     is_known = found is not None and (int(found[1]), int(found[2])) >= _OLDEST_CODEX
     return str(upgrade.headers.get("thread-id", ""))[:_LONGEST_ID] if is_known else ""
+
+
+class AskedOnce:
+    """Remembers the responses whose continuation was answered by asking for a resend."""
+
+    def __init__(self) -> None:
+        self._responses: Lru[tuple[str, str], bool] = Lru(_MOST_THREADS)
+
+    def is_first(self, tenant: str, response: str) -> bool:
+        """Note a response, and return whether it is new. A client that only repeats its request must get through."""
+        is_new = self._responses.get((tenant, response)) is None
+        self._responses.put((tenant, response), True)
+        return is_new
 
 
 @dataclass

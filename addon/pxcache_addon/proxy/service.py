@@ -23,6 +23,7 @@ from pxcache_addon.proxy.event_bus import EventBus, Report
 from pxcache_addon.proxy.faults import Fault, contained
 from pxcache_addon.proxy.options import Config
 from pxcache_addon.proxy.recorder import Recorder
+from pxcache_addon.proxy.resends import AskedOnce
 from pxcache_addon.proxy.tenants import tenant_of
 from pxcache_addon.storage.folder import state_folder
 from pxcache_addon.storage.state import State
@@ -33,6 +34,7 @@ from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.engine import Engine
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.parsing import Parsed
+from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.rewrite import Fallback
 from pxcache_core.pipeline.settings import STEP_NAMES
@@ -66,6 +68,7 @@ class Service:
         self._engine: Engine | None = None
         self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
         self._reporters = ThreadPoolExecutor(_REPORTERS, "pxcache-report")
+        self._asked = AskedOnce()
         self._bookings: dict[Booking, asyncio.Task[None]] = {}  # oldest first
         self._untold: set[Exchange] = set()  # of which other proxies do not know yet
 
@@ -120,13 +123,20 @@ class Service:
 
     @waiting_at_most(STORE_WAIT_S)
     def prepare(self, request: Request) -> Exchange:
-        """Return what goes out, on a worker thread, once the ledger knows the replies of the request's conversation."""
+        """Return what goes out, on a worker thread, once the ledger knows the replies of the request's conversation.
+
+        Raises HistoryNeeded, at most once for a request, if the client should send its whole conversation instead.
+        """
         engine, settings = self.engine, self.config.of_tenant(request.tenant).settings
         parsed = self.catch_up_with(request)
         try:
             return contained(partial(engine.prepare, parsed, settings))
+        except HistoryNeeded as needed:
+            if self._asked.is_first(request.tenant, needed.response):
+                raise
+            return self.prepare(replace(request, can_resend=False))
         except Fault as fault:  # old blocks still go as before: the original would lose the cache
-            exchange = engine.prepare(replace(request, bypass=False), settings.without(STEP_NAMES))
+            exchange = engine.prepare(replace(request, bypass=False, can_resend=False), settings.without(STEP_NAMES))
             exchange.warnings.append(f"{fault}, so new blocks went as they came")
             exchange.fallback = Fallback.OWN_FAULT
             return exchange

@@ -22,6 +22,7 @@ from pxcache_core.formats import quota
 from pxcache_core.formats.base import dig, identifier, word
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.prepare import REFUSED
+from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.pipeline.request import Request
 from pxcache_core.prompt.jsonio import Document, Json, Unreadable, parse, try_parse
 from pxcache_core.prompt.usage import Quota, Reply, count
@@ -149,13 +150,17 @@ class Sockets:
             credential=signals.credential(flow.request),
         )
         config, thread = self._service.config.of_tenant(request.tenant), _thread(flow)
-        may_resend = thread and is_idle and config.websocket_resend and not config.settings.is_passive
-        transcript = self._transcripts.extended(flow.id, document) if may_resend else None
+        can_resend = bool(thread) and is_idle and config.websocket_resend
+        may_begin_epoch = can_resend and not config.settings.is_passive
+        transcript = self._transcripts.extended(flow.id, document) if may_begin_epoch else None
         no_epoch = self._forecast(thread, request, document, transcript) if transcript else None
         if no_epoch == "":
             self._backoff.note_asked(thread)
             return _Call(), resends.resend_frame(resends.FOR_EPOCH)
-        exchange = self._service.prepare(request)
+        try:
+            exchange = self._service.prepare(replace(request, can_resend=can_resend))
+        except HistoryNeeded as needed:
+            return _Call(), resends.resend_frame(str(needed), word(frame.get("stream_id")))
         exchange.changes.no_epoch = no_epoch or exchange.changes.no_epoch
         return _Call(exchange, transcript=transcript), _in_ascii(exchange.body) if exchange.changed else content
 

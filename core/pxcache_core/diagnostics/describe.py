@@ -14,8 +14,8 @@ from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
 from pxcache_core.prompt.layers import BlockFingerprint, label, layers_of, static_length
 from pxcache_core.steps import collapse, compact_inputs, drop_thinking, move_environment, repair
-from pxcache_core.steps.renderer import recovery_id
-from pxcache_core.store.records import BUDGET, IMAGE, Drawing, Epoch, Form, HeadPart
+from pxcache_core.steps.way_back import recovery_id
+from pxcache_core.store.records import IMAGE, Drawing, Epoch, Form, HeadPart
 
 _NEVER_EDITED = Form(reason="never edited")
 _COLLAPSED = Form((collapse.STEP.name,))
@@ -85,7 +85,7 @@ def _layers(exchange: Exchange, own: Sequence[BlockFingerprint]) -> list[LayerRe
             name=layer.name,
             steps=form.steps,
             reason=form.reason,
-            id=drawing.id if drawing else recovery_id(blocks[index].text) if BUDGET in form.steps else "",
+            id=drawing.id if drawing else recovery_id(blocks[index].text) if form.is_cut else "",
             gate=drawing.gate if drawing else form.gate,
             pages=_pages(drawing.pages, drawing) if drawing else None,
         )

@@ -17,7 +17,8 @@ def charges(exchange: Exchange, bill: Bill) -> list[Rereads]:
     That is the whole request if its newest turn holds nothing else, and otherwise the tokens of the re-reads.
     """
     blocks, pricing = exchange.prompt.blocks, exchange.context.pricing
-    steps = {index: form.reread for index, form in exchange.checkpoint.forms.blocks.items() if form.reread}
+    forms = exchange.checkpoint.forms.blocks
+    steps = {index: form.reread for index, form in forms.items() if form.reread}
     if not (steps and bill.direct_units):
         return []
     newest = [block.index for block in _newest(blocks) if block.in_chain]
@@ -27,7 +28,9 @@ def charges(exchange: Exchange, bill: Bill) -> list[Rereads]:
     for index, size in zip(steps, exchange.context.estimator.blocks([blocks[at] for at in steps]), strict=True):
         step, is_new = steps[index], index in newest
         results[step] += is_new
-        tokens[step] += size * is_new
+        if is_new:  # a recall's result is short as the client has it, and long as it goes out
+            text = forms[index].text
+            tokens[step] += exchange.context.estimator.text(text) if text else size
         if is_extra:
             units[step] += is_new * bill.direct_units / len(newest)
         else:

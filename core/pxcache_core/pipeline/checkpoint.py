@@ -16,6 +16,7 @@ from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.steps.history import HistoryIndex
+from pxcache_core.steps.recall import NOTHING_HIDDEN, HiddenContent, hidden_in
 from pxcache_core.steps.step import Context
 from pxcache_core.store.assemble import AppliedForms, apply_forms, assemble
 from pxcache_core.store.lineage import Known, Lineage
@@ -66,6 +67,12 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     messages: Messages = Messages()  # as last written
     turn: Turn | None = None  # once it is stored
     index: HistoryIndex | None = None
+    held: HiddenContent = NOTHING_HIDDEN  # of the turns that a delta leaves to the provider
+
+    def hidden_content(self) -> HiddenContent:
+        """Return all that is hidden in the conversation, as far as this request and those before it show."""
+        own = dict(hidden_in(self.parsed.prompt.blocks, self.applied, self.forms.head))
+        return self.held._replace(by_id={**self.held.by_id, **own})
 
     def as_known(self, shared: int) -> Known | None:
         if self.turn is None:
@@ -129,5 +136,6 @@ class Checkpoints:
         parsed, index = checkpoint.parsed, checkpoint.index
         weight = _BYTE_WEIGHT * len(parsed.request.body) + _BLOCK_WEIGHT * len(parsed.prompt.blocks)
         weight += _BRACKET_WEIGHT * parsed.brackets + (_CHAR_WEIGHT * index.chars if index else 0)
+        weight += checkpoint.held.size
         if weight <= _MOST_WEIGHT:
             self._recent.put((parsed.request.tenant, checkpoint.lineage.key), checkpoint, max(weight, _LEAST_WEIGHT))

@@ -12,9 +12,9 @@ from pxcache_core.pipeline.checkpoint import Changes, Checkpoint
 from pxcache_core.pipeline.settings import Settings
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.steps import BLOCK_STEPS, HEAD_STEPS, repair
-from pxcache_core.steps.renderer import recovery_id
 from pxcache_core.steps.step import Context, Final, HeadDraft, NewBlock, Step
-from pxcache_core.store.records import BUDGET, Form, Head, HeadPart, Note
+from pxcache_core.steps.way_back import recovery_id
+from pxcache_core.store.records import Form, Head, HeadPart, Note
 
 Run = TypeVar("Run")
 
@@ -132,7 +132,7 @@ def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context, *,
 
 
 def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, settings: Settings, start: int) -> None:
-    """Add to `changes` a form for each new block, and to the context's index the lasting blocks from `start` on."""
+    """Give each new block a form in `changes`, and add to the context's index the lasting blocks from `start` on."""
     forms, applied, index = changes.over(checkpoint.forms), checkpoint.applied, context.index
     steps = list(enabled(BLOCK_STEPS, settings))
     hidden_at, lasting = forms.epochs[-1].turn if forms.epochs else 0, _lasting_blocks(checkpoint)
@@ -145,10 +145,10 @@ def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, se
         if use:
             index.add_call(block, key, use, applied.lost)
         if (form := applied.forms.get(block.index)) is None:
-            form = _AHEAD_OF_THINKING if block.index < context.frozen else _form_of(block, steps, context)
+            form = changes.forms.get(block.index) or _form_of(block, steps, context)
             changes.forms[block.index] = form
             changes.steps.update(form.steps)
-            if BUDGET in form.steps:
+            if form.is_cut:
                 changes.originals[recovery_id(block.text)] = block.text
         if use:
             index.add_result(block, key, use, form, applied.lost, hidden_at)
@@ -157,6 +157,8 @@ def decide_blocks(checkpoint: Checkpoint, changes: Changes, context: Context, se
 
 
 def _form_of(block: Block, steps: list[tuple[str, Any, Any]], context: Context) -> Form:
+    if block.index < context.frozen:
+        return _AHEAD_OF_THINKING
     output, envelope = unwrap(block.text)
     new = NewBlock(block, context.use(block), output, envelope, block.error or bool(exit_status(block.status_text)))
     form = _NO_STEP

@@ -15,7 +15,7 @@ from pxcache_core.pipeline.settings import GeneralOptions
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import layers_of, static_length
 from pxcache_core.steps import EPOCH_STEPS, breakpoints, sheets
-from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal, Review
+from pxcache_core.steps.review import EpochCandidates, EpochOptions, Overlay, Proposal, Review
 from pxcache_core.steps.step import Context
 from pxcache_core.store.records import MASK, Epoch
 
@@ -64,6 +64,9 @@ def plan_epoch(
 ) -> tuple[Checkpoint, Changes]:
     """Return the request and its changes with an epoch, or as they are with the reason for none."""
     shape = _shape(checkpoint, context, counts_newest=False)
+    if _is_too_short(parent, checkpoint, shape):
+        changes.no_epoch = "the conversation is too short"
+        return checkpoint, changes
     frozen = 0 if context.may_drop_thinking else context.frozen
     rounds = [r for r in Review(checkpoint.applied, context).rounds() if r.blocks[0].index >= frozen]
     old = EpochCandidates(checkpoint.applied, checkpoint.forms.head, _sizes(shape, context), rounds[::-1])
@@ -90,6 +93,20 @@ def plan_epoch(
     begun.epoch = structs.replace(after.forms.epochs[-1], tokens_saved=saved)
     begun.originals = changes.originals | (context.renderer.originals if context.renderer else {})
     return structs.replace(after, forms=begun.over(parent.checkpoint.forms)), begun
+
+
+def _is_too_short(parent: Resumed, checkpoint: Checkpoint, shape: Shape) -> bool:
+    """Return whether a request is under the least size for an epoch, which is twice as large while most of it is warm.
+
+    In a short conversation, the steps that the agent takes to get hidden text back cost more than hiding it saves.
+    """
+    least = parent.settings[EpochOptions].epoch_min_tokens
+    if shape.tokens >= 2 * least or is_nearly_full(shape.tokens, parent.context.model.window):
+        return False
+    if shape.tokens < least:
+        return True
+    entries = _readable_entries(parent, shape, checkpoint.sent)
+    return bool(entries) and 2 * shape.sums[entries[-1]] > shape.tokens
 
 
 def _shape(checkpoint: Checkpoint, context: Context, *, counts_newest: bool) -> Shape:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pxcache_core.agents.side import is_side_request
 from pxcache_core.formats import ANTHROPIC, RESPONSES, Purpose
-from pxcache_core.pipeline import blame
+from pxcache_core.pipeline import blame, recalls
 from pxcache_core.pipeline.adoption import adopt
 from pxcache_core.pipeline.checkpoint import Changes
 from pxcache_core.pipeline.commit import records_of, turn_of
@@ -66,6 +66,8 @@ def prepare(caches: SharedCaches, parsed: Parsed, settings: Settings, *, trial: 
             return Exchange(parent, _observed(parent), Role.COUNT if counts else Role.SIDE if aside else Role.TURN)
         if run := _other_run(session, parent):
             parent = resume(caches, session, parsed, replace(asked, run=run), settings)
+        if not (trial or counts):
+            recalls.require_history(parent)
         done = decided(caches, session, parent, trial or counts)
         if trial or counts:
             return Exchange(parent, done, Role.COUNT if counts else Role.TURN, fault=session.fault)
@@ -225,11 +227,8 @@ def _unrecorded(
 
 
 def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool) -> Rewrite:
-    if parent.checkpoint.parsed.request.bypass:
-        is_head_bound = parent.context.frozen > 0
-        return repeat(parent, "switched off", _REPAIR if is_head_bound else frozenset(), adds_note=False)
-    if parent.settings.is_passive:
-        return repeat(parent, "switched off")
+    if parent.checkpoint.parsed.request.bypass or parent.settings.is_passive:
+        return _switched_off(parent)
     if session.blind:
         return replace(repeat(parent, Fallback.LEDGER.value), fallback=Fallback.LEDGER)
     if parent.context.prompt.pinned:
@@ -244,6 +243,18 @@ def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool
     done = replace(_repeated(parent, fallback.value, _EVERY_REQUEST), fallback=fallback)
     done.warnings.append(f"{warning}, so new blocks went as they came")
     return done
+
+
+def _switched_off(parent: Resumed) -> Rewrite:
+    """Run no step, but answer recalls, since the notes that were sent before still promise that."""
+    bypass = parent.checkpoint.parsed.request.bypass
+    keep = _REPAIR if bypass and parent.context.frozen else frozenset()
+    try:
+        if answers := recalls.answers(parent):
+            return checked(parent, repeat(parent, "switched off", keep, adds_note=not bypass, answers=answers))
+    except Exception:
+        _faults.debug("a recall failed", exc_info=True)
+    return repeat(parent, "switched off", keep, adds_note=not bypass)
 
 
 def _repeated(parent: Resumed, reason: str, keep: frozenset[str], *, adds_note: bool = True) -> Rewrite:

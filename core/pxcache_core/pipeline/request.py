@@ -12,6 +12,7 @@ class Request:
     signed: bool = False  # a signature covers the body
     auxiliary: bool = False  # the client says that this is a side request
     bypass: bool = False  # make no new forms, and leave out the stored ones unless bound thinking rests on them
+    can_resend: bool = False  # the client can be made to send its whole conversation in place of a delta
     tenant: str = ""  # empty for one user
     credential: str = ""  # a digest of the API key or login
     renewable: bool = False  # the caller renews this conversation's cache as `costs.lifetime` plans

@@ -11,6 +11,7 @@ from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.cache import CACHE_STATES, HORIZON, CacheState, Pricing
 from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Measure
 from pxcache_core.formats import ANTHROPIC, CONVERSE
+from pxcache_core.formats.base import dig
 from pxcache_core.pipeline import blame
 from pxcache_core.pipeline.checkpoint import Checkpoint, Checkpoints, advance
 from pxcache_core.pipeline.holdout import HELD_OUT, group_of
@@ -22,6 +23,7 @@ from pxcache_core.prompt.blocks import Kind, Marker, Prompt
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.steps import breakpoints, drop_thinking
+from pxcache_core.steps.recall import NOTHING_HIDDEN, HiddenContent
 from pxcache_core.steps.renderer import PageCache
 from pxcache_core.steps.step import Context
 from pxcache_core.store import records
@@ -102,10 +104,18 @@ def resume(
     if earlier:
         settled = shared if _has_same_notes(earlier, lineage, shared) else 0
         start = structs.replace(earlier, parsed=parsed, lineage=lineage, uses=context.uses, settled=settled, index=None)
+    start = structs.replace(start, held=_held_by_provider(lineage, earlier))
     cache = session.get(CACHE_STATES, parent.key) if parent else None
     recurrence = lookup.find(_lifetime(context), cache, has_parent=parent is not None) if lookup else None
     context = structs.replace(context, reuse=recurrence.worthwhile) if recurrence else context
     return Resumed(advance(start, lineage.sent, context), earlier, context, settings, cache, group, recurrence)
+
+
+def _held_by_provider(lineage: Lineage, earlier: Checkpoint | None) -> HiddenContent:
+    """Return what is hidden in the turns that a delta leaves out. Only the last request's checkpoint has that."""
+    if lineage.resumed is None:
+        return NOTHING_HIDDEN
+    return earlier.hidden_content() if earlier else HiddenContent({}, is_complete=False)
 
 
 def _lifetime(context: Context) -> int:
@@ -216,7 +226,17 @@ def context_of(
         takes_markers=takes_markers(wire, model),
         takes_pages=vision is not None and confirmed and has_room_for_pages,
         has_parent=lineage.parent is not None,
+        has_shell=_has_shell(caches.tools, prompt, uses),
     )
+
+
+def _has_shell(catalog: ToolCatalog, prompt: Prompt, uses: dict[bytes, Use]) -> bool:
+    """Return whether the agent can run a command on its own side. If the request lists no tools, its calls tell."""
+    tools = prompt.tools
+    if not tools:
+        return any(catalog.is_shell(use.name) for use in uses.values())
+    local = (tool for tool in tools if dig(tool.node, "environment", "type") in (None, "local"))
+    return any(catalog.is_shell(tool.name) for tool in local)
 
 
 def _frozen(prompt: Prompt, *, native: bool) -> int:

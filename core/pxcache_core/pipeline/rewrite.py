@@ -5,13 +5,13 @@ from enum import StrEnum
 
 from msgspec import structs
 
-from pxcache_core.pipeline import check, epochs
+from pxcache_core.pipeline import check, epochs, recalls
 from pxcache_core.pipeline.checkpoint import Changes, Checkpoint, advance
 from pxcache_core.pipeline.decide import decide_blocks, decide_head, enabled, forgotten, indexed_blocks, unrecorded
 from pxcache_core.pipeline.resume import Resumed, SharedCaches
 from pxcache_core.pipeline.settings import STEP_NAMES, Settings
 from pxcache_core.prompt.jsonio import Json
-from pxcache_core.steps import REQUEST_STEPS, breakpoints, context_editing, long_lifetime
+from pxcache_core.steps import REQUEST_STEPS, breakpoints, context_editing, long_lifetime, recall
 from pxcache_core.steps.history import HistoryIndex
 from pxcache_core.steps.renderer import ImageBudget, ImageOptions, Renderer
 from pxcache_core.steps.step import Context, Outgoing
@@ -54,6 +54,7 @@ def rewrite(caches: SharedCaches, parent: Resumed, *, trial: bool = False) -> Re
     decide_head(checkpoint, changes, context, settings)
     index = None
     if unrecorded(checkpoint):
+        changes.forms |= recalls.answers(parent)
         index, start = _history_index(caches, parent, changes, trial)
         may_point = index.whole and not (context.prompt.trimmed or context_editing.applies(checkpoint.forms, context))
         decide_blocks(checkpoint, changes, structs.replace(context, index=index, may_point=may_point), settings, start)
@@ -68,15 +69,25 @@ def rewrite(caches: SharedCaches, parent: Resumed, *, trial: bool = False) -> Re
     return checked(parent, _finish(checkpoint, changes, context, settings))
 
 
-def repeat(parent: Resumed, reason: str, keep: frozenset[str] = frozenset(), *, adds_note: bool = True) -> Rewrite:
+def repeat(
+    parent: Resumed,
+    reason: str,
+    keep: frozenset[str] = frozenset(),
+    *,
+    adds_note: bool = True,
+    answers: dict[int, Form] | None = None,
+) -> Rewrite:
     """Send old blocks as they went before and new ones as they came, with no steps but those in `keep`.
 
-    Without `adds_note`, a note on the system prompt waits for the next request.
+    Without `adds_note`, a note on the system prompt waits for the next request. `answers` are the forms of recalls.
     """
     checkpoint, settings = parent.checkpoint, parent.settings.without(STEP_NAMES - keep)
     changes = Changes(
         dict.fromkeys(unrecorded(checkpoint), Form(reason=reason)) | forgotten(checkpoint), no_epoch=reason
     )
+    if answers:
+        changes.forms |= answers
+        changes.steps.add(recall.NAME)
     context = structs.replace(parent.context, settings=settings)
     decide_head(checkpoint, changes, context, settings, adds_note=adds_note)
     return _finish(advance(checkpoint, changes.over(checkpoint.forms), context), changes, context, settings)
@@ -94,7 +105,9 @@ def _renderer(caches: SharedCaches, checkpoint: Checkpoint, context: Context) ->
     images = [image for block in checkpoint.sent if block.images for image in block.images]
     room = ImageBudget.beside(images, vision, (resumed.images, resumed.image_bytes) if resumed else (0, 0))
     tenant = checkpoint.parsed.request.tenant
-    return Renderer(vision, style, options, context.estimator, context.pricing, room, caches.pages, tenant)
+    return Renderer(
+        vision, style, options, context.estimator, context.pricing, room, caches.pages, tenant, context.has_shell
+    )
 
 
 def _history_index(caches: SharedCaches, parent: Resumed, changes: Changes, trial: bool) -> tuple[HistoryIndex, int]:

@@ -13,6 +13,7 @@ from pxcache_core.steps import (
     drop_thinking,
     gutters,
     imaging,
+    logs,
     long_lifetime,
     mask,
     move_environment,
@@ -45,6 +46,7 @@ BLOCK_STEPS: list[Step[Callable[[NewBlock, Form, Any, Context], Form | Final[For
     repeats.STEP,
     gutters.STEP,
     imaging.READS,  # a file is better whole on pages than cut as text
+    logs.STEP,
     budget.STEP,
     imaging.RESULTS,
     imaging.REMINDERS,

@@ -1,4 +1,4 @@
-"""Cuts a long result down to a budget of characters."""
+"""Cuts a long result of any kind down to a budget of characters, so the model lacks data that it asked for."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from pxcache_core.cutting.selection import Budget
 from pxcache_core.steps import repeats
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
+from pxcache_core.steps.way_back import recovery_id, way_back
 from pxcache_core.store.records import BUDGET, Form
 
 
@@ -16,12 +17,12 @@ from pxcache_core.store.records import BUDGET, Form
 class BudgetOptions(Options):
     heading = "Output budget"
 
-    budget: bool = described(False, "Cut long results down to their ends and their rare lines.", balanced=True)
+    budget: bool = described(False, "Cut any long result down to its ends and its rare lines.", max=True)
     budget_chars: int = described(12_000, "Results longer than this are cut.", 1, max=10_000)
     budget_head_chars: int = described(4000, "How much of a cut result's start is kept.")
     budget_tail_chars: int = described(4000, "How much of a cut result's end is kept.")
     budget_file_reads: bool = described(False, "Cut file reads too, where they cannot be imaged.", max=True)
-    budget_exclude: tuple[str, ...] = described((), "Tools whose results are never cut.")
+    budget_exclude: tuple[str, ...] = described((), "Tools whose results are never cut, logs included.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,11 +42,17 @@ def run(new: NewBlock, form: Form, options: BudgetOptions, context: Context) -> 
         return form
     if use.prints_files and not options.budget_file_reads:
         return form if form.steps else structs.replace(form, reason="file read")
-    if (text := cut(new.output, new.block, use, limits)) is None:
-        return form
-    # The cut is of the whole output, so that its line numbers hold. What is left may still repeat earlier text.
-    rest = repeats.run(new._replace(output=text), form, context.settings[repeats.RepeatsOptions], context)
-    return Form((BUDGET, *rest.steps), text=rest.text or text, pointers=rest.pointers, gate=form.gate)
+    text = cut_result(new.output, new, limits, context)
+    return repeats.after_cut(BUDGET, text, new, form, context) if text else form
+
+
+def cut_result(text: str, new: NewBlock, limits: Budget, context: Context) -> str | None:
+    """Return a result's `text` within `limits`; None if that gains little, or the rest would be lost for good."""
+    use = new.use
+    if use is None or not (context.has_shell or use.only_fetches):
+        return None
+    sentence = way_back(recovery_id(new.block.text), "the whole result", use, has_shell=context.has_shell)
+    return cut(text, new.block, use, limits, sentence)
 
 
 STEP = Step(BUDGET, BudgetOptions, run)

@@ -122,9 +122,7 @@ def chunks(
         return {}
     whole = "\n".join(text for _, text, _ in kept)
     what = f"earlier turns ({_first_turn(kept[0][0])} to {kept[-1][0][-1].turn}) of this conversation"
-    caption = renderer.caption(
-        what, whole, whole, words.__contains__, " They are history: read a file again before editing it."
-    )
+    caption = renderer.caption(what, whole, whole, words.__contains__, " Files may have changed since those turns.")
     made: dict[range, Chunk] = {}
     for run, _, sketch in kept:
         drawing = renderer.draw(replace(sketch, caption="" if made else caption), whole)

@@ -7,6 +7,7 @@ from pxcache_core.prompt.blocks import SIGNATURE, Block
 from pxcache_core.prompt.jsonio import as_text
 from pxcache_core.steps.review import EpochCandidates, EpochOptions, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
+from pxcache_core.steps.way_back import recovery_id, way_back
 from pxcache_core.store.assemble import call_index
 
 _COMPACTED_TOKENS = 120
@@ -22,7 +23,7 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
             if (
                 call.index >= overlay.first
                 and not call.fixed
-                and (text := compacted(call, options.compact_keep_fields))
+                and (text := compacted(call, options.compact_keep_fields, has_shell=context.has_shell))
             ):
                 overlay.inputs[result.index] = text
                 overlay.steps.add(STEP.name)
@@ -31,15 +32,16 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
     return Proposal([Saving(c.index, old.sizes[c.index] - _COMPACTED_TOKENS, due - c.turn) for c, _ in calls], build)
 
 
-def compacted(block: Block, keep: Sequence[str]) -> str | None:
+def compacted(block: Block, keep: Sequence[str], *, has_shell: bool) -> str | None:
     """Return a call's arguments, with the long values of all fields but those in `keep` left out."""
     if block.call is None or not block.call.source.startswith("{"):
         return None
     arguments = block.call.arguments
-    notes = {name: f"{SIGNATURE}: {len(as_text(value)):,} characters left out]" for name, value in arguments.items()}
-    long = {
-        name: note for name, note in notes.items() if name not in keep and len(as_text(arguments[name])) > 2 * len(note)
-    }
+    sentence = way_back(recovery_id(block.text), "this call's arguments", has_shell=has_shell)
+    ending = f". {sentence}]" if sentence else "]"
+    sizes = {name: len(as_text(value)) for name, value in arguments.items()}
+    notes = {name: f"{SIGNATURE}: {size:,} characters left out{ending}" for name, size in sizes.items()}
+    long = {name: note for name, note in notes.items() if name not in keep and sizes[name] > 2 * len(note)}
     return as_text(arguments | long) if long else None
 
 

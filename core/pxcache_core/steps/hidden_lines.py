@@ -11,7 +11,7 @@ from pxcache_core.agents.tools import Use
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.steps.pointers import split
 from pxcache_core.steps.words import FILE_NAME
-from pxcache_core.store.records import BUDGET, Form
+from pxcache_core.store.records import Form
 
 LEAST_CHARS = 150  # less than this may repeat by chance
 MOSTLY = 0.8
@@ -61,12 +61,12 @@ class HiddenLines:
             self._edited, self._ran = block.turn if use.changes_files else self._edited, block.turn
             named = use.target or (block.call.source if block.call else "")
             self._touched.update(dict.fromkeys(FILE_NAME.findall(named), block.turn))
-        if not (hidden_by or BUDGET in form.steps or form.reread):
+        if not (hidden_by or form.is_cut or form.reread):
             return
         keys = list(map(key_of, lines_of(unwrap(block.text)[0])))
         origin = _Origin(hidden_by, block.turn, use, len(block.text))
-        if BUDGET in form.steps:
-            self.origins.update(dict.fromkeys(keys, origin._replace(step=BUDGET)))
+        if form.is_cut:
+            self.origins.update(dict.fromkeys(keys, origin._replace(step=form.steps[0])))
             keys = list(map(key_of, lines_of(unwrap(form.text or "")[0])))
         self.origins.update(dict.fromkeys(keys, origin))
 

@@ -9,7 +9,7 @@ from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.steps.hidden_lines import HiddenLines
 from pxcache_core.steps.pointers import LineIndex
 from pxcache_core.steps.words import Words
-from pxcache_core.store.records import BUDGET, COLLAPSE, IMAGE, MASK, RESTORE, Form, Head, Pointer
+from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, RESTORE, Form, Head, Pointer
 
 _STRAIGHT_AFTER = 2  # turns
 _SHORTEST_SOURCE = 250
@@ -112,7 +112,7 @@ class HistoryIndex:
         is_read = use.action is Action.READ and not is_unchanged_note(block, use)
         if is_read or (RESTORE in form.steps and not hidden):
             self.unseen_reads.pop(use.identity, None)
-        if is_read and (hidden or BUDGET in form.steps):
+        if is_read and (hidden or form.is_cut):
             self.unseen_reads[use.identity] = block.text
             self.chars += len(block.text)
         output, envelope = unwrap(form.text or block.text)

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from pxcache_core.agents.content import unwrap
-from pxcache_core.cutting.result import cut
 from pxcache_core.cutting.selection import Budget
 from pxcache_core.steps import repeats
+from pxcache_core.steps.budget import cut_result
 from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, KEPT_SHARP, LIMIT, ImageOptions, Renderer
 from pxcache_core.steps.review import EpochAction, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.words import Words
-from pxcache_core.store.records import BUDGET, IMAGE, Form, ImagingDecision
+from pxcache_core.store.records import IMAGE, Form, ImagingDecision
 
 _PAGE_FILL = (0.9, 0.4, 0.1)  # of dense text, and of text with ever shorter rows
-_CUT_TO_FIT = " It is longer than the page limit, so the marked part is left out; ask for that range to see it."
+_CUT_TO_FIT = " It is longer than the page limit, so the marked part is left out."
 
 
 def _reads(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
@@ -26,19 +26,21 @@ def _reads(new: NewBlock, form: Form, options: ImageOptions, context: Context) -
     if len(form.text or new.output) >= floor and not renderer.is_pinned(new.use.name, new.block.text):
         shorter = repeats.run(new, form, context.settings[repeats.RepeatsOptions], context, on_pages=True)
         form = shorter if any(pointer.on_pages for pointer in shorter.pointers) else form
-    return _imaged(new, form, floor, renderer, context.index.words)
+    return _imaged(new, form, floor, renderer, context, context.index.words)
 
 
 def _results(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
-    is_cut = BUDGET in form.steps and not options.image_reads  # what a cut keeps is what the agent will quote
-    if new.use and not new.use.prints_files and context.renderer and not (new.failed or is_cut):
-        return _imaged(new, form, options.image_results_min_chars, context.renderer, context.index.words)
-    return form
+    if not (new.use and context.renderer) or new.use.prints_files or new.failed:
+        return form
+    # What a cut keeps is what the agent will quote, and above all so for a search.
+    if form.is_cut and (new.use.search_patterns or not options.image_reads):
+        return form
+    return _imaged(new, form, options.image_results_min_chars, context.renderer, context, context.index.words)
 
 
 def _reminders(new: NewBlock, form: Form, options: ImageOptions, context: Context) -> Form:
     if new.use is None and context.renderer:
-        return _imaged(new, form, options.image_reminders_min_chars, context.renderer, context.index.words)
+        return _imaged(new, form, options.image_reminders_min_chars, context.renderer, context, context.index.words)
     return form
 
 
@@ -50,7 +52,7 @@ def _old_results(old: EpochCandidates, options: ImageOptions, context: Context) 
                 was = old.applied.forms[block.index]
                 result = NewBlock(block, context.use(block), *unwrap(was.text or block.text), failed=False)
                 bare = structs.replace(was, text=None)
-                form = _imaged(result, bare, options.image_old_results_min_chars, context.renderer, words)
+                form = _imaged(result, bare, options.image_old_results_min_chars, context.renderer, context, words)
                 if form.drawing:
                     overlay.forms[block.index] = structs.replace(form, text=was.text)
                     overlay.steps.add(IMAGE)
@@ -58,7 +60,7 @@ def _old_results(old: EpochCandidates, options: ImageOptions, context: Context) 
     return Proposal(old.savings(EpochAction.IMAGE), build)
 
 
-def _imaged(new: NewBlock, form: Form, floor: int, renderer: Renderer, words: Words) -> Form:
+def _imaged(new: NewBlock, form: Form, floor: int, renderer: Renderer, context: Context, words: Words) -> Form:
     """Return `form` with its text drawn, or with the reason for leaving it as text."""
     text, use, most = form.text or new.output, new.use, renderer.options.max_pages
     gate = ImagingDecision(BELOW_THRESHOLD, len(text))
@@ -66,10 +68,9 @@ def _imaged(new: NewBlock, form: Form, floor: int, renderer: Renderer, words: Wo
         return structs.replace(form, gate=gate)
     if renderer.is_pinned(use.name if use else "", new.block.text):
         return structs.replace(form, gate=ImagingDecision(KEPT_SHARP, len(text)))
-    for fitted, remark in _fitted(text, new, most * renderer.page_chars):
-        advice = " Repeat the call to get the text." if use and use.harmless and not remark else remark
+    for fitted, remark in _fitted(text, new, most * renderer.page_chars, context):
         what = "this result" if use else "a reminder"
-        caption = renderer.caption(what, new.block.text, fitted, words.__contains__, advice)
+        caption = renderer.caption(what, new.block.text, fitted, words.__contains__, remark)
         sketch = renderer.sketch(fitted, new.envelope.wrap(caption))
         fits = len(sketch.layout.sizes) <= most
         gate = sketch.gate if fits else structs.replace(sketch.gate, verdict=LIMIT)
@@ -82,12 +83,12 @@ def _imaged(new: NewBlock, form: Form, floor: int, renderer: Renderer, words: Wo
     return structs.replace(form, gate=gate)
 
 
-def _fitted(text: str, new: NewBlock, room: int) -> Iterator[tuple[str, str]]:
+def _fitted(text: str, new: NewBlock, room: int, context: Context) -> Iterator[tuple[str, str]]:
     """Yield the text, then ever shorter cuts of it, each with what the caption must say about that."""
     if len(text) <= room:
         yield text, ""
     for size in (int(room * fill) for fill in _PAGE_FILL):
-        if new.use and (shorter := cut(text, new.block, new.use, Budget(size, size * 9 // 20, size * 9 // 20))):
+        if shorter := cut_result(text, new, Budget(size, size * 9 // 20, size * 9 // 20), context):
             yield shorter, _CUT_TO_FIT
 
 

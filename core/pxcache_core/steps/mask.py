@@ -1,14 +1,18 @@
-"""At an epoch, replaces old results and attachments with stubs that say what is missing and keep its exact strings."""
+"""At an epoch, replaces old results and attachments with stubs that say what is missing and how it can be had."""
 
-from pxcache_core.agents.content import unwrap
-from pxcache_core.agents.tools import Use, shorten
+from collections.abc import Sequence
+
+from pxcache_core.agents.content import exit_status, unwrap
+from pxcache_core.agents.tools import Use
+from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.ranking import FAILURE
-from pxcache_core.formats.base import dig
+from pxcache_core.cutting.routine import routine_kinds
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
-from pxcache_core.prompt.jsonio import try_parse
+from pxcache_core.rendering.cells import without_colours
 from pxcache_core.rendering.facts import fact_sheet
 from pxcache_core.steps.review import EpochAction, EpochCandidates, EpochOptions, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
+from pxcache_core.steps.way_back import block_id, way_back
 from pxcache_core.steps.words import Words
 from pxcache_core.store.records import MASK, Form
 
@@ -19,13 +23,13 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
     def build(overlay: Overlay) -> None:
         words = overlay.words_that_stay(old, context)
         for block in reversed(old.due(EpochAction.MASK, overlay.first)):
-            was, use = old.applied.forms[block.index], context.use(block)
-            facts = _facts(block, use, len(was.text or block.text) * options.mask_facts_percent // 100, words)
-            stub = masked(block, use, facts)
-            words.add(facts)
+            was = old.applied.forms[block.index]
+            room = len(was.text or block.text) * options.mask_facts_percent // 100
+            stub = _stub(block, context.use(block), room, words, context)
+            words.add(stub)
             # A pointer gets a stub even if that is longer, because its target may be going too.
-            if was.pointers or context.estimator.text(stub.text or "") < old.sizes[block.index]:
-                overlay.forms[block.index] = stub
+            if was.pointers or context.estimator.text(stub) < old.sizes[block.index]:
+                overlay.forms[block.index] = Form((MASK,), text=stub)
                 overlay.steps.add(MASK)
                 if was.drawing and context.renderer:
                     context.renderer.room.release(was.drawing.pages)
@@ -33,47 +37,56 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
     return Proposal(old.savings(EpochAction.MASK), build)
 
 
-def _facts(block: Block, use: Use | None, room: int, words: Words) -> str:
-    """Return a result's failing lines, then its exact strings that the request lacks, in `room` characters."""
-    output = unwrap(block.text)[0]
-    lines = () if use is None or use.prints_files else filter(FAILURE.search, output.splitlines())
-    kept, left = [], room
-    for line in dict.fromkeys(line.strip() for line in lines):
-        if len(line) <= min(left - room // 3, _LONGEST_FAILURE):
-            kept.append(line)
-            left -= len(line) + 1
-    failures = "\n".join(kept)
-    sheet = fact_sheet(output, lambda fact: fact in words or fact in failures, left)
-    return "\n".join(filter(None, [failures, sheet]))
+def _stub(block: Block, use: Use | None, room: int, words: Words, context: Context) -> str:
+    """Return the text that stands for a block, with up to `room` characters of its failures and its names.
 
-
-def masked(block: Block, use: Use | None, facts: str = "") -> Form:
-    images = "".join(f", {_describe(image)}" for image in block.images)
+    The names are those that `words` lacks. They stand inside the note, so that nobody takes them for a quotation.
+    """
+    facts = [f"turn {block.turn}", *map(_describe, block.images)]
+    sentence = way_back(block_id(block), "it", use, has_shell=context.has_shell)
     if use is None:
-        stub = f"{SIGNATURE}: old attachment left out: turn {block.turn}{images}. Ask for it again if you need it.]"
-        return Form((MASK,), text=stub)
-    advice = "Repeat the call to see it" if use.harmless else "Do not rerun it; check the current state"
-    size = f", {len(block.text):,} characters" if block.text else ""
-    stub = f"{SIGNATURE}: old result left out: {use.label}, turn {block.turn}{size}{images}. {advice}."
-    stub += f" Exact text from it:]\n{facts}" if facts else "]"
-    return Form((MASK,), text=unwrap(block.text)[1].wrap_stub(stub))
+        return f"{SIGNATURE}: old attachment left out: {', '.join(facts)}. {sentence}]"
+    if block.text:
+        facts.append(f"{len(block.text):,} characters")
+    status = exit_status(block.status_text) if use.command or use.polls_shell else None
+    if status is not None:
+        facts.append(f"exit status {status}")
+    output, envelope = unwrap(block.text)
+    failures = ""
+    if not use.prints_files:
+        lines = without_colours(output).splitlines()
+        kinds = routine_kinds(lines)
+        failures = _failures(lines, kinds, room - room // 3)
+        output = "\n".join(line for line, kind in zip(lines, kinds, strict=True) if not kind)
+    names = fact_sheet(output, lambda name: name in words or name in failures, room - len(failures))
+    stub = f"{SIGNATURE}: old result left out: {use.label}, {', '.join(facts)}. {sentence}"
+    stub += f" Loose names from it, in no order: {names}]" if names else "]"
+    return envelope.wrap_stub(f"{stub}\n{failures}" if failures else stub)
+
+
+def _failures(lines: Sequence[str], routine: Sequence[str], room: int) -> str:
+    """Return the lines that report a failure and fit in `room` characters, each under its headings, after a count."""
+    failing = [at for at, line in enumerate(lines) if not routine[at] and FAILURE.search(line)]
+    if not failing:
+        return ""
+    headings = Headings(lines)
+    kept: set[int] = set()
+    for at in failing:
+        added = {*headings.of(at), at} - kept
+        size = sum(len(lines[other]) + 1 for other in added)
+        if size <= room and len(lines[at]) <= _LONGEST_FAILURE:
+            kept |= added
+            room -= size
+    if not kept:
+        return ""
+    count = f"{len(kept.intersection(failing))} of its {len(failing)}"
+    note = f"{SIGNATURE}: {count} lines with a word of failure follow, under their headings]"
+    return "\n".join([note, *(lines[at] for at in sorted(kept))])
 
 
 def _describe(image: Image) -> str:
-    """Return an image's name if it is given by reference, and otherwise its size."""
-    if name := _reference(image):
-        return f"the image {shorten(name)}"
     size = image.measure()
     return f"a {size[0]}x{size[1]} {image.media_type}" if size else "an image"
-
-
-def _reference(image: Image) -> str:
-    """Return an image's address or file id, or nothing for inline data."""
-    if "/" in image.media_type:
-        return ""
-    source = try_parse(image.data) or image.data
-    name = dig(source, "url") or dig(source, "file_id") or source
-    return name.partition("?")[0] if isinstance(name, str) else ""
 
 
 STEP = Step(MASK, EpochOptions, run)

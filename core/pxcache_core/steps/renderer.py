@@ -20,6 +20,7 @@ from pxcache_core.rendering.pages import draw
 from pxcache_core.rendering.style import PageStyle
 from pxcache_core.rendering.terse import terse
 from pxcache_core.steps.options import Options, described
+from pxcache_core.steps.way_back import recovery_id, way_back
 from pxcache_core.store.records import Drawing, ImagingDecision
 
 IMAGED = "imaged"
@@ -27,8 +28,6 @@ BELOW_THRESHOLD = "below threshold"
 NOT_PROFITABLE = "not profitable"
 KEPT_SHARP = "kept sharp"
 LIMIT = "limit"
-
-ID_CHARS = 12
 
 _MARGIN = 1.1
 _SHEET_SHARE = 0.07  # of the text that it stands beside
@@ -46,12 +45,12 @@ class ImageOptions(Options):
     image_all_models: bool = described(
         False, "Image for every vision model, not only those whose reading is published.", max=True
     )
-    image_results: bool = described(False, "Image long results other than file reads.", balanced=True)
+    image_results: bool = described(False, "Image long results other than file reads.", max=True)
     image_reads: bool = described(False, "Image long file reads.", max=True)
     image_results_min_chars: int = described(
         6000, "Results shorter than this are not imaged when first sent.", max=1200
     )
-    image_old_results: bool = described(False, "At an epoch, image old results that are not masked.", balanced=True)
+    image_old_results: bool = described(False, "At an epoch, image old results that are not masked.", max=True)
     image_old_results_min_chars: int = described(2000, "Old results shorter than this are not imaged.")
     image_tools: bool = described(False, "Image tool descriptions as one reference sheet.", max=True)
     image_tools_min_chars: int = described(2000, "Tool descriptions that total less than this stay text.")
@@ -87,10 +86,6 @@ class ImageOptions(Options):
 
     def sheet_chars(self, chars: int) -> int:
         return min(round(chars * _SHEET_SHARE), self.fact_sheet_chars)
-
-
-def recovery_id(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:ID_CHARS]
 
 
 @dataclass
@@ -138,6 +133,7 @@ class Renderer:
     room: ImageBudget
     cache: PageCache
     tenant: str = ""
+    has_shell: bool = False  # the agent can recall what is drawn
     originals: dict[str, str] = field(default_factory=dict)  # of all that it drew, by recovery id
 
     @property
@@ -172,11 +168,15 @@ class Renderer:
     def caption(self, what: str, original: str, text: str, known: Callable[[str], bool], remark: str = "") -> str:
         """Return a caption that says who drew the pages. Wording that claims authority for them has drawn refusals."""
         facts = fact_sheet(text, known, self.options.sheet_chars(len(text)))
-        caption = (
-            f"{SIGNATURE} {recovery_id(original)}: the user's local proxy drew {what} as the following images "
-            f"to save tokens. {legend(self.style)}{remark}]"
-        )
-        return f"{caption}\nExact strings in them: {facts}" if facts else caption
+        ident = recovery_id(original)
+        sentences = [
+            f"{SIGNATURE} {ident}: the user's local proxy drew {what} as the following images to save tokens.",
+            f"{legend(self.style)}{remark}",
+            "Ids and numbers are easily misread in them.",
+            way_back(ident, "the exact text", has_shell=self.has_shell),
+            f"Only some of their exact strings follow, in no order: {facts}" if facts else "",
+        ]
+        return " ".join(filter(None, sentences)) + "]"
 
     def sketch(self, text: str, caption: str, *, replaces: int | None = None, bucket: Bucket | None = None) -> Sketch:
         """Weigh pages of `text` against sending it as text, or against `replaces` tokens.

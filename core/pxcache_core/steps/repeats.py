@@ -32,4 +32,16 @@ def run(new: NewBlock, form: Form, options: RepeatsOptions, context: Context, *,
     return Form(reason="nothing repeated")
 
 
+def after_cut(step: str, text: str, new: NewBlock, form: Form, context: Context) -> Form:
+    """Return the form of a result that `step` has cut down to `text`, or `form` if pointers alone made that shorter.
+
+    A cut is made of the whole output, so that its line numbers hold. What is left may still repeat earlier text.
+    """
+    rest = run(new._replace(output=text), form, context.settings[RepeatsOptions], context)
+    text = rest.text or text
+    if form.text and len(form.text) <= len(text):
+        return form
+    return Form((step, *rest.steps), text=text, pointers=rest.pointers, gate=form.gate)
+
+
 STEP = Step("repeats", RepeatsOptions, run)

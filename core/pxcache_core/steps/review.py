@@ -20,13 +20,13 @@ from pxcache_core.steps.renderer import ImageOptions
 from pxcache_core.steps.step import Context
 from pxcache_core.steps.words import FILE_NAME, Words
 from pxcache_core.store.assemble import AppliedForms
-from pxcache_core.store.records import BUDGET, MASK, Chunk, Form, Head, Pointer, pointers_to
+from pxcache_core.store.records import MASK, Chunk, Form, Head, Pointer, pointers_to
 
 _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
 # Agents come back to files, and hardly ever to the output of an old command. A file read stays for this many
 # windows, and for as long as one of their turns names the file.
 _FILE_WINDOWS = 2
-_STUB_TOKENS = 60
+_STUB_TOKENS = 75
 _CAPTION_TOKENS = 80
 _FACT_CHARS_PER_TOKEN = 3
 # How agents open the result of a call that the user turned down or commented on.
@@ -37,6 +37,11 @@ _USERS_ANSWER = re.compile(r"\W{0,9}(?:[Ee]rror\W{1,9})?The user .{0,400}?\b(?:s
 class EpochOptions(Options):
     heading = "Old turns"
 
+    epoch_min_tokens: int = described(
+        50_000,
+        "No epoch begins in a shorter request, or in a warm one under twice that, unless it is nearly full.",
+        max=0,
+    )
     mask: bool = described(False, "At an epoch, replace old results with stubs.", balanced=True)
     mask_window: int = described(6, "Results of this many recent turns are not masked or collapsed.", 1)
     mask_min_chars: int = described(400, "Results shorter than this are not masked.")
@@ -152,7 +157,8 @@ class Review:
         for block in reversed(round_.blocks):
             if block.kind is Kind.IMAGE:
                 # No call can fetch an attachment again, so those of the request that is being worked on stay.
-                if options.mask and old and self._user_spoke and not block.fixed and not self._form(block).steps:
+                is_free = old and self._user_spoke and not block.fixed and not self._form(block).steps
+                if options.mask and is_free and self._can_get_back(block, None):
                     round_.due[block.index] = Due(block, EpochAction.MASK, age - options.mask_window, _STUB_TOKENS)
             elif block.kind is Kind.RESULT and (use := context.use(block)):
                 self._review_result(round_, block, use, age)
@@ -196,7 +202,7 @@ class Review:
         may_return = use.prints_files and not (superseded or options.collapse)
         window *= _FILE_WINDOWS if may_return else 1
         window = 1 if use.name in options.mask_early else window
-        maskable = options.mask and use.name not in options.mask_never
+        maskable = options.mask and use.name not in options.mask_never and self._can_get_back(block, use)
         # A pointer is short, but would hold its target in view for ever.
         maskable &= size >= options.mask_min_chars or bool(block.images or form.pointers)
         if block.error or not imaging.image_old_results or size < imaging.image_old_results_min_chars:
@@ -210,6 +216,12 @@ class Review:
             )
         return None
 
+    def _can_get_back(self, block: Block, use: Use | None) -> bool:
+        """Return whether the agent could get a masked block again, by a recall or by safely repeating its call."""
+        if self._context.has_shell:
+            return all(image.measure() for image in block.images)  # an image that is only referred to is not at hand
+        return use is not None and use.harmless
+
     def _note(self, block: Block, use: Use, form: Form) -> None:
         """Remember what this result means for those before it."""
         if is_unchanged_note(block, use) and not form.steps:
@@ -217,7 +229,7 @@ class Review:
         elif not block.error:
             self._relied_on.discard(use.target)
             self._replaced.add(use.identity)
-            if use.whole_file and BUDGET not in form.steps:
+            if use.whole_file and not form.is_cut:
                 self._replaced.add(use.target)
 
     def _form(self, block: Block) -> Form:

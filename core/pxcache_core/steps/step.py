@@ -57,6 +57,7 @@ class Context(Struct, frozen=True, kw_only=True):
     takes_markers: bool
     takes_pages: bool  # the model is known to see images
     has_parent: bool
+    has_shell: bool  # the agent can run a command, and so can recall what is hidden
     reuse: Callable[[Sequence[Block]], Reuse] = lambda _: Reuse()  # what is worth an entry, if these blocks go out
     renderer: Renderer | None = None  # None where no new pages may be drawn
     index: HistoryIndex = HistoryIndex()  # of all that precedes the block, for a block step

@@ -141,15 +141,23 @@ def assemble(
 def _shaped(block: Block, form: Form, capabilities: Capabilities) -> tuple[Block, list[Block]]:
     """Return the block in its form, and any pages that must follow it."""
     if form.drawing and capabilities.reads_pages:
-        caption, pages = form.drawing.caption, form.drawing.pages
-        if block.is_tool_part and capabilities.pages_in_results and not block.is_stream:
-            return block.rewritten(caption, block.images + pages), []
-        return block.rewritten(caption), [_added(Kind.IMAGE, block, images=(page,)) for page in pages]
+        return _with_images(block, form.drawing.caption, form.drawing.pages, capabilities)
     if form.text is None:
         return block, []
+    if form.images:
+        return _with_images(block, form.text, form.images, capabilities)
     if block.kind is Kind.IMAGE:
         return structs.replace(block, kind=Kind.TEXT, node="").rewritten(form.text, ()), []
     return block.rewritten(form.text, () if MASK in form.steps else None), []
+
+
+def _with_images(
+    block: Block, text: str, images: tuple[Image, ...], capabilities: Capabilities
+) -> tuple[Block, list[Block]]:
+    """Return the block with this text and these images or, where it cannot hold images, the blocks that follow it."""
+    if block.is_tool_part and capabilities.pages_in_results and not (block.is_stream or block.error):
+        return block.rewritten(text, block.images + images), []
+    return block.rewritten(text), [_added(Kind.IMAGE, block, images=(image,)) for image in images]
 
 
 def _labelled(additions: list[Block], applied: AppliedForms) -> list[Block]:

@@ -12,6 +12,7 @@ from pxcache_core.store.session import Table
 # The steps whose forms other code must tell apart.
 BUDGET, GUTTERS, IMAGE, MASK, RESTORE = "budget", "gutters", "image", "mask", "restore"
 COLLAPSE = "collapse"
+LOGS = "logs"
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -66,6 +67,17 @@ class Form(Record, frozen=True):
     drawing: Drawing | None = None
     gate: ImagingDecision | None = None  # where imaging was weighed and declined
     forgotten: bool = False  # it went in some form that the ledger lost, so later pointers may not fit it
+    images: tuple[Image, ...] = ()  # the client's own, which a recall brings back beside `text`
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether lines of the block were left out."""
+        return BUDGET in self.steps or LOGS in self.steps
+
+    @property
+    def hidden_by(self) -> str:
+        """The last step that took some of the block out of view, if any did."""
+        return next((step for step in reversed(self.steps) if step in (BUDGET, LOGS, IMAGE, MASK)), "")
 
     @property
     def keeps_lines(self) -> bool:

@@ -1,0 +1,131 @@
+"""Answers `echo pxcache recall ID`, by putting the hidden text with that id into the command's result.
+
+The command itself does nothing, so the agent needs no new tool and no access to the proxy. The text comes from the
+client's own history, so no original has to be stored, and an id can reach no other conversation.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from pxcache_core.agents.commands import RECALL
+from pxcache_core.agents.content import unwrap
+from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
+from pxcache_core.steps import collapse, compact_inputs
+from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
+from pxcache_core.store.assemble import AppliedForms
+from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, Form, Head
+
+NAME = "recall"
+
+_PART_CHARS = 40_000
+_REQUEST = re.compile(
+    rf"\W*([0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(\d{{1,6}}))?\W*"
+)  # an id, and perhaps a part's number
+_ECHOED = re.compile(rf"^(?:Output: )?({RECALL} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
+_UNKNOWN = "this conversation's history holds no hidden text with this id"
+_NOT_HELD = "the proxy no longer holds the earlier turns of this conversation, so it has no text with this id"
+
+
+class Hidden(NamedTuple):
+    """Content that a step took out of view."""
+
+    step: str
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+class HiddenContent(NamedTuple):
+    """What is hidden in a conversation, by id."""
+
+    by_id: Mapping[str, Hidden]
+    is_complete: bool = True  # false if the provider holds earlier turns that the proxy does not
+
+    @property
+    def size(self) -> int:
+        """Its characters, with those of the images' base64."""
+        return sum(len(one.text) + sum(len(image.data) for image in one.images) for one in self.by_id.values())
+
+    def lacks(self, asked: str) -> bool:
+        """Return whether an id may belong to one of the turns that the proxy does not hold."""
+        request = _REQUEST.fullmatch(asked)
+        return not self.is_complete and request is not None and request[1] not in self.by_id
+
+
+NOTHING_HIDDEN = HiddenContent({})
+
+
+def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None) -> Iterator[tuple[str, Hidden]]:
+    """Yield each id that the notes in a request may name, with what it stands for. `blocks` are the client's."""
+    for part in (head.tools, head.system) if head else ():
+        if part.drawing:
+            yield part.drawing.id, Hidden(IMAGE, "\n\n".join(part.seen))
+    for index, form in applied.forms.items():
+        if step := form.hidden_by:
+            block = blocks[index]
+            output = unwrap(block.text)[0]
+            yield recovery_id(block.text), Hidden(step, output)
+            if step == MASK and block.images:
+                yield block_id(block), Hidden(step, output, block.images)
+    for index in applied.inputs:
+        yield recovery_id(blocks[index].text), Hidden(compact_inputs.STEP.name, blocks[index].text)
+    transcripts = defaultdict(list)  # the chunks of one epoch share an id
+    for first, (last, chunk) in sorted(applied.chunks.items()):
+        transcripts[chunk.drawing.id].append(collapse.transcript(blocks[first : last + 1], applied.forms))
+    for ident, texts in transcripts.items():
+        yield ident, Hidden(COLLAPSE, "\n".join(texts))
+
+
+def answer(block: Block, asked: Sequence[str], hidden: HiddenContent, fits: Callable[[str], bool]) -> Form:
+    """Return the form of the result of a call that asked for these ids.
+
+    `fits` says whether the context window has room for a text, and counts the text in if so.
+    """
+    found = [_looked_up(one, hidden, fits) for one in asked]
+    texts = [one.text for one in found]
+    if len(asked) > 1:
+        texts = [f"{SIGNATURE}: for the id {ident}:]\n{text}" for ident, text in zip(asked, texts, strict=True)]
+    output, envelope = unwrap(block.text)
+    return Form(
+        (NAME,),
+        reread=next((one.step for one in found if one.step), ""),
+        text=envelope.wrap(_in_place_of_echo(output, "\n".join(texts))),
+        images=tuple(image for one in found for image in one.images),
+    )
+
+
+def _looked_up(asked: str, hidden: HiddenContent, fits: Callable[[str], bool]) -> Hidden:
+    """Return what goes out for one id. Its `step` is empty if nothing has that id."""
+    request = _REQUEST.fullmatch(asked)
+    found = hidden.by_id.get(request[1]) if request else None
+    if request is None or found is None:
+        return Hidden("", f"{SIGNATURE}: {_NOT_HELD if hidden.lacks(asked) else _UNKNOWN}]")
+    text = found.text or f"{SIGNATURE}: the recalled image follows]"
+    if len(text) > _PART_CHARS and (request[2] or not fits(text)):
+        text = _part(text, request[1], int(request[2] or 1))
+    # Only an image that states its size is written from its data; others are taken for the result's own.
+    images = tuple(structs.replace(image, size=image.measure()) for image in found.images)
+    return Hidden(found.step, text, tuple(image for image in images if image.size))
+
+
+def _part(text: str, ident: str, number: int) -> str:
+    """Return one part of a text that is too long for the context window, with a note on the others."""
+    parts = math.ceil(len(text) / _PART_CHARS)
+    number = min(max(number, 1), parts)
+    note = f"{SIGNATURE}: the whole text may not fit in the context window, so this is part {number} of {parts}."
+    if number < parts:
+        note += " " + way_back(f"{ident}:{number + 1}", "the next part", has_shell=True)
+    return f"{note}]\n{text[(number - 1) * _PART_CHARS : number * _PART_CHARS]}"
+
+
+def _in_place_of_echo(output: str, text: str) -> str:
+    """Return the command's output with `text` for its first echoed line, or after its end if it has none."""
+    echoed = _ECHOED.search(output)
+    if echoed is None:
+        return f"{output}\n{text}" if output.strip() else text
+    rest = _ECHOED.sub("", output[echoed.end() :])
+    return output[: echoed.start(1)] + text + (f"\n{rest}" if rest else "")
