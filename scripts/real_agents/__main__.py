@@ -20,19 +20,30 @@ from .verdict import Verdict
 _ROOT = Path(__file__).parents[2]
 # The process namespace ends whatever an agent leaves running.
 _ISOLATED = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
-_HEADINGS = ("agent", "version", "profile", "requests", "direct", "billed", "saving", "reported", "epochs", "misses")
+_HEADINGS = (
+    *("agent", "version", "profile", "requests", "direct", "billed", "saving", "reported"),
+    *("epochs", "recalls", "misses"),
+)
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(AGENTS)))
 @click.option("--profile", "profiles", multiple=True, default=("balanced", "max"), show_default=True)
 @click.option(
+    "--through",
+    "way",
+    type=click.Choice(["run", "mitmdump"]),
+    default="run",
+    show_default=True,
+    help="Whether `pxcache run` starts the agent, or it is pointed at `mitmdump -s addon/pxcache.py`.",
+)
+@click.option(
     "--scratch",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="Keeps the agents and each trial's traffic. The traffic holds the agents' own prompts: do not publish it.",
 )
 @click.option("--samples", "keeps_logs", is_flag=True, help="Judge nothing, and renew the logs in tests/samples/logs.")
-def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None, keeps_logs: bool) -> None:
+def main(names: tuple[str, ...], profiles: tuple[str, ...], way: str, scratch: Path | None, keeps_logs: bool) -> None:
     """Drive each agent named, or all, through pxcache. Needs Linux on x86-64 or ARM64, npm, git, unshare and ip."""
     if missing := [program for program in ("npm", "node", "git", "unshare", "ip") if not shutil.which(program)]:
         raise click.ClickException(f"not installed: {', '.join(missing)}")
@@ -41,27 +52,27 @@ def main(names: tuple[str, ...], profiles: tuple[str, ...], scratch: Path | None
         if keeps_logs:
             for name in names or samples.LOGS:
                 install(AGENTS[name], folder)
-                _trial(name, "observe", folder)
+                _trial(name, "observe", way, folder)
                 samples.keep(name, folder / f"{name}-observe", _ROOT / "tests" / "samples" / "logs")
             return
         versions = {name: install(AGENTS[name], folder) for name in names or AGENTS}
-        verdicts = {(name, profile): _trial(name, profile, folder) for profile in profiles for name in versions}
+        verdicts = {(name, profile): _trial(name, profile, way, folder) for profile in profiles for name in versions}
     rows = [(name, versions[name], profile, *_figures(verdict)) for (name, profile), verdict in verdicts.items()]
-    print_table("The simulated input bill, in tokens weighted by price", _HEADINGS, rows, left=(0, 1, 2, 9))
+    print_table("The simulated input bill, in tokens weighted by price", _HEADINGS, rows, left=(0, 1, 2, 10))
     for (name, profile), verdict in verdicts.items():
         for fault in verdict.faults:
             say(styled("FAILED", "bold red"), f" {name}, {profile}: {fault}")
     sys.exit(int(any(verdict.faults for verdict in verdicts.values())))
 
 
-def _trial(name: str, profile: str, scratch: Path) -> Verdict:
+def _trial(name: str, profile: str, way: str, scratch: Path) -> Verdict:
     note(f"Running {name} with the {profile} profile")
     folder = scratch / f"{name}-{profile}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     programs = [str(Path(shutil.which(program) or "").parent) for program in ("node", "git", "unshare", "ip")]
     environ = {"PATH": ":".join(dict.fromkeys([*programs, "/usr/bin", "/bin"])), "PYTHONPATH": str(_ROOT)}
-    trial = [sys.executable, "-P", "-m", f"{__package__}.trial", name, profile, str(scratch)]
+    trial = [sys.executable, "-P", "-m", f"{__package__}.trial", name, profile, way, str(scratch)]
     done = subprocess.run([*_ISOLATED, *trial], cwd=folder, env=environ, stdout=subprocess.PIPE)
     if done.returncode:
         return Verdict(faults=[f"the trial ended with status {done.returncode}"])
@@ -71,7 +82,13 @@ def _trial(name: str, profile: str, scratch: Path) -> Verdict:
 def _figures(verdict: Verdict) -> list[str]:
     saving = 1 - verdict.billed / verdict.direct if verdict.direct else None
     bills = f"{verdict.direct:,.0f}", f"{verdict.billed:,.0f}", percent(saving), percent(verdict.reported_saving)
-    return [str(verdict.requests), *bills, str(verdict.epochs), ", ".join(verdict.misses) or "none"]
+    return [
+        str(verdict.requests),
+        *bills,
+        str(verdict.epochs),
+        str(verdict.recalls),
+        ", ".join(verdict.misses) or "none",
+    ]
 
 
 main(prog_name="scripts/real_agents/run")

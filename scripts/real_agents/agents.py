@@ -19,6 +19,7 @@ class Client(ABC):
     model: str
     settings: tuple[str, ...] = ()  # for pxcache
     jobs: int = 0  # further turns, each with a log of its own
+    variables: tuple[tuple[str, str], ...] = ()  # for the program
 
     package: ClassVar[str]
     program: ClassVar[str]  # under node_modules, or under its Python environment
@@ -70,7 +71,19 @@ class ClaudeCode(Agent):
     key_variable = "ANTHROPIC_API_KEY"
 
     def arguments(self, prompt: str, *, resume: bool) -> list[str]:
-        return ["--model", self.model, "--allowedTools", "Read,Edit,Bash,Agent", *["--continue"] * resume, "-p", prompt]
+        allowed = "Read,Edit,Agent,Bash(sh test.sh:*)"  # not `echo`: a recall must need no permission
+        resuming = ["--continue"] * resume
+        return [
+            "--model",
+            self.model,
+            "--permission-mode",
+            "default",
+            "--allowedTools",
+            allowed,
+            *resuming,
+            "-p",
+            prompt,
+        ]
 
     def is_sub_agent(self, headers: dict[str, str], body: dict[str, Any]) -> bool:
         return "x-claude-code-agent-id" in headers
@@ -262,6 +275,7 @@ AGENTS: dict[str, Client] = {
     "claude": ClaudeCode("claude-fable-5"),
     "claude-opus": ClaudeCode("claude-opus-5-6"),  # binds its thinking to all that precedes it
     "claude-sonnet": ClaudeCode("claude-sonnet-4-5"),  # the client puts a counter inside its results
+    "claude-threads": ClaudeCode("claude-opus-5-6", variables=(("CLAUDE_CODE_TETHER_LIVE", "1"),)),
     "cline": Cline("claude-fable-5"),
     "codex": Codex("gpt-6.3-astra"),
     "codex-long": Codex("gpt-6.3-astra", jobs=50),

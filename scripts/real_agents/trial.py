@@ -2,24 +2,30 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from pxcache_addon.storage.events import read_events
 from tests.fakes.authority import Authority
 from tests.fakes.provider import FakeProvider
+from tests.fakes.proxy import Proxy
 from tests.fakes.tunnel import Tunnel
 
 from . import chat, play, resends
 from .agents import AGENTS, Agent, Client
 from .installing import program_of
-from .verdict import Verdict, judge
+from .verdict import Verdict, judge, recall_faults
 
 _PATIENCE_S = 300
+_RECORDER = Path(__file__).with_name("recorder.py")
+
+_Launch = tuple[list[str], dict[str, str]]  # the words ahead of the agent's command, and its variables
 
 
 def _enter_namespace() -> None:
@@ -28,19 +34,45 @@ def _enter_namespace() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
+@contextmanager
+def _wrapped(agent: Client, profile: str, environ: dict[str, str], folder: Path) -> Iterator[_Launch]:
+    """Have `pxcache run` start the agent."""
+    settings = [f"--set={each}" for each in (*agent.settings, f"scripts={_RECORDER}")]
+    yield [str(Path(sys.executable).with_name("pxcache")), "run", "--profile", profile, *settings, "--"], environ
+
+
+@contextmanager
+def _behind_mitmdump(agent: Client, profile: str, environ: dict[str, str], folder: Path) -> Iterator[_Launch]:
+    """Run `mitmdump -s addon/pxcache.py`, and point the agent at it through its variables."""
+    options = dict(setting.split("=", 1) for setting in agent.settings)
+    with Proxy(
+        folder / f"proxy-{len(list(folder.glob('proxy-*')))}",
+        mode=f"upstream:{environ['HTTPS_PROXY']}",
+        trust=[environ["SSL_CERT_FILE"]],
+        env={"PXCACHE_DIR": environ["PXCACHE_DIR"]},
+        launcher=["sh", "-c", f'exec "$0" -s {shlex.quote(str(_RECORDER))} "$@"'],  # the recorder must come first
+        pxcache_dir=environ["PXCACHE_DIR"],
+        pxcache_profile=profile,
+        **options,
+    ) as proxy:
+        trust = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"), str(proxy.ca_file))
+        yield [], environ | trust | {"HTTPS_PROXY": proxy.url, "CLINE_SESSION_BACKEND_MODE": "local"}
+
+
 def _converse(
-    agent: Client, prompts: Sequence[str], profile: str, program: Path, environ: dict[str, str], folder: Path
+    agent: Client, prompts: Sequence[str], profile: str, way: str, program: Path, environ: dict[str, str], folder: Path
 ) -> list[str]:
-    """Gives the faults."""
-    settings = [*agent.settings, f"scripts={Path(__file__).with_name('recorder.py')}"]
-    pxcache = [Path(sys.executable).with_name("pxcache"), "run", "--profile", profile]
+    """Have the agent answer each prompt, through a proxy that starts anew for each, and return the faults."""
+    launch = _behind_mitmdump if way == "mitmdump" else _wrapped
     for number, prompt in enumerate(prompts):
-        command = [*pxcache, *(f"--set={each}" for each in settings), "--", program]
-        with (folder / "screen.txt").open("a") as screen:
+        with (
+            launch(agent, profile, environ, folder) as (wrapper, variables),
+            (folder / "screen.txt").open("a") as screen,
+        ):
             status = subprocess.run(
-                [*map(str, command), *agent.arguments(prompt, resume=number > 0)],
+                [*wrapper, str(program), *agent.arguments(prompt, resume=number > 0)],
                 cwd=folder / "project",
-                env=environ,
+                env=variables,
                 input=agent.typed(prompt).encode(),
                 stdout=screen,
                 stderr=screen,
@@ -51,7 +83,7 @@ def _converse(
     return []
 
 
-def _run(agent: Client, profile: str, program: Path, folder: Path, path: str) -> Verdict:
+def _run(agent: Client, profile: str, way: str, program: Path, folder: Path, path: str) -> Verdict:
     project = folder / "project"
     play.create_project(project, agent.jobs)
     subprocess.run(["git", "init", "--quiet", project], check=True)
@@ -70,8 +102,9 @@ def _run(agent: Client, profile: str, program: Path, folder: Path, path: str) ->
             "SSL_CERT_FILE": str(authority.ca_file),
             "AWS_EC2_METADATA_DISABLED": "true",
             agent.key_variable: "sk-made-up",
+            **dict(agent.variables),
         }
-        faults = _converse(agent, model.prompts, profile, program, environ, folder)
+        faults = _converse(agent, model.prompts, profile, way, program, environ, folder)
     with (folder / "sent.jsonl").open("w") as log:
         log.writelines(json.dumps({"path": each.path, "body": each.body}) + "\n" for each in provider.requests)
     billed = [each.usage for each in provider.requests if each.usage and id(each) in model.threads]
@@ -86,6 +119,9 @@ def _run(agent: Client, profile: str, program: Path, folder: Path, path: str) ->
     originals = {note["left"]: note["came"].encode() for note in notes}
     events = list(read_events(folder / "state"))
     verdict = judge(agent, provider.requests, originals, model.threads, events)
+    if isinstance(model, play.Model):
+        faults += model.faults + recall_faults(model.recalled, notes)
+        verdict.recalls = len(model.recalled)
     if agent.uses_websocket:
         allowed = profile in ("balanced", "max") and "pxcache_websocket_resend=false" not in agent.settings
         faults += resends.faults(notes, provider.requests, allowed=allowed, due=allowed and agent.jobs > 0)
@@ -95,6 +131,6 @@ def _run(agent: Client, profile: str, program: Path, folder: Path, path: str) ->
 
 if __name__ == "__main__":
     _enter_namespace()
-    name, profile, scratch = sys.argv[1:]
+    name, profile, way, scratch = sys.argv[1:]
     program = program_of(AGENTS[name], Path(scratch))
-    print(json.dumps(asdict(_run(AGENTS[name], profile, program, Path.cwd(), os.environ["PATH"]))))
+    print(json.dumps(asdict(_run(AGENTS[name], profile, way, program, Path.cwd(), os.environ["PATH"]))))

@@ -1,6 +1,7 @@
 """Judges a trial by what the provider saw and what the client sent, and holds pxcache's events against both."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Verdict:
     billed: float = 0
     reported_saving: float | None = None
     epochs: int = 0
+    recalls: int = 0
     misses: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -72,6 +74,13 @@ def judge(
     if has_frames != agent.uses_websocket:
         verdict.faults.append(f"WebSocket was {'' if has_frames else 'not '}used")
     return verdict
+
+
+def recall_faults(recalled: Sequence[str], notes: Sequence[dict[str, Any]]) -> list[str]:
+    """Return a fault for each recall whose echo the client never sent, as when it wanted permission to run it."""
+    sent = "\n".join(note["came"] for note in notes)
+    unechoed = (ident for ident in recalled if not re.search(rf"(?<!echo )pxcache recall {ident}", sent))
+    return [f"the client did not run the recall of {ident}" for ident in unechoed]
 
 
 def _paired(
