@@ -206,9 +206,12 @@ def _head(static: list[Block], head: Head, capabilities: Capabilities) -> list[B
         blocks.append(block if text == block.text else block.rewritten(text))
     anchor = static[-1] if static else Block(Kind.SYSTEM, "system", "", index=-1, static=True)
     additions = _pack(static, anchor, head, capabilities) if head.pack else []
-    for part in (head.tools, head.system):
-        if part.drawing and capabilities.reads_pages and not capabilities.has_history:
-            additions += _drawn(part.drawing, anchor, None)
+    drawings = [part.drawing for part in (head.tools, head.system) if part.drawing and capabilities.reads_pages]
+    if drawings and capabilities.has_history:
+        # The provider holds the pages with the marker that moved to them, and a thread's head must not change.
+        return [*blocks[:-1], *(last.marked(None) for last in blocks[-1:]), *additions]
+    for drawing in drawings:
+        additions += _drawn(drawing, anchor, None)
     if additions and anchor.marker:
         # A marker that is shared between accounts is refused anywhere but at the front.
         local = {name: value for name, value in anchor.marker.value.items() if name != "scope"}

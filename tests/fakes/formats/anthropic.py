@@ -44,7 +44,8 @@ class Anthropic(Format):
             raise ThreadNotFound("thread_not_found")
         held = self.state[previous]
         for name in ("system", "tools"):
-            require(self.body.get(name) in (None, held.get(name)), "thread_fingerprint_mismatch")
+            is_same = _without_billing(self.body.get(name)) in (None, _without_billing(held.get(name)))
+            require(is_same, "thread_fingerprint_mismatch")
         return held | self.body | {"messages": held["messages"] + self.body["messages"]}
 
     def write(self, number, prompt, reply, usage):
@@ -86,6 +87,13 @@ class Anthropic(Format):
 
     def error_event(self, message):
         return messages.error(529, message)
+
+
+def _without_billing(head):
+    """Claude Code's billing line differs in every request, and is no part of the prompt."""
+    if not isinstance(head, list):
+        return head
+    return [part for part in head if not part.get("text", "").startswith("x-anthropic-billing-header:")]
 
 
 def _without(part, name):
