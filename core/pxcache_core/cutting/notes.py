@@ -55,7 +55,7 @@ def _names(text: str) -> list[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return f"; loose names from them: {' '.join(names)}" if names else ""
+    return f"; some of their names, unordered: {' '.join(names)}" if names else ""
 
 
 def _abridged(template: str) -> str:

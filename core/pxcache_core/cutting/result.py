@@ -8,6 +8,7 @@ from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.lines import cut_lines, split_lines
 from pxcache_core.cutting.logs import without_routine
 from pxcache_core.cutting.matches import Matches
+from pxcache_core.cutting.ranking import FAILURE
 from pxcache_core.cutting.records import pruned, shortened_line
 from pxcache_core.cutting.selection import Budget
 from pxcache_core.prompt.blocks import SIGNATURE, Block
@@ -16,6 +17,9 @@ from pxcache_core.prompt.jsonio import Unreadable, as_text, parse, try_parse
 _LEFT_OUT = SIGNATURE + ": the user's local proxy left part of this result out of view; the source is intact. {}]"
 _ONLY_SPACING = SIGNATURE + ": the user's local proxy took the spacing out of this JSON; every value is here. {}]"
 _ONLY_ROUTINE = SIGNATURE + ": the user's local proxy left routine lines out of this log; every other line is here. {}]"
+_ALL_FAILURES = "Every line that names an error or a failure is here."
+_ALL_MATCHES = "No match was cut out of the lines that are here."
+_LEGEND = "In a gap's pattern, # is a number and * is any words."
 _LEAST_GAIN = 500
 
 
@@ -53,7 +57,7 @@ def _cut_json(output: str, subject: str, budget: Budget) -> str:
     try:
         document = parse(output.encode())
         kept = pruned(document.value, (budget.total - _LEAST_GAIN) * 2 // 3)
-        header = (_ONLY_SPACING if kept == document.value else _LEFT_OUT).format(subject)
+        header = _ONLY_SPACING.format(subject) if kept == document.value else _LEFT_OUT.format(f"{subject} {_LEGEND}")
         return document.encode({"pxcache": header, "result": kept}).decode()
     except Unreadable:  # JSON that cannot be written back exactly is left whole
         return output
@@ -63,7 +67,11 @@ def _cut_text(output: str, subject: str, budget: Budget) -> str:
     is_json_lines = all(_is_json(line) for line in split_lines(output)[0] if line.strip())
     spell_note = _as_record if is_json_lines else str
     lines = cut_lines(output, _beside_header(budget), shortened_line, spell_note)
-    return f"{spell_note(_LEFT_OUT.format(subject))}\n{lines}"
+    remarks = [subject, _LEGEND]
+    failures = [line for line in split_lines(output)[0] if FAILURE.search(line)]
+    if failures and set(split_lines(lines)[0]).issuperset(failures):
+        remarks.append(_ALL_FAILURES)
+    return f"{spell_note(_LEFT_OUT.format(' '.join(remarks)))}\n{lines}"
 
 
 def _cut_search(output: str, subject: str, budget: Budget, matches: Matches) -> str:
@@ -81,7 +89,7 @@ def _cut_search(output: str, subject: str, budget: Budget, matches: Matches) -> 
     text = "".join(excerpts.get(at, line) + ends[at] for at, line in enumerate(lines))
     if len(text) > budget.total:
         text = cut_lines(text, replace(_beside_header(budget), hits=hits), shortened_line)
-    return f"{_LEFT_OUT.format(subject)}\n{text}"
+    return _LEFT_OUT.format(f"{subject} {_ALL_MATCHES}") + f"\n{text}"
 
 
 def _beside_header(budget: Budget) -> Budget:

@@ -23,14 +23,15 @@ def require_history(parent: Resumed) -> None:
     checkpoint = parent.checkpoint
     if checkpoint.held.is_complete or not checkpoint.parsed.request.can_resend:
         return
-    if any(checkpoint.hidden_content().lacks(ident) for ids in _asked(parent).values() for ident in ids):
+    ids = (ident for command in _recalls(parent).values() for ident in recalled_ids(command))
+    if any(checkpoint.hidden_content().lacks(ident) for ident in ids):
         raise HistoryNeeded(parent.context.prompt.continues)
 
 
 def answers(parent: Resumed) -> dict[int, Form]:
     """Return a form for each new result of a recall, by block index."""
-    asked = _asked(parent)
-    if not asked:
+    commands = _recalls(parent)
+    if not commands:
         return {}
     checkpoint = parent.checkpoint
     context = parent.context
@@ -46,16 +47,17 @@ def answers(parent: Resumed) -> dict[int, Form]:
         tokens += context.estimator.text(text)
         return not is_nearly_full(tokens, context.model.window)
 
-    return {index: recall.answer(context.prompt.blocks[index], ids, hidden, fits) for index, ids in asked.items()}
+    blocks = context.prompt.blocks
+    return {index: recall.answer(blocks[index], command, hidden, fits) for index, command in commands.items()}
 
 
-def _asked(parent: Resumed) -> dict[int, list[str]]:
-    """Return the ids that each call of the newest turn recalls, by the index of its result, if that is new."""
+def _recalls(parent: Resumed) -> dict[int, str]:
+    """Return each command of the newest turn that recalls, by the index of its result, if that is new."""
     context = parent.context
-    asked = {}
+    commands = {}
     for block in context.prompt.newest_turn:
         use = context.use(block)
         is_open = block.index not in parent.checkpoint.forms.blocks and block.index >= context.frozen
-        if use and is_open and not (block.fixed or use.name.endswith(".stderr")):
-            asked[block.index] = recalled_ids(use.command)
-    return {index: ids for index, ids in asked.items() if ids}
+        if use and is_open and not (block.fixed or use.name.endswith(".stderr")) and recalled_ids(use.command):
+            commands[block.index] = use.command
+    return commands

@@ -1,5 +1,6 @@
 """At an epoch, replaces old results and attachments with stubs that say what is missing and how it can be had."""
 
+import re
 from collections.abc import Sequence
 
 from pxcache_core.agents.content import exit_status, unwrap
@@ -17,6 +18,7 @@ from pxcache_core.steps.words import Words
 from pxcache_core.store.records import MASK, Form
 
 _LONGEST_FAILURE = 200
+_SMALL_NUMBER = re.compile(r"-?[\d.]{1,4}[a-zA-Z]{0,2}")  # which says nothing without the words around it
 
 
 def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Proposal:
@@ -43,7 +45,7 @@ def _stub(block: Block, use: Use | None, room: int, words: Words, context: Conte
     The names are those that `words` lacks. They stand inside the note, so that nobody takes them for a quotation.
     """
     facts = [f"turn {block.turn}", *map(_describe, block.images)]
-    sentence = way_back(block_id(block), "it", use, has_shell=context.has_shell)
+    sentence = way_back(block_id(block), "the original", use, has_shell=context.has_shell)
     if use is None:
         return f"{SIGNATURE}: old attachment left out: {', '.join(facts)}. {sentence}]"
     if block.text:
@@ -58,9 +60,13 @@ def _stub(block: Block, use: Use | None, room: int, words: Words, context: Conte
         kinds = routine_kinds(lines)
         failures = _failures(lines, kinds, room - room // 3)
         output = "\n".join(line for line, kind in zip(lines, kinds, strict=True) if not kind)
-    names = fact_sheet(output, lambda name: name in words or name in failures, room - len(failures))
+
+    def is_needless(name: str) -> bool:
+        return name in words or name in failures or bool(_SMALL_NUMBER.fullmatch(name))
+
+    names = fact_sheet(output, is_needless, room - len(failures))
     stub = f"{SIGNATURE}: old result left out: {use.label}, {', '.join(facts)}. {sentence}"
-    stub += f" Loose names from it, in no order: {names}]" if names else "]"
+    stub += f" Only some of its strings follow, unordered and unpaired: {names}]" if names else "]"
     return envelope.wrap_stub(f"{stub}\n{failures}" if failures else stub)
 
 
@@ -79,8 +85,9 @@ def _failures(lines: Sequence[str], routine: Sequence[str], room: int) -> str:
             room -= size
     if not kept:
         return ""
-    count = f"{len(kept.intersection(failing))} of its {len(failing)}"
-    note = f"{SIGNATURE}: {count} lines with a word of failure follow, under their headings]"
+    shown = len(kept.intersection(failing))
+    count = "all" if shown == len(failing) else f"{shown} of {len(failing)}"
+    note = f"{SIGNATURE}: its lines that name an error or a failure ({count}), with any headings:]"
     return "\n".join([note, *(lines[at] for at in sorted(kept))])
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from pxcache_core.agents.commands import RECALL
+from pxcache_core.agents.commands import RECALL, recalled_ids
 from pxcache_core.agents.content import unwrap
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
 from pxcache_core.steps import collapse, compact_inputs
@@ -27,6 +27,7 @@ _REQUEST = re.compile(
     rf"\W*([0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(\d{{1,6}}))?\W*"
 )  # an id, and perhaps a part's number
 _ECHOED = re.compile(rf"^(?:Output: )?({RECALL} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
+_PIPED = re.compile(rf"{RECALL} [^|;\n]*\|(?!\|)")
 _UNKNOWN = "this conversation's history holds no hidden text with this id"
 _NOT_HELD = "the proxy no longer holds the earlier turns of this conversation, so it has no text with this id"
 
@@ -80,15 +81,18 @@ def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None)
         yield ident, Hidden(COLLAPSE, "\n".join(texts))
 
 
-def answer(block: Block, asked: Sequence[str], hidden: HiddenContent, fits: Callable[[str], bool]) -> Form:
-    """Return the form of the result of a call that asked for these ids.
+def answer(block: Block, command: str, hidden: HiddenContent, fits: Callable[[str], bool]) -> Form:
+    """Return the form of the result of a command that recalls one id or several.
 
     `fits` says whether the context window has room for a text, and counts the text in if so.
     """
+    asked = recalled_ids(command)
     found = [_looked_up(one, hidden, fits) for one in asked]
     texts = [one.text for one in found]
     if len(asked) > 1:
         texts = [f"{SIGNATURE}: for the id {ident}:]\n{text}" for ident, text in zip(asked, texts, strict=True)]
+    if _PIPED.search(command):
+        texts.insert(0, f"{SIGNATURE}: a pipe does not apply to recalled text, so all of it follows]")
     output, envelope = unwrap(block.text)
     return Form(
         (NAME,),

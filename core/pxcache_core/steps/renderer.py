@@ -174,7 +174,7 @@ class Renderer:
             f"{legend(self.style)}{remark}",
             "Ids and numbers are easily misread in them.",
             way_back(ident, "the exact text", has_shell=self.has_shell),
-            f"Only some of their exact strings follow, in no order: {facts}" if facts else "",
+            f"Only some of their exact strings follow, unordered and unpaired: {facts}" if facts else "",
         ]
         return " ".join(filter(None, sentences)) + "]"
 

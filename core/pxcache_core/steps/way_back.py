@@ -22,7 +22,7 @@ def block_id(block: Block) -> str:
 def way_back(ident: str, what: str, use: Use | None = None, *, has_shell: bool) -> str:
     """Return the sentence that says how the model can get `what`, or "" if there is no way that is known to be safe."""
     if has_shell:
-        return f"The shell command `echo {RECALL} {ident}` returns {what}."
+        return f"The proxy answers the shell command `echo {RECALL} {ident}` with {what}."
     if use and use.harmless:
         return "The call has no side effects, and can be repeated."
     return ""

@@ -143,7 +143,7 @@ def test_balanced_never_draws_even_at_an_epoch():
 def test_under_max_a_caption_says_that_its_strings_are_only_some():
     sent = Driver(profile="max").send(run(START, "./orders", TABLE[:9000]))
     assert sent.pictures
-    assert re.search(r"Only some of their exact strings follow, in no order: .*ORD-.*\]$", sent.results[0])
+    assert re.search(r"Only some of their exact strings follow, unordered and unpaired: .*ORD-.*\]$", sent.results[0])
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,8 @@ def test_a_stub_gives_facts_and_no_orders(command):
     stub = after_epoch(run(WORDY, command, f"Exit code 1\n{prose(1)}"))[0]
     assert stub == (
         f'[pxcache: old result left out: Bash(command="{command}"), turn 1, {len(prose(1)) + 12:,} characters, '
-        f"exit status 1. The shell command `echo pxcache recall {recall_ids(stub)[0]}` returns it.]"
+        f"exit status 1. The proxy answers the shell command `echo pxcache recall {recall_ids(stub)[0]}` "
+        "with the original.]"
     )
 
 

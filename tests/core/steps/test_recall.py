@@ -129,7 +129,11 @@ def test_output_that_only_looks_like_a_recall_is_left_alone():
     [
         ("ls; echo pxcache recall ID; pwd", "a.py\npxcache recall ID\n/app\n", "a.py\nTEXT\n/app\n"),
         ("echo pxcache recall ID", "Output: pxcache recall ID\nPGID: 7", "Output: TEXT\nPGID: 7"),
-        ("echo 'pxcache recall ID' | wc -l", "1", "1\nTEXT"),
+        (
+            "echo 'pxcache recall ID' | wc -l",
+            "1",
+            "1\n[pxcache: a pipe does not apply to recalled text, so all of it follows]\nTEXT",
+        ),
         (
             "echo pxcache recall ID",
             "pxcache recall ID\n<system-reminder>\nUse tabs.\n</system-reminder>",
