@@ -106,6 +106,10 @@ class Driver:
         self.restart()
 
     def configure(self, profile, **options):
+        """The tests' conversations are short, so an epoch needs no least size. `epoch_min_tokens=None` restores it."""
+        options = {"epoch_min_tokens": 0} | options
+        if options["epoch_min_tokens"] is None:
+            del options["epoch_min_tokens"]
         self.settings = Settings.of(profile, **options)
 
     def restart(self):

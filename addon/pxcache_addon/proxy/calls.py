@@ -17,7 +17,6 @@ from pxcache_addon.proxy.service import Service, host_of, new_id
 from pxcache_addon.proxy.shared_store import lacks_forms, with_stored_forms
 from pxcache_addon.proxy.tee import Tee
 from pxcache_addon.proxy.tenants import tenant_of
-from pxcache_core.costs.allowance import Caps
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats import ANTHROPIC, quota
 from pxcache_core.pipeline.exchange import Exchange, Role
@@ -166,7 +165,7 @@ class Calls:
 
     def _is_renewable(self, flow: http.HTTPFlow) -> bool:
         limit = self._service.config.of_tenant(tenant_of(flow)).renewal_limit
-        if not isinstance(limit, Caps) or signals.is_bypassed(flow):
+        if limit is None or signals.is_bypassed(flow):
             return False
         return logins.has_api_key(flow.request, self._service.engine.caches.models.find(host_of(flow), "").host)
 
