@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pxcache_core.agents.environment import DATE, GIT_LINE, TIME, Segment, segments
+from pxcache_core.agents.environment import DATE, ENVIRONMENT_TAGS, GIT_LINE, TIME, Segment, segments
 from pxcache_core.agents.readings import without_readings
 
 _BULLET = r"\s*+(?:[-*] |\d\d?\. )?<?"
+_TAG = re.compile(rf"</?(?:{'|'.join(ENVIRONMENT_TAGS)})>")
 _ID = re.compile(r"(?:id|nonce)(?: is)?\W{0,9}(?=[\w-]{0,99}\d)([\w-]{1,100})", re.IGNORECASE)
 _IMPERSONAL = re.compile(
     rf"\s*$|{_BULLET}(?:{DATE}|{TIME}|(?i:you are powered by the model|(?:assistant )?knowledge cutoff))"
@@ -39,13 +40,14 @@ def details_of(parts: Iterable[Segment]) -> Details:
     details = Details([], [], [])
     for part in parts:
         for line, is_work in _lines(part):
-            if is_work:
-                details.work.append(line)
-                continue
-            details.ids.extend(_ID.findall(line))
+            steady = without_readings(line)
+            if steady != line:
+                details.ids.extend(_ID.findall(line))
             is_environment = part.is_block and not _IMPERSONAL.match(line)
-            if is_environment or _WORKING_DIRECTORY.search(line):
-                details.personal.append(without_readings(line))
+            if is_work:
+                details.work.append(steady)
+            elif is_environment or _WORKING_DIRECTORY.search(line):
+                details.personal.append(steady)
     return details
 
 
@@ -56,7 +58,7 @@ def _lines(part: Segment) -> Iterator[tuple[str, bool]]:
         return
     is_git = part.text.lstrip().startswith(("gitStatus:", "<git_status>"))
     lists_files = False
-    for line in part.text.splitlines():
+    for line in _TAG.sub("", part.text).splitlines():
         is_open_file = lists_files and bool(_FILE.match(line))
         lists_files = is_open_file or bool(_OPEN_FILES.search(line))
         is_status = is_git and bool(GIT_LINE.match(line)) and not line.startswith("Git user")

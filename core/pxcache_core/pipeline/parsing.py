@@ -86,8 +86,8 @@ def parse(request: Request, prefixes: Mapping[bytes, ParsedPrefix]) -> Parsed:
     if span := whole.span:
         empty = ParsedPrefix(route.wire, memoryview(data)[: span.start], span.start, whole.head)
         return _joined(request, route, empty, whole, b"")
-    if whole.prompt.continues:
-        return Parsed(request, route, whole.document, whole.prompt, None)
+    if whole.prompt.continues:  # its notes may quote earlier requests, and must be spelled as a full resend spells them
+        return Parsed(request, route, whole.document.restoring_stand_ins(), whole.prompt, None)
     link(whole.prompt.blocks)
     return Parsed(request, route, whole.document, whole.prompt, Chain().extended(whole.prompt.blocks))
 

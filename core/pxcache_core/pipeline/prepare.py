@@ -49,7 +49,7 @@ def prepare(caches: SharedCaches, parsed: Parsed, settings: Settings, *, trial: 
     if request.signed or not asked.chain.tip:
         return _unrecorded(caches, session, parsed, replace(asked, key=asked.chain.tip), settings)
     if parsed.route.wire in _FORMATS_WITH_DELTAS:
-        expect_aliases(session, parsed.prompt.blocks[parsed.reused :])
+        expect_aliases(session, parsed.prompt.blocks, asked.chain, parsed.reused)
     for attempt in range(_ATTEMPTS):
         parent = resume(caches, session, parsed, asked, settings)
         if not attempt and (respelled := _with_keys_of_deltas(session, parsed)):

@@ -7,7 +7,7 @@ until the document is written again.
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
@@ -38,6 +38,15 @@ class Document:
         if self.has_stand_ins:
             return _STAND_IN.sub(lambda found: f"\\u{ord(found[0]) - _STAND_IN_OFFSET:04x}", data.decode()).encode()
         return data
+
+    def restoring_stand_ins(self) -> "Document":
+        """Return the document for edits that may quote other documents, whose lone surrogates it then writes too.
+
+        One that holds those private-use characters itself keeps them.
+        """
+        if self.has_stand_ins or _STAND_IN.search(as_text(self.value)):
+            return self
+        return replace(self, has_stand_ins=True)
 
 
 def parse(data: bytes) -> Document:

@@ -63,10 +63,10 @@ def _may_identify(change: Change, system: Sequence[str]) -> bool:
     first, was, now = (details_of([segment]) for segment in change)
     if was.personal != now.personal:
         return True
-    # Ledger versions 1 and 2 hold conversations in which a changed id was repaired. These go on as they began.
-    if was.ids != now.ids and was.ids == first.ids:
-        return True
-    return was.work != now.work and not names_working_directory(system)
+    # A ledger may hold conversations in which an earlier release repaired these changes. They go on as they began.
+    is_first_new_id = first.ids == was.ids != now.ids
+    is_first_new_work = first.work == was.work != now.work
+    return is_first_new_id or (is_first_new_work and not names_working_directory(system))
 
 
 def is_repairable(first: str, now: str) -> bool:

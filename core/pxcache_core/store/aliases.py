@@ -6,7 +6,7 @@ Each result of a delta therefore leaves an alias, by which a resend with an equi
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pxcache_core.prompt.blocks import Block, Call, Kind
@@ -15,19 +15,20 @@ from pxcache_core.store.records import ALIASES, Alias
 from pxcache_core.store.session import Session
 
 
-def expect_aliases(session: Session, blocks: Sequence[Block]) -> None:
-    """Queue the aliases of these blocks, so that reading them takes no round trip of its own."""
-    session.expect(ALIASES, *(_key(block) for block in _results(blocks)))
+def expect_aliases(session: Session, blocks: Sequence[Block], chain: Chain, start: int) -> None:
+    """Queue the aliases of the blocks from `start` on, so that reading them takes no round trip of its own."""
+    session.expect(ALIASES, *_alias_keys(blocks, chain, start).values())
 
 
 def alias_records(session: Session, blocks: Sequence[Block], chain: Chain, tip: bytes) -> dict[bytes, Any]:
     """Return the aliases that are not stored yet, for a delta that was chained from `tip`."""
+    alias_keys = _alias_keys(blocks, chain, 0)
     new = {}
     previous = tip
     for index, key in chain.keys.items():
         block = blocks[index]
-        if block.kind is Kind.RESULT:
-            new[_key(block)] = Alias(previous, key, _meaning(block.call) if block.call else b"")
+        if index in alias_keys:
+            new[alias_keys[index]] = Alias(previous, key, _meaning(block.call) if block.call else b"")
         previous = key
     stored = session.get_many(ALIASES, new)
     return ALIASES.records({key: alias for key, alias in new.items() if key not in stored})
@@ -38,7 +39,7 @@ def realigned(session: Session, blocks: Sequence[Block], chain: Chain, start: in
 
     The keys of the blocks before `start` are right already.
     """
-    results = {block.index: _key(block) for block in _results(blocks[start:])}
+    results = _alias_keys(blocks, chain, start)
     stored = session.get_many(ALIASES, results.values())
     aliases = {index: stored[key] for index, key in results.items() if key in stored}
     if all(alias.key == chain.keys[index] for index, alias in aliases.items()):
@@ -58,12 +59,17 @@ def realigned(session: Session, blocks: Sequence[Block], chain: Chain, start: in
     return None if keys == chain.keys else keys
 
 
-def _results(blocks: Sequence[Block]) -> Iterator[Block]:
-    return (block for block in blocks if block.kind is Kind.RESULT)
-
-
-def _key(result: Block) -> bytes:
-    return digest(result.ident, result.digest)
+def _alias_keys(blocks: Sequence[Block], chain: Chain, start: int) -> dict[int, bytes]:
+    """Return, by index, where the alias of each result from `start` on is stored. No call's spelling changes that."""
+    keys = {}
+    for offset, index in enumerate(reversed(chain.keys)):
+        if index < start:
+            break
+        block = blocks[index]
+        if block.kind is Kind.RESULT:
+            _, opening = chain.scopes[0]
+            keys[index] = digest(opening, str(chain.length - offset), block.ident, block.digest)
+    return keys
 
 
 def _is_equivalent(call: Call | None, alias: Alias) -> bool:

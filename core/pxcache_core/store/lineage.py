@@ -177,7 +177,8 @@ def _found(
         _resume(session, lineage, lineage.resumed)
     lineage.head_digest = _head_digest(prompt, lineage, known)
     search = ParentSearch(session, prompt.blocks, chain, lineage.credential, lineage.head_digest, lineage.binds)
-    search.expect_usual()
+    if not lineage.resumed:  # a delta names its parent, and may hold no block at all
+        search.expect_usual()
     if parent := lineage.parent:  # of a delta
         _expect_inheritance(session, lineage, parent.key, of_parent)
         session.expect(records.NOTES, parent.turn.note)

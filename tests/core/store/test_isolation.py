@@ -13,10 +13,10 @@ from pxcache_core.store.proof import is_random
 from tests.fakes.conversation import ALL_FORMATS, Assistant, Conversation, Result, Results, random_id
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.script import Call, Reply, Status
-from tests.fakes.work import WORDY, busy, log, prose, run
+from tests.fakes.work import WORDY, busy, log, passes, prose, run
 
 every_format = pytest.mark.parametrize("wire_format", ALL_FORMATS)
-LONG = log(1, 300)
+LONG = passes(1)
 ESSAY = prose("essay", 8)
 
 
@@ -135,7 +135,7 @@ def test_a_second_run_that_makes_two_calls_keeps_its_own_head():
 @pytest.mark.parametrize("second", ["lossless", "observe", "bypass"])
 def test_a_second_run_gets_none_of_the_first_ones_forms(wire_format, first, second):
     def task(name):
-        call = Call(random_id(name), "Bash", {"command": "make"})
+        call = Call(random_id(name), "Bash", {"command": "pytest -v"})
         return WORDY.then(Assistant(calls=(call,)), Results((Result(call, LONG),)))
 
     driver = Driver(wire_format, first)
@@ -168,7 +168,7 @@ def test_the_caption_of_an_epochs_pages_names_nothing_of_another_conversation():
 
 @every_format
 def test_tenants_share_no_record(wire_format):
-    driver, talk = Driver(wire_format, keep_originals=True), run(WORDY, "make", LONG)
+    driver, talk = Driver(wire_format, keep_originals=True), run(WORDY, "pytest -v", LONG)
     assert driver.send(talk, tenant="a").results != [LONG]
     before = set(driver.ledger._records)
     driver.configure("observe")
@@ -220,21 +220,46 @@ def test_credentials_in_a_tool_that_arrives_later_are_not_stored():
 # Many users at once
 
 
-_PRIVATE = re.compile(r"private_\d+_\w+")
+_PRIVATE = re.compile(r"private_(\d+)")
+_PERSONAL = re.compile(r"personal_(\d+)")
+DETAILS = [
+    "Working directory: /app\nSession ID: {}",
+    "Working directory: /home/{}",
+    "Working directory: /app\nGit user: {}",
+]
 
 
 class User:
-    """All that is a user's own holds their number. Their openings, short replies, ids and results are common to all."""
+    """All that is a user's own holds their number. Their openings, short replies, ids and results are common to all.
 
-    def __init__(self, number, driver, credential):
-        self.number, self.driver, self.credential, self.asked = number, driver, credential, 0
+    Their system prompt has a clock, a branch, and a session id, working directory or git user that is theirs alone.
+    What it holds is marked `personal`, since no transcript passes that on.
+    """
+
+    def __init__(self, number, driver, credential, details):
+        self.number = number
+        self.driver = driver
+        self.credential = credential
+        self.details = details
+        self.asked = 0
         self.talk = replace(WORDY, turns=()).user("hello")
+
+    def take_over(self, other):
+        """Go on from a transcript that another user has shared."""
+        self.talk = other.talk
+
+    def get_cached_reply(self, other):
+        """Begin a new chat, to which the application gives the long reply that it has cached from another user's."""
+        self.driver.configure("balanced")
+        opening = replace(WORDY, turns=()).user(f"Question {other.number}.{other.asked}")
+        answered = opening.assistant(ESSAY).user("Go on.")
+        other.send(opening, Reply(ESSAY))
+        self.credential = other.credential
+        self.send(answered, Reply("Hi!"))
+        self.talk = answered.assistant("Hi!").user("More.")
 
     def move(self, pick):
         own, kind = f"private_{self.number}", pick.choice(["short", "short", "counted", "counted", "random", "long"])
-        self.asked += 1
-        folder = pick.choice(["/app", f"/{own}_{self.asked}"])
-        self.talk = replace(self.talk, system=f"{WORDY.system}\n<env>\nWorking directory: {folder}\n</env>")
         if kind in ("short", "long"):
             after = self.talk.assistant("Hi!" if kind == "short" else f"/{own}_essay {ESSAY}").user("Go on.")
         elif kind == "counted":
@@ -242,17 +267,28 @@ class User:
         else:
             after = run(self.talk, f"make {own}_{self.asked}", log(2, 40))
         if pick.random() < 0.8:  # otherwise the turn took place elsewhere, as in a restored chat
-            pack = pick.choice([None, lambda: f"{own}_pack"])
-            self.driver.configure(pick.choice(["lossless", "max"]), mask_window=1, expected_turns=50, context_pack=pack)
-            action = reply_to(self.talk, after) if pick.random() < 0.9 else Status(529)
-            sent = self.driver.send(self.talk, action, credential=self.credential)
-            assert {word.split("_")[1] for word in _PRIVATE.findall(sent.seen.raw.decode())} <= {str(self.number)}
+            pack = pick.choice([None, lambda: f"personal_{self.number}_pack"])
+            options = {"mask_window": 1, "expected_turns": 50, "move_environment": pick.random() < 0.2}
+            self.driver.configure(pick.choice(["lossless", "max"]), context_pack=pack, **options)
+            self.send(self.talk, reply_to(self.talk, after) if pick.random() < 0.9 else Status(529))
         self.talk = after
+
+    def send(self, talk, action):
+        self.asked += 1
+        details = self.details.format(f"personal_{self.number}")
+        branch = f"personal_{self.number}_{self.asked}"
+        environment = f"<env>\n{details}\nBranch: {branch}\nCurrent time: 10:{self.asked:02}\n</env>"
+        own = replace(talk, system=f"{WORDY.system}\n{environment}")
+        sent = self.driver.send(own, action, credential=self.credential)
+        sent_by_client = {str(self.number), *_PRIVATE.findall(sent.exchange.request.body.decode())}
+        assert set(_PRIVATE.findall(sent.seen.raw.decode())) <= sent_by_client
+        assert set(_PERSONAL.findall(sent.seen.raw.decode())) <= {str(self.number)}
 
 
 @every_format
+@pytest.mark.parametrize("details", DETAILS)
 @settings(
-    max_examples=4,
+    max_examples=2,
     derandomize=True,
     database=None,
     deadline=None,
@@ -260,11 +296,15 @@ class User:
     suppress_health_check=list(HealthCheck),
 )
 @given(seed=st.integers())
-def test_no_request_holds_a_string_that_its_own_client_never_sent(wire_format, seed):
+def test_no_request_holds_a_string_that_its_own_client_never_sent(wire_format, details, seed):
     pick, driver = random.Random(seed), Driver(wire_format)
-    users = [User(number, driver, pick.choice("AB")) for number in range(8)]
+    users = [User(number, driver, pick.choice("AB"), details) for number in range(8)]
     for _ in range(32):
-        pick.choice(users).move(pick)
+        user, other = pick.sample(users, 2)
+        start = pick.choice([user.take_over, user.get_cached_reply, None, None, None, None])
+        if start:
+            start(other)
+        user.move(pick)
         if pick.random() < 0.1:
             driver.restart()
             driver.clock.advance(DAY)

@@ -147,7 +147,7 @@ def _item_events(item):
         yield "content_part.added", place | {"part": part | {"text": ""}}
         yield from _filling("output_text", place | {"logprobs": []}, "text", part["text"])
         yield "content_part.done", place | {"part": part}
-    elif item["type"] == "reasoning":
+    elif item["type"] == "reasoning" and item["summary"]:
         [part] = item["summary"]
         place["summary_index"] = 0
         yield "output_item.added", {"item": item | {"summary": []}}
