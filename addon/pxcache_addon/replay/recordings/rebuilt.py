@@ -19,8 +19,10 @@ from pxcache_core.prompt.usage import Reply
 MESSAGES_PATH = "/v1/messages"  # a first request may hold nothing else that tells its format
 
 _RESPONSES_PATH = "/v1/responses"
-# The steps tell an agent from a chat by its having tools, and know a tool by its calls.
-_UNKNOWN_HEAD = Head([{"name": "unknown", "input_schema": {"type": "object"}}], [])
+# Stands for the tools that a log does not list. The steps tell an agent from a chat by its having tools, and hide text
+# only from an agent that has a shell to recall it with. All agents whose logs are read have one.
+_STAND_IN_TOOL = "shell"
+_UNKNOWN_HEAD = Head([{"name": _STAND_IN_TOOL, "input_schema": {"type": "object"}}], [])
 _FILLER_WORDS = "the a of to and when you use file tool user code change should before command output".split()  # noqa: SIM905
 _LONGEST_FILLER = 2_000_000  # tokens; no model takes more
 
@@ -74,7 +76,7 @@ def _body(logged: Logged, filler: str) -> Json:
     if logged.wire is RESPONSES:
         items = [item for turn in turns for item in turn.blocks]
         has_tools = any(item.get("type") == "additional_tools" for item in items)
-        stand_in = {} if has_tools else {"tools": [{"type": "function", "name": "unknown"}]}
+        stand_in = {} if has_tools else {"tools": [{"type": "function", "name": _STAND_IN_TOOL}]}
         return body | stand_in | {"instructions": filler, "input": items}
     tools, system = sent.head or _UNKNOWN_HEAD
     system, messages = [*system, *[{"type": "text", "text": filler}] * bool(filler)], _messages(turns)
