@@ -60,7 +60,9 @@ def test_a_refused_request_is_retracted_once():
 
 def test_the_pages_are_those_of_render_and_follow_the_model_table():
     models = '[models."claude-fable-5".vision]\nheight = 280'
-    sent = transform(body(BUILT), MemoryLedger(), now=0, url="https://api.anthropic.com", models=models)
+    sent = transform(
+        body(BUILT), MemoryLedger(), now=0, url="https://api.anthropic.com", models=models, image_results=True
+    )
     pages = [picture.data for picture in Judge().ask("/v1/messages", sent.body).blocks[-1].pictures]
     assert pages == render(log(1, 150), "claude-fable-5", models=models).pages
     assert pages != render(log(1, 150), "claude-fable-5").pages
@@ -118,11 +120,14 @@ def test_transform_keeps_its_engine_for_as_long_as_the_ledger_lives():
             self.keys += len(keys)
             return super().read(keys)
 
+    def keys_read_at(last_turn, ledger):
+        for turns in (last_turn - 1, last_turn):
+            ledger.keys = 0
+            transform(render_talk(busy(START, turns, 1), "anthropic").raw, ledger, now=turns)
+        return ledger.keys
+
     ledger = Counting()
-    for turns in (59, 60):
-        ledger.keys = 0
-        transform(render_talk(busy(START, turns, 1), "anthropic").raw, ledger, now=turns)
-    assert ledger.keys < 30
+    assert keys_read_at(60, ledger) <= keys_read_at(20, Counting()) <= 30
     alive = weakref.ref(ledger)
     del ledger
     gc.collect()

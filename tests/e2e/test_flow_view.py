@@ -75,7 +75,7 @@ class Web(Proxy):
 def running(tmp_path_factory, mitmproxy_ca):
     with (
         FakeProvider() as provider,
-        Web(tmp_path_factory.mktemp("web"), ca_folder=mitmproxy_ca) as web,
+        Web(tmp_path_factory.mktemp("web"), ca_folder=mitmproxy_ca, pxcache_image_results=True) as web,
         Clients(provider, web) as clients,
     ):
         web.log_in()

@@ -27,7 +27,7 @@ def worked(tmp_path_factory, mitmproxy_ca):
     """A proxy that has seen six requests, with imaged output and a miss in the fifth. Tests only read from it."""
     with (
         FakeProvider() as provider,
-        Proxy(tmp_path_factory.mktemp("worked"), ca_folder=mitmproxy_ca) as proxy,
+        Proxy(tmp_path_factory.mktemp("worked"), ca_folder=mitmproxy_ca, pxcache_image_results=True) as proxy,
         Clients(provider, proxy) as clients,
     ):
         for number, step in enumerate(task("Fix the checkout test", 5).steps(), 1):
@@ -120,7 +120,9 @@ def test_the_page_fits_a_narrow_window_and_follows_the_colour_scheme(worked, pag
         assert (int(red) < 128) is is_dark
 
 
-def test_prompt_text_is_inert(proxy, provider, clients, page):
+def test_prompt_text_is_inert(start_proxy, provider, connect, page):
+    proxy = start_proxy(pxcache_image_results=True)
+    clients = connect(proxy)
     markup = """"'></pre></title><img id=planted src=x><script>document.title="ran"</script>{{ 7 * 7 }}"""
     talk = Conversation().user(f"x{markup}\N{RIGHT-TO-LEFT OVERRIDE}")
     clients.post(render(work.busy(talk, 2), "anthropic", markers=True))

@@ -72,7 +72,8 @@ def provider():
 
 @pytest.fixture(scope="module")
 def proxy(tmp_path_factory, mitmproxy_ca, provider):
-    proxy = Proxy(tmp_path_factory.mktemp("page"), ca_folder=mitmproxy_ca, mode=f"reverse:{provider.url}")
+    folder = tmp_path_factory.mktemp("page")
+    proxy = Proxy(folder, ca_folder=mitmproxy_ca, mode=f"reverse:{provider.url}", pxcache_image_results=True)
     proxy.state_dir.mkdir()
     (proxy.state_dir / "events.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(EARLIER))
     with proxy:
@@ -180,7 +181,7 @@ def test_the_count_of_misses_leads_to_them_dearest_first_and_each_to_its_place(p
     expect(page.locator(f"#miss-{lost[25].id}")).to_be_focused()
     expect(page.locator(f"#miss-{lost[25].id}")).to_be_in_viewport()
     page.click("#cause-entry-expired")
-    expect(page.locator("#advice")).to_contain_text("longer cache lifetime")
+    expect(page.locator("#advice")).to_contain_text("use a longer lifetime")
     expired = [f"miss-{event.id}" for event in lost if event.miss.cause is Cause.EXPIRED]
     assert page.eval_on_selector_all("#misses a", ids) == expired[:25]
 

@@ -1,8 +1,11 @@
 """The conversation of the tests through a proxy: an agent that reads a file twice, which every profile shortens."""
 
+import re
+
 from tests.fakes.work import START, log, numbered, read, run, source
 
 CACHEABLE = START.user(log("failure", 250))  # longer than any model's minimum
+_POINTER = re.compile(r"\[pxcache: .*(is identical to|are the same as)")
 
 
 def text_of(path):
@@ -18,7 +21,7 @@ def reread(talk=START, path="a.py"):
 
 
 def is_pointer(result):
-    return "pxcache" in result and len(result) < 1000
+    return len(result) < 1000 and bool(_POINTER.search(result))
 
 
 def extends(later, earlier):

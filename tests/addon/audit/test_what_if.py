@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.agent_logs import SAMPLES, Billed, claude_code, codex, install, opencode_folders, pi, save, transcript
 from tests.fakes.driver import BOUND, Driver, reply_to
-from tests.fakes.work import START, busy, log, prose, read, run, source
+from tests.fakes.work import START, busy, log, passes, prose, read, run, source
 
 # A head that the log leaves out, a file read twice, long output, and thinking whose text the log leaves out too.
 _OPENING = read(replace(START, system=prose("rules", 900)), "a.py", source("a", 200), thinking=prose("plan", 40))
@@ -117,8 +117,8 @@ def test_a_copied_log_saves_nothing_twice(audit, replay):
 
 
 def test_rereads_stand_apart_from_the_bill(audit):
-    output, bills = log("make", 600), {}
-    for name, command in {"plain": "make clean", "quoting": f"grep '{output.splitlines()[300]}' make.log"}.items():
+    output, bills = passes("make", 600), {}
+    for name, command in {"plain": "make clean", "quoting": f"grep '{output.splitlines()[100]}' make.log"}.items():
         talk = busy(run(run(START, "make", output), command, "ok"), 2)
         save(name, transcript(Driver("anthropic", "observe", markers=True).play(talk)))
         bills[name] = audit(name, sample=9)["profiles"]

@@ -12,7 +12,7 @@ HOSTILE = "\x1b[2J[bold]\x9b\u202eplan"
 
 @pytest.fixture
 def events(agent):
-    driver = agent(markers=True, budget=False)
+    driver = agent(markers=True, image_results=True)
     sent = driver.play(run(TALK, "make all", log("all", 400)))
     edited = replace(TALK, system=TALK.system.replace("build", HOSTILE))
     sent.append(driver.send(busy(run(edited, "make all", log("all", 400)), 1)))

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.fakes.work import START, log, run
+from tests.fakes.work import START, passes, run
 
-ORIGINAL = f"\x1b[31mmarked-text caf\xe9\r\n{log('big', 400)}  "
+ORIGINAL = f"\x1b[31mmarked-text caf\xe9\r\n{passes('big')}  "
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def test_recover_gives_a_pipe_the_exact_bytes(pxcache, block_id):
 
 
 def test_recover_takes_the_hash_that_heads_a_cut(pxcache, agent):
-    [result] = agent(keep_originals=True, image_results=False).send(run(START, "make all", ORIGINAL)).results
+    [result] = agent(keep_originals=True, logs=False, budget=True).send(run(START, "make all", ORIGINAL)).results
     assert pxcache("recover", re.search(r"SHA-256 (\w{64})", result)[1]).stdout_bytes == ORIGINAL.encode()
 
 

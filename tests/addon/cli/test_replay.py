@@ -6,9 +6,9 @@ import pytest
 
 from tests.fakes.conversation import FORMATS, render
 from tests.fakes.driver import Driver
-from tests.fakes.work import START, busy, log, run, source
+from tests.fakes.work import START, busy, passes, run, source
 
-TALK = busy(run(replace(START, system=source(0, 400)), "make all", log("all", 400)), 5)
+TALK = busy(run(replace(START, system=source(0, 400)), "make all", passes("all", 400)), 5)
 
 
 def record(name, wire_format="anthropic", talk=TALK, **options):

@@ -8,14 +8,14 @@ import pytest
 
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.event import Event
-from tests.fakes.work import START, busy, log, run, source
+from tests.fakes.work import START, busy, passes, run, source
 
-TALK = busy(run(replace(START, system=source(0, 100)), "make all", log("all", 400)), 3)
+TALK = busy(run(replace(START, system=source(0, 100)), "make all", passes("all", 400)), 3)
 
 
 @pytest.fixture
 def events(agent):
-    driver = agent(markers=True, mask=False, image_old_results=False)
+    driver = agent(markers=True, mask=False)
     sent = driver.play(TALK)
     driver.clock.advance(3000)
     sent += driver.play(busy(TALK, 1))

@@ -10,7 +10,7 @@ from pxcache_core.diagnostics import shadow
 from tests.fakes.conversation import Conversation
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.rereading import is_pointer, reread
-from tests.fakes.work import log, run
+from tests.fakes.work import passes, run
 
 TRIALS = 100
 
@@ -78,6 +78,8 @@ def test_a_conversation_keeps_its_group_and_both_count_rereads_alike(percent, gr
 
 
 def test_a_change_ahead_of_bound_thinking_cannot_be_checked():
-    talk = run(run(Conversation().user("Go"), "./audit", log(1, 400), thinking="Look."), "ls", "a", thinking="Next.")
-    *_, cut, bound = Driver(model=BOUND).play(talk)
-    assert [shadow.obstacle(one.exchange, one.event) for one in (cut, bound)] == ["", "bound thinking"]
+    talk = run(run(Conversation().user("Go"), "pytest -v", passes(1), thinking="Look."), "ls", "a", thinking="Next.")
+    driver = Driver(model=BOUND)
+    *_, cut, bound = driver.play(talk)
+    session = driver.engine.session(cut.exchange.request)
+    assert [shadow.obstacle(session, one.exchange, one.event) for one in (cut, bound)] == ["", "bound thinking"]

@@ -9,7 +9,7 @@ from pxcache_core.diagnostics.event import Event, Removed
 from tests.fakes.conversation import Tool
 from tests.fakes.driver import HOUR, Driver
 from tests.fakes.script import Status
-from tests.fakes.work import START, busy, log, run, source
+from tests.fakes.work import START, busy, passes, run, source
 
 TALK = busy(replace(START, system=source(0, 100)), 2)
 
@@ -35,10 +35,10 @@ def test_figures_and_text_are_spelled_plainly(shown, expected):
 
 
 def test_a_line_gives_usage_saving_and_prefix():
-    event = Driver(markers=True).play(run(TALK, "make all", log("all", 400)))[-1].event
+    event = Driver(markers=True).play(run(TALK, "make all", passes("all")))[-1].event
     line = one_line(event)
     assert line.startswith(f"{event.id} claude-fable-5 turn 4 | in ")
-    assert f"saved ~{tokens(event.bill.saved_tokens)} tokens, {dollars(event.bill.saved_usd)} [budget]" in line
+    assert f"saved ~{tokens(event.bill.saved_tokens)} tokens, {dollars(event.bill.saved_usd)} [logs]" in line
     assert line.endswith(f"held, full {event.client.full_sha256[:8]} | extends")
 
 

@@ -1,4 +1,4 @@
-"""A generated task for the page to show. Under `balanced`, every fourth output is imaged."""
+"""A generated task for the page to show. With the option `image_results`, every fourth output is imaged."""
 
 from dataclasses import replace
 

@@ -77,7 +77,7 @@ def test_collapsed_turns_and_an_imaged_system_prompt_keep_every_page():
 
 
 def test_a_huge_text_is_kept_by_its_two_ends():
-    agent, output = Watched(), work.log(1, 5000)
+    agent, output = Watched(), work.passes(1, 5000)
     sent = agent.play(work.run(work.START, "make", output))[-1]
     (change,) = changes_of(agent.store, sent.event).values()
     assert change.chars_before == len(output) > len(change.before)
@@ -119,7 +119,7 @@ def test_memory_stays_within_the_capacity():
 
 
 def test_a_purged_tenant_is_forgotten_and_one_with_the_same_text_is_not():
-    agent, talk, events = Watched(), work.run(work.START, "make", work.log(1, 170)), {}
+    agent, talk, events = Watched(), work.run(work.START, "make", work.passes(1)), {}
     for tenant in ("ann", "bo"):
         events[tenant] = agent.send(talk, tenant=tenant).event
     (edit,) = agent.store.request(events["ann"].id).edits

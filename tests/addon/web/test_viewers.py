@@ -22,7 +22,7 @@ ANN, BO, ADMINISTRATOR = Viewer("ann"), Viewer("bo"), Viewer("ann", is_administr
 
 class Team:
     def __init__(self, folder):
-        self.agent = Watched(markers=True, folder=folder)
+        self.agent = Watched(markers=True, folder=folder, image_results=True)
         self.missed = {tenant: self._work(tenant) for tenant in ("ann", "bo")}
         self.site = self.another_site(self.agent.store)
 

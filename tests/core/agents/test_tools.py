@@ -138,7 +138,8 @@ def test_a_read_in_a_list_of_words_is_a_read(words):
         ("Read", {"file_path": ".claude/rules/tests.md"}, True),
         ("Bash", {"command": "cat ~/.codex/skills/pdf/SKILL.md"}, True),
         ("exec", 'tools.exec_command({cmd: "sed -n 1,200p .github/copilot-instructions.md"})', True),
-        ("Bash", {"command": "wc -l AGENTS.md"}, False),
+        ("Bash", {"command": "rtk AGENTS.md"}, True),  # any command that names one may print it
+        ("Bash", {"command": "wc -l README.md"}, False),
         ("Write", {"file_path": "AGENTS.md"}, False),
         ("Read", {"file_path": "docs/user-agents.md"}, False),
         ("Read", {"file_path": "README.md"}, False),

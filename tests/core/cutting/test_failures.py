@@ -18,7 +18,7 @@ SAMPLES = Path(__file__).parents[2] / "samples" / "output"
 
 
 def cut(text):
-    return budget.cut(text, Block(Kind.RESULT, "user", text), USE, budget.Budget(12_000, 4000, 4000))
+    return budget.cut(text, Block(Kind.RESULT, "user", text), USE, budget.Budget(12_000, 4000, 4000), way_back="")
 
 
 def words(rng, count):
@@ -99,7 +99,7 @@ def test_output_that_is_all_different_keeps_its_ends_and_names_what_lay_between(
     text = planted(ALL_RARE["prose"], "see src/cart/total.py for more", 6)
     kept = cut(text).partition("\n")[2]
     assert kept.startswith(text[:3000]) and kept.endswith(text[-3000:]) and len(kept) < 8000
-    assert re.search(r"lines \d+-\d+ left out: \d+ of no common form; they name src/cart/total.py\]", kept)
+    assert re.search(r"left out: \d+ of no common form; some of their names, unordered: src/cart/total.py\]", kept)
 
 
 def records(level):

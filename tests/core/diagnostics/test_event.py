@@ -96,7 +96,7 @@ def test_an_imaged_block_has_both_sides_of_the_gate_and_its_pages():
     talk = (
         opened().tool("Bash", {"command": "make"}, prose("long", 2500) + "\U000e01ef").tool("Bash", {}, prose(1, 600))
     )
-    sent = Driver("anthropic", "balanced", markers=True, terse=True).play(talk)[-1]
+    sent = Driver("anthropic", "balanced", markers=True, image_results=True, terse=True).play(talk)[-1]
     imaged, short = sent.event.layers[7], sent.event.layers[9]
 
     assert (imaged.gate.verdict, short.gate.verdict) == ("imaged", "below threshold")

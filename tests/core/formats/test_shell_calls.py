@@ -14,7 +14,7 @@ from pxcache_core import transform
 from pxcache_core.store.ledger import MemoryLedger
 from tests.fakes.judge import Judge
 from tests.fakes.shell_items import OPENING, URL, body, chunk, shell
-from tests.fakes.work import log, source
+from tests.fakes.work import log, passes, recall_ids, source
 
 RELEASED = Path(__file__).parents[2] / "samples" / "ledger-v1-shell"  # written by the release with ledger version 1
 TEXT = log("repeated", 40)
@@ -61,9 +61,21 @@ def test_a_failure_gets_no_pointer(exit_code):
     assert play(items)[-1] == items
 
 
+def test_each_stream_of_a_test_run_loses_its_passes_and_can_be_recalled():
+    items = shell(OPENING, ["pytest -v"], chunk(passes(1), passes(2)))
+    ledger = MemoryLedger()
+    [cut] = send(items, ledger)[-1]["output"]
+    for stream, seed in (("stdout", 1), ("stderr", 2)):
+        assert "FAILED" in cut[stream]
+        assert len(cut[stream]) < 1500
+        [ident] = recall_ids(cut[stream])
+        items = shell(items, [f"echo pxcache recall {ident}"], chunk(f"pxcache recall {ident}\n"))
+        assert send(items, ledger)[-1]["output"] == [chunk(passes(seed))]
+
+
 def test_each_long_stream_is_cut_and_stays_cut():
     items = shell(OPENING, ["make", "cat a.py"], chunk(log(1, 900), log(2, 900), 2), chunk(source(3, 400)))
-    _, first, later = play(shell(items, ["ls"], chunk("a.py")))
+    _, first, later = play(shell(items, ["ls"], chunk("a.py")), budget=True)
     built, read = first[-1]["output"]
     for stream, seed in (("stdout", 1), ("stderr", 2)):
         assert len(built[stream]) < 13_000
@@ -76,7 +88,7 @@ def test_old_streams_are_masked_and_their_outcomes_stay():
     items = OPENING
     for step in range(16):
         items = shell(items, [f"make {step}"], chunk(log(step, 40), log(-step - 1, 30), step % 2))
-    sent = play(items, mask_window=2, expected_turns=60)[-1]
+    sent = play(items, mask_window=2, expected_turns=60, epoch_min_tokens=0)[-1]
     [oldest] = sent[2]["output"]
     assert 'old result left out: shell.stdout(commands="make 0")' in oldest["stdout"]
     assert 'old result left out: shell.stderr(commands="make 0")' in oldest["stderr"]
@@ -92,11 +104,11 @@ def test_pages_follow_the_item_since_it_holds_only_text():
 
 def test_output_that_the_provider_made_goes_as_it_came():
     hosted = {"environment": {"type": "container_reference", "container_id": "cntr_1"}}
-    items = shell(shell(OPENING, ["make"], chunk(log(1, 900)), **hosted), ["make"], chunk(log(1, 900)), **hosted)
-    assert play(items)[-1] == items
+    items = shell(shell(OPENING, ["make"], chunk(passes(1)), **hosted), ["make"], chunk(passes(1)), **hosted)
+    assert play(items, budget=True)[-1] == items
 
 
-@pytest.mark.parametrize("output", [[], "text", None, [{"stdout": log(1, 900)}], [chunk(log(1, 900)), 7]])
+@pytest.mark.parametrize("output", [[], "text", None, [{"stdout": passes(1)}], [chunk(passes(1)), 7]])
 def test_an_output_of_another_shape_goes_as_it_came(output):
     *items, last = shell(OPENING, ["make"])
     raw = body([*items, last | {"output": output}])
@@ -123,7 +135,7 @@ def test_a_conversation_that_the_first_release_began_goes_on_byte_for_byte(tmp_p
     earlier = len(items)
     with closing(SqliteLedger(path)) as ledger:
         for _ in range(3):
-            items = shell(items, ["make"], chunk(log(0, 40), log(1, 900)))
+            items = shell(items, ["make"], chunk(log(0, 40), passes(1)))
             sent = send(items, ledger, now=10**6)
             assert sha256(body(sent[:earlier])).hexdigest() == case["sent_sha256"]
             assert sent[earlier:] == items[earlier:]

@@ -1,6 +1,7 @@
 """A request costs work only for what is new."""
 
 import sys
+from hashlib import sha256
 
 import pytest
 
@@ -11,7 +12,7 @@ from pxcache_core.prompt.usage import Reply
 from tests.fakes import habits
 from tests.fakes.conversation import FORMATS, Assistant, Call, Result, Results, User, compact, random_id
 from tests.fakes.driver import Driver, reply_to
-from tests.fakes.work import START, WORDY, busy, numbered, read, run, source
+from tests.fakes.work import START, WORDY, busy, numbered, passes, read, recall, recall_ids, run, source
 
 FILE = source("a.py")
 
@@ -44,6 +45,21 @@ def test_a_small_turn_takes_as_many_calls_late_as_early(wire_format):
     assert calls_at(200) < 1.1 * calls_at(20)
 
 
+def test_a_small_turn_takes_as_many_calls_after_many_cut_logs_as_after_few():
+    def calls_after(logs):
+        driver = Driver(markers=True, mask=False)
+        talk = WORDY
+        for number in range(logs):
+            talk = run(talk, f"pytest -v part{number}", passes(number))
+        for more in range(3):
+            sent = driver.send(busy(talk, more, 1), reply_to(busy(talk, more, 1), busy(talk, 3, 1)))
+        assert len(recall_ids(sent.text)) == logs
+        request = driver.own_request(busy(talk, 3, 1))
+        return calls_made(lambda: driver.engine.prepare(request, driver.settings))
+
+    assert calls_after(60) < 1.1 * calls_after(6)
+
+
 REMINDING = [
     ("anthropic", habits.remind_in_block, busy(WORDY, 8)),
     ("anthropic", habits.remind_in_user_message, busy(WORDY, 8)),
@@ -74,10 +90,12 @@ def test_no_pointer_names_a_reminder_that_is_gone(wire_format):
     assert (sent.results[-1], sent.event.warnings) == (reminder, [])
 
 
-@pytest.mark.parametrize("profile", ["lossless", "max"])
+@pytest.mark.parametrize("profile", ["lossless", "balanced", "max"])
 @pytest.mark.parametrize(("wire_format", "remind", "talk"), REMINDING)
 def test_a_reminding_client_sends_the_same_bytes_without_checkpoints(wire_format, remind, talk, profile):
     talk = read(read(talk, "a.py", FILE).assistant("Next?").user(source("b.py")), "b.py", source("b.py"))
+    talk = run(talk, "pytest -v", passes(1))
+    talk = recall(talk, sha256(passes(1).encode()).hexdigest()[:12])
     talk = read(talk, "a.py", FILE).assistant("Done.").user("Thanks.")
     warm, cold = (Driver(wire_format, profile, edit=remind) for _ in range(2))
     for step in talk.steps():
@@ -87,6 +105,8 @@ def test_a_reminding_client_sends_the_same_bytes_without_checkpoints(wire_format
         one, other = (driver.send(step, reply_to(step, talk)) for driver in (warm, cold))
         assert (one.seen.raw, one.event.bill) == (other.seen.raw, other.event.bill)
     assert "[pxcache" in one.text
+    if remind is not habits.remind_in_last_text:  # that client sent no request that ends with the recall
+        assert passes(1) in one.results
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)

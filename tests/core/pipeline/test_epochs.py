@@ -6,12 +6,14 @@ from itertools import accumulate, pairwise
 import pytest
 
 from pxcache_core.costs import tokens
-from tests.fakes.conversation import FORMATS
+from tests.fakes.conversation import FORMATS, compact
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.follower import expanded
 from tests.fakes.work import WORDY, busy, log, long_talk, numbered, png, prose, read, run, source
 
 FILE, WINDOW = source("a.py"), 3
+WAY_BACK = "The proxy answers the shell command `echo pxcache recall "
+AHEAD_OF_STRINGS = "unordered and unpaired: "
 every_format = pytest.mark.parametrize("wire_format", FORMATS)
 
 
@@ -117,12 +119,12 @@ def test_an_unknown_model_gets_no_epoch():
     assert after_a_pause(masking("chat", model="some-local-model"), long_talk()).event.no_epoch == "unknown model"
 
 
-def test_a_stub_says_what_is_missing_and_advises_no_side_effects():
+def test_a_stub_says_what_is_missing_and_names_a_recall_whatever_the_call_did():
     talk = busy(run(read(WORDY, "a.py", FILE), "make deploy", log(1)), 8, 40)
     of_read, of_command = after_a_pause(masking(), talk).results[:2]
-    assert f'Read(file_path="a.py"), turn 1, {len(numbered(FILE)):,} characters. Repeat the call' in of_read
-    assert 'Bash(command="make deploy"), turn 2' in of_command
-    assert "Do not rerun" in of_command
+    assert f'Read(file_path="a.py"), turn 1, {len(numbered(FILE)):,} characters. {WAY_BACK}' in of_read
+    assert f'Bash(command="make deploy"), turn 2, {len(log(1)):,} characters. {WAY_BACK}' in of_command
+    assert "repeat" not in of_command.lower()
 
 
 def test_counts_go_into_the_event_with_totals():
@@ -200,7 +202,7 @@ def test_the_stub_of_an_image_that_was_read_gives_its_path_and_size():
             message["content"][0]["content"] = [{"type": "image", "source": source}]
 
     sent = after_a_pause(masking(edit=with_image), busy(read(WORDY, "shot.png", ""), 8, 40))
-    assert 'Read(file_path="shot.png"), turn 1, a 640x480 image/png. Repeat the call' in sent.results[0]
+    assert f'Read(file_path="shot.png"), turn 1, a 640x480 image/png. {WAY_BACK}' in sent.results[0]
 
 
 def attaching(part):
@@ -220,18 +222,19 @@ def test_an_attachment_stays_while_its_request_is_being_worked_on():
 
 
 @pytest.mark.parametrize(
-    ("wire_format", "part", "name"),
+    ("wire_format", "part"),
     [
-        ("anthropic", {"type": "image", "source": {"type": "url", "url": "https://a.test/b.png?sig=1"}}, "b.png"),
-        ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "file_01"}}, "file_01"),
-        ("chat", {"type": "image_url", "image_url": {"url": "https://a.test/b.png"}}, "https://a.test/b.png"),
-        ("responses", {"type": "input_image", "file_id": "file-01"}, "the image file-01"),
+        ("anthropic", {"type": "image", "source": {"type": "url", "url": "https://a.test/b.png?sig=1"}}),
+        ("anthropic", {"type": "image", "source": {"type": "file", "file_id": "file_01"}}),
+        ("chat", {"type": "image_url", "image_url": {"url": "https://a.test/b.png"}}),
+        ("responses", {"type": "input_image", "file_id": "file-01"}),
     ],
 )
-def test_the_placeholder_of_an_image_given_by_reference_names_it(wire_format, part, name):
+def test_an_image_given_by_reference_stays_since_no_recall_could_return_it(wire_format, part):
     driver = masking(wire_format, edit=attaching(part))
-    body = driver.prepare(long_talk().assistant("Done.").user("Now the docs.")).body.decode()
-    assert f"{name}. Ask for it again" in body
+    body = driver.prepare(long_talk().assistant("Done.").user("Now the docs.")).body
+    assert b"old result left out" in body
+    assert compact(part) in body
 
 
 @pytest.mark.parametrize("driver", [masking, collapsing])
@@ -396,7 +399,7 @@ def test_errors_are_cut_and_masked_only_on_request(shortens):
 
 @pytest.mark.parametrize("lines", [15, 60, 150])
 def test_epochs_leave_a_conversation_at_a_loss_only_briefly(lines):
-    sent = Driver(markers=True, image_results=False).play(long_talk(60, lines))
+    sent = Driver(markers=True).play(long_talk(60, lines))
     assert any(one.event.epoch for one in sent)
     billed = accumulate(one.event.bill.billed_units for one in sent)
     direct = accumulate(one.event.bill.direct_units for one in sent)
@@ -434,18 +437,24 @@ def test_the_users_characters_per_token_decide_a_collapse_too():
     assert not after_a_pause(collapsing(chars_per_token=100), long_talk()).pictures
 
 
+def strings_in(note):
+    return note.partition(AHEAD_OF_STRINGS)[2].removesuffix("]")
+
+
 def test_a_stub_keeps_the_failing_lines_and_the_strings_that_nothing_else_holds():
     failure = "FAILED tests/cart_test.py::test_total - got 41, want 42"
     output = f"{prose(1, 40)}\n{failure}\nsee src/cart/totals.py and src/cart/known.py at 9f8e7d6c5b4a\n{prose(2, 40)}"
     talk = busy(run(WORDY.assistant("Where?").user("In src/cart/known.py"), "make", output), WINDOW, 2)
-    note, *facts = after_a_pause(masking(), talk).results[0].split("\n")
+    note, count, *quoted = after_a_pause(masking(), talk).results[0].split("\n")
     assert "old result left out" in note
-    assert (facts[0], set(facts[1].split())) == (failure, {"src/cart/totals.py", "9f8e7d6c5b4a"})
+    assert set(strings_in(note).split()) == {"src/cart/totals.py", "9f8e7d6c5b4a"}
+    assert "name an error or a failure (all)" in count
+    assert quoted == [failure]
 
 
 def test_a_stub_s_strings_take_a_tenth_of_the_result():
     stub = after_a_pause(masking(), long_talk()).results[0]
-    assert 0.09 < len(stub.partition("\n")[2]) / len(log(1, 40)) <= 0.1
+    assert 0.09 < len(strings_in(stub)) / len(log(1, 40)) <= 0.1
 
 
 @pytest.mark.parametrize(("words", "stays"), [("Now a.py.", True), ("Now the rest.", False)])

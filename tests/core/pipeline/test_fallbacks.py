@@ -9,9 +9,9 @@ from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.follower import expanded
 from tests.fakes.script import Status
-from tests.fakes.work import START, WORDY, busy, log, long_talk, read, run, source
+from tests.fakes.work import START, WORDY, busy, log, long_talk, passes, read, run, source
 
-FILE, LONG = source("a.py"), log(1, 300)
+FILE, LONG = source("a.py"), passes(1)
 TWICE = read(read(WORDY, "a.py", FILE), "a.py", FILE)
 BUILT = run(TWICE, "make", LONG)
 
@@ -71,7 +71,7 @@ def test_a_panic_in_the_tokenizer_changes_nothing(monkeypatch):
 
     monkeypatch.setattr("pxcache_core.costs.tokens.vocabulary", panic)
     sent = Driver().send(BUILT)
-    assert "budget" in sent.event.steps
+    assert "logs" in sent.event.steps
     assert sent.event.warnings == []
 
 
@@ -150,10 +150,12 @@ def test_forms_that_a_rival_got_through_with_stay():
 
 
 def test_a_refused_epoch_is_undone():
-    driver, talk = Driver(mask_window=3, expected_turns=1, image_old_results=False), busy(long_talk(), 1)
+    driver, talk = Driver(mask_window=3, expected_turns=1), busy(long_talk(), 1)
     before = driver.play(long_talk())[-1]
     driver.clock.advance(DAY)
-    again = driver.deliver(refused(driver, talk))
+    with_epoch = driver.send(talk, Status(400))
+    assert not with_epoch.extends(before)
+    again = driver.deliver(driver.engine.retract(with_epoch.exchange, 400))
     assert again.extends(before)
     driver.clock.advance(DAY)
     assert driver.send(busy(talk, 1)).extends(again)

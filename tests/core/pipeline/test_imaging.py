@@ -183,8 +183,8 @@ def test_hosts_and_models_without_vision_never_get_an_image(target):
 
 
 @pytest.mark.parametrize(("model", "drawn"), [("claude-fable-5", True), ("claude-opus-5", False)])
-def test_by_default_only_models_whose_reading_is_published_get_pages(model, drawn):
-    assert bool(Driver(model=model).send(BUILT).pictures) == drawn
+def test_outside_max_only_models_whose_reading_is_published_get_pages(model, drawn):
+    assert bool(Driver(model=model, image_results=True).send(BUILT).pictures) == drawn
 
 
 def test_a_gateway_gets_pages_once_a_reply_has_named_the_model():
@@ -233,7 +233,8 @@ def test_the_fact_sheet_is_bounded_and_holds_what_is_not_text_elsewhere():
     assert "src/fresh/file.py" in caption
     assert "9f8e7d6c5b4a" in caption
     assert "src/known/file.py" not in caption
-    assert len(drawing(fact_sheet_chars=100).send(BUILT).results[0].partition("in them: ")[2]) in range(1, 101)
+    bounded = drawing(fact_sheet_chars=100).send(BUILT).results[0]
+    assert len(bounded.partition("unpaired: ")[2].removesuffix("]")) in range(1, 101)
 
 
 def test_a_string_that_is_only_on_the_system_pages_is_not_text_elsewhere():

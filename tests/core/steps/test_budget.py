@@ -15,10 +15,11 @@ from tests.fakes.driver import Driver
 USE = ToolCatalog().use(Call("Bash", '{"command": "make test"}'))
 LINES = [f"step {number:04} of the build went well" for number in range(1, 1001)]
 LOG = "\n".join(LINES)
+WAY_BACK = "The call can be repeated."
 
 
 def cut(text):
-    return budget.cut(text, Block(Kind.RESULT, "user", text), USE, budget.Budget(12_000, 4000, 4000))
+    return budget.cut(text, Block(Kind.RESULT, "user", text), USE, budget.Budget(12_000, 4000, 4000), WAY_BACK)
 
 
 def with_middle(*lines, around=LINES):
@@ -29,7 +30,8 @@ def test_routine_lines_fold_into_examples_and_a_count_under_a_header():
     text = f"Exit code 2\n{LOG}"
     assert cut(text).split("\n") == [
         "[pxcache: the user's local proxy left part of this result out of view; the source is intact. "
-        f'Bash(command="make test"), exit status 2, 33,011 characters, SHA-256 {sha256(text.encode()).hexdigest()}]',
+        f'Bash(command="make test"), exit status 2, 33,011 characters, SHA-256 {sha256(text.encode()).hexdigest()}. '
+        f"{WAY_BACK} In a gap's pattern, # is a number and * is any words.]",
         "Exit code 2",
         *LINES[:2],
         "[pxcache: lines 4-998 left out: 995 like `step # of the build went well`]",

@@ -40,23 +40,26 @@ def test_every_pointer_expands_exactly(uses):
         assert text == (cut if is_cut(text) else original)
 
 
-def test_a_write_s_confirmation_points_at_what_was_written():
+def test_a_write_s_confirmation_points_at_what_was_written_unless_it_adds_line_numbers():
     text = "\n".join(FILE)
-    sent = Driver().send(START.tool("Write", {"file_path": "b.py", "content": text}, "Written.\n" + numbered(text)))
+    arguments = {"file_path": "b.py", "content": text}
+    sent = Driver().send(START.tool("Write", arguments, f"Written.\n{text}"))
     assert len(sent.results[0]) < 300
-    assert expanded(sent.blocks) == ["Written.\n" + numbered(text)]
+    assert expanded(sent.blocks) == [f"Written.\n{text}"]
+    with_numbers = f"Written.\n{numbered(text)}"
+    assert Driver().send(START.tool("Write", arguments, with_numbers)).results == [with_numbers]
 
 
 def edited_and_read_again(text):
-    """A file is read, gains a first line, and is read again."""
+    """A file is read, has its first line replaced, and is read again."""
     talk = read(START, "a.py", text).tool("Edit", {"file_path": "a.py", "new_string": "import os"}, "Done.")
-    return read(talk, "a.py", f"import os\n{text}")
+    return read(talk, "a.py", "\n".join(["import os", *text.split("\n")[1:]]))
 
 
 def test_a_drawn_file_that_is_read_again_points_at_its_pages():
     _, first, _, again = Driver(profile="max").play(edited_and_read_again(source("big.py", 400)))
     assert again.pictures == first.pictures != []
-    assert again.results[-1].endswith('those numbered 2-400 in the images of the previous Read(file_path="a.py")]')
+    assert again.results[-1].endswith('those numbered 3-400 in the images of the previous Read(file_path="a.py")]')
 
 
 def test_a_model_without_vision_gets_no_pointer_to_pages():

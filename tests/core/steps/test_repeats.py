@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +15,9 @@ from tests.fakes.follower import expanded
 CODE = [f"    total_{number} = compute_something({number}, 'é🙂')" for number in range(60)]
 TEXT = "\n".join(CODE)
 READ = ("Read", {"file_path": "a.py"})
-GUTTERS = ["{line}", "{n}\t{line}", "{n:>6}\t{line}", "{n:>6}→{line}", "{n}: {line}", "{n} | {line}", "{n}:{line}"]
+BARE = "{line}"
+NUMBERING = ["{n}\t{line}", "{n:>6}\t{line}", "{n:>6}→{line}", "{n}: {line}", "{n} | {line}", "{n}:{line}"]
+GUTTERS = [BARE, *NUMBERING]
 NOTE = re.compile(
     r"\[pxcache: (?:the next \d+ lines|lines (?P<own>\d+)-\d+) are the same as "
     r"(?P<how>lines|those numbered) (?P<first>\d+)-(?P<last>\d+) "
@@ -50,21 +53,33 @@ def test_an_identical_result_names_the_call_of_its_copy(wire_format):
 
 
 def test_a_read_after_an_edit_sends_little_more_than_the_change():
-    assert shortened(listing(CODE), listing([*CODE[:30], "new", *CODE[30:]])).split("\n") == [
+    assert shortened(listing(CODE), listing([*CODE[:30], "new", *CODE[31:]])).split("\n") == [
         f"1\t{CODE[0]}",
         "[pxcache: lines 2-30 are the same as those numbered 2-30 in the result of the previous Read]",
         "31\tnew",
-        f"32\t{CODE[30]}",
-        "[pxcache: lines 33-61 are the same as those numbered 32-60 in that same text]",
+        f"32\t{CODE[31]}",
+        "[pxcache: lines 33-60 are the same as those numbered 33-60 in that same text]",
     ]
 
 
-@pytest.mark.parametrize("earlier", GUTTERS)
-@pytest.mark.parametrize("gutter", GUTTERS)
-def test_lines_are_found_under_other_numbers_and_wrappers(earlier, gutter):
+def test_lines_that_an_edit_has_moved_go_with_their_new_numbers():
+    _, pointer, *rest = shortened(listing(CODE), listing([*CODE[:30], "new", *CODE[30:]])).split("\n")
+    assert "those numbered 2-30" in pointer
+    assert "\n".join(rest) == listing(["new", *CODE[30:]], start=31)
+
+
+@pytest.mark.parametrize(("earlier", "gutter"), [(BARE, BARE), *product(NUMBERING, GUTTERS)])
+def test_lines_are_found_under_other_gutters_and_wrappers(earlier, gutter):
     lines = ["start", *CODE]
-    sent = shortened(listing(lines, earlier), f"<content>\n{listing(lines, gutter, 95)}\n</content>")
+    sent = shortened(listing(lines, earlier, 95), f"<content>\n{listing(lines, gutter, 95)}\n</content>")
     assert [bool(NOTE.fullmatch(line)) for line in sent.split("\n")] == [False, False, True, False]
+
+
+@pytest.mark.parametrize("earlier", GUTTERS)
+@pytest.mark.parametrize("gutter", NUMBERING)
+def test_numbered_lines_do_not_point_at_other_numbers_or_at_none(earlier, gutter):
+    lines = ["start", *CODE]
+    assert shortened(listing(lines, earlier), listing(lines, gutter, 95)) is None
 
 
 @pytest.mark.parametrize("prefix", ["2026-12-25 ", "10:00:00 "])
@@ -92,8 +107,9 @@ PIECES = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 30)), min_size=1,
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(PIECES, PIECES, st.sampled_from(GUTTERS), st.sampled_from(GUTTERS), st.sampled_from([1, 95]), st.booleans())
+@given(PIECES, PIECES, st.sampled_from(GUTTERS), st.sampled_from(GUTTERS), st.sampled_from([7, 95]), st.booleans())
 def test_following_the_pointers_gives_back_the_text(old, new, old_gutter, gutter, start, crlf):
+    new = [*old[:1], *new]  # so that some lines have the same numbers in both texts
     pool = [line + "\r" * crlf for line in [*CODE[:20], "", "}", "", "[pxcache: x]", "{call}", *CODE[20:], "}"] * 2]
     source, lines = ([line for at, size in pieces for line in pool[at : at + size]] for pieces in (old, new))
     earlier, text = listing(source, old_gutter, 7), listing(lines, gutter, start)
@@ -108,10 +124,11 @@ def test_following_the_pointers_gives_back_the_text(old, new, old_gutter, gutter
 
 
 def test_what_a_call_wrote_is_a_copy_too():
-    result = last_result(("Write", {"file_path": "a.py", "content": TEXT}, "Done"), (*READ, listing(CODE)))
-    assert result.endswith(
-        'lines 2-60 are the same as lines 2-60 in the content of the previous Write(file_path="a.py")]'
-    )
+    write = ("Write", {"file_path": "a.py", "content": TEXT}, "Done")
+    result = last_result(write, ("Bash", {"command": "cat a.py b.py"}, f"{TEXT}\nimport a"))
+    first, pointer, last = result.split("\n")
+    assert (first, last) == (CODE[0], "import a")
+    assert pointer.endswith('are the same as lines 2-60 in the content of the previous Write(file_path="a.py")]')
 
 
 @pytest.mark.parametrize("echo", [TEXT, f"{TEXT}\nok"])

@@ -4,7 +4,7 @@ import pytest
 
 from pxcache_addon.reporting.totals import Totals
 from tests.fakes.driver import DAY, Driver
-from tests.fakes.work import START, WORDY, busy, log, numbered, read, run, source
+from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source
 
 AUDIT = log("audit", 900)
 MIDDLE = "\n".join(AUDIT.split("\n")[100:400])
@@ -40,7 +40,7 @@ def new_rereads(sent):
     ids=["part", "whole", "grep", "part after an edit"],
 )
 def test_what_a_cut_hid_goes_whole(talk, command, output, restarts):
-    driver = Driver()
+    driver = Driver(budget=True)
     assert MIDDLE not in driver.play(talk)[-1].results[0]
     if restarts:
         driver.restart()
@@ -48,8 +48,19 @@ def test_what_a_cut_hid_goes_whole(talk, command, output, restarts):
     assert (sent.results[-1], new_rereads(sent)) == (output, {"budget": 1})
 
 
+def test_passes_that_a_log_lost_go_whole_and_the_next_log_may_be_longer():
+    hidden = "\n".join(passes(1).split("\n")[10:100])
+    next_log = passes(2, 250)
+    talk = run(START, "pytest -v", passes(1))
+    assert Driver().send(run(talk, "pytest -v more", next_log)).results[-1] != next_log
+    talk = run(talk, "pytest -v | head -100 | tail -90", hidden)
+    *_, again, later = Driver().play(run(talk, "pytest -v more", next_log))
+    assert new_rereads(again) == {"logs": 1}
+    assert later.results[1:] == [hidden, next_log]
+
+
 def test_it_stays_whole_through_an_epoch():
-    driver = Driver()
+    driver = Driver(budget=True)
     talk = after_epoch(driver, run(run(WORDY, "./audit", AUDIT), AGAIN, MIDDLE))
     first, second, *_ = driver.send(talk).results
     assert ("old result left out" in first, second) == (True, MIDDLE)
@@ -63,7 +74,7 @@ def test_a_drawn_file_goes_as_text_when_printed():
 
 @pytest.mark.parametrize(("edited", "expected"), [("b.py", {"mask": 1}), ("a.py", {})])
 def test_reading_a_masked_file_counts_unless_it_was_edited(edited, expected):
-    driver = Driver(image_old_results=False)
+    driver = Driver()
     talk = edit(after_epoch(driver, read(WORDY, "a.py", source(1))), edited)
     assert new_rereads(driver.play(run(talk, "cat a.py", source(1)))[-1]) == expected
 
@@ -74,13 +85,13 @@ def test_reading_a_masked_file_counts_unless_it_was_edited(edited, expected):
     ids=["same", "other flags", "edit by shell"],
 )
 def test_running_tests_again_is_not_asking_again(talk, command):
-    sent = Driver().play(run(talk, command, AUDIT))[-1]
+    sent = Driver(budget=True).play(run(talk, command, AUDIT))[-1]
     assert not sent.event.rereads
     assert len(sent.results[-1]) < len(AUDIT) / 2
 
 
 def test_the_conversation_then_cuts_less_even_after_a_restart():
-    output, driver = log("other", 250), Driver(image_results=False)
+    output, driver = log("other", 250), Driver(budget=True)
     assert driver.play(run(CUT, "./other", output))[-1].results[-1] != output
     driver.play(talk := run(CUT, AGAIN, MIDDLE))
     driver.restart()
@@ -88,7 +99,7 @@ def test_the_conversation_then_cuts_less_even_after_a_restart():
 
 
 def test_the_request_and_its_tokens_are_charged_apart_from_the_bill():
-    *_, before, again, later = sent = Driver(markers=True).play(busy(run(CUT, AGAIN, MIDDLE), 1))
+    *_, before, again, later = sent = Driver(markers=True, budget=True).play(busy(run(CUT, AGAIN, MIDDLE), 1))
     [charge], [carried] = again.event.rereads, later.event.rereads
     assert charge.tokens == pytest.approx(again.seen.usage.total - before.seen.usage.total, rel=0.25)
     assert charge.usd == pytest.approx(again.event.bill.direct_usd)

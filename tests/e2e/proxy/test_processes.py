@@ -15,13 +15,13 @@ from pxcache_addon.app import script as installed_script
 from tests.fakes.conversation import render
 from tests.fakes.rereading import extends, is_pointer, reread
 from tests.fakes.script import PATIENCE, Hold
-from tests.fakes.work import START, log, run
+from tests.fakes.work import START, passes, run
 
 
 def longer(talk):
     """With a result that each profile sends in another form."""
     name = f"{len(talk.turns)}.py"
-    return run(reread(talk, name), f"pytest {name}", log(name, 300))
+    return run(reread(talk, name), f"pytest {name}", passes(name))
 
 
 def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy, connect, provider):
@@ -29,7 +29,7 @@ def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy
     clients = connect(proxy)
     clients.post(render(talk, "anthropic", markers=True))
     points = {
-        "pxcache_addon.storage.sqlite:_store": "max",  # inside the transaction
+        "pxcache_addon.storage.sqlite:SqliteLedger._store": "max",  # inside the transaction
         "pxcache_addon.proxy.outbound:set_body": "lossless",  # stored, and not yet sent
         "pxcache_addon.proxy.tee:Tee._read": "balanced",  # sent, and not yet answered
         "pxcache_addon.storage.event_log:EventLog.append": "observe",  # answered, and not yet logged
@@ -75,8 +75,10 @@ def test_racing_processes_and_requests_send_one_form(start_proxy, connect, provi
 
 
 def test_racing_processes_and_requests_begin_each_epoch_once(start_proxy, connect, provider, proxy):
-    proxy.set(pxcache_expected_turns=40)
-    other = start_proxy(control=True, pxcache_dir=proxy.state_dir, pxcache_expected_turns=40)
+    proxy.set(pxcache_expected_turns=40, pxcache_epoch_min_tokens=0)
+    other = start_proxy(
+        control=True, pxcache_dir=proxy.state_dir, pxcache_expected_turns=40, pxcache_epoch_min_tokens=0
+    )
     seen = race([connect(each) for each in (proxy, other) * 3], provider, 7)
     breaks = sum(not extends(later, earlier) for earlier, later in pairwise(seen))
     assert 0 < breaks == sum(event["epoch"] is not None for event in proxy.events(42))

@@ -9,7 +9,7 @@ from pxcache_addon.cli import main
 from pxcache_addon.storage.event_log import read_log
 from tests.fakes.conversation import render
 from tests.fakes.tenants import post, through
-from tests.fakes.work import WORDY, log, run
+from tests.fakes.work import WORDY, passes, run
 
 
 def pxcache(*arguments):
@@ -19,7 +19,7 @@ def pxcache(*arguments):
 
 
 def request_of(name):
-    return render(run(WORDY, "make", f"secret-of-{name}\n{log('build', 400)}"), "anthropic")
+    return render(run(WORDY, "make", f"secret-of-{name}\n{passes('build')}"), "anthropic")
 
 
 def is_rewritten(proxy, provider, name):

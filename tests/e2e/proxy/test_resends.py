@@ -11,6 +11,7 @@ from tests.fakes.script import Call, Hold, Reply, Status
 from tests.fakes.work import log
 
 CODEX = "codex_exec/0.177.3 (Debian 13.0.0; x86_64) xterm"
+EAGER = {"pxcache_expected_turns": 60, "pxcache_mask_window": 2, "pxcache_epoch_min_tokens": 0}
 STUB = "old result left out"
 
 
@@ -63,7 +64,7 @@ class Client:
 
 @pytest.fixture
 def codex(proxy, provider, clients):
-    proxy.set(pxcache_expected_turns=60, pxcache_mask_window=2)
+    proxy.set(**EAGER)
     with closing(Client(clients, provider)) as client:
         yield client
 
@@ -188,7 +189,7 @@ def test_no_resend_is_asked_for_while_another_reply_is_awaited(proxy, provider, 
     ],
 )
 def test_others_are_never_asked(proxy, provider, clients, agent, options):
-    proxy.set(pxcache_expected_turns=60, pxcache_mask_window=2, **options)
+    proxy.set(**EAGER, **options)
     with closing(Client(clients, provider, agent)) as client:
         client.work(16)
     assert (client.asked_at, breaks(provider)) == ([], [])

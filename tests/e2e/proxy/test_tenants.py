@@ -31,7 +31,7 @@ def logins(proxy, tmp_path):
 
 def requests_of(tenant, number):
     """The opening and the next request of a conversation. Only its system prompt and its results are the tenant's."""
-    system = f"You are an agent.\n<env>\nWorking directory: /private_{tenant}\n</env>"
+    system = f"You are an agent.\n<env>\nWorking directory: /app\nBranch: private_{tenant}\n</env>"
     opening = Conversation(system=system).user(f"Fix bug {number}.")
     output = f"private_{tenant}\n{log(number, 40)}"
     later = run(run(opening.assistant(ESSAY).user("Go on."), "make", output), "make", output)
@@ -112,7 +112,7 @@ def test_200_conversations_of_20_tenants_stay_apart(proxy, provider, cleanup):
 def test_a_page_image_is_only_its_tenants(proxy, provider, cleanup, tmp_path):
     (folder := tmp_path / "drawing").mkdir()
     (folder / "models.toml").write_text("[hosts]\nlocalhost = { takes_images = true }\n")
-    proxy.set(pxcache_dir=folder)
+    proxy.set(pxcache_dir=folder, pxcache_image_results="on")
     with signed_in(proxy, "user00") as client:
         post(client, render(run(WORDY, "pytest -x", log(1, 150)), "anthropic"), KEY, to=provider.url)
     browser, own = cleanup.enter_context(direct(proxy)), {"authorization": basic("user00")}
