@@ -7,11 +7,13 @@ import pytest
 
 from tests.fakes.agent_logs import SAMPLES, Billed, claude_code, codex, install, opencode_folders, pi, save, transcript
 from tests.fakes.driver import BOUND, Driver, reply_to
-from tests.fakes.work import START, busy, log, passes, prose, read, run, source
+from tests.fakes.work import START, busy, passes, prose, read, run, source
 
 # A head that the log leaves out, a file read twice, long output, and thinking whose text the log leaves out too.
 _OPENING = read(replace(START, system=prose("rules", 900)), "a.py", source("a", 200), thinking=prose("plan", 40))
-TALK = busy(run(read(_OPENING, "a.py", source("a", 200)), "make", log("make", 400)), 8, thinks=True).assistant("Done")
+TALK = busy(run(read(_OPENING, "a.py", source("a", 200)), "make", passes("make", 400)), 8, thinks=True).assistant(
+    "Done"
+)
 PAUSED = [Billed(0, written=9000), Billed(20, 9000, 50), Billed(420, 0, 9100), Billed(440, 9100, 50)]
 
 

@@ -41,7 +41,7 @@ def refill(reports):
 
 @pytest.mark.parametrize(("wire_format", "profile"), [("anthropic", "max"), ("chat", "balanced")])
 def test_a_request_built_on_the_last_comes_back_like_one_stored_whole(wire_format, profile):
-    agent, talk = Watched(wire_format, profile, markers=True), work.busy(task("Go", 2), 17, 8)
+    agent, talk = Watched(wire_format, profile, markers=True, image_results=True), work.busy(task("Go", 2), 17, 8)
     agent.play(talk)
     agent.clock.advance(HOUR)
     agent.play(talk := work.busy(talk, 2, 110))
@@ -85,7 +85,7 @@ def test_a_huge_text_is_kept_by_its_two_ends():
 
 
 def test_no_exchange_is_kept_alive():
-    agent = Watched()
+    agent = Watched(image_results=True)
     exchanges = [weakref.ref(sent.exchange) for sent in agent.play(task("Go", 3))]
     agent.reports.clear()
     gc.collect()
@@ -101,7 +101,7 @@ def test_what_requests_repeat_is_stored_once():
 
 
 def test_memory_stays_within_the_capacity():
-    agent = Watched()
+    agent = Watched(image_results=True)
 
     def fill():
         store = Store(capacity=100_000)

@@ -99,7 +99,7 @@ def test_a_long_conversation_is_shown_a_stretch_at_a_time(watch):
 
 @pytest.mark.parametrize("capacity", [0, 20_000, 60_000])
 def test_a_request_that_has_left_memory_keeps_its_figures_and_signatures(capacity, watch):
-    agent = watch(store=Store(capacity))
+    agent = watch(store=Store(capacity), image_results=True)
     sent = agent.play(task("Go", 14))
     pages = [agent.words(request=one.event.id) for one in sent]
     assert "Their text is kept only in the memory" in pages[0]

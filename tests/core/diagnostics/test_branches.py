@@ -29,7 +29,7 @@ def alarms(sent):
 
 @pytest.mark.parametrize("profile", ["observe", "balanced"])
 def test_growth_at_the_end_and_a_moved_marker_are_no_divergence(driver, profile):
-    driver.configure(profile)
+    driver.configure(profile, image_results=profile == "balanced")
     driver.markers = True
     sent = driver.play(TALK.assistant("Done.").user("Why?"))
 

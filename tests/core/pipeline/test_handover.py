@@ -1,6 +1,7 @@
 """Proxies that share a ledger and take turns send the bytes that one would, without starting over each time."""
 
 import random
+from hashlib import sha256
 from itertools import cycle
 
 import pytest
@@ -8,12 +9,14 @@ import pytest
 from pxcache_core.engine import Engine
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, HOUR, Driver, reply_to
-from tests.fakes.work import WORDY, busy, log, read, run, source
+from tests.fakes.work import WORDY, busy, log, passes, read, recall, run, source
 
 
 def working(seed, turns=14, thinks=False):
-    """An agent that reads the same few files again and again, runs commands, and is sometimes spoken to."""
-    pick, talk = random.Random(seed), WORDY
+    """An agent that recalls a test log, then re-reads a few files, runs commands, and is sometimes spoken to."""
+    pick = random.Random(seed)
+    talk = run(run(WORDY, "pytest -v", passes(1)), "pytest -v more", passes(2))
+    talk = recall(talk, sha256(passes(1).encode()).hexdigest()[:12])
     for turn in range(turns):
         name, thinking = f"{pick.randrange(3)}.py", f"Step {turn}." if thinks else None
         talk = pick.choice(
@@ -30,7 +33,7 @@ def play(talk, proxies, *arguments, **options):
     driver, sent = Driver(*arguments, markers=True, **options), []
     for step, engine in zip(talk.steps(), cycle([Engine(driver.ledger) for _ in range(proxies)])):
         driver.engine = engine
-        driver.clock.advance(2 * HOUR * (len(sent) == 9))  # so that an epoch costs nothing
+        driver.clock.advance(2 * HOUR * (len(sent) == 12))  # so that an epoch costs nothing
         sent.append(driver.send(step, reply_to(step, talk)))
     return sent
 
@@ -41,7 +44,8 @@ def play(talk, proxies, *arguments, **options):
 def test_any_proxy_gives_the_same_bytes(wire_format, profile, model):
     talk = working(wire_format + profile, thinks=bool(model))
     one, three = (play(talk, proxies, wire_format, profile, model=model, mask_window=2) for proxies in (1, 3))
-    assert not one[-1].untouched
+    assert any(sent.event.epoch for sent in one)
+    assert one[-1].results.count(passes(1)) == 1
     assert [sent.seen.raw for sent in three] == [sent.seen.raw for sent in one]
 
 

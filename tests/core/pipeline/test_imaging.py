@@ -298,8 +298,8 @@ def test_a_head_that_stays_text_keeps_the_reason(options, verdict):
     assert (sent.event.layers[0].gate.verdict, sent.event.steps) == (verdict, [])
 
 
-def test_by_default_the_system_prompt_and_tools_stay_text():
-    assert Driver().send(WORDY).untouched
+def test_the_system_prompt_and_tools_have_their_own_switches():
+    assert drawing().send(WORDY).untouched
 
 
 @every_format

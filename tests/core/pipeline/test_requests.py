@@ -11,9 +11,9 @@ from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.follower import expanded
 from tests.fakes.script import Reply
-from tests.fakes.work import START, WORDY, busy, log, numbered, read, run, source
+from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source
 
-FILE, LONG = source("a.py"), log(1, 300)
+FILE, LONG = source("a.py"), passes(1)
 ONCE = read(START, "a.py", FILE)
 TWICE = read(ONCE, "a.py", FILE)
 every_format = pytest.mark.parametrize("wire_format", FORMATS)
@@ -205,9 +205,9 @@ def test_what_never_becomes_a_pointer(use):
     "call",
     [("Read", {"file_path": "a.py"}), ("view", {"path": "a.py"}), ("Bash", {"command": "wc -l a && sed -n 1,400p a"})],
 )
-def test_a_file_read_stays_exact_by_default(call):
+def test_a_file_read_stays_exact_even_with_the_budget_and_pages(call):
     text = source("big", 400) + "  \n\n\n"
-    assert Driver().send(START.tool(*call, text)).results == [text]
+    assert Driver(budget=True, image_results=True).send(START.tool(*call, text)).results == [text]
 
 
 def test_a_tool_can_be_excluded_from_the_budget():

@@ -12,7 +12,7 @@ from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_core.store.ledger import LedgerError, MemoryLedger
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.script import Status
-from tests.fakes.work import START, WORDY, busy, log, numbered, read, run, source
+from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source
 
 FILE = source("a.py")
 TWICE = read(read(WORDY, "a.py", FILE), "a.py", FILE)
@@ -201,7 +201,7 @@ def test_all_who_meet_a_new_block_at_once_send_the_same_form(tmp_path, shared_en
     drivers = [Driver(profile=name, ledger=own, mask_window=99) for name, own in zip(profiles, ledgers, strict=True)]
     for driver in drivers if shared_engine else ():
         driver.engine = drivers[0].engine
-    barrier, talk = threading.Barrier(4), busy(LONGER, 3, 120)
+    barrier, talk = threading.Barrier(4), busy(run(LONGER, "pytest -v", passes(1)), 3, 120)
 
     def work(driver):
         return [driver.send(step).blocks for step in talk.steps() if barrier.wait(60) >= 0]

@@ -6,10 +6,10 @@ import pytest
 
 from tests.fakes.conversation import render
 from tests.fakes.rereading import extends, is_pointer, reread, text_of
-from tests.fakes.work import START, log, run
+from tests.fakes.work import START, passes, run
 
 MONDAY = replace(reread(), system="You are a careful coding agent.\nToday's date: 2026-03-02")
-LATER = run(reread(MONDAY, "b.py"), "make", log("long", 400))
+LATER = run(reread(MONDAY, "b.py"), "make", passes("long"))
 
 
 def send(clients, *talks):
@@ -38,7 +38,7 @@ def test_a_step_fails(proxy, provider, clients, step, fault):
     before, during, after = provider.requests
     assert is_pointer(before.results[-1])
     assert extends(during, before)
-    assert during.results[-2:] == [text_of("b.py"), log("long", 400)]
+    assert during.results[-2:] == [text_of("b.py"), passes("long")]
     assert extends(after, during)
     assert [event["kind"] for event in proxy.events(3)] == ["turn"] * 3
     proxy.wait_for_console("warning: .*(RuntimeError|PanicException).*so new blocks went as they came")

@@ -186,10 +186,11 @@ def test_no_resend_is_asked_for_while_another_reply_is_awaited(proxy, provider, 
         ("codex_cli_rs/0.98.0 (Mac OS 15.1.0; arm64)", {}),
         (CODEX, {"pxcache_websocket_resend": False}),
         (CODEX, {"pxcache_profile": "lossless"}),
+        (CODEX, {"pxcache_epoch_min_tokens": 50_000}),
     ],
 )
 def test_others_are_never_asked(proxy, provider, clients, agent, options):
-    proxy.set(**EAGER, **options)
+    proxy.set(**EAGER | options)
     with closing(Client(clients, provider, agent)) as client:
         client.work(16)
     assert (client.asked_at, breaks(provider)) == ([], [])
