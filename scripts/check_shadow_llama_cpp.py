@@ -12,12 +12,13 @@ from check_llama_cpp import ADDON, LOOPBACK, PATHS, PATIENCE_S, arguments, prose
 from pxcache_addon.storage.events import read_events
 from pxcache_core.diagnostics.event import Shadow
 
-OPTIONS = ("shadow_percent=100", "keep_alive=0", "budget_chars=700", "budget_head_chars=200", "budget_tail_chars=200")
+SHORT_BUDGET = ("budget=true", "budget_chars=700", "budget_head_chars=200", "budget_tail_chars=200")
+OPTIONS = ("shadow_percent=100", "keep_alive=0", *SHORT_BUDGET)
 
 
 def check(proxy: int, folder: Path, wire_format: str) -> Shadow:
     """Send a conversation whose last result is cut, and wait for its check."""
-    output = "\n".join(f"test {number} passed: {prose(wire_format, 3)}" for number in range(30))
+    output = "\n".join(f"test {number} passed: {prose(wire_format, 3)}" for number in range(50))
     texts = ["Answer briefly.", "Run the tests.", "```bash\n./test\n```", f"<returncode>0</returncode>\n{output}"]
     limit = "max_output_tokens" if wire_format == "responses" else "max_tokens"
     body = json.dumps(request(wire_format, texts) | {limit: 8, "temperature": 0}).encode()

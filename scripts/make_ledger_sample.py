@@ -29,7 +29,8 @@ DAY = 86_400
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
 TOOL = {"name": "Bash", "description": "Runs a command."}
 SMALL: Json = {"mask_window": 2, "expected_turns": 1, "chars_per_token": 1, "keep_originals": True}
-SHORT_BUDGET = {"budget_chars": 2500, "budget_head_chars": 600, "budget_tail_chars": 600}
+SMALL |= {"epoch_min_tokens": 0, "logs_min_chars": 1000}
+SHORT_BUDGET = {"budget": True, "budget_chars": 2500, "budget_head_chars": 600, "budget_tail_chars": 600}
 
 
 def lines(name: str, count: int) -> str:
@@ -49,7 +50,12 @@ def work() -> list[tuple[str, Json, str]]:
     builds = [("Bash", {"command": f"make {n}"}, lines(f"build {n}", 22)) for n in range(3)]
     write = ("Write", {"file_path": "a.txt", "content": lines("file", 10)}, "Written.")
     long = ("Bash", {"command": "make all"}, lines("all", 70))
-    return [write, *builds, long, builds[2], ("Bash", {"command": "true"}, "ok"), ("Bash", {"command": "ls"}, "a.txt")]
+    passes = "\n".join(f"test_all.py::test_{at} PASSED" for at in range(60))
+    test = ("Bash", {"command": "pytest -v"}, passes)
+    echoed = f"pxcache recall {hashlib.sha256(passes.encode()).hexdigest()[:12]}"
+    recall = ("Bash", {"command": f"echo {echoed}"}, echoed)
+    short = [("Bash", {"command": "true"}, "ok"), ("Bash", {"command": "ls"}, "a.txt")]
+    return [write, *builds, long, builds[2], test, recall, *short]
 
 
 def anthropic(turns: int, day: int) -> Json:
@@ -160,7 +166,7 @@ CONVERSATIONS = [
     Conversation(
         "https://generativelanguage.googleapis.com/v1beta/models/gemini-3.8-flash:generateContent",
         gemini,
-        {"profile": "lossless", "budget": True, "move_environment": True, **SHORT_BUDGET},
+        {"profile": "lossless", "move_environment": True, **SHORT_BUDGET},
     ),
     Conversation(
         "https://api.openai.com/v1/responses", responses, {"compact_inputs": True, "context_pack": lambda: "A pack."}

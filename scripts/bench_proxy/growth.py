@@ -27,7 +27,8 @@ _SECONDS_A_TURN = 5
 def prepare_seconds(profile: str, turns: tuple[int, ...], samples: int = 31) -> list[float]:
     """Return the median time around each of `turns`. A conversation runs up to each, and they then take turns."""
     with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger.sqlite3"))) as ledger:
-        engine, settings = Engine(ledger), Settings.of(profile)
+        engine = Engine(ledger)
+        settings = Settings.of(profile, epoch_min_tokens=0)  # so that early and late turns are both reviewed
         conversations = [
             islice(_converse(engine, settings, Talk(seed)), turn - samples // 2, turn - samples // 2 + samples)
             for seed, turn in enumerate(turns)
