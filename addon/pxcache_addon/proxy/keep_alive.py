@@ -29,6 +29,7 @@ _OVERHEAD_BYTES = 16_384  # of a conversation's headers, connection details and 
 _TRUST_S = 60  # after a hit, for which renewals to the same endpoint may go side by side
 _RETRY_S = 0.2  # while other renewals, perhaps of other proxies, have reserved the rest of the day's cap
 _MOST_ENDPOINTS = 4096
+_MOST_ATTEMPTS = 4  # at one renewal: a limit test and the renewal itself, in each of two forms
 
 _Conversation = tuple[str, bytes]  # its tenant and its key, which another tenant's may equal
 
@@ -179,30 +180,30 @@ class KeepAlive:
         return await self._renew(watch, renewing, endpoint, deadline)
 
     async def _renew(self, watch: _Watch, renewing: Renewing, endpoint: _Endpoint, deadline: float) -> Result | None:
-        """Send a renewal. If the provider refuses it, send its other form, if there is one and it is not too late."""
+        """Send a renewal, after a test of its limit if it needs one. If either is refused, try its other form."""
         service = self._service
         result = None
-        for _ in ("usual form", "fallback"):
-            attempt = await self._reserve(watch, renewing, endpoint, deadline)
+        for _ in range(_MOST_ATTEMPTS):
+            attempt = await self._reserve(watch, renewing, deadline)
             if attempt is None:
                 break
             answer = await outbound.run_synthetic(watch.flow, attempt.request)
             outcome = answer.outcome(new_id(), renewing.pause.wire)
             result = await service.account(partial(renewing.settle, self._session(watch), attempt, outcome))
             service.publish(partial(Report, result.event, watch.flow))
-            endpoint.trusted_until = time.monotonic() + _TRUST_S if result.is_hit else -math.inf
-            if not result.is_refused:
+            endpoint.trusted_until = time.monotonic() + _TRUST_S if result.is_trusted else -math.inf
+            if not result.is_pending:
                 break
         return result
 
-    async def _reserve(self, watch: _Watch, renewing: Renewing, endpoint: _Endpoint, deadline: float) -> Attempt | None:
+    async def _reserve(self, watch: _Watch, renewing: Renewing, deadline: float) -> Attempt | None:
         """Return the reserved renewal, or None if it is not needed, not allowed, or too late to find its entry."""
 
         def begin() -> Attempt | Obstacle | None:
             session = self._session(watch)
             if watch.is_stopped or not is_still_idle(session, renewing.pause) or time.time() >= deadline:
                 return None
-            return renewing.begin(session, time.time(), is_trial=time.monotonic() > endpoint.trusted_until)
+            return renewing.begin(session, time.time())
 
         begun = await self._service.account(begin)
         while begun is Obstacle.RESERVED and time.time() + 2 * _RETRY_S < deadline:

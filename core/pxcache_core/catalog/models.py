@@ -106,6 +106,7 @@ class Surcharge(_Entry, frozen=True):
 
 class Host(_Entry, frozen=True):
     trusts_model_id: bool = True  # false where a name may stand for some other model
+    first_party: bool = False  # the maker's own API, which is known to keep to a request's limit on output
     takes_images: bool = True
     takes_new_fields: bool = True
     chat_markers: bool = False  # takes cache_control in Chat Completions

@@ -21,6 +21,7 @@ class Failure(StrEnum):
     UNANSWERED = "got no reply that says what it cost"
     REFUSED = "was refused"
     OVERRAN = "drew a longer reply than it allowed"
+    INCONCLUSIVE = "did not show that the limit holds"
 
 
 _FIRST_STOP_S = {
@@ -30,6 +31,7 @@ _FIRST_STOP_S = {
     Failure.UNANSWERED: _DAY_S,
     Failure.REFUSED: _DAY_S,
     Failure.OVERRAN: _WEEK_S,
+    Failure.INCONCLUSIVE: _DAY_S,
 }
 
 

@@ -28,7 +28,7 @@ from pxcache_core.prompt.blocks import Kind
 from pxcache_core.store.chain import digest
 from pxcache_core.store.session import Session
 
-_USUAL_OUTPUT_LIMIT = 16_384  # for a client that sets none
+_LEAST_WHOLE_REPLY = 16_384  # tokens; a host that ignores limits ignores a low one of the client too
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def plan_pause(session: Session, exchange: Exchange, diagnosis: Diagnosis, caps:
         cached=tokens - uncached,
         usd=usd,
         worst=worst,
-        whole_reply=max(output_limit(exchange.value) or _USUAL_OUTPUT_LIMIT, event.usage.output or 0),
+        whole_reply=max(_LEAST_WHOLE_REPLY, output_limit(exchange.value) or 0, event.usage.output or 0),
         lifetime=entry.lifetime,
         wire=exchange.wire,
         model=model,

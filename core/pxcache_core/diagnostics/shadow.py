@@ -18,7 +18,6 @@ from pxcache_core.store.chain import digest
 from pxcache_core.store.session import Session
 
 _MOST_OUTPUT_TOKENS = 4096
-_CUT_OFF = ("max_tokens", "length", "max_output_tokens", "MAX_TOKENS")
 _UNFINISHED = "unfinished"
 
 
@@ -85,7 +84,7 @@ def action(exchange: Exchange, tools: ToolCatalog, body: bytes, reply: Reply) ->
             return tuple(text.split())
         calls = [call]
     if not calls:
-        return _UNFINISHED if reply.stop in _CUT_OFF else "reply"
+        return _UNFINISHED if reply.was_cut_off else "reply"
     return frozenset((use.name, " ".join(use.target.split()) or use.identity) for use in map(tools.use, calls))
 
 

@@ -4,12 +4,19 @@ from typing import Any
 
 from pxcache_core.formats import CHAT, CONVERSE, GEMINI, RESPONSES, Route
 from pxcache_core.formats.base import Wire, dig, objects, without
-from pxcache_core.prompt.blocks import Call
+from pxcache_core.formats.converse import NATIVE_FIELDS
+from pxcache_core.prompt.blocks import Block, Call, Kind
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import count
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _GEMINI_CONFIGS = ("generationConfig", "generation_config")
+# These hold the system prompt and the tools, or say how to treat the prompt that they came with.
+_PROMPT_FIELDS = (
+    *("system", "instructions", "systemInstruction", "system_instruction"),
+    *("tools", "tool_choice", "toolConfig", "tool_config", "functions", "function_call"),
+    *("parallel_tool_calls", "max_tool_calls", "cache_control", "context_management", "diagnostics"),
+)
 
 
 def unstored(wire: Wire, body: Json) -> Json:
@@ -45,6 +52,11 @@ def output_limit(body: Json) -> int | None:
     """Return the most output tokens that a body asks for, in any format, or None if it sets no limit."""
     if dig(body, "prompt_cache_options", "prewarm") is True:
         return 0
+    return token_limit(body)
+
+
+def token_limit(body: Json) -> int | None:
+    """Return the body's limit on output tokens. It is what remains if a gateway drops `prewarm`."""
     inner = body.get("request", body)
     holders = [body, body.get("inferenceConfig"), *(dig(inner, key) for key in _GEMINI_CONFIGS)]
     limits = (count(dig(holder, name)) for holder in holders for name in _OUTPUT_LIMITS)
@@ -64,6 +76,16 @@ def with_least_output(body: Json) -> Json:
     if options:
         return body | {"prompt_cache_options": options}
     return without(body, "prompt_cache_options")
+
+
+def with_only_question(wire: Wire, body: Json, question: str) -> Json:
+    """Return a request with the settings of `body`, whose whole prompt is one question."""
+    written = wire.write(Route(wire).read(body), [Block(Kind.TEXT, "user", question, edited=True)])
+    bare = without(written, *_PROMPT_FIELDS)
+    for wrapper in ("request", NATIVE_FIELDS):
+        if isinstance(bare.get(wrapper), dict):
+            bare[wrapper] = without(bare[wrapper], *_PROMPT_FIELDS)
+    return bare
 
 
 def _limit(holder: Json, most: int) -> int:

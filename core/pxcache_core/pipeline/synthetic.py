@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
-from pxcache_core.formats.base import dig, unmarked, without
+from pxcache_core.formats.base import Wire, dig, unmarked, without
 from pxcache_core.formats.inertness import possible_action
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.recurrence import WARMED, warm_up_key
@@ -15,6 +15,9 @@ from pxcache_core.store.chain import digest
 from pxcache_core.store.session import Session
 
 LEAST_OUTPUT = 16  # tokens; a request that could draw a longer reply is not cheap
+
+# Its answer is longer than any renewal's limit, and short all the same. JSON mode is refused unless a prompt names it.
+_LIMIT_TEST = "Write the numbers from 1 to 50 as a JSON list, and nothing else."
 
 # These tie a request to a conversation that the provider holds or compacts. A warm-up has no conversation.
 _CONVERSATION_FIELDS = (
@@ -30,18 +33,35 @@ class SyntheticRequest:
 
 
 @dataclass(frozen=True)
+class Form:
+    """One way in which a renewal limits its output."""
+
+    is_fallback: bool  # it asks for the least output, where the usual form asks for none
+    asks_for_nothing: bool  # by a limit of 0, or by `prewarm`
+    token_limit: int
+
+
+@dataclass(frozen=True)
 class Renewal:
     """The request that renews a cache entry."""
 
-    request: SyntheticRequest
+    request: SyntheticRequest  # in its usual form
+    wire: Wire
     output: int  # the most tokens that it asks for
-    has_fallback: bool  # it asks for no output, and would be harmless with a little
+    forms: tuple[Form, ...]  # the usual one, and then a fallback if the request would be harmless with a little output
     shape: bytes  # a digest of its fields and settings, by which a provider may refuse all requests like it
 
-    def fallback(self) -> SyntheticRequest:
-        """Return the same request with the least output above none."""
+    def in_form(self, form: Form) -> SyntheticRequest:
+        if not form.is_fallback:
+            return self.request
         document = parse(self.request.body)
         return SyntheticRequest(self.request.path, document.encode(sampling.with_least_output(document.value)))
+
+    def limit_test(self, form: Form) -> SyntheticRequest:
+        """Return a request with this one's settings and limit, which is cheap even if that limit is ignored."""
+        document = parse(self.in_form(form).body)
+        body = sampling.with_only_question(self.wire, document.value, _LIMIT_TEST)
+        return SyntheticRequest(self.request.path, document.encode(body))
 
 
 def warm_up(session: Session, exchange: Exchange) -> SyntheticRequest:
@@ -49,7 +69,7 @@ def warm_up(session: Session, exchange: Exchange) -> SyntheticRequest:
     blocks, lineage = exchange.blocks, exchange.lineage
     if not any(block.static for block in blocks):
         raise Unreadable("the request has no tools or system prompt to warm")
-    head = [block for block in blocks if block.static or block.turn < 0]
+    head = head_of(blocks)
     if exchange.context.takes_markers:
         # A marker further on would find an entry at the end of the head, and says how long that should live.
         later = next((block.marker for block in blocks[len(head) :] if block.marker), exchange.prompt.marker)
@@ -89,14 +109,20 @@ def renewal(exchange: Exchange) -> Renewal | None:
     sent = Route(wire, model=prompt.model).read(body)
     if possible_action(wire, sent, generates=_may_generate(exchange, body)):
         return None
-    has_fallback = output == 0 and possible_action(wire, sent, generates=True) is None
+    forms = [_form_of(body, is_fallback=False)]
+    if output == 0 and possible_action(wire, sent, generates=True) is None:
+        forms.append(_form_of(sampling.with_least_output(body), is_fallback=True))
     settings = (value for name, value in prompt.settings.items() if name != "prompt_cache_key")
-    return Renewal(_encoded(exchange, body), output, has_fallback, digest(*sorted(body), *settings))
+    return Renewal(_encoded(exchange, body), wire, output, tuple(forms), digest(*sorted(body), *settings))
+
+
+def _form_of(body: Json, *, is_fallback: bool) -> Form:
+    return Form(is_fallback, sampling.output_limit(body) == 0, sampling.token_limit(body) or 0)
 
 
 def _may_generate(exchange: Exchange, body: Json) -> bool:
     """Return whether the model may produce output. A gateway may drop the field that asks for none."""
-    return sampling.output_limit(body) != 0 or not exchange.model.host.trusts_model_id
+    return sampling.output_limit(body) != 0 or not exchange.model.host.first_party
 
 
 def _asks_for_reasoning(body: Json) -> bool:
@@ -105,9 +131,14 @@ def _asks_for_reasoning(body: Json) -> bool:
     return bool(budget) or any(effort not in (None, "none") for effort in efforts)
 
 
+def head_of(blocks: list[Block]) -> list[Block]:
+    """Return the blocks ahead of the conversation, which a warm-up sends."""
+    return [block for block in blocks if block.static or block.turn < 0]
+
+
 def head_only(exchange: Exchange, blocks: list[Block]) -> Json:
     """Return a body with the head of `blocks`, and the least message that makes it valid."""
-    head = [block for block in blocks if block.static or block.turn < 0]
+    head = head_of(blocks)
     placeholder = Block(Kind.TEXT, "user", ".", edited=True)
     return unmarked(exchange.wire.write(exchange.prompt, [*head, placeholder]))
 

@@ -13,6 +13,7 @@ REGIONAL = "regional"  # the tier of a request that is served within a chosen re
 
 _TIERS = ("batch", "flex", "priority", "fast", "ultrafast", REGIONAL)
 _CONVERSATION_PASSES = ("message", "fallback_message")
+_CUT_OFF = ("max_tokens", "length", "max_output_tokens", "MAX_TOKENS")
 
 
 class Counts(Struct, frozen=True):
@@ -113,6 +114,11 @@ class Reply(Struct):
     pending: set[str] = set()  # the ids of the provider's own calls that have no result yet
     unfinished: dict[str, list[str]] = {}  # by call id: the pieces of a streamed input that is not valid JSON so far
     streamed_calls: dict[str, str] = {}  # call ids, by the index that the stream gives their blocks
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether a limit on output ended the reply."""
+        return self.stop in _CUT_OFF
 
     @property
     def known_calls(self) -> dict[str, Call]:

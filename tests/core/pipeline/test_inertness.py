@@ -39,6 +39,8 @@ def system_message(*parts):
     return lambda body: body["messages"].append({"role": "system", "content": list(parts)})
 
 
+OPENROUTER = {"host": "openrouter.ai", "model": "openai/gpt-5.6-sol"}
+FORCED_SEARCH = fields(tools=[{"type": "web_search"}], tool_choice="required")
 ACTING_HEADS = [
     ("anthropic", fields(mcp_servers=[{"type": "url", "url": "https://mcp.example", "name": "shop"}])),
     ("anthropic", fields(container="container_1")),
@@ -147,12 +149,24 @@ def test_no_probe_sends_a_remote_tool_or_a_trigger(edit):
         ("anthropic", {}, lambda body: body.update(tools=[SEARCH], tool_choice={"type": "any"}), False),
         ("responses", {"model": "gpt-5.6-sol"}, tool({"type": "web_search"}), True),
         ("responses", {"model": "gpt-5.5"}, tool({"type": "web_search"}), False),
+        ("anthropic", {"host": "openrouter.ai", "model": "anthropic/claude-fable-5"}, tool(SEARCH), False),
+        ("anthropic", {"host": "listed.example", "models": '[hosts."listed.example"]'}, tool(SEARCH), False),
+        ("anthropic", {"host": "own.example", "models": 'hosts."own.example".first_party = true'}, tool(SEARCH), True),
+        ("responses", OPENROUTER, tool({"type": "web_search"}), False),
+        ("responses", OPENROUTER, FORCED_SEARCH, False),
     ],
 )
 def test_a_search_tool_is_inert_only_where_the_model_is_sure_to_say_nothing(wire_format, options, edit, is_renewed):
     offer = renewal(priced(wire_format, **options).prepare(TALK, edit=edit))
     assert (offer is not None) == is_renewed
-    assert not (offer and offer.has_fallback)
+    assert not (offer and any(form.is_fallback for form in offer.forms))
+
+
+def test_a_gateway_gets_no_warm_up_with_a_search_tool():
+    driver = priced("responses", **OPENROUTER)
+    exchange = driver.prepare(TALK, edit=FORCED_SEARCH)
+    with pytest.raises(Unreadable, match="web_search"):
+        warm_up(driver.engine.session(exchange.request), exchange)
 
 
 @pytest.mark.parametrize("wire_format", ["chat", "responses"])
@@ -161,11 +175,12 @@ def test_a_renewal_is_not_stored(wire_format):
     assert json.loads(renewal(exchange).request.body)["store"] is False
 
 
-def test_a_renewal_uses_prewarm_where_the_model_has_it():
-    driver = priced("responses", model="gpt-5.6-sol")
+@pytest.mark.parametrize("options", [{"model": "gpt-5.6-sol"}, OPENROUTER])
+def test_a_renewal_uses_prewarm_where_the_model_has_it(options):
+    driver = priced("responses", **options)
     sent = driver.send(TALK, edit=fields(prompt_cache_options={"ttl": "12h"}))
     offer = renewal(sent.exchange)
     seen = driver.judge.ask(offer.request.path, offer.request.body)
     assert (seen.usage.read, seen.reply.tokens) == (sent.seen.usage.total, 0)
-    assert json.loads(offer.fallback().body)["prompt_cache_options"] == {"ttl": "12h"}
+    assert json.loads(offer.in_form(offer.forms[1]).body)["prompt_cache_options"] == {"ttl": "12h"}
     assert b"prewarm" not in renewal(priced("responses", model="gpt-5.5").prepare(TALK)).request.body

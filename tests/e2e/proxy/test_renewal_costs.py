@@ -1,6 +1,7 @@
 """What renewals cost when things go wrong, as the provider bills them. They fall due together, when a test says so."""
 
 import gzip
+import itertools
 import json
 import threading
 from dataclasses import replace
@@ -90,8 +91,11 @@ def test_one_miss_stops_the_other_renewals_with_its_key(proxy, provider, clients
     proxy.wait_for_console("warning: a renewal at localhost found its cache entry gone")
 
 
-def test_the_days_cap_holds_when_renewals_miss_side_by_side(proxy, provider, clients, tamper):
-    proxy.set(pxcache_keep_alive_day_usd="8")
+def test_the_days_cap_holds_when_renewals_miss_side_by_side(proxy, provider, clients, tamper, tmp_path):
+    folder = cheap_to_renew(tmp_path / "first party", "5m", PRICE)
+    with (folder / "models.toml").open("a") as table:
+        table.write("[hosts.localhost]\nfirst_party = true\n")
+    proxy.set(pxcache_dir=folder, pxcache_keep_alive_day_usd="8")
     converse(clients, "hit")
     let_time_pass(proxy)
     for number in range(40):
@@ -191,6 +195,59 @@ def test_a_gateway_that_ignores_the_limit_on_output_is_paid_and_reported_once(pr
     assert len(renewals(provider)) == 1
     assert reported_usd(proxy) == pytest.approx(bill(provider))
     assert bill(provider) > 0.5
+
+
+@pytest.mark.parametrize("takes_zero", [True, False])
+def test_a_short_first_reply_lets_no_long_ones_through_side_by_side(proxy, provider, clients, tamper, takes_zero):
+    def ignore_the_limit(seen):
+        if seen.body["max_tokens"] == 0 and not takes_zero:
+            refuse(seen, 400)
+            seen.usage = None
+            return
+        rewrite(seen, reply=next(replies))
+
+    replies = itertools.chain([Reply("Sure, I will run the tests now.")], itertools.repeat(Reply(prose("essay", 1000))))
+    proxy.set(pxcache_keep_alive_day_usd="4")
+    tamper(ignore_the_limit)
+    for number in range(30):
+        converse(clients, f"idle{number}", max_tokens=20_000)
+    let_time_pass(proxy)
+    assert [seen.status for seen in renewals(provider)] == ([200] if takes_zero else [400, 200, 200])
+    assert reported_usd(proxy) == pytest.approx(bill(provider))
+    proxy.wait_for_console("drew a longer reply than it allowed")
+
+
+def test_a_gateway_that_ignores_the_limit_gets_no_renewal_whose_reply_could_pass_the_cap_for_a_pause(
+    proxy, provider, clients, tamper
+):
+    def answer_in_full(seen):
+        is_counting = "numbers from 1 to 50" in seen.blocks[-1].text
+        rewrite(seen, reply=Reply(str(list(range(1, 51))) if is_counting else prose("essay", 3300)))
+
+    tamper(answer_in_full)
+    for words in ("first", "second"):
+        converse(clients, words, max_tokens=64_000)
+        let_time_pass(proxy)
+    assert len(renewals(provider)) == 1
+    assert reported_usd(proxy) == pytest.approx(bill(provider))
+    assert bill(provider) < 0.1
+    proxy.wait_for_console("a test of the limit on output at localhost drew a longer reply")
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_gateway_that_keeps_to_the_limit_is_tested_once_and_gets_all_renewals(
+    proxy, provider, clients, request, tmp_path, kind
+):
+    proxy.set(pxcache_store=request.getfixturevalue("store") if kind == "postgres" else "")
+    folder = proxy.state_dir
+    for words in ("before", "after"):
+        converse(clients, words, max_tokens=128_000)
+        let_time_pass(proxy)
+        proxy.set(pxcache_dir=tmp_path / "elsewhere")  # which drops all that is in memory, as a restart does
+        proxy.set(pxcache_dir=folder)
+    proxy.set(pxcache_store="")
+    assert renewals(provider)[0].usage.total < 100
+    assert renewed(provider)[1:] == ["before"] * 3 + ["after"] * 3
 
 
 def test_a_renewal_that_reads_little_and_writes_the_rest_ends_the_pause(proxy, provider, clients, tamper):
