@@ -1,6 +1,5 @@
 import os
 import re
-import secrets
 import time
 from contextlib import closing
 from pathlib import Path
@@ -34,7 +33,7 @@ from pxcache_core import formats
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
-from pxcache_core.diagnostics.synthetic import synthetic_event
+from pxcache_core.diagnostics.synthetic import WorstCase, billed_usd, synthetic_event
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.settings import PROFILES
 from pxcache_core.pipeline.synthetic import warm_up
@@ -109,17 +108,28 @@ def command(
         state.ledger.close()
     if fault := exchange.fault or session.fault:
         raise Failure(f"nothing was sent, since the proxy's forms are unknown: {fault}")
-    answer = call(endpoint, synthetic.body, headers)
-    ended = Outcome(secrets.token_hex(6), answer.reply, answer.status)
-    event = synthetic_event(begin_event(exchange, "warmup"), exchange.model, ended, now)
+    begun = begin_event(exchange, "warmup")
+    worst = WorstCase.of_warm_up(exchange, begun)
+    events: list[Event] = []
+
+    def log(outcome: Outcome) -> None:
+        event = synthetic_event(begun, exchange.model, outcome, time.time(), worst)
+        events.append(event)
+        _add_to_log(state, event)
+        if store:
+            _add_to_history(state, event)
+
+    call(endpoint, synthetic.body, headers, log).check(endpoint, quote=show_text)
+    print_json(events[-1]) if as_json else _print(events[-1], exchange.model.cache)
+    if failed_usd := sum(map(billed_usd, events[:-1])):
+        note(f"Attempts that failed may have cost {dollars(failed_usd)} more, and are logged at that price.")
+
+
+def _add_to_log(state: State, event: Event) -> None:
     try:
         state.log.append(msgspec.json.encode(event))
     except OSError as error:
         note(f"The cost could not be logged in {state.log.path}: {error.strerror or error}")
-    if store:
-        _add_to_history(state, event)
-    answer.check(endpoint, quote=show_text)
-    print_json(event) if as_json else _print(event, exchange.model.cache)
 
 
 def _add_to_history(state: State, event: Event) -> None:

@@ -1,7 +1,8 @@
 """Sends one request of pxcache's own to a provider."""
 
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -9,6 +10,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 
 from pxcache_addon.providers.endpoints import Endpoint
+from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.base import dig
 from pxcache_core.formats.stream import MAX_EVENT_BYTES, ReplyReader
 from pxcache_core.prompt.jsonio import try_parse
@@ -19,6 +21,7 @@ _ATTEMPTS = 3
 _PAUSE_S, _LONGEST_PAUSE_S = 2, 60
 _BUSY = (429, 500, 502, 503, 529)
 _KEY_REFUSED = frozenset({401, 403})
+_AFTER_SENDING = (urllib3.exceptions.ReadTimeoutError, urllib3.exceptions.ProtocolError)
 _MESSAGE_CHARS = 300
 # The request may pass through a running pxcache, which must leave it as it is.
 _HEADERS = {"content-type": "application/json", "user-agent": "pxcache", "x-pxcache": "off"}
@@ -49,26 +52,42 @@ class Answer:
         raise CallFailed(f"{host} answered {self.status}{name}{advice}")
 
 
-def call(endpoint: Endpoint, body: bytes, headers: Mapping[str, str] | None = None) -> Answer:
-    """Post `body`, retrying while the provider is busy. Raises CallFailed if no reply comes."""
+def call(
+    endpoint: Endpoint,
+    body: bytes,
+    headers: Mapping[str, str] | None = None,
+    on_attempt: Callable[[Outcome], None] = lambda outcome: None,
+) -> Answer:
+    """Post `body`, retrying while the provider is busy. Raises CallFailed if no reply comes.
+
+    `on_attempt` is told how each attempt ended, since one that failed may be billed too.
+    """
     sent = {name.lower(): value for name, value in {**_HEADERS, **endpoint.headers, **(headers or {})}.items()}
     url = endpoint.origin + endpoint.path
-    try:
-        for attempt in range(1, _ATTEMPTS + 1):
+    for attempt in range(1, _ATTEMPTS + 1):
+        event_id = secrets.token_hex(6)
+        status = None
+        try:
             with _pool(url) as pool:  # a redirect would carry the key to another host
                 response = pool.urlopen("POST", url, redirect=False, body=body, headers=sent, **_SENDING)
-                data, asked = response.read(MAX_EVENT_BYTES), response.headers.get("retry-after", "")
-            if response.status not in _BUSY or attempt == _ATTEMPTS:
-                break
-            time.sleep(min(int(asked), _LONGEST_PAUSE_S) if asked.isdecimal() else _PAUSE_S * attempt)
-    except urllib3.exceptions.HTTPError as error:
-        raise CallFailed(f"no whole reply from {endpoint.host}: {error}") from None
-    reader = ReplyReader(endpoint.wire)
-    reader.feed(data)
+                status = response.status
+                data = response.read(MAX_EVENT_BYTES)
+        except urllib3.exceptions.HTTPError as error:
+            was_sent = status is not None or isinstance(error, _AFTER_SENDING)
+            on_attempt(Outcome(event_id, Reply(), status, aborted=True, was_sent=was_sent))
+            raise CallFailed(f"no whole reply from {endpoint.host}: {error}") from None
+        reader = ReplyReader(endpoint.wire)
+        reader.feed(data)
+        reply = reader.close()
+        on_attempt(Outcome(event_id, reply, status))
+        if status not in _BUSY or attempt == _ATTEMPTS:
+            break
+        asked = response.headers.get("retry-after", "")
+        time.sleep(min(int(asked), _LONGEST_PAUSE_S) if asked.isdecimal() else _PAUSE_S * attempt)
     message = str(dig(try_parse(data), "error", "message") or "")
     for secret in filter(None, (endpoint.key, *(headers or {}).values())):
         message = message.replace(secret, "[hidden]")
-    return Answer(response.status, reader.close(), message[:_MESSAGE_CHARS])
+    return Answer(response.status, reply, message[:_MESSAGE_CHARS])
 
 
 def _pool(url: str) -> urllib3.PoolManager:

@@ -10,7 +10,9 @@ from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.base import marker_of
+from pxcache_core.formats.sampling import output_limit
 from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.pipeline.synthetic import head_of
 from pxcache_core.prompt.usage import Usage
 from pxcache_core.store.chain import digest
 
@@ -37,6 +39,13 @@ class WorstCase(NamedTuple):
         rules = exchange.model.cache
         lifetimes = sorted({rules.lifetime, *(marker.lifetime for marker in markers if marker and marker.lifetime)})
         return cls(tokens, max(lifetimes, key=rules.write_price), output, event.usage.tiers)
+
+    @classmethod
+    def of_warm_up(cls, exchange: Exchange, event: Event) -> "WorstCase":
+        """Return the worst case of a request for the static prefix of `exchange`, whose size nobody has reported."""
+        tokens = sum(exchange.context.estimator.blocks(head_of(exchange.blocks)))
+        output = output_limit(exchange.wire.shortest_reply(exchange.value)) or 0
+        return cls.of(exchange, event, round(ESTIMATE_MARGIN * tokens), output)
 
     @property
     def usage(self) -> Usage:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from pxcache_addon.providers import calling
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.settings import Settings
@@ -11,7 +12,7 @@ from pxcache_core.prompt.usage import Reply, Usage
 from tests.fakes.authority import Authority
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
-from tests.fakes.script import Die, Status
+from tests.fakes.script import Die, Hold, Status
 from tests.fakes.work import START, source
 
 KEY = "made-up-key-0123456789"
@@ -134,6 +135,29 @@ def test_a_provider_that_stays_busy_is_asked_three_times(warm, provider, monkeyp
     )
     assert "answered 500" in warm(render(TALK, "chat"), status=2)
     assert (len(provider.requests), pauses) == (3, [2, 60])
+
+
+def test_each_attempt_that_may_have_been_billed_is_reported(warm, pxcache_json, provider):
+    provider.queue(Status(502, headers={"retry-after": "0"}), Status(529, headers={"retry-after": "0"}))
+    out = warm(render(TALK, "chat", model="gpt-5.5"))
+    one_usd = provider.requests[-1].usage.total * 5 / 1e6
+    assert 2 * one_usd <= pxcache_json("report")["billed"]["usd"] < 3 * one_usd
+    assert "Attempts that failed may have cost" in out
+
+
+@pytest.mark.parametrize("fault", [Hold, Die])
+def test_an_attempt_without_a_whole_reply_is_reported_at_its_worst(warm, pxcache_json, provider, monkeypatch, fault):
+    monkeypatch.setitem(calling._SENDING, "timeout", 1 if fault is Hold else 300)
+    provider.queue(fault())
+    warm(render(TALK, "chat", model="gpt-5.5"), status=2)
+    (sent,) = provider.requests
+    assert pxcache_json("report")["billed"]["usd"] >= sent.usage.total * 5 / 1e6
+
+
+def test_an_attempt_that_reached_nobody_costs_nothing(warm, pxcache_json, provider):
+    provider.__exit__(None, None, None)
+    warm(render(TALK, "chat", model="gpt-5.5"), status=2)
+    assert not pxcache_json("report")["billed"]["usd"]
 
 
 def test_a_redirect_is_not_followed(warm, provider):
