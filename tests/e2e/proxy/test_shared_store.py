@@ -214,7 +214,8 @@ def renewing(fleet, tmp_path):
     for number, each in enumerate(fleet):
         (folder := tmp_path / f"cheap{number}").mkdir()
         rules = '{ lifetime = "5m", write = { 5m = 1.25 }, read = 0.001 }'
-        (folder / "models.toml").write_text(f'[models."claude-fable-5"]\ncache = {rules}\n')
+        host = "[hosts.localhost]\nfirst_party = true\n"
+        (folder / "models.toml").write_text(f'[models."claude-fable-5"]\ncache = {rules}\n{host}')
         each.set(pxcache_dir=folder, pxcache_profile="lossless", pxcache_keep_alive_pause_renewals=1)
         each.do("hold_renewals")
     at_once(until_ready, fleet)
