@@ -2,6 +2,7 @@
 
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.branch_store import caller_of
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis, expect_usual
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.pipeline import handover, learn
@@ -28,7 +29,7 @@ class Engine:
         wait_until: WaitUntil | None = None,
     ) -> None:
         cached = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
-        self.caches = SharedCaches(cached, models or ModelTable(), tools or ToolCatalog())
+        self.caches = SharedCaches(cached, models or ModelTable(), tools or ToolCatalog(), caller_of)
         self._diagnoser = Diagnoser(self.caches.models)
 
     def session(self, request: Request) -> Session:
@@ -63,7 +64,7 @@ class Engine:
     def announce(self, exchange: Exchange) -> None:
         """Let other proxies know now that a conversation has gone on. `settle` does it otherwise."""
         session = self.session(exchange.request)
-        session.stage(exchange.lineage.chain.scope(), handover.latest_record(exchange))
+        session.stage(exchange.lineage.own_scope, handover.latest_record(exchange))
         session.flush()
 
     def settle(self, exchange: Exchange, outcome: Outcome) -> Diagnosis:
@@ -79,13 +80,11 @@ class Engine:
             return self._diagnoser.diagnose(session, exchange, outcome, stored)
         finally:  # one write for all, since the next request waits for it, and needs what was learnt even after a fault
             if stored:
-                session.stage(exchange.lineage.chain.scope(), stored)
+                session.stage(exchange.lineage.own_scope, stored)
             session.flush()
 
     def _mark_scopes(self, session: Session, exchange: Exchange, outcome: Outcome) -> None:
         """Mark the scopes of a request that leaves records: its forms, or the diagnosis of its reply."""
         if exchange.turn or (exchange.role is Role.TURN and outcome.was_taken):
-            chain = exchange.lineage.chain
             new_blocks = len(exchange.changes.forms)
-            has_parent = exchange.lineage.parent is not None
-            scope_use.mark(session, chain, new_blocks, exchange.request.at, self.caches.touched, has_parent=has_parent)
+            scope_use.mark(session, exchange.lineage, new_blocks, exchange.request.at, self.caches.touched)

@@ -37,9 +37,10 @@ from pxcache_core.pipeline.parsing import Parsed
 from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.rewrite import Fallback
-from pxcache_core.pipeline.settings import STEP_NAMES
+from pxcache_core.pipeline.settings import STEP_NAMES, Settings
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.steps import repair
 
 T = TypeVar("T")
 
@@ -136,10 +137,18 @@ class Service:
                 raise
             return self.prepare(replace(request, can_resend=False))
         except Fault as fault:  # old blocks still go as before: the original would lose the cache
-            exchange = engine.prepare(replace(request, bypass=False, can_resend=False), settings.without(STEP_NAMES))
+            exchange = self._after_fault(request, settings)
             exchange.warnings.append(f"{fault}, so new blocks went as they came")
             exchange.fallback = Fallback.OWN_FAULT
             return exchange
+
+    def _after_fault(self, request: Request, settings: Settings) -> Exchange:
+        """Return a request without new forms. Its head is still repaired, unless that fails too."""
+        again = partial(self.engine.prepare, replace(request, bypass=False, can_resend=False, has_faulted=True))
+        try:
+            return contained(partial(again, settings.without(STEP_NAMES - {repair.STEP.name})))
+        except Fault:
+            return again(settings.without(STEP_NAMES))
 
     def catch_up_with(self, request: Request) -> Parsed:
         """Read a request on a worker thread, and book the replies that may be of its conversation."""

@@ -37,8 +37,18 @@ GIT_LINE = re.compile(
     rf"|[ MADRCUT?!]{{1,2}} {_GIT_PATH}(?: -> {_GIT_PATH})?$|[0-9a-f]{{7,40}} |\.\.\. \(truncated"
 )
 _LONGEST_BLOCK_LINES = 2000
+
+BULLET = r"\s*+(?:[-*] |\d\d?\. )?"
+WORKING_DIRECTORY = r"(?:(?:primary |current )?working directory|workspace root(?: folder)?|cwd)"
+_ROOT = r"/|[A-Z]:[\\/]|\\\\"
+PATH = rf"(?:~|{_ROOT})\S*(?<![.,;])(?: [^\s.,;]\S*(?<![.,;])){{0,2}}"
+_ABSOLUTE_PATH = re.compile(rf"(?={_ROOT}){PATH}", re.IGNORECASE)
+_NAMED_DIRECTORY = re.compile(
+    rf"(?:^|>)[ \t]*+(?:[-*] |\d\d?\. )?(?:the |your |<|\*\*)?{WORKING_DIRECTORY}(?:[:>*]{{1,3}}| is:?) ?"
+    rf"((?:[~.]|{_ROOT})[^\n<]{{0,300}})(?:$|</)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _FIELDS = {
-    "folder": r"(?:[Ww]orking [Dd]irectory: |<cwd>)([^\n<]{1,300})",
     "git_branch": r"(?:Current branch|Git branch): ([^\n<]{1,200})",
     "platform": r"(?:Platform: |[Oo]perating [Ss]ystem(?: is)?: )([^\n<]{1,100})",
     "date": rf"(?:[Dd]ate(?: is)?:? |<current_date>)({DATE})",
@@ -91,5 +101,16 @@ def _block_end(lines: list[str], at: int, unclosed: set[str]) -> int | None:
     return next((end for end in following if not pattern.match(lines[end])), following.stop)
 
 
+def working_directories(text: str) -> Iterator[str]:
+    """Yield each path that a line or a tag of its own gives as the working directory. A mere mention gives none."""
+    return (found[1].strip() for found in _NAMED_DIRECTORY.finditer(text))
+
+
+def is_absolute(path: str) -> bool:
+    """Return whether a path is one place for all users, unlike `.` or `~/app`. It may end a sentence."""
+    return bool(_ABSOLUTE_PATH.fullmatch(path.removesuffix(".")))
+
+
 def describe_environment(text: str) -> Environment:
-    return Environment(**{name: found[1].strip() for name, rule in _FIELDS.items() if (found := re.search(rule, text))})
+    fields = {name: found[1].strip() for name, rule in _FIELDS.items() if (found := re.search(rule, text))}
+    return Environment(folder=next(working_directories(text), ""), **fields)

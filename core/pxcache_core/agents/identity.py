@@ -1,39 +1,55 @@
 """Tells which details of a system prompt may identify a user, and so must never pass to another request.
 
 People share transcripts and applications cache replies, so a request that continues a conversation may be somebody
-else's. The details that identify nobody are listed here: clocks, counters and the model's name. The state of the work,
-such as a branch or the open files, belongs to whoever has the working directory. Any other detail counts as personal.
+else's. The details that identify nobody are listed here: clocks and counters that run on, and a public model's name.
+The state of the work, such as a branch or the open files, belongs to whoever has the working directory. Any other
+detail counts as personal.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pxcache_core.agents.environment import DATE, ENVIRONMENT_TAGS, GIT_LINE, TIME, Segment, segments
-from pxcache_core.agents.readings import without_readings
+from pxcache_core.agents.environment import (
+    BULLET,
+    ENVIRONMENT_TAGS,
+    GIT_LINE,
+    WORKING_DIRECTORY,
+    Segment,
+    is_absolute,
+    segments,
+    working_directories,
+)
+from pxcache_core.agents.readings import Reading, after_moment, readings_in, without_readings, zones_in
 
-_BULLET = r"\s*+(?:[-*] |\d\d?\. )?<?"
 _TAG = re.compile(rf"</?(?:{'|'.join(ENVIRONMENT_TAGS)})>")
 _ID = re.compile(r"(?:id|nonce)(?: is)?\W{0,9}(?=[\w-]{0,99}\d)([\w-]{1,100})", re.IGNORECASE)
-_IMPERSONAL = re.compile(
-    rf"\s*$|{_BULLET}(?:{DATE}|{TIME}|(?i:you are powered by the model|(?:assistant )?knowledge cutoff))"
+_OWN_MODEL = r"\b(?:ft[:-]|arn:|projects/|accounts/|tunedModels/)"  # the name of a tuned or hosted one has its owner's
+_PUBLIC_MODEL = re.compile(
+    rf"{BULLET}<?(?:you are powered by the model(?!.*{_OWN_MODEL})|(?:assistant )?knowledge cutoff)", re.IGNORECASE
 )
 _GIT_FACT = re.compile(
-    rf"{_BULLET}(?:is (?:directory )?a git repo|(?:current |git |main )?branch|(?:git )?(?:commit|head)"
+    rf"{BULLET}<?(?:is (?:directory )?a git repo|(?:current |git |main )?branch|(?:git )?(?:commit|head)"
     r"|modified|deleted|new file)",
     re.IGNORECASE,
 )
 _OPEN_FILES = re.compile(r"# .{0,20}(?:visible files|open tabs)\s*$", re.IGNORECASE)
 _FILE = re.compile(r"[^:<>#]*(?::[\\/][^:<>]*)?$")
-_WORKING_DIRECTORY = re.compile(r"(?:working directory|workspace root|cwd)\b.{0,20}?[/~\\]", re.IGNORECASE)
+_MENTIONS_DIRECTORY = re.compile(WORKING_DIRECTORY, re.IGNORECASE)
 
 
 class Details(NamedTuple):
-    """What a part of a system prompt says, apart from all that identifies nobody."""
+    """What a part of a system prompt says about its user and their work."""
 
-    ids: list[str]  # such as that of the session
-    personal: list[str]  # lines, such as the working directory, the user and the host
+    personal: list[str]  # ids, time zones, and lines such as the working directory, the user and the host
+    readings: list[Reading]  # of clocks and counters
     work: list[str]  # lines of git state and open files
+
+    def is_same_user(self, later: "Details") -> bool:
+        """Return whether the later details have the same personal ones, and clocks and counters that only ran on."""
+        if self.personal != later.personal or len(self.readings) != len(later.readings):
+            return False
+        return all(map(Reading.may_follow, later.readings, self.readings))
 
 
 def details_of(parts: Iterable[Segment]) -> Details:
@@ -42,12 +58,15 @@ def details_of(parts: Iterable[Segment]) -> Details:
         for line, is_work in _lines(part):
             steady = without_readings(line)
             if steady != line:
-                details.ids.extend(_ID.findall(line))
-            is_environment = part.is_block and not _IMPERSONAL.match(line)
+                details.personal.extend(_ID.findall(line))
+                details.readings.extend(readings_in(line))
+            if steady != line or part.is_block:
+                details.personal.extend(zones_in(line))
+            is_environment = part.is_block and not _PUBLIC_MODEL.match(line)
             if is_work:
                 details.work.append(steady)
-            elif is_environment or _WORKING_DIRECTORY.search(line):
-                details.personal.append(steady)
+            elif (is_environment or _MENTIONS_DIRECTORY.search(line)) and (rest := after_moment(steady).strip()):
+                details.personal.append(rest)
     return details
 
 
@@ -65,12 +84,32 @@ def _lines(part: Segment) -> Iterator[tuple[str, bool]]:
         yield line, is_open_file or is_status or bool(_GIT_FACT.match(line))
 
 
-def is_same_user(one: Iterable[str], other: Iterable[str]) -> bool:
-    """Return whether two system prompts agree in their ids and personal details. Their instructions may differ."""
-    first = details_of(part for text in one for part in segments(text))
-    second = details_of(part for text in other for part in segments(text))
-    return first.ids == second.ids and first.personal == second.personal
+def is_same_user(earlier: Iterable[str], later: Iterable[str]) -> bool:
+    """Return whether two system prompts may be one user's. Their instructions and the state of the work may differ."""
+    first = details_of(part for text in earlier for part in segments(text))
+    second = details_of(part for text in later for part in segments(text))
+    return first.is_same_user(second)
 
 
-def names_working_directory(system: Iterable[str]) -> bool:
-    return any(_WORKING_DIRECTORY.search(text) for text in system)
+def may_identify(earlier: Segment, later: Segment, system: Iterable[str]) -> bool:
+    """Return whether the earlier value of a segment may identify another user than that of this system prompt."""
+    was = details_of([earlier])
+    now = details_of([later])
+    return not was.is_same_user(now) or (was.work != now.work and not _names_working_directory(system))
+
+
+def adds_identity(texts: Iterable[str], system: Sequence[str]) -> bool:
+    """Return whether these texts of environment data may identify a user whom the system prompt does not."""
+    added = _as_environment(texts)
+    known = _as_environment(system)
+    if not set(added.personal) <= set(known.personal):
+        return True
+    return not (set(added.work) <= set(known.work) or _names_working_directory(system))
+
+
+def _as_environment(texts: Iterable[str]) -> Details:
+    return details_of(Segment(part.text, is_block=True) for text in texts for part in segments(text))
+
+
+def _names_working_directory(system: Iterable[str]) -> bool:
+    return any(is_absolute(path) for text in system for path in working_directories(text))

@@ -93,6 +93,12 @@ STORED_RESPONSES = Table(b"z", StoredResponse)  # by response id
 RUNS = Table(b"l", Run, immutable=True)  # by conversation and content
 
 
+def caller_of(session: Session, key: bytes) -> bytes:
+    """Return the `Request.caller` of a branch's newest request; empty if that is not known."""
+    branch = session.get(BRANCHES, key)
+    return branch.caller if branch else b""
+
+
 def load_branches(session: Session, keys: Iterable[bytes]) -> list[Branch]:
     """Return the branches that are there, with all their layers."""
     whole = []

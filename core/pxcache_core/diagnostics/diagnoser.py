@@ -287,12 +287,8 @@ class _Case:
         return latest is not None and now <= latest.sent_warmth.expires
 
     @property
-    def _caller(self) -> bytes:
-        return digest(self.exchange.request.host, self.exchange.request.credential)[:8]
-
-    @property
     def _has_other_caller(self) -> bool:
-        return self.match.branch is not None and self.match.branch.caller not in (b"", self._caller)
+        return self.match.branch is not None and self.match.branch.caller not in (b"", self.exchange.request.caller)
 
     @property
     def _repaired(self) -> bool:
@@ -341,7 +337,7 @@ class _Case:
             epochs=len(self.exchange.checkpoint.forms.epochs),
             counted=counted.cacheable if counted else None,
             context=account.context,
-            caller=self._caller,
+            caller=self.exchange.request.caller,
             parked=earlier.parked_beside(cache_key(model, settings), event.time) if earlier else {},
             renamed_tools=held_tools | renamed_tools(self.exchange.prompt),
         )

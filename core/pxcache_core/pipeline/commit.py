@@ -13,7 +13,7 @@ from pxcache_core.store.session import Session
 
 def turn_of(session: Session, done: Rewrite, group: str, retracted: frozenset[str] = frozenset()) -> Turn:
     lineage, changes, head = done.checkpoint.lineage, done.changes, done.checkpoint.forms.head
-    nothing = Turn(lineage.key, lineage.head_digest, head=lineage.key)
+    nothing = Turn(lineage.key, lineage.head_digest, head=lineage.key, screened=True)
     parent, source = lineage.parent, lineage.inherited or nothing
     earlier, answered = (parent.turn, parent.answered) if parent else (nothing, True)
     pending = nothing if retracted else lineage.unanswered(session) or nothing
@@ -37,6 +37,7 @@ def turn_of(session: Session, done: Rewrite, group: str, retracted: frozenset[st
         avoided=blame.avoided(lineage),
         pauses=blame.pauses(lineage),
         plain=lineage.plain,
+        screened=source.screened or bool(changes.head and not kept_note and not lineage.resumed),
         evidence=parent.evidence if parent else (),
         borrows=bool((lineage.inherited and lineage.borrows) or (head and head.pack) or lineage.plain),
         rereads=dict(rereads),
@@ -51,14 +52,18 @@ def records_of(session: Session, done: Rewrite, turn: Turn) -> tuple[bytes, dict
     stored = records.FORMS.records({lineage.chain.keys[index]: form for index, form in changes.forms.items()})
     if lineage.turn:
         return scope, stored
-    stored |= records.TURNS.record(key, turn)
+    if lineage.owner and not session.get(records.OWNERS, turn.conversation):
+        stored |= records.OWNERS.record(turn.conversation, lineage.owner)
     if lineage.resumed:
         stored |= alias_records(session, done.checkpoint.parsed.prompt.blocks, lineage.chain, lineage.resumed.tip)
     if lineage.sibling is None:
         stored |= records.FIRST_TURNS.record(tip, key)
     elif not session.get(records.RIVALS, tip):
         stored |= records.RIVALS.record(tip, True)
+    stored |= records.EPOCHS.record(tip, changes.epoch) if changes.epoch else {}
+    if not stored:  # the rest is read by no other request that ends here
+        scope = lineage.own_scope
+    stored |= records.TURNS.record(key, turn)
     stored |= records.HEADS.record(key, changes.head) if changes.head else {}
     stored |= records.NOTES.record(key, changes.note) if changes.note else {}
-    stored |= records.EPOCHS.record(tip, changes.epoch) if changes.epoch else {}
     return scope, stored

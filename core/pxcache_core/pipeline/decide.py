@@ -119,11 +119,15 @@ def _own_head(checkpoint: Checkpoint, told: dict[str, str], context: Context, *,
         and is_same_user(repair.as_told(earlier.system.seen, told), lineage.system)
     ):
         pack = earlier.pack
+    parent = lineage.inherited
     has_stale_notes = bool(notes) and notes[-1].text != repair.SUPERSEDED and not _outdates_notes(checkpoint)
     return HeadDraft(
         Head(tools, HeadPart(lineage.system), pack),
         earlier,
         told,
+        notes,
+        was_repaired=parent is not None and repair.STEP.name in parent.accepted | parent.tried,
+        is_unscreened_owner=lineage.owner == checkpoint.parsed.request.caller,
         note=repair.SUPERSEDED if has_stale_notes else "",
         note_waits=note_waits,
         opens=has_room and not (context.prompt.blocks[-1].turn or lineage.resumed),

@@ -29,7 +29,8 @@ def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_o
         claimed = session.get_many(records.REPLIES, (piece.key for piece in evidence))
         for key in (piece.key for piece in evidence):
             stored |= records.REPLIES.record(key, lineage.key if claimed.get(key, lineage.key) == lineage.key else b"")
-        stored |= records.ANSWERED.records({lineage.key: True, tip: True})
+        stored |= records.ANSWERED.record(lineage.key, True)
+        session.stage(lineage.chain.scope(), records.ANSWERED.record(tip, True))  # all that end here read this one
         if reply.refused:
             stored |= records.REFUSALS.record(turn.conversation, True)
         if exchange.recurrence:

@@ -227,10 +227,11 @@ def _unrecorded(
 
 
 def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool) -> Rewrite:
-    if parent.checkpoint.parsed.request.bypass or parent.settings.is_passive:
+    request = parent.checkpoint.parsed.request
+    if request.bypass or request.has_faulted or parent.settings.is_passive:
         return _switched_off(parent)
     if session.blind:
-        return replace(repeat(parent, Fallback.LEDGER.value), fallback=Fallback.LEDGER)
+        return _without_ledger(parent, _REPAIR)
     if parent.context.prompt.pinned:
         return _repeated(parent, "must match an earlier request", _EVERY_REQUEST)
     try:
@@ -245,10 +246,15 @@ def decided(caches: SharedCaches, session: Session, parent: Resumed, trial: bool
     return done
 
 
+def _without_ledger(parent: Resumed, keep: frozenset[str]) -> Rewrite:
+    """Send nothing that would have to be stored. The head stays, and the note on its changes waits for the ledger."""
+    return replace(_repeated(parent, Fallback.LEDGER.value, keep, adds_note=False), fallback=Fallback.LEDGER)
+
+
 def _switched_off(parent: Resumed) -> Rewrite:
-    """Run no step, but answer recalls, since the notes that were sent before still promise that."""
+    """Make no new forms, but answer recalls, since the notes that were sent before still promise that."""
     bypass = parent.checkpoint.parsed.request.bypass
-    keep = _REPAIR if bypass and parent.context.frozen else frozenset()
+    keep = frozenset() if bypass and not parent.context.has_bound_thinking else _REPAIR
     try:
         if answers := recalls.answers(parent):
             return checked(parent, repeat(parent, "switched off", keep, adds_note=not bypass, answers=answers))
@@ -289,7 +295,7 @@ def _stored(caches: SharedCaches, session: Session, parent: Resumed, done: Rewri
 def _unstored(session: Session, parent: Resumed, fault: str) -> Exchange:
     """Send new blocks as they came, since no form goes out that could not be stored."""
     blocks, lineage = parent.context.prompt.blocks, parent.checkpoint.lineage
-    done = replace(_repeated(parent, Fallback.LEDGER.value, _EVERY_REQUEST - _REPAIR), fallback=Fallback.LEDGER)
+    done = _without_ledger(parent, _EVERY_REQUEST)
     done.warnings.append(f"{fault.rstrip('.')}; new blocks go as they came")
     is_orphan = bool(blocks[-1].turn) and not (lineage.turn or lineage.parent)  # so its head and epochs are unknown
     if session.blind and (is_orphan or any(blocks[at].turn < blocks[-1].turn for at in unrecorded(parent.checkpoint))):

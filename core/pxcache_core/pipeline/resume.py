@@ -1,5 +1,6 @@
 """Finds what a request builds on: its lineage in the ledger, and its parent's checkpoint if that is in memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -30,7 +31,7 @@ from pxcache_core.store import records
 from pxcache_core.store.assemble import AppliedForms, Capabilities
 from pxcache_core.store.chain import digest
 from pxcache_core.store.lineage import Lineage, as_legacy, find_lineage
-from pxcache_core.store.records import IMAGE, Forms
+from pxcache_core.store.records import IMAGE, Forms, Turn
 from pxcache_core.store.session import CachedLedger, Session, tenant_prefix
 
 
@@ -41,6 +42,7 @@ class SharedCaches:
     ledger: CachedLedger
     models: ModelTable
     tools: ToolCatalog
+    caller_of: Callable[[Session, bytes], bytes]  # reads a branch's `Request.caller`, which the diagnosis stores
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     forecasts: Checkpoints = field(default_factory=Checkpoints)  # of requests that were planned and not sent
     measures: Lru[bytes, Measure] = field(default_factory=lambda: Lru(30_000))  # token counts, by a block's digest
@@ -106,9 +108,18 @@ def resume(
         start = structs.replace(earlier, parsed=parsed, lineage=lineage, uses=context.uses, settled=settled, index=None)
     start = structs.replace(start, held=_held_by_provider(lineage, earlier))
     cache = session.get(CACHE_STATES, parent.key) if parent else None
+    if lineage.inherited and not lineage.inherited.screened:
+        lineage.owner = _recorded_owner(caches, session, lineage.inherited, cache) or request.caller
     recurrence = lookup.find(_lifetime(context), cache, has_parent=parent is not None) if lookup else None
     context = structs.replace(context, reuse=recurrence.worthwhile) if recurrence else context
     return Resumed(advance(start, lineage.sent, context), earlier, context, settings, cache, group, recurrence)
+
+
+def _recorded_owner(caches: SharedCaches, session: Session, turn: Turn, cache: CacheState | None) -> bytes:
+    """Return the caller of a conversation that an earlier release began; empty if the ledger does not show one."""
+    if owner := session.get(records.OWNERS, turn.conversation):
+        return owner
+    return caches.caller_of(session, cache.branch) if cache else b""
 
 
 def _held_by_provider(lineage: Lineage, earlier: Checkpoint | None) -> HiddenContent:
@@ -222,6 +233,7 @@ def context_of(
         estimator=Estimator(model, session.get(CALIBRATIONS, model.name.encode()) or Calibration(), caches.measures),
         pricing=Pricing(rules.read, rules.write_price(marker.lifetime if marker else ""), turns),
         frozen=frozen,
+        has_bound_thinking=frozen > 0 or (lineage.is_bound and lineage.resumed is not None),
         may_drop_thinking=frozen > 0 and drop_thinking.applies(prompt, wire, settings[drop_thinking.ThinkingOptions]),
         takes_markers=takes_markers(wire, model),
         takes_pages=vision is not None and confirmed and has_room_for_pages,

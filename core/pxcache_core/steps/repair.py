@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pxcache_core.agents.environment import Segment, segments, steady
-from pxcache_core.agents.identity import details_of, is_same_user, names_working_directory
+from pxcache_core.agents.identity import adds_identity, is_same_user, may_identify
 from pxcache_core.agents.readings import instructions_in, without_readings
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.prompt.jsonio import dumps, parse
@@ -33,40 +33,48 @@ class RepairOptions(Options):
 
 
 class Change(NamedTuple):
-    """A segment of the system prompt: as first seen, as the model was last told, and as it is now."""
+    """A segment of the system prompt: as the model was last told, and as it is now."""
 
-    first: Segment
     was: Segment
     now: Segment
 
 
 def run(draft: HeadDraft, options: RepairOptions, context: Context) -> HeadDraft | Final[HeadDraft]:
-    """Keep the parent's head if it only drifted. When off, keep it only if the model has been told all the changes."""
+    """Keep the parent's head if it only drifted.
+
+    When off, keep it only if the model has been told all the changes, or if bound thinking rests on an earlier repair.
+    """
     own, earlier = draft.head, draft.earlier
     # A note follows the newest block of the chain, which must not lie ahead of thinking that is bound.
     follows_thinking = next(reversed(context.chain.keys), -1) >= context.frozen
-    repairs = options.repair and (follows_thinking or draft.note_waits)
+    is_wanted = options.repair or (draft.was_repaired and context.has_bound_thinking)
+    repairs = is_wanted and (follows_thinking or draft.note_waits)
     if earlier is None or not (own.tools is earlier.tools or (repairs and _only_reordered(earlier, own, context))):
         return draft
     first = earlier.system.seen
     current = drift(first, own.system.seen, draft.told if context.chain.is_legacy else ())
     if current is not None and (repairs or current == draft.told):
         changes = untold(first, draft.told, current)
-        if not any(_may_identify(change, own.system.seen) for change in changes):
+        identifies = any(may_identify(change.was, change.now, own.system.seen) for change in changes)
+        if not identifies or _goes_on_unscreened(draft, first, context):
             note = note_on(changes)
             return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {STEP.name}))
     return structs.replace(draft, head=structs.replace(own, tools=earlier.tools))
 
 
-def _may_identify(change: Change, system: Sequence[str]) -> bool:
-    """Return whether the earlier value may identify a user, and so must not go out with this system prompt."""
-    first, was, now = (details_of([segment]) for segment in change)
-    if was.personal != now.personal:
+def _goes_on_unscreened(draft: HeadDraft, first: Sequence[str], context: Context) -> bool:
+    """Return whether to repair even a change of identity, as the release did that began this conversation.
+
+    That takes the conversation's own credential. Since users may share one, it also takes a need: bound thinking would
+    be refused under the client's own head, or such a change has been repaired before.
+    """
+    if not draft.is_unscreened_owner:
+        return False
+    if context.has_bound_thinking:
         return True
-    # A ledger may hold conversations in which an earlier release repaired these changes. They go on as they began.
-    is_first_new_id = first.ids == was.ids != now.ids
-    is_first_new_work = first.work == was.work != now.work
-    return is_first_new_id or (is_first_new_work and not names_working_directory(system))
+    if any(may_identify(change.was, change.now, first) for change in untold(first, {}, draft.told)):
+        return True
+    return adds_identity((note.text.partition("\n")[2] for note in draft.notes), first)
 
 
 def is_repairable(first: str, now: str) -> bool:
@@ -152,7 +160,7 @@ def untold(first: Sequence[str], told: dict[str, str], current: dict[str, str]) 
         part = seen[place]
         was = Segment(told.get(place, part.text), part.is_block)
         now = Segment(current.get(place, part.text), part.is_block)
-        changes.append(Change(part, was, now))
+        changes.append(Change(was, now))
     return changes
 
 

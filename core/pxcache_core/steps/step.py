@@ -18,7 +18,7 @@ from pxcache_core.steps.options import Options, OptionValues
 from pxcache_core.steps.renderer import Renderer
 from pxcache_core.store.assemble import Capabilities
 from pxcache_core.store.chain import Chain
-from pxcache_core.store.records import Forms, Head
+from pxcache_core.store.records import Forms, Head, Note
 
 T = TypeVar("T")
 Run_co = TypeVar("Run_co", covariant=True)
@@ -53,6 +53,7 @@ class Context(Struct, frozen=True, kw_only=True):
     estimator: Estimator
     pricing: Pricing
     frozen: int  # how many blocks stand ahead of bound thinking, and so must not change
+    has_bound_thinking: bool  # in the request, or in the turns that it leaves to the provider
     may_drop_thinking: bool  # an epoch would leave out all bound thinking, and so may change those blocks too
     takes_markers: bool
     takes_pages: bool  # the model is known to see images
@@ -85,6 +86,9 @@ class HeadDraft(Struct, frozen=True):
     head: Head
     earlier: Head | None  # the parent's, if it may be inherited
     told: dict[str, str]  # as in the parent's `Turn`, until a step says otherwise
+    notes: tuple[Note, ...] = ()  # those that went with the parent's head
+    was_repaired: bool = False  # an earlier request of the conversation was
+    is_unscreened_owner: bool = False  # the parent is not `Turn.screened`, and this is its conversation's credential
     note: str = ""  # to add after the newest turn
     note_waits: bool = False  # this request cannot take a note, so a later one will carry it
     steps: frozenset[str] = frozenset()

@@ -25,7 +25,7 @@ _OFF = "switched off"
 
 @dataclass
 class Lineage:
-    """The fields up to `is_off` come from the request. `find_lineage` fills in the rest."""
+    """The fields up to `is_off` come from the request. `find_lineage` fills in the rest, apart from `owner`."""
 
     chain: Chain
     resumed: Resumption | None  # set for a delta: a request that holds only what follows a stored response
@@ -43,6 +43,7 @@ class Lineage:
     branches_off: bool = False  # it leaves an earlier request at a place where none ended
     epoch_keys: tuple[bytes, ...] = ()
     sent: Forms = field(default_factory=Forms)
+    owner: bytes = b""  # the `Request.caller` whose conversation it is, if the inherited turn is not screened
 
     @property
     def borrows(self) -> bool:
@@ -75,6 +76,15 @@ class Lineage:
         if not self.is_off:
             return earlier
         return (*earlier, (self.chain.length - len(self.chain.keys), self.chain.length))
+
+    @property
+    def own_scope(self) -> bytes:
+        """The scope for records that concern this request and its descendants alone.
+
+        Any number of first requests may end at one chain key, each under another head. In the chain's scope, a single
+        conversation that goes on from there would keep them all from being pruned.
+        """
+        return self.key if self.sibling and not self.parent else self.chain.scope()
 
     def unanswered(self, session: Session) -> Turn | None:
         """Return the request whose new forms this one repeats without the provider having taken them yet."""

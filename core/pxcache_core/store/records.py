@@ -192,6 +192,7 @@ class Turn(Record, frozen=True):
     note_waits: bool = False  # the system prompt has changes that the model could not be told of in this request
     pauses: dict[str, Pause] = {}  # by step
     plain: tuple[tuple[int, int], ...] = ()  # ranges of places in the chain whose stored forms were switched off
+    screened: bool = False  # its head and notes identify only its own user, which earlier releases did not ensure
 
 
 class Resumption(Record, frozen=True):
@@ -221,6 +222,7 @@ FIRST_TURNS = Table(b"1", bytes, immutable=True)  # newest chain key -> the firs
 RIVALS = Table(b"2", bool, immutable=True)  # newest chain keys at which several turns ended
 ANSWERED = Table(b"3", bool, immutable=True)  # the turns that the provider took, and their newest chain keys
 CONTINUED = Table(b"4", bool, immutable=True)  # the opening turns whose conversations went on
+OWNERS = Table(b"5", bytes, immutable=True)  # by conversation, if it is not screened: its `Request.caller`
 REPLIES = Table(b"r", bytes)  # newest chain key and a piece of the reply -> its turn, if only one's
 RESUMPTIONS = Table(b"i", Resumption)  # by `response_key`
 ALIASES = Table(b"A", Alias, immutable=True)  # by a result's call id and content

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pxcache_core.prompt.lru import Lru
-from pxcache_core.store.chain import Chain
+from pxcache_core.store.lineage import Lineage
 from pxcache_core.store.session import SHARED_SCOPE, Session, Table
 
 MARK_EVERY_S = 3600
@@ -17,16 +17,18 @@ _OPENED = Table(b"<", float)  # by scope: when a request without a parent used i
 _CONTINUED = Table(b">", float)  # by scope: when a request with a parent did
 
 
-def mark(
-    session: Session, chain: Chain, new_blocks: int, now: float, marked: Lru[bytes, float], *, has_parent: bool
-) -> None:
+def mark(session: Session, lineage: Lineage, new_blocks: int, now: float, marked: Lru[bytes, float]) -> None:
     """Stage a mark in each scope that a request uses, unless `marked` says that it has had that mark lately.
 
     A request without a parent always marks the scopes that it writes to, since pruning may just have emptied them.
     """
-    table = _CONTINUED if has_parent else _OPENED
-    always = () if has_parent else (chain.scope(), chain.scope(new_blocks))
-    marks = {scope: table.record(scope, now) for _, scope in chain.scopes}
+    chain = lineage.chain
+    parent = lineage.parent
+    table = _CONTINUED if parent else _OPENED
+    always = () if parent else (chain.scope(), chain.scope(new_blocks), lineage.own_scope)
+    of_opening = parent.turn.conversation if parent else lineage.own_scope  # a conversation has its first turn's key
+    scopes = [*(scope for _, scope in chain.scopes), of_opening]
+    marks = {scope: table.record(scope, now) for scope in scopes}
     for scope, records in {SHARED_SCOPE: {}, **marks}.items():
         key = session.prefix + table.prefix + scope
         last = marked.get(key)

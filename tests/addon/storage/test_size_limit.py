@@ -19,7 +19,7 @@ from pxcache_core import transform
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.prompt.usage import Reply
 from tests.fakes.conversation import TOOLS, Conversation
-from tests.fakes.driver import BOUND, DAY, HOUR, Driver
+from tests.fakes.driver import BOUND, DAY, HOUR, Driver, reply_to
 from tests.fakes.script import PATIENCE
 from tests.fakes.work import WORDY, busy, log, prose
 
@@ -111,6 +111,28 @@ def test_calls_after_the_same_examples_give_way_each_time(driver_of):
             driver.send(replace(examples, system=log((round_, number), 400)).user(f"Question {number}?"))
         driver.ledger.prune(MONTH, 100_000)
         assert driver.ledger.stats().bytes <= 100_000
+
+
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["the first", "the second", "a later one"])
+def test_calls_that_open_like_a_conversation_give_way_under_their_own_heads(driver_of, place):
+    driver = driver_of("anthropic", "max", model=BOUND, markers=True)
+    for number in range(place):
+        driver.send(replace(WORDY, system=f"Rule {number}."))
+    talk = busy(WORDY, 3, thinks=True)
+    before = [driver.send(step, reply_to(step, talk)) for step in talk.steps()][-1]
+    assert WORDY.system not in before.text  # so only its stored head gives these bytes again
+    limit = 2 * driver.ledger.stats().bytes
+    shortages = []
+    driver.configure("balanced")
+    for number in range(2 * CALLS):
+        driver.send(replace(WORDY, system=log(number, 400)))
+    assert driver.ledger.stats().bytes > 2 * limit
+    driver.ledger.prune(MONTH, limit, lambda: shortages.append(True))
+    assert driver.ledger.stats().bytes <= limit
+    assert shortages == []
+    driver.restart()
+    driver.configure("observe")
+    assert driver.send(busy(talk, 1, thinks=True)).extends(before)
 
 
 def test_a_conversation_in_use_stays_above_the_limit_and_an_idle_one_goes(driver_of):

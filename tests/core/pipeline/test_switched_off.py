@@ -95,6 +95,17 @@ def test_so_does_the_system_prompt_that_it_is_bound_to():
     assert "[pxcache" not in sent.text
 
 
+@pytest.mark.parametrize(("profile", "model"), [("observe", BOUND), ("lossless", None)])
+def test_observe_repairs_no_clock_unless_bound_thinking_rests_on_an_earlier_repair(profile, model):
+    driver = Driver(profile=profile, model=model)
+    talk = busy(WORDY, 2, thinks=True)
+    for minute, step in enumerate(talk.steps()[:2]):
+        own = replace(step, system=f"Current time: 10:0{0 if model else minute}")
+        driver.send(own, reply_to(step, talk))
+    driver.configure("observe")
+    assert "10:02" in str(driver.prepare(replace(talk, system="Current time: 10:02")).value["system"])
+
+
 def test_no_pointer_counts_the_lines_of_a_cut_that_was_switched_off():
     driver = cutting()
     kept = driver.play(INPUT)[-1].results[0].split("\n")

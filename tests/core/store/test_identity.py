@@ -11,6 +11,23 @@ from tests.fakes.work import WORDY, busy, prose
 
 HEADING = "# Environment\nYou have been invoked in the following environment: \n"
 GIT = "gitStatus: a snapshot\nCurrent branch: {branch}\nGit user: {user}\n\nStatus:\n M {branch}.py"
+OPEN_TABS = "<environment_details>\n# VSCode Open Tabs\n{}/a.py\n</environment_details>"
+NO_DIRECTORIES = [
+    "Never write outside the cwd or /tmp.",
+    "The working directory is /tmp unless the user names another.",
+    "To run it elsewhere, pass <cwd>/srv</cwd>",
+    "If it fails, try with working directory: /tmp",
+    "Working directory: ~/app",
+    "<env>\nWorking directory: ./app\n</env>",
+    "<environment_context>\n<cwd>.</cwd>\n</environment_context>",
+]
+DIRECTORIES = [
+    HEADING + " - Primary working directory: /My Files/app",
+    "Current Working Directory: c:/app\r",
+    "Your working directory is /app.",
+    "**Working directory:** C:\\app",
+    "<environment_context><cwd>/app</cwd></environment_context>",
+]
 PERSONAL = [
     "Session ID: {}",
     "Current time: 10:00 | **Conversation id**: `{}`",
@@ -27,14 +44,22 @@ PERSONAL = [
     "<env>\r\nWorking directory: C:\\Users\\{}\r\n</env>",
     "<env>\nBranch: {}\n</env>",
     "<environment_context><cwd>/{}</cwd></environment_context>",
-    "<environment_details>\n# VSCode Open Tabs\n{}/a.py\n</environment_details>",
+    OPEN_TABS,
     HEADING + " - Primary working directory: /{}",
     HEADING + " - Primary working directory: /app\n - Additional working directories:\n  - /{}",
     "Working directory: /app\n" + GIT.format(branch="main", user="{}"),
     "Working directory: /{0}\n" + GIT.format(branch="{0}", user="dev"),
     GIT.format(branch="{0}", user="dev"),
+    *(f"{no_directory}\n{GIT.format(branch='{0}', user='dev')}" for no_directory in NO_DIRECTORIES),
+    "Paths are relative to the working directory, e.g. src/a.py\n" + OPEN_TABS,
+    "<environment_details>\n# Current Time\n1/2/2026, 10:00:00 AM (Europe/{}, UTC+1:00)\n</environment_details>",
+    HEADING + " - You are powered by the model ft-gpt-{}",
+    HEADING + " - You are powered by the model named Opus. The exact model ID is arn:aws:bedrock:us-east-1:{}:x/y",
 ]
 IMPERSONAL = [
+    *(f"{directory}\n{GIT.format(branch='fix{0}', user='dev')}" for directory in DIRECTORIES),
+    "Working directory: /app\n" + OPEN_TABS,
+    "<environment_details>\n# Current Time\n1/2/2026, 9:00:0{} AM (Europe/Oslo, UTC+1:00)\n</environment_details>",
     "Current time: 10:0{}",
     "Session ID: a1\nTurn: {}",
     "Session ID: a1. Current time: 10:0{}",
@@ -112,18 +137,33 @@ def test_the_miss_is_blamed_on_the_id_and_not_on_the_clock_ahead_of_it():
 
 
 @pytest.mark.parametrize(
-    "details",
+    ("label", "first", "later", "runs_on"),
     [
-        lambda turn: f"Request id: r{turn}",
-        lambda turn: f"<env>\nBranch: fix{turn}\n</env>",
-        lambda turn: f"<env>\nWorking directory: /{'b' if turn else 'a'}\nCurrent time: 10:0{turn}\n</env>",
+        ("Request number", "48213", "99107", False),
+        ("Message", "48213", "7", False),
+        ("Step", "482", "991", False),
+        ("Request number", "48,213", "48,215", True),
+        ("Step", "37", "1", True),
+        ("Tokens left", "148213", "99107", True),
+        ("Date", "1971-04-12", "1985-04-12", False),
+        ("The date", "12 April 1971", "3 April 1971", False),
+        ("Date", "March 2026", "November 2026", False),
+        ("Timestamp", "1500048213", "1700099107", False),
+        ("Date", "Thu Dec 31 2026", "Fri Jan 1 2027", True),
+        ("Date", "30/11/2026", "1/12/2026", True),
+        ("Date", "Sept. 30th, 2026", "Oct. 1st, 2026", True),
+        ("Timestamp", "1798207209123", "1798207299500", True),
+        ("Time", "23:59", "00:01", True),
+        ("Today's date", "2026-04-12", "2026-11-02", True),
+        ("Current time", "2026-12-25T10:00:00+05:45", "2026-12-25T10:01:00Z", False),
+        ("Current time", "10:00 NZDT", "10:01 EST", False),
+        ("Current time", "10:00 UTC+5:45", "10:01 UTC+5:45", True),
     ],
-    ids=["an id for each request", "git state alone", "a working directory that changed once"],
 )
-def test_a_conversation_in_which_such_a_change_was_already_repaired_goes_on(monkeypatch, details):
+@pytest.mark.parametrize("frame", ["{}", "<env>\nWorking directory: /app\n{}\n</env>"], ids=["a line", "in a block"])
+def test_a_value_is_inherited_only_from_a_clock_or_counter_that_ran_on(frame, label, first, later, runs_on):
     driver = Driver()
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("pxcache_core.steps.repair._may_identify", lambda *_: False)
-        before = [ask(driver, details(turn), turn) for turn in range(2)][-1]
-    driver.restart()
-    assert ask(driver, details(2), 2).extends(before)
+    ask(driver, frame.format(f"{label}: {first}"), 0)
+    sent = ask(driver, frame.format(f"{label}: {later}"), 1)
+    assert f"{label}: {later}" in sent.text
+    assert (f"{label}: {first}" in sent.text) is runs_on
