@@ -16,24 +16,27 @@ _BUILD_WORDS = frozenset(
     {"test", "tests", "spec", "specs", "check", "lint", "verify", "ci", "build", "compile", "install", "setup"}
 )
 _INSTALL_VERBS = frozenset({"i", "add", "get", "sync", "update", "upgrade", "fetch", "pull", "download", "restore"})
-# Programs whose arguments say what they do, as in `npm test`, `sh build.sh` and `sudo apt-get install`.
-_LAUNCHERS = re.compile(
-    r"npm|npx|pnpm|yarn|bunx?|deno|node|turbo|nx|python[\d.]*|py|pip[\d.]*|pipx|uvx?|poetry|pipenv|hatch|pdm|conda"
-    r"|(?:micro)?mamba|pixi|cargo|go|dotnet|swift|mix|zig|flutter|dart|composer|php|gem|bundle|rake|rails|ruby|cabal"
-    r"|stack|apt|apt-get|dnf|yum|apk|brew|docker|podman|mise|just|task|sudo|env|timeout|nice|nohup|rtk|(?:ba|z)?sh"
+# Programs that take a subcommand, as in `npm test` and `apt-get install`.
+_PACKAGE_TOOLS = re.compile(
+    r"npm|pnpm|yarn|bun|deno|pip[\d.]*|pipx|uv|poetry|pipenv|hatch|pdm|conda|(?:micro)?mamba|pixi|cargo|go|dotnet|swift"
+    r"|mix|zig|flutter|dart|composer|gem|bundle|cabal|stack|apt|apt-get|dnf|yum|apk|brew|docker|podman|compose"
+)
+# Words that only lead up to the script or the task that is run, as in `sh build.sh` and `timeout 60 npx jest`.
+_LEADING = re.compile(
+    r"npx|bunx|uvx|node|turbo|nx|python[\d.]*|py|manage\.py|php|ruby|rake|rails|mise|just|task|(?:ba|z)?sh|rtk"
+    r"|sudo|env|timeout|nice|nohup|run|exec|\d+[smh]?"
 )
 # Programs that add nothing to a log that the agent could be waiting for.
 _QUIET = frozenset(
     {"cd", "pushd", "popd", "export", "unset", "set", "source", ".", "echo", "printf", "true", "sleep", "exit"}
     | {"rm", "mkdir", "cp", "touch", "chmod", "tee", "head", "tail", "cat"}
 )
-_SEARCHERS = frozenset({"grep", "egrep", "fgrep", "zgrep", "rg", "ag", "ack", "findstr", "select-string"})
-_SCRIPTED_SEARCHERS = frozenset({"sed", "awk"})
+_SEARCHERS = re.compile(r"(?:[efzup]|ast-)?grep|rg|ag|ack|findstr|select-string|sls")
+_SCRIPTED_SEARCHERS = frozenset({"sed", "awk", "perl"})
 _PATTERN_IN_SCRIPT = re.compile(r"/((?:[^/\\]|\\.)+)/")
 _PATTERN_OPTIONS = ("-e", "--regexp", "-pattern")
-_OPTION_WITH_VALUE = re.compile(
-    r"-[ABCmgtTfdjM]|--(?:(?:after-|before-)?context|max-(?:count|depth|columns)|i?glob|type|include|exclude(?:-dir)?)"
-)
+_OPTION_WITH_VALUE = re.compile(r"-[a-zA-Z]*[ABCmgtTdjM]|-(?:Literal)?Path|-Context")
+_ID = re.compile(r"[0-9a-f]+\b")
 _RECALL = re.compile(rf"(?:echo (?:-\w+ )?)?{RECALL} (.+)")
 
 
@@ -44,15 +47,15 @@ def makes_log(command: str) -> bool:
 
 
 def _builds(words: list[str]) -> bool:
-    program = shell.program_name(words[0])
-    arguments = [word for word in words[1:] if " " not in word]
-    if program == "gh":
-        return arguments[:2] in (["run", "view"], ["run", "watch"])
-    if not _LAUNCHERS.fullmatch(program):
-        return _names_build(program)
-    if not arguments:
-        return program in ("yarn", "bundle")  # alone, they install
-    return any(word in _INSTALL_VERBS or _names_build(shell.program_name(word)) for word in arguments)
+    """Return whether the program, its subcommand or its script tests, builds or installs. Later words do not count."""
+    names = [shell.program_name(word) for word in words if not (word.startswith("-") or "=" in word)]
+    if names[:1] == ["gh"]:
+        return names[1:3] in (["run", "view"], ["run", "watch"])
+    for previous, name in _with_previous(names):
+        if not (_LEADING.fullmatch(name) or _PACKAGE_TOOLS.fullmatch(name)):
+            installs = name in _INSTALL_VERBS and bool(_PACKAGE_TOOLS.fullmatch(previous))
+            return installs or (" " not in name and _names_build(name))
+    return names in (["yarn"], ["bundle"])  # alone, they install
 
 
 def _names_build(name: str) -> bool:
@@ -68,7 +71,7 @@ def search_patterns(command: str) -> list[str]:
 def _patterns(words: list[str]) -> Iterator[str]:
     for at, word in enumerate(words):
         program = shell.program_name(word)
-        if program in _SEARCHERS:
+        if _SEARCHERS.fullmatch(program):
             yield from _pattern_arguments(words[at + 1 :])
             return
         if program in _SCRIPTED_SEARCHERS:
@@ -77,11 +80,19 @@ def _patterns(words: list[str]) -> Iterator[str]:
 
 
 def _pattern_arguments(arguments: list[str]) -> list[str]:
-    """Return the values of grep's `-e` options or, if it has none, its first operand. One from a file is empty."""
+    """Return the values of grep's `-e` options or, if it has none, its first operand. One from a file is empty.
+
+    The word after a long option may be its value or the pattern, so it is returned too.
+    """
     if "-f" in arguments or "--file" in arguments:
         return [""]
-    named = [value for option, value in _with_previous(arguments) if option.lower() in _PATTERN_OPTIONS]
-    return named or _operands(arguments)[:1]
+    pairs = list(_with_previous(arguments))
+    named = [value for option, value in pairs if option.lower() in _PATTERN_OPTIONS]
+    named += [word.removeprefix("--regexp=") for word in arguments if word.startswith("--regexp=")]
+    doubtful = {value for option, value in pairs if option.startswith("--") and option != "--" and "=" not in option}
+    operands = _operands(arguments)
+    sure = next((at for at, word in enumerate(operands) if word not in doubtful), len(operands))
+    return named or operands[: sure + 1]
 
 
 def _operands(arguments: list[str]) -> list[str]:
@@ -105,5 +116,7 @@ def recalled_ids(command: str) -> list[str]:
     for words in shell.simple_commands(command):
         found = _RECALL.fullmatch(" ".join(words))
         if found and ">" not in words and ">>" not in words:
-            ids += [word.lower() for word in found[1].split() if not shell.is_redirection(word)]
+            asked = [word.lower() for word in found[1].split() if not shell.is_redirection(word)]
+            is_prose = len(asked) > 1 and not _ID.match(asked[0])
+            ids += [] if is_prose or "$" in found[1] else asked
     return list(dict.fromkeys(ids))

@@ -23,15 +23,18 @@ _SCRIPTED_COMMAND = re.compile(r"""\bcmd["']?\s{0,9}:\s{0,9}("(?:[^"\\]|\\.){0,4
 _RULE_FILE = re.compile(
     r"""(?:(?<![\w-])(?:AGENTS?|CLAUDE|GEMINI|QWEN|CRUSH|WARP|SKILL|CONVENTIONS)(?:\.local|\.override)?\.md
     | [.-]instructions\.md | \.mdc | \.(?:cursor|cline|windsurf|roo)rules | \.goosehints
-    | (?<![\w-])MEMORY\.md | (?<!\w)(?:memory|memories|memory[-_]bank)[/\\](?:[^\s"']{0,200}(?:\.md|\.txt|\*))
+    | (?<!\w)memory\b.{0,200}?(?:\.md|\.txt|/\*) | (?<!\w)(?:memories|memory[-_]bank)[/\\]\w*
     | (?<!\w)\.\w{1,20}[/\\]{1,2}(?:rules|skills|commands|agents|prompts|steering|microagents)[/\\][^\s"']{1,200}\.md
     )(?![\w-])""",
     re.IGNORECASE | re.VERBOSE,
 )
 _PATTERN_ARGUMENTS = ("pattern", "regex")
-_QUERY_ARGUMENTS = ("query", "queries", "search_term")
+_PLACE_WORDS = frozenset({"path", "dir", "file", "glob", "include", "type", "mode", "url", "uri", "server"})
 _FETCHING_WORDS = frozenset({"get", "fetch", "query", "lookup", "show", "describe"})
-_SHELL_WORDS = frozenset({"shell", "bash", "terminal", "powershell"})
+_SHELL_WORDS = frozenset({"shell", "bash", "terminal", "powershell", "command", "commands", "cmd"})
+_RUNNING_WORDS = frozenset({"run", "exec", "execute", "in", "local", "tool", "stdout"})
+# How clients say that a command goes on in the background.
+_BACKGROUND_ID = re.compile(r"""(?:(?:session|cell) ID |background with ID: |"session_id": ?)(\w++)""")
 _OPENING_CHARS = 500
 _LABEL_CHARS = 70
 _LABEL_ARGUMENTS = 3
@@ -63,7 +66,7 @@ class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
     modes: dict[str, dict[str, Action]] = {}  # argument -> its value -> what the tool then does
     output_if: str = ""  # text near the start of a result that makes it ordinary output
     numbers_lines: bool = False
-    polls_shell: bool = False
+    polls: str = ""
     runs_shell: bool = False
 
 
@@ -84,7 +87,8 @@ class Use:
     is_listed: bool = False  # in the table
     numbers_lines: bool = False  # puts a number before each line of a file that it shows
     command: str = ""  # all that it runs in a shell
-    polls_shell: bool = False  # returns the output of a command that an earlier call started
+    started: str = ""  # the id of that command, if it goes on in the background
+    polled: str = ""  # the id of the background command whose output it returns
     sought: tuple[str, ...] = ()  # the patterns or words that a search tool is given
 
     @property
@@ -92,11 +96,6 @@ class Use:
         """Whether the call is known to change nothing, or its tool's name suggests so."""
         has_fetching_name = self.action is Action.OTHER and not _FETCHING_WORDS.isdisjoint(_name_words(self.name))
         return self.harmless or has_fetching_name or self.action in (Action.READ, Action.SEARCH)
-
-    @property
-    def returns_log(self) -> bool:
-        """Whether the result may be the log of a test run, a build or an installation."""
-        return not self.prints_files and (self.polls_shell or commands.makes_log(self.command))
 
     @property
     def search_patterns(self) -> list[str]:
@@ -115,6 +114,8 @@ class Use:
         use = self
         if self.output_if and self.output_if in result[:_OPENING_CHARS]:
             use = replace(self, action=Action.OTHER)
+        if self.command and (background := _BACKGROUND_ID.search(result, 0, _OPENING_CHARS)):
+            use = replace(use, started=background[1])
         if is_only_notices(result):
             return replace(use, action=Action.WORDS)
         is_open = use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER) or not use.is_listed
@@ -142,7 +143,7 @@ class ToolCatalog:
             output_if=tool.output_if,
             is_listed=is_listed,
             numbers_lines=tool.numbers_lines,
-            polls_shell=tool.polls_shell,
+            polled=_polled(tool, call.arguments),
         )
         may_show_file = use.prints_files or use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER)
         if may_show_file and _RULE_FILE.search(use.target or as_text(call.arguments)):
@@ -152,13 +153,13 @@ class ToolCatalog:
     def is_shell(self, name: str) -> bool:
         """Return whether the tool with this name runs shell commands.
 
-        An argument called `command` proves nothing, since a database's or an editor's tool may have one too.
+        The name of an unlisted one must say that and nothing else, unlike `execute_sql_command`. An argument called
+        `command` proves nothing, since a database's or an editor's tool may have one too.
         """
         if name in self._tools:
             return any(tool.does is Action.SHELL or tool.runs_shell for tool in self._tools[name])
-        words = _name_words(name)
-        runs_commands = "command" in words and not words.isdisjoint({"run", "exec", "execute"})
-        return _hinted_action(name) is None and (runs_commands or not words.isdisjoint(_SHELL_WORDS))
+        words = _name_words(name.rpartition("__")[2]) - _RUNNING_WORDS  # without an MCP server's name
+        return bool(words) and words <= _SHELL_WORDS
 
     def _use(self, call: Call, tool: _Tool) -> Use:
         given = call.arguments
@@ -193,7 +194,7 @@ class ToolCatalog:
             prints_files=action is Action.READ,
             whole_file=on_file and action is not Action.EDIT and not part and not several,
             harmless=action in (Action.READ, Action.SEARCH) and call.name in self._tools,
-            sought=_sought(arguments) if action is Action.SEARCH else (),
+            sought=_sought(call.name, arguments),
         )
 
     def _find(self, name: str, arguments: Json) -> _Tool:
@@ -215,11 +216,22 @@ def _hinted_action(name: str) -> Action | None:
     return next((action for action, hints in _NAME_HINTS.items() if words & hints), None)
 
 
-def _sought(arguments: Json) -> tuple[str, ...]:
-    """Return the patterns among a search tool's arguments, and each word of its query."""
+def _sought(tool: str, arguments: Json) -> tuple[str, ...]:
+    """Return the patterns among a search tool's arguments or, if it has none, each word of its query."""
+    if _name_words(tool).isdisjoint({"search", "grep", "find"}):
+        return ()
     patterns = [_plain(arguments[name]) for name in _PATTERN_ARGUMENTS if name in arguments]
-    queries = [_plain(arguments[name]) for name in _QUERY_ARGUMENTS if name in arguments]
-    return (*patterns, *(word for query in queries for word in query.split() if len(word) > 2))
+    if patterns:
+        return tuple(patterns)
+    others = (value for name, value in arguments.items() if _PLACE_WORDS.isdisjoint(_name_words(name)))
+    queries = [_plain(value) for value in others if isinstance(value, str | list)]
+    return tuple(word for query in queries for word in query.split() if len(word) > 2)
+
+
+def _polled(tool: _Tool, arguments: Json) -> str:
+    """Return the id of the background command that a call only waits for. One that types into it does more."""
+    types = tool.target != tool.polls and arguments.get(tool.target)
+    return spelled(arguments[tool.polls]) if tool.polls in arguments and not types else ""
 
 
 def _commands(key: str, arguments: Json) -> list[str]:

@@ -16,6 +16,8 @@ def without_routine(log: str) -> str:
     lines, ends = split_lines(log)
     plain = list(map(without_colours, lines))
     kinds = routine_kinds(plain)
+    if not any(kinds):
+        return log
     kept = _kept_lines(plain, kinds)
     pieces = []
     for is_kept, run in groupby(range(len(lines)), key=kept.__contains__):

@@ -1,46 +1,58 @@
 """Finds what a search looked for in its result, so that a cut can keep it."""
 
 import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import regex
 
 from pxcache_core.cutting.notes import NOTE_CHARS, left_out
 
 _CONTEXT_CHARS = 150  # on each side of a match in a long line
-_PATIENCE_S = 0.2  # a pattern comes from the model, and may take exponential time
+_PATIENCE_S = 0.5  # a pattern comes from the model, and may take exponential time
 _BASIC_OPERATOR = re.compile(r"\\?[|(){}+?]|\\.")
 
 
-class Matches:
-    """Searches as the agent's tool may have. Its methods raise TimeoutError for a pattern that is too slow.
+def excerpts(lines: Sequence[str], patterns: Sequence[str]) -> dict[int, str]:
+    """Return each line that holds a match, by its index, and cut down to its matches if it is long.
 
-    Which syntax the tool used is not known, so a pattern is tried in each, and without regard to case.
+    Which syntax the agent's tool used is not known, so a pattern is tried in each, and without regard to case. Nothing
+    is returned if a pattern takes too long.
     """
+    text = "\n".join(lines)
+    starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
+    spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    try:
+        for start, end in sorted(set(_spans(text, patterns))):
+            for at in range(bisect_right(starts, start) - 1, bisect_left(starts, end)):
+                spans[at].append((max(start - starts[at], 0), end - starts[at]))
+    except TimeoutError:
+        return {}
+    return {at: _excerpt(lines[at], found) for at, found in spans.items()}
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self._patterns: list[regex.Pattern[str]] = []
-        for spelling in dict.fromkeys(spelling for pattern in patterns for spelling in _spellings(pattern)):
-            with suppress(regex.error):
-                self._patterns.append(regex.compile(spelling, regex.IGNORECASE))
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
-        """Return the start and end of each match, in order."""
-        found = (match for pattern in self._patterns for match in pattern.finditer(text, timeout=_PATIENCE_S))
-        return sorted({match.span() for match in found if match[0]})
+def _spans(text: str, patterns: Sequence[str]) -> Iterator[tuple[int, int]]:
+    spellings = {spelling for pattern in patterns for spelling in _spellings(pattern)}
+    for spelling in spellings:
+        with suppress(regex.error):
+            found = regex.finditer(spelling, text, regex.IGNORECASE | regex.MULTILINE, timeout=_PATIENCE_S)
+            yield from (match.span() for match in found if match[0])
 
-    def excerpt(self, line: str) -> str:
-        """Return a line's matches with the text around them, and its two ends, which hold its file and number."""
-        pieces = []
-        done = 0
-        for start, end in [(0, 0), *self.spans(line), (len(line), len(line))]:
-            if start - _CONTEXT_CHARS - done > NOTE_CHARS:
-                pieces.append(left_out(start - _CONTEXT_CHARS - done))
-                done = start - _CONTEXT_CHARS
-            pieces.append(line[done : end + _CONTEXT_CHARS])
-            done = max(done, end + _CONTEXT_CHARS)
-        return "".join(pieces)
+
+def _excerpt(line: str, spans: list[tuple[int, int]]) -> str:
+    """Return a line's matches with the text around them, and its two ends, which hold its file and number."""
+    pieces = []
+    done = 0
+    for start, end in [(0, 0), *spans, (len(line), len(line))]:
+        if start - _CONTEXT_CHARS - done > NOTE_CHARS:
+            pieces.append(left_out(start - _CONTEXT_CHARS - done))
+            done = start - _CONTEXT_CHARS
+        pieces.append(line[done : end + _CONTEXT_CHARS])
+        done = max(done, end + _CONTEXT_CHARS)
+    return "".join(pieces)
 
 
 def _spellings(pattern: str) -> Iterator[str]:

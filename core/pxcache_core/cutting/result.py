@@ -7,8 +7,7 @@ from pxcache_core.agents.content import exit_status
 from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.lines import cut_lines, split_lines
 from pxcache_core.cutting.logs import without_routine
-from pxcache_core.cutting.matches import Matches
-from pxcache_core.cutting.ranking import FAILURE
+from pxcache_core.cutting.matches import excerpts
 from pxcache_core.cutting.records import pruned, shortened_line
 from pxcache_core.cutting.selection import Budget
 from pxcache_core.prompt.blocks import SIGNATURE, Block
@@ -17,8 +16,6 @@ from pxcache_core.prompt.jsonio import Unreadable, as_text, parse, try_parse
 _LEFT_OUT = SIGNATURE + ": the user's local proxy left part of this result out of view; the source is intact. {}]"
 _ONLY_SPACING = SIGNATURE + ": the user's local proxy took the spacing out of this JSON; every value is here. {}]"
 _ONLY_ROUTINE = SIGNATURE + ": the user's local proxy left routine lines out of this log; every other line is here. {}]"
-_ALL_FAILURES = "Every line that names an error or a failure is here."
-_ALL_MATCHES = "No match was cut out of the lines that are here."
 _LEGEND = "In a gap's pattern, # is a number and * is any words."
 _LEAST_GAIN = 500
 
@@ -37,10 +34,7 @@ def cut(output: str, block: Block, use: Use, budget: Budget, way_back: str) -> s
     facts = f"{len(block.text):,} characters, SHA-256 {sha256(block.text.encode()).hexdigest()}"
     subject = f"{use.label}, {'' if status is None else f'exit status {status}, '}{facts}. {way_back}".rstrip()
     if patterns := use.search_patterns:
-        try:
-            return _if_shorter(_cut_search(output, subject, budget, Matches(patterns)), output)
-        except TimeoutError:
-            return None
+        return _if_shorter(_cut_search(output, subject, budget, patterns), output)
     shortened = _cut_json if _is_json(output) else _cut_text
     return _if_shorter(shortened(output, subject, budget), output)
 
@@ -67,29 +61,25 @@ def _cut_text(output: str, subject: str, budget: Budget) -> str:
     is_json_lines = all(_is_json(line) for line in split_lines(output)[0] if line.strip())
     spell_note = _as_record if is_json_lines else str
     lines = cut_lines(output, _beside_header(budget), shortened_line, spell_note)
-    remarks = [subject, _LEGEND]
-    failures = [line for line in split_lines(output)[0] if FAILURE.search(line)]
-    if failures and set(split_lines(lines)[0]).issuperset(failures):
-        remarks.append(_ALL_FAILURES)
-    return f"{spell_note(_LEFT_OUT.format(' '.join(remarks)))}\n{lines}"
+    header = _LEFT_OUT.format(f"{subject} {_LEGEND}")
+    return f"{spell_note(header)}\n{lines}"
 
 
-def _cut_search(output: str, subject: str, budget: Budget, matches: Matches) -> str:
+def _cut_search(output: str, subject: str, budget: Budget, patterns: list[str]) -> str:
     """Cut the result of a search, keeping its matches before anything else, wherever they stand in their lines.
 
     The result stays whole if no match can be found in it, since any part may then be the match. So does JSON, which
     would not stay valid.
     """
     lines, ends = split_lines(output)
-    hits = [at for at, line in enumerate(lines) if matches.spans(line)]
-    if not hits or _is_json(output):
+    found = {} if _is_json(output) else excerpts(lines, patterns)
+    if not found:
         return output
-    excerpts = {at: matches.excerpt(lines[at]) for at in hits}
-    hits.sort(key=lambda at: excerpts[at] == lines[at])  # a match in a long line is the hardest to get again
-    text = "".join(excerpts.get(at, line) + ends[at] for at, line in enumerate(lines))
+    hits = sorted(found, key=lambda at: (found[at] == lines[at], at))  # a long line's match is the hardest to get again
+    text = "".join(found.get(at, line) + ends[at] for at, line in enumerate(lines))
     if len(text) > budget.total:
         text = cut_lines(text, replace(_beside_header(budget), hits=hits), shortened_line)
-    return _LEFT_OUT.format(f"{subject} {_ALL_MATCHES}") + f"\n{text}"
+    return f"{_LEFT_OUT.format(subject)}\n{text}"
 
 
 def _beside_header(budget: Budget) -> Budget:

@@ -7,12 +7,15 @@ of a table do that too.
 import re
 from collections.abc import Sequence
 
+from pxcache_core.cutting.headings import without_prefix
+
 PASSES = "passed tests"
 PROGRESS = "progress"
 DOWNLOADS = "downloads"
 
 _PERCENT = r"(?: *+\[ *+\d++%\])?"
 _SIZE = r"(?: \([\d.]++ ?[kKMG]?i?B[^()]*+\))?"
+_PACKAGE = r"(?:whl|metadata|tar\.gz|tgz|jar|pom|gem|deb|rpm|conda|crate|nupkg)"
 _PATTERNS = {
     PASSES: (
         rf"(?:\S+::\S.*?|\S*[Tt]est\S*|\S+ > .+?) (?:\.\.\. )?PASSED(?: in [\d.]++m?s)?{_PERCENT}",  # pytest, Gradle
@@ -39,7 +42,7 @@ _PATTERNS = {
         r"[━╸╺]++ [\d./]++ [kMG]?B [\d.?]++(?: [kMG]?B/s)?(?: eta)? ++[\d:-]++",  # pip's bar
     ),
     DOWNLOADS: (
-        rf"(?:Downloading|Downloaded|Using cached|Fetching) (?:\S*[\d/]\S*+|\S++ v?\d\S*+){_SIZE}",
+        rf"(?:Downloading|Downloaded|Using cached|Fetching) (?:\S+\.{_PACKAGE}|\S++ v?\d++\.\d\S*+){_SIZE}",
         r"Collecting \S++(?: \(from .+\))?|Requirement already satisfied: \S++ in .++",  # pip
         r"(?:Get|Hit):\d++ \w++://.++",  # APT
         rf"Download(?:ing|ed) from [\w.-]++: \S++{_SIZE}",  # Maven
@@ -55,17 +58,13 @@ _TEST_SUMMARY = re.compile(
     r"(?:Tests?(?: Files| Suites)?:? .*\d (?:passed|failed)|\d++ (?:passing|pass$|passed \()|[#\u2139] tests \d"
     r"|TAP version|1\.\.\d++$)"
 )
-# What a CI service, a container build or a task runner puts ahead of each line.
-_PREFIX = re.compile(
-    r"(?:(?:[^\t]*+\t[^\t]*+\t)?\ufeff?\d{4}-\d\d-\d\dT[\d:.]++Z )?(?:#\d++ [\d.]++ |\[(?:INFO|[a-z][\w:-]*+)\] )?\s*+"
-)
 _ROUTINE = {kind: re.compile("|".join(patterns)) for kind, patterns in _PATTERNS.items()}
 _LONGEST_LINE = 500
 
 
 def routine_kinds(lines: Sequence[str]) -> list[str]:
     """Return for each line the kind of routine that it is, or "". The lines must be without terminal colours."""
-    messages = [_PREFIX.sub("", line, count=1).rstrip() if len(line) <= _LONGEST_LINE else "" for line in lines]
+    messages = [without_prefix(line).strip() if len(line) <= _LONGEST_LINE else "" for line in lines]
     sums_up_tests = any(map(_TEST_SUMMARY.match, messages))
     return [_kind(message, sums_up_tests) for message in messages]
 

@@ -1,13 +1,15 @@
 """Finds the recalls in a request's newest turn, and the hidden content from which they are answered."""
 
-from pxcache_core.agents.commands import recalled_ids
-from pxcache_core.costs.planner import is_nearly_full
+from pxcache_core.agents.tools import Use
 from pxcache_core.pipeline.resume import Resumed
+from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.steps import recall
 from pxcache_core.store.records import Form
 
-_SHARE_HELD = 0.6  # of the window, which the earlier turns of a delta are assumed to fill
+# The share of the context window that a request may fill with what it recalls. A delta does not show its earlier turns.
+_SHARE = 0.85
+_SHARE_FOR_DELTA = 0.25
 
 
 class HistoryNeeded(Unreadable):
@@ -23,41 +25,35 @@ def require_history(parent: Resumed) -> None:
     checkpoint = parent.checkpoint
     if checkpoint.held.is_complete or not checkpoint.parsed.request.can_resend:
         return
-    ids = (ident for command in _recalls(parent).values() for ident in recalled_ids(command))
+    ids = (ident for block, use in _recalls(parent) for ident in recall.asked_ids(block, use))
     if any(checkpoint.hidden_content().lacks(ident) for ident in ids):
         raise HistoryNeeded(parent.context.prompt.continues)
 
 
 def answers(parent: Resumed) -> dict[int, Form]:
     """Return a form for each new result of a recall, by block index."""
-    commands = _recalls(parent)
-    if not commands:
+    recalls = _recalls(parent)
+    if not recalls:
         return {}
     checkpoint = parent.checkpoint
     context = parent.context
     hidden = checkpoint.hidden_content()
     if not hidden.by_id and hidden.is_complete and (parent.settings.is_passive or checkpoint.parsed.request.bypass):
         return {}  # no note has promised anything, so the request stays as it is
-    tokens = sum(context.estimator.blocks(checkpoint.sent))
-    if checkpoint.lineage.resumed:
-        tokens += round(_SHARE_HELD * context.model.window)
-
-    def fits(text: str) -> bool:
-        nonlocal tokens
-        tokens += context.estimator.text(text)
-        return not is_nearly_full(tokens, context.model.window)
-
-    blocks = context.prompt.blocks
-    return {index: recall.answer(blocks[index], command, hidden, fits) for index, command in commands.items()}
+    hidden = hidden._replace(by_id={**dict(recall.own_results(context.prompt.blocks)), **hidden.by_id})
+    share = _SHARE_FOR_DELTA if checkpoint.lineage.resumed else _SHARE
+    tokens = round(share * context.model.window) - sum(context.estimator.blocks(checkpoint.sent))
+    room = recall.Room(tokens, context.estimator.text)
+    return {block.index: recall.answer(block, use, hidden, room) for block, use in recalls}
 
 
-def _recalls(parent: Resumed) -> dict[int, str]:
-    """Return each command of the newest turn that recalls, by the index of its result, if that is new."""
+def _recalls(parent: Resumed) -> list[tuple[Block, Use]]:
+    """Return each new result of the newest turn whose call recalls, with that call."""
     context = parent.context
-    commands = {}
+    recalls = []
     for block in context.prompt.newest_turn:
         use = context.use(block)
-        is_open = block.index not in parent.checkpoint.forms.blocks and block.index >= context.frozen
-        if use and is_open and not (block.fixed or use.name.endswith(".stderr")) and recalled_ids(use.command):
-            commands[block.index] = use.command
-    return commands
+        is_new = block.index not in parent.checkpoint.forms.blocks and block.index >= context.frozen
+        if use and is_new and not block.fixed and recall.asked_ids(block, use):
+            recalls.append((block, use))
+    return recalls

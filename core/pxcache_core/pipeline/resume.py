@@ -238,6 +238,7 @@ def context_of(
         takes_markers=takes_markers(wire, model),
         takes_pages=vision is not None and confirmed and has_room_for_pages,
         has_parent=lineage.parent is not None,
+        can_get_history=lineage.resumed is None or request.can_resend,
         has_shell=_has_shell(caches.tools, prompt, uses),
     )
 

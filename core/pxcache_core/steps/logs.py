@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pxcache_core.agents.commands import makes_log
+from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.result import shortened_log
 from pxcache_core.steps import repeats
 from pxcache_core.steps.budget import BudgetOptions
@@ -23,10 +25,20 @@ def run(new: NewBlock, form: Form, options: LogOptions, context: Context) -> For
     use = new.use
     if use is None or form.drawing or len(form.text or new.output) <= options.logs_min_chars:
         return form
-    if use.name in context.settings[BudgetOptions].budget_exclude or not (context.has_shell and use.returns_log):
+    if use.name in context.settings[BudgetOptions].budget_exclude or use.prints_files:
+        return form
+    if not (context.has_shell and context.can_get_history and makes_log(_command_behind(use, context))):
         return form
     text = shortened_log(new.output, way_back(recovery_id(new.block.text), "the whole log", has_shell=True))
     return repeats.after_cut(LOGS, text, new, form, context) if text else form
+
+
+def _command_behind(use: Use, context: Context) -> str:
+    """Return the command whose output a call returns: its own, or the one in the background that it polls."""
+    if not use.polled:
+        return use.command
+    commands = {other.command for other in context.uses.values() if other.started == use.polled}
+    return "\n".join(commands)  # a client may give an id to several
 
 
 STEP = Step(LOGS, LogOptions, run)

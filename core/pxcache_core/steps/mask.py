@@ -50,7 +50,7 @@ def _stub(block: Block, use: Use | None, room: int, words: Words, context: Conte
         return f"{SIGNATURE}: old attachment left out: {', '.join(facts)}. {sentence}]"
     if block.text:
         facts.append(f"{len(block.text):,} characters")
-    status = exit_status(block.status_text) if use.command or use.polls_shell else None
+    status = exit_status(block.status_text) if use.command or use.polled else None
     if status is not None:
         facts.append(f"exit status {status}")
     output, envelope = unwrap(block.text)
@@ -71,7 +71,7 @@ def _stub(block: Block, use: Use | None, room: int, words: Words, context: Conte
 
 
 def _failures(lines: Sequence[str], routine: Sequence[str], room: int) -> str:
-    """Return the lines that report a failure and fit in `room` characters, each under its headings, after a count."""
+    """Return the lines that report a failure and fit in `room` characters, each under its headings, after a note."""
     failing = [at for at, line in enumerate(lines) if not routine[at] and FAILURE.search(line)]
     if not failing:
         return ""
@@ -85,9 +85,7 @@ def _failures(lines: Sequence[str], routine: Sequence[str], room: int) -> str:
             room -= size
     if not kept:
         return ""
-    shown = len(kept.intersection(failing))
-    count = "all" if shown == len(failing) else f"{shown} of {len(failing)}"
-    note = f"{SIGNATURE}: its lines that name an error or a failure ({count}), with any headings:]"
+    note = f"{SIGNATURE}: some of its lines that name an error or a failure, with any headings:]"
     return "\n".join([note, *(lines[at] for at in sorted(kept))])
 
 

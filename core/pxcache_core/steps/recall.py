@@ -8,13 +8,15 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import structs
 
 from pxcache_core.agents.commands import RECALL, recalled_ids
 from pxcache_core.agents.content import unwrap
-from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
+from pxcache_core.agents.tools import Action, Use
+from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind
 from pxcache_core.steps import collapse, compact_inputs
 from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
 from pxcache_core.store.assemble import AppliedForms
@@ -27,6 +29,8 @@ _REQUEST = re.compile(
     rf"\W*([0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(\d{{1,6}}))?\W*"
 )  # an id, and perhaps a part's number
 _ECHOED = re.compile(rf"^(?:Output: )?({RECALL} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
+_ECHOED_IDS = re.compile(rf"(?<!echo ){RECALL}((?: [0-9a-f]{{{ID_CHARS}}}(?::\d+)?)+)")
+_NO_ROOM = "the context window has no room for this text beside the others"
 _PIPED = re.compile(rf"{RECALL} [^|;\n]*\|(?!\|)")
 _UNKNOWN = "this conversation's history holds no hidden text with this id"
 _NOT_HELD = "the proxy no longer holds the earlier turns of this conversation, so it has no text with this id"
@@ -60,6 +64,26 @@ class HiddenContent(NamedTuple):
 NOTHING_HIDDEN = HiddenContent({})
 
 
+@dataclass
+class Room:
+    """How many more tokens of recalled text one request can take."""
+
+    tokens: int
+    count: Callable[[str], int]
+    is_used: bool = False
+
+    def fits(self, text: str) -> bool:
+        return self.count(text) <= self.tokens
+
+    def take(self, text: str) -> bool:
+        """Count a text in, and return whether it may go. The first always may, or the model could never get it."""
+        if self.is_used and not self.fits(text):
+            return False
+        self.tokens -= self.count(text)
+        self.is_used = True
+        return True
+
+
 def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None) -> Iterator[tuple[str, Hidden]]:
     """Yield each id that the notes in a request may name, with what it stands for. `blocks` are the client's."""
     for part in (head.tools, head.system) if head else ():
@@ -81,17 +105,38 @@ def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None)
         yield ident, Hidden(COLLAPSE, "\n".join(texts))
 
 
-def answer(block: Block, command: str, hidden: HiddenContent, fits: Callable[[str], bool]) -> Form:
-    """Return the form of the result of a command that recalls one id or several.
+def own_results(blocks: Sequence[Block]) -> Iterator[tuple[str, Hidden]]:
+    """Yield the id of each result, hidden or not. A client that edits its history makes the stored forms unknown."""
+    for block in blocks:
+        if block.kind is Kind.RESULT and not block.for_program:
+            yield recovery_id(block.text), Hidden(NAME, unwrap(block.text)[0])
 
-    `fits` says whether the context window has room for a text, and counts the text in if so.
+
+def asked_ids(block: Block, use: Use) -> list[str]:
+    """Return the ids that the call behind a result recalls.
+
+    Where its command cannot be read, as with `printf` or an unknown shell tool, they are the ids that stand both in
+    the call and in what it echoed.
     """
-    asked = recalled_ids(command)
-    found = [_looked_up(one, hidden, fits) for one in asked]
+    source = block.call.source if block.call else ""
+    if "pxcache" not in source or use.name.endswith(".stderr"):
+        return []
+    if ids := recalled_ids(use.command):
+        return ids
+    if use.action not in (Action.SHELL, Action.SCRIPT, Action.OTHER):
+        return []
+    echoed = " ".join(_ECHOED_IDS.findall(block.text)).split()
+    return [ident for ident in dict.fromkeys(echoed) if ident in source]
+
+
+def answer(block: Block, use: Use, hidden: HiddenContent, room: Room) -> Form:
+    """Return the form of the result of a command that recalls one id or several."""
+    asked = asked_ids(block, use)
+    found = [_looked_up(one, hidden, room) for one in asked]
     texts = [one.text for one in found]
     if len(asked) > 1:
         texts = [f"{SIGNATURE}: for the id {ident}:]\n{text}" for ident, text in zip(asked, texts, strict=True)]
-    if _PIPED.search(command):
+    if _PIPED.search(use.command):
         texts.insert(0, f"{SIGNATURE}: a pipe does not apply to recalled text, so all of it follows]")
     output, envelope = unwrap(block.text)
     return Form(
@@ -102,15 +147,17 @@ def answer(block: Block, command: str, hidden: HiddenContent, fits: Callable[[st
     )
 
 
-def _looked_up(asked: str, hidden: HiddenContent, fits: Callable[[str], bool]) -> Hidden:
+def _looked_up(asked: str, hidden: HiddenContent, room: Room) -> Hidden:
     """Return what goes out for one id. Its `step` is empty if nothing has that id."""
     request = _REQUEST.fullmatch(asked)
     found = hidden.by_id.get(request[1]) if request else None
     if request is None or found is None:
         return Hidden("", f"{SIGNATURE}: {_NOT_HELD if hidden.lacks(asked) else _UNKNOWN}]")
     text = found.text or f"{SIGNATURE}: the recalled image follows]"
-    if len(text) > _PART_CHARS and (request[2] or not fits(text)):
+    if len(text) > _PART_CHARS and (request[2] or not room.fits(text)):
         text = _part(text, request[1], int(request[2] or 1))
+    if not room.take(text):
+        return Hidden("", f"{SIGNATURE}: {_NO_ROOM}]")
     # Only an image that states its size is written from its data; others are taken for the result's own.
     images = tuple(structs.replace(image, size=image.measure()) for image in found.images)
     return Hidden(found.step, text, tuple(image for image in images if image.size))

@@ -58,6 +58,7 @@ class Context(Struct, frozen=True, kw_only=True):
     takes_markers: bool
     takes_pages: bool  # the model is known to see images
     has_parent: bool
+    can_get_history: bool  # the request holds the whole conversation, or its client can be asked for that
     has_shell: bool  # the agent can run a command, and so can recall what is hidden
     reuse: Callable[[Sequence[Block]], Reuse] = lambda _: Reuse()  # what is worth an entry, if these blocks go out
     renderer: Renderer | None = None  # None where no new pages may be drawn

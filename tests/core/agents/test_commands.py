@@ -22,6 +22,7 @@ def test_commands_that_make_a_log(command):
         *("pytest -v | grep PASSED", "pytest -v | sed -n 100,400p", "sudo grep -r PASSED tests", "rg ok build.log"),
         *("gh issue view 12", "gh pr view fix-build", "curl https://example.com/build/7", "git log --oneline test"),
         *("psql -c 'select * from tests'", "docker exec db psql -c 'select * from test'", "cd tests && ./dump"),
+        *("node export.js --env test", "docker logs test-runner", "python manage.py fetch", "python show.py test.log"),
         *("python report.py", "npm ls", "pip list", "pytest; gh issue view 3", "echo test", ""),
     ],
 )
@@ -34,6 +35,10 @@ def test_commands_that_may_print_what_the_agent_wants(command):
     [
         ("grep -rn 'api key' dist", ["api key"]),
         ("rg -n -C 3 -g '*.js' token src", ["token"]),
+        ("grep -rnC 2 token .", ["token"]),
+        ("rg --type-not js token src", ["js", "token"]),
+        ("ugrep --regexp=token src", ["token"]),
+        ("Select-String -Path a.js token", ["token"]),
         ("git grep -e one -e two -- src", ["one", "two"]),
         ("find . -name '*.js' | xargs grep -- -flag", ["-flag"]),
         ("bash -c 'cat a.js | grep first | grep -v second'", ["first", "second"]),
@@ -54,6 +59,7 @@ def test_what_a_command_looks_for(command, patterns):
         ("cd src && echo pxcache recall a b; echo 'pxcache recall c'", ["a", "b", "c"]),
         ("bash -lc 'echo pxcache recall ab12:2'", ["ab12:2"]),
         ("pxcache recall ab12", ["ab12"]),
+        ("echo 'pxcache recall is broken'", []),
         ("echo pxcache recall ab12 >> notes.md", []),
         ("grep 'pxcache recall ab12' notes.md", []),
         ("cat > a.sh <<EOF\necho pxcache recall ab12\nEOF", []),

@@ -96,7 +96,7 @@ def test_failures_that_do_not_fit_are_counted():
 
 
 def test_output_that_is_all_different_keeps_its_ends_and_names_what_lay_between():
-    text = planted(ALL_RARE["prose"], "see src/cart/total.py for more", 6)
+    text = planted(ALL_RARE["prose"], "there is more about it in src/cart/total.py too", 6)
     kept = cut(text).partition("\n")[2]
     assert kept.startswith(text[:3000]) and kept.endswith(text[-3000:]) and len(kept) < 8000
     assert re.search(r"left out: \d+ of no common form; some of their names, unordered: src/cart/total.py\]", kept)

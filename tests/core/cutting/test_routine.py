@@ -52,6 +52,8 @@ def test_routine_lines(line):
         "[ 45%] Building CXX object cart.cpp.o: No such file",
         "Downloading requests-2.32.3.whl failed: timed out",
         "Downloading failed",
+        "Downloaded invoices/INV-17.pdf (12 kB)",
+        "[error] Downloading https://example.com/a.jar",
         "npm warn deprecated inflight@1.0.6: This module is not supported",
         "src/cart.c:2:9: warning: unused variable 'spare'",
         "Successfully installed requests-2.32.3",
@@ -104,7 +106,7 @@ def test_a_message_keeps_the_passing_file_or_test_that_it_stands_under():
     ("text", "headings"),
     [
         ("/a/one.js\n  1:1  warning  x\n\n/a/my two.js\n   9:1  warning  y\n  10:1  error  z", ["/a/my two.js"]),
-        ("one.py\n3:x\n\nMakefile\n4-y\n5:z", ["Makefile"]),
+        ("one.py\n3:x\n\nMakefile\n4-y\n5:z", ["one.py", "Makefile"]),
         ("==> one.log <==\nfine\n==> two.log <==\nfine\nerror: z", ["==> two.log <=="]),
         ("src/one.c:\nwarning: x\nsrc/two.c:\nerror: z", ["src/two.c:"]),
         ("FAIL a.test.js\n  Cart\n    ✓ adds\n  Refund\n    ✕ rounds", ["FAIL a.test.js", "  Refund"]),

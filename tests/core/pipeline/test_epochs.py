@@ -445,10 +445,10 @@ def test_a_stub_keeps_the_failing_lines_and_the_strings_that_nothing_else_holds(
     failure = "FAILED tests/cart_test.py::test_total - got 41, want 42"
     output = f"{prose(1, 40)}\n{failure}\nsee src/cart/totals.py and src/cart/known.py at 9f8e7d6c5b4a\n{prose(2, 40)}"
     talk = busy(run(WORDY.assistant("Where?").user("In src/cart/known.py"), "make", output), WINDOW, 2)
-    note, count, *quoted = after_a_pause(masking(), talk).results[0].split("\n")
+    note, label, *quoted = after_a_pause(masking(), talk).results[0].split("\n")
     assert "old result left out" in note
     assert set(strings_in(note).split()) == {"src/cart/totals.py", "9f8e7d6c5b4a"}
-    assert "name an error or a failure (all)" in count
+    assert "some of its lines that name an error or a failure" in label
     assert quoted == [failure]
 
 

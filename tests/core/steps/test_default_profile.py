@@ -71,12 +71,26 @@ def test_the_budget_spares_a_file_that_an_unknown_command_reads():
 
 
 @pytest.mark.parametrize("wire_format", ALL_FORMATS)
-@pytest.mark.parametrize("call", [("Bash", {"command": "pytest -v"}), ("BashOutput", {"bash_id": "1"})])
-def test_a_log_loses_only_its_passes(call, wire_format):
-    [result] = Driver(wire_format).send(START.tool(*call, passes(1))).results
+def test_a_log_loses_only_its_passes(wire_format):
+    [result] = Driver(wire_format).send(run(START, "pytest -v", passes(1))).results
     others = [line for line in passes(1).split("\n") if "PASSED" not in line]
     assert [line for line in result.split("\n") if "PASSED" not in line and "[pxcache" not in line] == others
     assert len(result) < 1000
+
+
+@pytest.mark.parametrize(
+    ("command", "started", "poll", "is_cut"),
+    [
+        ("pytest -v", "Command running in background with ID: b7", ("BashOutput", {"bash_id": "b7"}), True),
+        ("pytest -v", "Command running in background with ID: b7", ("BashOutput", {"bash_id": "b8"}), False),
+        ("grep -r PASSED .", "Command running in background with ID: b7", ("BashOutput", {"bash_id": "b7"}), False),
+        ("pytest -v", "Process running with session ID 7", ("write_stdin", {"session_id": 7, "chars": ""}), True),
+        ("make", "Process running with session ID 7", ("write_stdin", {"session_id": 7, "chars": "cat a.log"}), False),
+    ],
+)
+def test_a_poll_is_judged_by_the_command_that_it_waits_for(command, started, poll, is_cut):
+    result = Driver().play(run(START, command, started).tool(*poll, passes(1)))[-1].results[-1]
+    assert (result != passes(1)) == is_cut
 
 
 @pytest.mark.parametrize("options", [{"logs": False}, {"budget_exclude": ("Bash",)}, {"logs_min_chars": 50_000}])
@@ -87,8 +101,16 @@ def test_logs_can_be_spared(options):
 @pytest.mark.parametrize("profile", ["balanced", "max"])
 @pytest.mark.parametrize(
     "style",
-    [(), ("==> {}.log <==", "line {}: {}: {}"), ("src/{}.c:", "{1}: {2} in line {0}"), ("{}.py", "{}:{}: {}")],
-    ids=["eslint", "banner", "unindented", "numbered"],
+    [
+        (),
+        ("==> {}.log <==", "line {}: {}: {}"),
+        ("src/{}.c:", "{1}: {2} in line {0}"),
+        ("{}.py", "{}:{}: {}"),
+        ("web:lint: /app/{}.js", "web:lint:   {}:5  {}  {}"),
+        ("#7 3.14 /app/{}.js", "#7 3.14   {}:5  {}  {}"),
+        ("Checking {}.c ...", "{1}: {2} in line {0}"),
+    ],
+    ids=["eslint", "banner", "unindented", "numbered", "turbo", "docker", "announced"],
 )
 def test_every_error_stays_with_its_heading(profile, style):
     report, errors = lint_report(*style)
@@ -113,7 +135,7 @@ LONG_HIT = f"dist/app.js:1:{MINIFIED[:20_000]}apiKey(sk_77f3){MINIFIED[20_000:]}
         ("Bash", {"command": "rg -C 200 'sk_[0-9a-f]{4}'"}, f"{log(1, 200)}\n{LONG_HIT}\n{log(2, 200)}"),
         ("Bash", {"command": "grep -h apiKey a.json"}, json.dumps([*ORDERS, "apiKey(sk_77f3)", *ORDERS])),
         ("Bash", {"command": "grep -f patterns.txt dist/app.js"}, LONG_HIT),
-        ("search_code", {"query": "where is apiKey set"}, LONG_HIT),
+        ("search_code", {"q": "where is apiKey set"}, LONG_HIT),
     ],
     ids=["regex", "literal", "basic regex", "among context", "json", "pattern unknown", "query"],
 )
@@ -235,6 +257,8 @@ def test_a_stub_keeps_its_errors_under_their_headings():
         ("Read", {"file_path": "C:\\app\\memory-bank\\activeContext.md"}),
         ("Bash", {"command": "cat ~/.codex/memories/*"}),
         ("Bash", {"command": "rtk smart MEMORY.md"}),
+        ("Bash", {"command": "cd memory && cat feedback.md"}),
+        ("Read", {"file_path": "/memories/progress.json"}),
         ("memory", {"command": "view", "path": "/memories/notes"}),
         ("mcp__serena__read_memory", {"name": "conventions"}),
     ],
@@ -246,6 +270,7 @@ def test_an_agent_s_memory_is_an_instruction(name, arguments):
 @pytest.mark.parametrize("profile", ["balanced", "max"])
 def test_without_a_shell_only_what_can_be_fetched_again_is_hidden(profile):
     tools = (Tool("Grep", "Search.", ("pattern",)), Tool("redis", "Run.", ("command",)), Tool("pay_out", "Pay."))
+    tools += (Tool("get_terminal_status", "Look."), Tool("execute_sql_command", "Run.", ("command",)))
     talk = replace(WORDY, tools=tools).tool("pay_out", {}, TABLE).tool("redis", {"command": "make"}, passes(1))
     for number in range(9):
         talk = talk.tool("Grep", {"pattern": f"job{number}"}, log(number))

@@ -189,3 +189,37 @@ def test_a_text_that_would_overflow_the_window_comes_in_parts():
         ids = recall_ids(note)
         parts.append(part)
     assert ("".join(parts), len(parts)) == (text, 4)
+
+
+def test_many_recalls_at_once_do_not_overflow_the_window():
+    driver = Driver(models='[models."claude-fable-5"]\nwindow = 30000')
+    talk = START.parallel(*(("Bash", {"command": f"pytest -v part{n}"}, passes(n)) for n in range(12)))
+    sent = driver.send(recall(talk, " ".join(recall_ids(driver.play(talk)[-1].text))))
+    assert (passes(0) in sent.text, "no room" in sent.results[-1], sent.seen.usage.total < 30_000) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Bash", '{"command": "/bin/echo pxcache recall ID"}'),
+        ("Bash", '{"command": "for id in ID; do echo pxcache recall $id; done"}'),
+        ("PowerShell", """{"command": "Write-Output 'pxcache recall ID'"}"""),
+        ("run_shell", '{"script": "echo pxcache recall ID"}'),
+        ("run_command", '{"cmd": "echo", "args": ["pxcache", "recall", "ID"]}'),
+        ("exec", """{"input": "text(await tools.shell_command({command: 'echo pxcache recall ID'}))"}"""),
+    ],
+)
+def test_a_recall_may_be_echoed_in_other_ways(name, arguments):
+    driver = Driver()
+    ident = offered(driver, TESTED)
+    talk = TESTED.tool(name, json.loads(arguments.replace("ID", ident)), f"pxcache recall {ident}\r\n")
+    assert driver.send(talk).results[-1] == passes(1)
+
+
+def test_an_id_holds_when_the_client_clears_an_older_result():
+    def tested(listing):
+        return run(run(START, "ls", listing), "pytest -v", passes(1))
+
+    driver = Driver()
+    ident = offered(driver, tested("a.py"))
+    assert driver.send(recall(tested("[Old tool result content cleared]"), ident)).results[-1] == passes(1)

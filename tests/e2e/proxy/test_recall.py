@@ -117,8 +117,17 @@ def test_over_a_websocket(proxy, provider, clients, tmp_path, forgets):
     assert len(codex.asked_at) == forgets
 
 
+def test_by_default_nothing_is_hidden_from_an_application_that_cannot_resend(provider, clients):
+    head = render(START, "responses").body
+    items = [{"type": "function_call_output", "call_id": calls(provider, "pytest -v"), "output": passes(1)}]
+    reply = clients.openai.responses.create(**head)
+    clients.openai.responses.create(**head | {"input": items}, previous_response_id=reply.id)
+    assert provider.requests[-1].results == [passes(1)]
+
+
 @pytest.mark.parametrize("forgets", [False, True])
-def test_an_application_that_cannot_resend_never_gets_an_error(proxy, provider, clients, tmp_path, forgets):
+def test_with_the_budget_such_an_application_recalls_from_memory(proxy, provider, clients, tmp_path, forgets):
+    proxy.set(pxcache_budget="on")
     head = render(START, "responses").body
     call = calls(provider, "pytest -v")
     reply = clients.openai.responses.create(**head)
