@@ -25,4 +25,4 @@ def test_a_stored_ledger_still_gives_its_forms(tmp_path, version):
             sent = transform(case["body"], ledger, now=10**6, url=case["url"], profile="observe")
             assert (sha256(sent.body).hexdigest(), sent.warnings) == (case["sent_sha256"], [])
             steps.update(step for layer in sent.settle({})["layers"] for step in layer.get("steps", ()))
-    assert steps >= FORMS
+    assert steps >= FORMS | ({"logs", "recall"} if version == 3 else set())
