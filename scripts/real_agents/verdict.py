@@ -92,7 +92,10 @@ def _paired(
     for sent in exchanges:
         body = originals.get(hashlib.sha256(sent.raw).hexdigest(), sent.raw)
         replies.append(sent.reply)
-        with mock.patch.object(thinking, "verify"):  # the signatures are bound to what pxcache sent
+        # The client holds signatures that are bound to what pxcache sent. The second provider accepts them, and issues
+        # the same ones, so that the history of one of its threads matches the client's resend.
+        signature = sent.format.signature(sent.response) if sent.reply and sent.reply.thinking else ""
+        with mock.patch.object(thinking, "verify"), mock.patch.object(thinking, "sign", return_value=signature):
             direct = provider.ask(sent.path, body)
         if sent.format:  # the rest is telemetry, settings and the like
             event = next((event for event in unclaimed if event.client and event.client.bytes == len(body)), None)
