@@ -25,13 +25,15 @@ def tool_result(ident, output, **fields):
 class EchoingClient:
     """Speaks the driver's format, which is Messages or Responses. Its system prompt has a clock if it `ticks`.
 
-    With `stores`, it has the provider hold the conversation. `respell` gives each part of a reply as it is sent back.
+    With `stores`, it has the provider hold the conversation. With `marks`, it asks Claude for automatic caching.
+    `respell` gives each part of a reply as it is sent back.
     """
 
-    def __init__(self, driver, *, ticks=False, stores=False, stream=False, respell=lambda part: part):
+    def __init__(self, driver, *, ticks=False, stores=False, marks=False, stream=False, respell=lambda part: part):
         self.driver = driver
         self.ticks = ticks
         self.stores = stores
+        self.marks = marks
         self.stream = stream
         self.respell = respell
         self.history = []
@@ -58,6 +60,8 @@ class EchoingClient:
             continued = {"previous_response_id": self.last_id} if delta else {}
             return body | {"instructions": system, "input": messages} | continued
         body |= {"system": system, "messages": messages}
+        if self.marks:
+            body["cache_control"] = {"type": "ephemeral"}
         if delta:
             del body["system"], body["tools"]
             return body | {"thread": {"type": "continue", "previous_message_id": self.last_id}}

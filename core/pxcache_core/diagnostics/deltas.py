@@ -16,6 +16,16 @@ def held_length(layers: Sequence[BlockFingerprint]) -> int:
     return sum(layer.held for layer in layers)
 
 
+def with_held_head(
+    earlier: Sequence[BlockFingerprint], sections: Sequence[str], own: Sequence[BlockFingerprint]
+) -> list[BlockFingerprint]:
+    """Return a delta's layers with the earlier request's tools or system prompt, if `sections` names them."""
+    kept = [structs.replace(layer, origin=-1) for layer in earlier if layer.section in sections and not layer.held]
+    head = [*kept, *(layer for layer in own if not layer.held)]
+    head.sort(key=lambda layer: layer.section != "tools")
+    return [*head, *(layer for layer in own if layer.held)]
+
+
 def continued(
     earlier: Sequence[BlockFingerprint], held: int, reply: Sequence[BlockFingerprint], own: Sequence[BlockFingerprint]
 ) -> list[BlockFingerprint]:

@@ -159,9 +159,12 @@ class _Case:
     ) -> tuple[ParentMatch, list[BlockFingerprint], list[BlockFingerprint]]:
         """Return a delta's parent, and its layers with those that the provider holds."""
         response = self.exchange.prompt.continues
+        sections = self.exchange.prompt.held_sections
         keys = self._response_key(response), response.encode()  # the second as ledger version 1 named it
         for stored in self.session.get_many(STORED_RESPONSES, keys).values():
             for branch in load_branches(self.session, [stored.branch]):
+                client = deltas.with_held_head(branch.client, sections, client)
+                sent = deltas.with_held_head(branch.sent, sections, sent)
                 client = deltas.continued(branch.client, stored.client_length, stored.reply, client)
                 sent = deltas.continued(branch.sent, stored.sent_length, stored.reply, sent)
                 return ParentMatch(Relation.CONTINUES, branch), client, sent

@@ -124,7 +124,9 @@ def _encoded(body: Any) -> bytes:
 
 
 def diff_prompts(a: Prompt, b: Prompt) -> Diff:
-    old, new = layers_of(a.blocks), layers_of(b.blocks)
+    unseen = a.held_sections + b.held_sections  # the provider holds them for one request, so they cannot be compared
+    old = [layer for layer in layers_of(a.blocks) if layer.section not in unseen]
+    new = [layer for layer in layers_of(b.blocks) if layer.section not in unseen]
     if b.continues == a.continues:
         split, parted = split_from(old, new), split_from(old, new, "messages")
     else:  # the provider holds messages that only one of the two shows, so only the heads can be compared

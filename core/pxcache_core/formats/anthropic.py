@@ -1,5 +1,6 @@
 """Anthropic Messages, also as served by Vertex, Bedrock, Azure and DeepSeek."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,13 +11,14 @@ from pxcache_core.formats import base
 from pxcache_core.formats.base import dig, opaque, word
 from pxcache_core.prompt.blocks import Block, Call, Image, Kind, Prompt
 from pxcache_core.prompt.jsonio import Json, Unreadable, as_text, parse, spelled
-from pxcache_core.prompt.usage import REGIONAL, Pass, Reply, Usage, count, tiers_of
+from pxcache_core.prompt.usage import REGIONAL, Pass, Reply, StreamedPart, Usage, count, tiers_of
 
 BILLING_LINE = "x-anthropic-billing-header:"
 
 _COUNTED_FIELDS = ("model", "messages", "system", "tools", "tool_choice", "thinking")
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_STREAMED_FIELDS = ("text", "thinking", "signature", "partial_json")
 _Counts = TypeVar("_Counts", Usage, Pass)
 
 
@@ -37,6 +39,7 @@ class Anthropic(base.Wire):
                 block.hidden = is_cleared  # it is shown once, and never cached
                 blocks.append(block)
         edits = [spelled(edit.get("type")) for edit in base.objects(dig(body, "context_management", "edits"))]
+        continues = base.identifier(dig(body, "thread", "previous_message_id"))
         return Prompt(
             body,
             blocks,
@@ -45,7 +48,8 @@ class Anthropic(base.Wire):
                 body, "tool_choice", "thinking.type", "thinking.budget_tokens", "output_config.effort", "speed"
             ),
             marker=base.marker_of(body),
-            continues=base.identifier(dig(body, "thread", "previous_message_id")),
+            continues=continues,
+            held_sections=tuple(name for name in ("tools", "system") if continues and not body.get(name)),
             structured=bool(dig(body, "output_config", "format")),
             pinned=bool(dig(body, "resumption", "token") or body.get("fallback_credit_token")),
             trimmed="compaction" in body or any(not edit.startswith("clear_thinking") for edit in edits),
@@ -127,13 +131,13 @@ class Anthropic(base.Wire):
             reply.stop = word(dig(holder, "stop_reason")) or reply.stop
             reply.diagnosis = word(dig(holder, "diagnostics", "cache_miss_reason", "type")) or reply.diagnosis
         reply.refused = reply.stop == "refusal"
-        index = spelled(event.get("index"))
         for part in base.objects(message.get("content") or [event.get("content_block"), event.get("delta")]):
-            _hear_part(part, index, reply)
-        if event.get("type") == "content_block_stop":
-            _finish_call(index, reply)
+            _hear_part(part, reply)
         if isinstance(usage := message.get("usage"), dict):
             _hear_usage(usage, reply)
+        # A thread's next request leaves this reply out, so its blocks are kept for comparing with a later resend.
+        whole_parts = base.objects(message.get("content") or [_follow_stream(event, reply)])
+        reply.blocks += [block.seal() for block in self._read_content(whole_parts, "assistant", 0)]
 
 
 def _read_call(part: Json) -> Call:
@@ -147,7 +151,7 @@ def _server_call(part: Json) -> str:
     return ident if isinstance(ident, str) else ""
 
 
-def _hear_part(part: Json, index: str, reply: Reply) -> None:
+def _hear_part(part: Json, reply: Reply) -> None:
     if part.get("type") in _SERVER_CALLS:
         reply.server_tools.append(word(part.get("name")))
         reply.pending.add(_server_call(part))
@@ -159,20 +163,39 @@ def _hear_part(part: Json, index: str, reply: Reply) -> None:
         reply.idents.append(ident)
         if part.get("type") == "tool_use" and isinstance(part.get("name"), str):
             reply.calls[ident] = _read_call(part)
-            reply.streamed_calls[index] = ident
-    elif isinstance(piece := part.get("partial_json"), str) and piece and index in reply.streamed_calls:
-        reply.unfinished.setdefault(reply.streamed_calls[index], []).append(piece)
 
 
-def _finish_call(index: str, reply: Reply) -> None:
-    """Give a streamed call its input. If that is not valid JSON, the call stays unfinished."""
-    ident = reply.streamed_calls.pop(index, "")
-    if ident not in reply.unfinished:
-        return
+def _follow_stream(event: Json, reply: Reply) -> Json | None:
+    """Add a stream's event to the content block that it belongs to, and return that block if the event ends it."""
+    index = spelled(event.get("index"))
+    if isinstance(start := event.get("content_block"), dict):
+        reply.streamed[index] = StreamedPart(start, defaultdict(list))
+    if (part := reply.streamed.get(index)) is None:
+        return None
+    for field in _STREAMED_FIELDS:
+        if (piece := dig(event, "delta", field)) and isinstance(piece, str):
+            part.pieces[field].append(piece)
+    if "partial_json" in part.pieces:
+        reply.unfinished.add(spelled(part.start.get("id")))
+    if event.get("type") == "content_block_stop":
+        return _finish_part(reply.streamed.pop(index), reply)
+    return None
+
+
+def _finish_part(part: StreamedPart, reply: Reply) -> Json:
+    """Return a streamed block whole, and give its call the input. If that is not valid JSON, it stays unfinished."""
+    texts = {field: "".join([part.start.get(field) or "", *pieces]) for field, pieces in part.pieces.items()}
+    source = texts.pop("partial_json", None)
+    whole = part.start | texts
+    if source is None:
+        return whole
     with suppress(Unreadable):
-        source = as_text(parse("".join(reply.unfinished[ident]).encode()).value)
-        reply.calls[ident] = structs.replace(reply.calls[ident], source=source)
-        del reply.unfinished[ident]
+        whole["input"] = parse(source.encode()).value
+        ident = spelled(whole.get("id"))
+        reply.unfinished.discard(ident)
+        if ident in reply.calls:
+            reply.calls[ident] = _read_call(whole)
+    return whole
 
 
 def _hear_usage(report: Json, reply: Reply) -> None:

@@ -182,6 +182,7 @@ class Prompt(Struct):
     marker: Marker | None = None  # a request-wide marker, which lands on the last block
     lifetime: str = ""  # of the cache entries whose marker names none, if the request sets that
     continues: str = ""  # the stored response that this request adds to
+    held_sections: tuple[str, ...] = ()  # of the head: left out, because that response keeps them in force
     structured: bool = False  # asks for a reply in a fixed schema
     pinned: bool = False  # must equal an earlier request
     trimmed: bool = False  # the provider may drop old content by itself

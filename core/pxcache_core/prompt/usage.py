@@ -1,6 +1,6 @@
 """What a reply says about its request, in the same terms for every provider."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -93,6 +93,13 @@ class Quota(Struct, frozen=True):
     resets: float | None = None  # in seconds since 1970
 
 
+class StreamedPart(Struct):
+    """One content block of a streamed reply, which has begun and not yet ended."""
+
+    start: Json
+    pieces: defaultdict[str, list[str]]  # the text that has come since, by the field of the deltas that held it
+
+
 class Reply(Struct):
     """What pxcache keeps of a reply. It is filled in event by event while the reply passes."""
 
@@ -112,8 +119,8 @@ class Reply(Struct):
     reported: Json = {}  # usage fields so far
     server_tools: list[str] = []  # the names of those that the provider ran for it
     pending: set[str] = set()  # the ids of the provider's own calls that have no result yet
-    unfinished: dict[str, list[str]] = {}  # by call id: the pieces of a streamed input that is not valid JSON so far
-    streamed_calls: dict[str, str] = {}  # call ids, by the index that the stream gives their blocks
+    unfinished: set[str] = set()  # the ids of the calls whose streamed input has not ended as valid JSON
+    streamed: dict[str, StreamedPart] = {}  # by the index that the stream gives each
 
     @property
     def was_cut_off(self) -> bool:

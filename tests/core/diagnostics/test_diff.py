@@ -195,6 +195,16 @@ def test_a_continuation_is_no_deleted_history_but_its_tools_still_count(earlier_
     assert diff(a, more).first_break == Break(4, "tools", 4, "tool", "Fetch", 0)
 
 
+def test_a_thread_that_leaves_its_head_to_the_provider_has_removed_nothing():
+    whole = render(TALK, "anthropic").body | {"thread": {"type": "create"}}
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    delta = whole | {"messages": [{"role": "user", "content": "Go on."}], "thread": thread}
+    del delta["system"], delta["tools"]
+
+    for compared in diff(whole, delta), diff(delta, whole):
+        assert (compared.intact, compared.drifting) == (True, [])
+
+
 def test_a_bare_list_of_opentelemetry_messages_is_read():
     a, b = ([{"role": "user", "parts": [{"type": "text", "content": text}]}] for text in ("one", "once"))
 

@@ -56,8 +56,9 @@ def respelling(language):
 class Model:
     """Makes random replies, each with the user's next parts."""
 
-    def __init__(self, pick, is_messages):
+    def __init__(self, pick, is_messages, inputs=(*INPUTS, CUT_OFF)):
         self.pick = pick
+        self.inputs = inputs
         self.is_messages = is_messages
         self.counts_ids = pick.random() < 0.2
         self.calls = 0
@@ -101,7 +102,7 @@ class Model:
 
     def call(self, ident):
         name = self.pick.choice(NAMES)
-        source = self.pick.choice([*INPUTS, CUT_OFF])
+        source = self.pick.choice(self.inputs)
         if not self.is_messages:
             return {"type": "function_call", "id": f"fc_{ident}", "call_id": ident, "name": name, "arguments": source}
         arguments = {"command": "make"} if source == CUT_OFF else json.loads(source or "{}")
@@ -151,6 +152,40 @@ def test_a_resend_repeats_all_that_its_deltas_sent(wire_format, seed):
         assert sent.event.warnings == []
         before = without_calls(sent)
         parts = answer
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("wire_format", ["anthropic", "responses"])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_resend_is_not_reported_as_a_changed_history(seed, wire_format, stream):
+    pick = random.Random(seed)
+    echoed_exactly = [*INPUTS[:2], "{}", ""]  # the client sends the other inputs back changed, which is a divergence
+    model = Model(pick, wire_format == "anthropic", echoed_exactly)
+    driver = Driver(wire_format, "observe", model=BOUND if model.is_messages else "gpt-5.6-sol")
+    client = EchoingClient(driver, stores=True, marks=True, stream=stream)
+    parts = model.typed("Begin.")
+    for turn in range(8):
+        reply, answer = model.reply()
+        event = client.send(parts, reply, delta=turn not in (0, 4, 7)).event
+        assert event.divergence is None
+        parts = answer
+    assert event.relation == "extends"
+
+
+def test_an_epoch_in_a_threads_resend_is_the_cause_of_its_miss_and_is_not_counted_as_a_saving():
+    driver = Driver(model="claude-fable-5", expected_turns=60, mask_window=2, epoch_min_tokens=0)
+    client = EchoingClient(driver, stores=True, marks=True, stream=True)
+    parts = [text("Begin.")]
+    for turn in range(40):
+        call = tool_use(random_id(turn), command=f"make step{turn}")
+        client.send(parts, Verbatim(thinking=f"Step {turn} is next.", parts=(call,)), delta=turn > 0)
+        parts = [tool_result(call["id"], log(turn, 40))]
+
+    event = client.send(parts).event
+
+    assert event.epoch
+    assert event.miss.cause == "pxcache epoch"
+    assert event.bill.saved_usd < 0  # the client's own request would have been read from the cache
 
 
 def after_a_cut_delta(*calls, respell=lambda part: part):
