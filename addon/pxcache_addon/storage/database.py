@@ -116,6 +116,8 @@ class Database:
         with self._lock:
             try:
                 yield
+            except BrokenPipeError:  # of the caller's output, as under `pxcache report | head`
+                raise
             except (sqlite3.Error, OSError, Unusable) as error:
                 cause = _cause(error)
                 if cause == _LOCKED:

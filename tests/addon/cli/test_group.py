@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from pxcache_addon.cli import COMMANDS, main
+from tests.fakes.work import START
 
 PXCACHE = [sys.executable, "-m", "pxcache_addon.cli"]
 
@@ -50,11 +51,13 @@ def test_an_error_is_one_inert_line(pxcache):
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
-def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_break(tmp_path, options):
+@pytest.mark.parametrize("command", [["diff", "a", "a"], ["report"], ["inspect"]])
+def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_break_or_a_fault(tmp_path, agent, command, options):
+    agent().send(START)
     (tmp_path / "a").write_text('{"input": "hi"}')
     reader, writer = os.pipe()
     os.close(reader)
-    ended = subprocess.run([*PXCACHE, "diff", "a", "a", *options], stdout=writer, stderr=subprocess.PIPE)
+    ended = subprocess.run([*PXCACHE, *command, *options], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (ended.returncode, ended.stderr) == (141, b"")
 
