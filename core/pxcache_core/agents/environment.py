@@ -28,6 +28,7 @@ _LABELLED_ID = re.compile(
 _DIGIT = re.compile(r"\d")
 
 ENVIRONMENT_TAGS = ("env", "environment", "environment_context", "environment_details", "git_status")
+ENVIRONMENT_TAG = re.compile(rf"</?(?:{'|'.join(ENVIRONMENT_TAGS)})>")
 _OPENING_TAG = re.compile(rf"\s*<({'|'.join(ENVIRONMENT_TAGS)})>")
 _HEADING = re.compile(r"#{1,3} Environment\s*$")
 _FACT_LINE = re.compile(r"\s*- |You have been invoked|Here is (?:some )?useful information")

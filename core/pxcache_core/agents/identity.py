@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pxcache_core.agents.environment import (
     BULLET,
-    ENVIRONMENT_TAGS,
+    ENVIRONMENT_TAG,
     GIT_LINE,
     WORKING_DIRECTORY,
     Segment,
@@ -22,7 +22,6 @@ from pxcache_core.agents.environment import (
 )
 from pxcache_core.agents.readings import Reading, after_moment, readings_in, without_readings, zones_in
 
-_TAG = re.compile(rf"</?(?:{'|'.join(ENVIRONMENT_TAGS)})>")
 _ID = re.compile(r"(?:id|nonce)(?: is)?\W{0,9}(?=[\w-]{0,99}\d)([\w-]{1,100})", re.IGNORECASE)
 _OWN_MODEL = r"\b(?:ft[:-]|arn:|projects/|accounts/|tunedModels/)"  # the name of a tuned or hosted one has its owner's
 _PUBLIC_MODEL = re.compile(
@@ -77,7 +76,7 @@ def _lines(part: Segment) -> Iterator[tuple[str, bool]]:
         return
     is_git = part.text.lstrip().startswith(("gitStatus:", "<git_status>"))
     lists_files = False
-    for line in _TAG.sub("", part.text).splitlines():
+    for line in ENVIRONMENT_TAG.sub("", part.text).splitlines():
         is_open_file = lists_files and bool(_FILE.match(line))
         lists_files = is_open_file or bool(_OPEN_FILES.search(line))
         is_status = is_git and bool(GIT_LINE.match(line)) and not line.startswith("Git user")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pxcache_core.agents.environment import (
     BULLET,
     DATE,
-    ENVIRONMENT_TAGS,
+    ENVIRONMENT_TAG,
     GIT_LINE,
     MONTH,
     PATH,
@@ -68,11 +68,10 @@ _LIST_HEADING = re.compile(
     re.IGNORECASE,
 )
 _LIST_ENTRY = re.compile(rf"{BULLET}(?:{PATH}|\S*[./]\S*\w|{_MOMENT}(?: \([\w/, :+-]{{1,60}}\))?)\s*")
-_TAGS = "|".join(ENVIRONMENT_TAGS)
 _FRAME = re.compile(
-    rf"\s*(?:</?(?:{_TAGS})>|#{{1,3}} Environment|You have been invoked[^.]*:|Here is[^.]* information[^.]*:)?\s*"
+    rf"\s*(?:{ENVIRONMENT_TAG.pattern}|#{{1,3}} Environment"
+    r"|You have been invoked[^.]*:|Here is[^.]* information[^.]*:)?\s*"
 )
-_TAG = re.compile(rf"</?(?:{_TAGS})>")
 _LONGEST_FACT = 500
 
 _UNCERTAIN_CLOCK = re.compile(rf"(?:the )?{_DATE_OR_TIME}")
@@ -156,7 +155,7 @@ def instructions_in(block: str) -> Iterator[str]:
     """Yield the lines of an environment or git block that are not certainly data, and so may be instructions."""
     is_git, in_list = block.lstrip().startswith(("gitStatus:", "<git_status>")), False
     for line in block.split("\n"):
-        bare = _TAG.sub("", line)
+        bare = ENVIRONMENT_TAG.sub("", line)
         if len(line) > _LONGEST_FACT:
             yield line
             continue

@@ -50,6 +50,11 @@ class Action(StrEnum):
     WORDS = "words"
     OTHER = "other"
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether a call of this kind may do and print anything."""
+        return self in (Action.SHELL, Action.SCRIPT, Action.OTHER)
+
 
 _NAME_HINTS = {
     Action.WORDS: {"skill", "ask", "instructions", "memory", "memories"},
@@ -118,7 +123,7 @@ class Use:
             use = replace(use, started=background[1])
         if is_only_notices(result):
             return replace(use, action=Action.WORDS)
-        is_open = use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER) or not use.is_listed
+        is_open = use.action.is_open_ended or not use.is_listed
         if is_open and not use.prints_files and any(map(is_source, _texts(unwrap(result)[0]))):
             return replace(use, prints_files=True)
         return use
@@ -145,7 +150,7 @@ class ToolCatalog:
             numbers_lines=tool.numbers_lines,
             polled=_polled(tool, call.arguments),
         )
-        may_show_file = use.prints_files or use.action in (Action.SHELL, Action.SCRIPT, Action.OTHER)
+        may_show_file = use.prints_files or use.action.is_open_ended
         if may_show_file and _RULE_FILE.search(use.target or as_text(call.arguments)):
             return replace(use, action=Action.WORDS)
         return use

@@ -17,7 +17,6 @@ from pxcache_core.diagnostics.event import Event
 from pxcache_core.formats import Purpose
 from pxcache_core.pipeline.exchange import Exchange, Role
 from pxcache_core.prompt.blocks import Block, Kind
-from pxcache_core.store.chain import digest
 from pxcache_core.store.session import SHARED_SCOPE, Session, Table
 
 _QUOTED_KINDS = (Kind.TEXT, Kind.REPLY, Kind.RESULT)
@@ -37,7 +36,7 @@ class Summary(Struct, frozen=True):
     lines: frozenset[int]  # the hashes of its first lines
 
 
-_SUMMARIES = Table(b"Q", list[Summary])  # the latest ones, by a digest of the host and the credential
+_SUMMARIES = Table(b"Q", list[Summary])  # the latest ones, by `Request.caller`
 _REPLACED = Table(b"D", bool)  # by event id: a later request has rewritten that one's history
 
 
@@ -55,7 +54,7 @@ class History(NamedTuple):
         lines: list[int] = []
         for block in islice(_quotable(exchange.prompt.blocks), _SAMPLED_BLOCKS):
             lines += _line_hashes(_longest_early_line(block.text))
-        return cls(event.id, event.time, _caller(exchange), event.session, frozenset(lines))
+        return cls(event.id, event.time, exchange.request.caller, event.session, frozenset(lines))
 
 
 def is_compaction(exchange: Exchange) -> bool:
@@ -76,8 +75,9 @@ def note_ended(session: Session, exchange: Exchange, event: Event) -> None:
     if is_compaction(exchange):
         hashes = (line for block in _quotable(exchange.prompt.blocks) for line in _line_hashes(block.text))
         summary = Summary(event.time, "" if event.subagent else event.session, frozenset(islice(hashes, _MOST_LINES)))
-        summaries = [*(session.get(_SUMMARIES, _caller(exchange)) or []), summary]
-        session.stage(SHARED_SCOPE, _SUMMARIES.record(_caller(exchange), summaries[-_MOST_SUMMARIES:]))
+        caller = exchange.request.caller
+        summaries = [*(session.get(_SUMMARIES, caller) or []), summary]
+        session.stage(SHARED_SCOPE, _SUMMARIES.record(caller, summaries[-_MOST_SUMMARIES:]))
     session.flush()
 
 
@@ -119,7 +119,3 @@ def _line_hashes(text: str) -> Iterator[int]:
         end = line.rpartition("]: ")[2].strip()[-_LINE_END_CHARS:]
         if len(end) >= _LEAST_LINE_CHARS:
             yield crc32(end.encode())
-
-
-def _caller(exchange: Exchange) -> bytes:
-    return digest(exchange.request.host, exchange.request.credential)

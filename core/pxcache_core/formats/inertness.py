@@ -10,6 +10,7 @@ from typing import Any
 from pxcache_core.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES
 from pxcache_core.formats.base import Wire, dig, objects, word
 from pxcache_core.formats.converse import NATIVE_FIELDS
+from pxcache_core.formats.shell_calls import is_hosted
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.jsonio import Json, spelled
 
@@ -164,7 +165,7 @@ def _types_of(tools: Any) -> Iterator[str]:
     """Yield the type of each of Anthropic's or OpenAI's tools. Some run on either side, as their settings say."""
     for tool in objects(tools):
         kind = spelled(tool.get("type") or "custom").rstrip("_0123456789")
-        is_local_shell = kind == "shell" and dig(tool, "environment", "type") in (None, "local")
+        is_local_shell = kind == "shell" and not is_hosted(tool)
         is_own_search = kind == "tool_search" and tool.get("execution") == "client"
         if not (is_local_shell or is_own_search):
             yield kind

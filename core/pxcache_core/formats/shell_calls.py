@@ -20,18 +20,19 @@ _STREAMS = ("stdout", "stderr")
 
 def hosted_calls(items: Iterable[Any]) -> set[str]:
     """Return the ids of the calls that the provider runs. Their output is part of its reply, and is never changed."""
-    calls = (item for item in items if item.get("type") == SHELL_CALL and _is_hosted(item))
+    calls = (item for item in items if item.get("type") == SHELL_CALL and is_hosted(item))
     return {ident for call in calls if isinstance(ident := call.get("call_id"), str)}
 
 
-def _is_hosted(call: Json) -> bool:
-    return dig(call, "environment", "type") not in (None, "local")
+def is_hosted(node: Any) -> bool:
+    """Return whether a shell tool, or a call of one, runs at the provider and not on the client's side."""
+    return dig(node, "environment", "type") not in (None, "local")
 
 
 def read_call(item: Json, index: int) -> list[Block]:
     """Return the block of a call, or nothing for one that is hosted or of an unknown shape."""
     commands, ident = dig(item, "action", "commands"), item.get("call_id")
-    if _is_hosted(item) or not (isinstance(commands, list) and isinstance(ident, str)):
+    if is_hosted(item) or not (isinstance(commands, list) and isinstance(ident, str)):
         return []
     call = Call("shell", as_text({"commands": commands}))
     return [Block(Kind.CALL, "assistant", call.source, item, index, SHELL_CALL, ident, call, fixed=True)]

@@ -12,7 +12,7 @@ from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.cache import CACHE_STATES, HORIZON, CacheState, Pricing
 from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Measure
 from pxcache_core.formats import ANTHROPIC, CONVERSE
-from pxcache_core.formats.base import dig
+from pxcache_core.formats.shell_calls import is_hosted
 from pxcache_core.pipeline import blame
 from pxcache_core.pipeline.checkpoint import Checkpoint, Checkpoints, advance
 from pxcache_core.pipeline.holdout import HELD_OUT, group_of
@@ -248,8 +248,7 @@ def _has_shell(catalog: ToolCatalog, prompt: Prompt, uses: dict[bytes, Use]) -> 
     tools = prompt.tools
     if not tools:
         return any(catalog.is_shell(use.name) for use in uses.values())
-    local = (tool for tool in tools if dig(tool.node, "environment", "type") in (None, "local"))
-    return any(catalog.is_shell(tool.name) for tool in local)
+    return any(catalog.is_shell(tool.name) for tool in tools if not is_hosted(tool.node))
 
 
 def _frozen(prompt: Prompt, *, native: bool) -> int:

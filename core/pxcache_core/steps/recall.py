@@ -15,7 +15,7 @@ from msgspec import structs
 
 from pxcache_core.agents.commands import RECALL, recalled_ids
 from pxcache_core.agents.content import unwrap
-from pxcache_core.agents.tools import Action, Use
+from pxcache_core.agents.tools import Use
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind
 from pxcache_core.steps import collapse, compact_inputs
 from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
@@ -123,7 +123,7 @@ def asked_ids(block: Block, use: Use) -> list[str]:
         return []
     if ids := recalled_ids(use.command):
         return ids
-    if use.action not in (Action.SHELL, Action.SCRIPT, Action.OTHER):
+    if not use.action.is_open_ended:
         return []
     echoed = " ".join(_ECHOED_IDS.findall(block.text)).split()
     return [ident for ident in dict.fromkeys(echoed) if ident in source]
