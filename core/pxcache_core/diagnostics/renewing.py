@@ -96,30 +96,29 @@ class Renewing:
         if stops.is_stopped(session, subjects.form, at):
             return None
         if pause.model.host.first_party or output_limits.is_proven(session, subjects.proof, at):
-            return self._reserve_renewal(session, form, pause.worst, at)
-        begun = self._reserve_renewal(session, form, pause.worst._replace(output=pause.whole_reply), at)
+            return self._reserve(session, form, pause.worst, at)
+        begun = self._reserve(session, form, pause.worst._replace(output=pause.whole_reply), at)
         if begun is not None and begun is not Obstacle.DAY_CAP:
             return begun
         if stops.is_stopped(session, subjects.limit_test, at):
             return None
         test = pause.renewal.limit_test(form)
         worst = pause.worst._replace(tokens=len(test.body), output=_LIMIT_TEST_OUTPUT)  # no token is under a byte
-        if not self._fits(worst, at):
-            return begun
-        usd = worst.usd(pause.model, at)
-        return self._reserve(session, usd, at) or Attempt(test, form, True, worst, usd, at)
+        return self._reserve(session, form, worst, at, test) or begun
 
-    def _reserve_renewal(self, session: Session, form: Form, worst: WorstCase, at: float) -> Attempt | Obstacle | None:
+    def _reserve(
+        self, session: Session, form: Form, worst: WorstCase, at: float, test: SyntheticRequest | None = None
+    ) -> Attempt | Obstacle | None:
+        """Reserve the renewal, or the `test` in its place. Return None if that would pass the pause's cap."""
         if not self._fits(worst, at):
             return None
         usd = worst.usd(self.pause.model, at)
-        return self._reserve(session, usd, at) or Attempt(self.pause.renewal.in_form(form), form, False, worst, usd, at)
+        if obstacle := allowance.reserve(session, self.pause.caps, usd, at, is_first=not self.spent_usd):
+            return obstacle
+        return Attempt(test or self.pause.renewal.in_form(form), form, test is not None, worst, usd, at)
 
     def _fits(self, worst: WorstCase, at: float) -> bool:
         return self.spent_usd + worst.usd(self.pause.model, at) <= self.pause.caps.pause_usd
-
-    def _reserve(self, session: Session, usd: float, at: float) -> Obstacle | None:
-        return allowance.reserve(session, self.pause.caps, usd, at, is_first=not self.spent_usd)
 
     def settle(self, session: Session, attempt: Attempt, outcome: Outcome) -> Result:
         """Book a request that was sent, and stop what failed before its reservation is free for others."""
