@@ -163,10 +163,8 @@ class _Case:
         keys = self._response_key(response), response.encode()  # the second as ledger version 1 named it
         for stored in self.session.get_many(STORED_RESPONSES, keys).values():
             for branch in load_branches(self.session, [stored.branch]):
-                client = deltas.with_held_head(branch.client, sections, client)
-                sent = deltas.with_held_head(branch.sent, sections, sent)
-                client = deltas.continued(branch.client, stored.client_length, stored.reply, client)
-                sent = deltas.continued(branch.sent, stored.sent_length, stored.reply, sent)
+                client = deltas.continued(branch.client, stored.client_length, stored.reply, client, sections)
+                sent = deltas.continued(branch.sent, stored.sent_length, stored.reply, sent, sections)
                 return ParentMatch(Relation.CONTINUES, branch), client, sent
         unseen = max((self.reply.usage.input or 0) - sum(self.exchange.context.estimator.sizes(sent)), 0)
         client, sent = (deltas.after_unknown(response, unseen, layers) for layers in (client, sent))
