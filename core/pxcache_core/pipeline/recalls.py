@@ -25,8 +25,8 @@ def require_history(parent: Resumed) -> None:
     checkpoint = parent.checkpoint
     if checkpoint.held.is_complete or not checkpoint.parsed.request.can_resend:
         return
-    ids = (ident for block, use in _recalls(parent) for ident in recall.asked_ids(block, use))
-    if any(checkpoint.hidden_content().lacks(ident) for ident in ids):
+    ids = [ident for block, use in _recalls(parent) for ident in recall.asked_ids(block, use)]
+    if ids and any(map(checkpoint.hidden_content().lacks, ids)):
         raise HistoryNeeded(parent.context.prompt.continues)
 
 
