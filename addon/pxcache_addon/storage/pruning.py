@@ -36,38 +36,44 @@ class LedgerStats:
     """The size of all keys and values, with what they share counted once; the database is somewhat larger."""
 
 
-class Contents:
+class PartListing:
+    """A ledger's parts, and which of them each scope uses."""
+
+    def __init__(self, parts: Sequence[Part], lists: Iterable[tuple[int, bytes]]) -> None:
+        """`lists` has the scope's id and the digests of each large record. It must be read after `parts`."""
+        self.by_digest = {part.digest: part for part in parts}
+        self.of_scope: defaultdict[int, set[bytes]] = defaultdict(set)  # the digests, by the scope's id
+        for scope, joined in lists:
+            self.of_scope[scope].update(each_digest(joined))
+
+    def unused(self) -> list[Part]:
+        """Return the parts that no record lists."""
+        used = set().union(*self.of_scope.values())
+        return [part for digest, part in self.by_digest.items() if digest not in used]
+
+
+class Contents(NamedTuple):
     """A listing of a ledger. `scopes` are in the order of their last use."""
 
-    def __init__(self, parts: Sequence[Part], lists: Iterable[tuple[int, bytes]], scopes: Sequence[Scope]) -> None:
-        """`lists` has the scope's id and the digests of each large record. It must be read after `parts`."""
-        self.parts = {part.digest: part for part in parts}
-        self.scopes = scopes
-        self.digests: defaultdict[int, set[bytes]] = defaultdict(set)  # by scope
-        for scope, joined in lists:
-            self.digests[scope].update(each_digest(joined))
+    parts: PartListing
+    scopes: Sequence[Scope]
 
     def stats(self) -> LedgerStats:
-        size = sum(scope.bytes for scope in self.scopes) + sum(part.bytes for part in self.parts.values())
+        size = sum(scope.bytes for scope in self.scopes) + sum(part.bytes for part in self.parts.by_digest.values())
         return LedgerStats(len(self.scopes), size)
-
-    def unused_parts(self) -> list[Part]:
-        """Return the parts that no record lists."""
-        used = set().union(*self.digests.values())
-        return [part for digest, part in self.parts.items() if digest not in used]
 
 
 class _Size:
     """The room that some scopes take in the database. A part counts once, for as long as any of them uses it."""
 
-    def __init__(self, contents: Contents, scopes: Sequence[Scope]) -> None:
-        self._contents = contents
-        self._users = Counter(digest for scope in scopes for digest in contents.digests[scope.id])
+    def __init__(self, parts: PartListing, scopes: Sequence[Scope]) -> None:
+        self._parts = parts
+        self._users = Counter(digest for scope in scopes for digest in parts.of_scope[scope.id])
         self.bytes = sum(map(self._of_scope, scopes)) + sum(map(self._of_part, self._users))
 
     def remove(self, scope: Scope) -> None:
         self.bytes -= self._of_scope(scope)
-        for digest in self._contents.digests[scope.id]:
+        for digest in self._parts.of_scope[scope.id]:
             self._users[digest] -= 1
             if not self._users[digest]:
                 self.bytes -= self._of_part(digest)
@@ -76,7 +82,7 @@ class _Size:
         return scope.bytes + ROW_BYTES * (scope.records + 1)
 
     def _of_part(self, digest: bytes) -> int:
-        part = self._contents.parts.get(digest)  # it may have been stored since the parts were listed
+        part = self._parts.by_digest.get(digest)  # it may have been stored since the parts were listed
         return part.bytes + ROW_BYTES if part else 0
 
 
@@ -103,7 +109,7 @@ def drop_unused(
     `read` reads the ledger's records, and `drop` spares a scope that has been used since it was listed.
     `on_shortage` is called if the limit does not hold the conversations of the last day.
     """
-    total = _Size(contents, contents.scopes)
+    total = _Size(contents.parts, contents.scopes)
     dropped: list[Scope] = []
 
     def try_to_drop(scope: Scope) -> bool:
@@ -123,7 +129,7 @@ def drop_unused(
     continued = scope_use.last_continued(read, [scope.name for scope in recent])
     marked = [scope for scope in recent if scope.name in continued]
     openings = [scope for scope in marked if now - continued[scope.name] >= RECENT_S]
-    of_openings = _Size(contents, openings)
+    of_openings = _Size(contents.parts, openings)
     for scope in openings:
         if total.bytes > max_bytes and of_openings.bytes > _OPENINGS_SHARE * max_bytes and try_to_drop(scope):
             of_openings.remove(scope)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pxcache_addon.storage.database import DAMAGED, PAUSE_S, Database, Unusable
 from pxcache_addon.storage.parts import each_digest, split
-from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, Scope, drop_unused, most_growth
+from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, PartListing, Scope, drop_unused, most_growth
 
 _KEYS_PER_QUERY = 500
 _RECORDS_PER_SWEEP = 64
@@ -136,12 +136,12 @@ class SqliteLedger:
 
     def _contents(self) -> Contents:
         with self._listing.connection() as db:
-            parts = [Part(*row) for row in db.execute(_EVERY_PART)] if db.execute(_HAS_PARTS).fetchone() else []
-            lists = [(scope, bytes.fromhex(value)) for scope, value in db.execute(_EVERY_LIST)] if parts else []
-            return Contents(parts, lists, [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
+            return Contents(_parts(db), [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
 
     def _delete_unused_parts(self) -> None:
-        unused = [(part.digest, part.stamp) for part in self._contents().unused_parts()]
+        with self._listing.connection() as db:
+            parts = _parts(db)
+        unused = [(part.digest, part.stamp) for part in parts.unused()]
         for start in range(0, len(unused), _RECORDS_PER_SWEEP):
             with self._database.transaction() as db:
                 db.executemany(_DELETE_PART, unused[start : start + _RECORDS_PER_SWEEP])
@@ -175,6 +175,12 @@ def _select(db: sqlite3.Connection, keys: Sequence[bytes]) -> dict[bytes, bytes 
         )
         found.update(db.execute(query, batch))
     return found
+
+
+def _parts(db: sqlite3.Connection) -> PartListing:
+    parts = [Part(*row) for row in db.execute(_EVERY_PART)] if db.execute(_HAS_PARTS).fetchone() else []
+    lists = [(scope, bytes.fromhex(value)) for scope, value in db.execute(_EVERY_LIST)] if parts else []
+    return PartListing(parts, lists)
 
 
 def _joined(db: sqlite3.Connection, stored: bytes | str) -> bytes:

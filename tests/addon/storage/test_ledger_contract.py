@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from pxcache_addon.storage.postgres.ledger import PostgresLedger
-from pxcache_addon.storage.pruning import ROW_BYTES, Contents, LedgerStats
+from pxcache_addon.storage.pruning import ROW_BYTES, LedgerStats, PartListing
 from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import waiting_at_most
@@ -155,15 +155,15 @@ def test_what_large_values_share_is_stored_once_and_lasts_as_long_as_any_of_them
 def test_a_part_that_is_used_again_during_pruning_stays(ledger, connect, clock, monkeypatch):
     ledger.put(b"old", {b"old": large("shared")})
     clock.now = 40 * DAY
-    other, unused_parts = connect(), Contents.unused_parts
+    other, unused_parts = connect(), PartListing.unused
 
-    def overtaken(contents):
-        unused = unused_parts(contents)
+    def overtaken(listing):
+        unused = unused_parts(listing)
         assert unused
         other.put(b"new", {b"new": large("shared")})
         return unused
 
-    monkeypatch.setattr(Contents, "unused_parts", overtaken)
+    monkeypatch.setattr(PartListing, "unused", overtaken)
     assert ledger.prune(DAY, 10**9) == 1
     assert ledger.read([b"new"]) == {b"new": large("shared")}
 

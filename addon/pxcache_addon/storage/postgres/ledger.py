@@ -11,7 +11,7 @@ import psycopg
 from pxcache_addon.storage.parts import DIGEST_BYTES, split
 from pxcache_addon.storage.postgres.pool import Connection, Cursor, NoAnswer, Pool
 from pxcache_addon.storage.postgres.schema import Tables
-from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, Scope, drop_unused, most_growth
+from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, PartListing, Scope, drop_unused, most_growth
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import STORE_WAIT_S, CircuitBreaker, time_for_call
 from pxcache_core.store.ledger import LedgerError
@@ -285,14 +285,17 @@ class PostgresLedger:
             self._pool.execute(statement, (), _PROBE_S)
 
 
-def _contents(db: Connection) -> Contents:
+def _parts(db: Connection) -> PartListing:
     parts = [Part(*row) for row in db.execute(_EVERY_PART)]
-    lists = db.execute(_EVERY_LIST).fetchall()
-    return Contents(parts, lists, [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
+    return PartListing(parts, db.execute(_EVERY_LIST).fetchall())
+
+
+def _contents(db: Connection) -> Contents:
+    return Contents(_parts(db), [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
 
 
 def _delete_unused_parts(db: Connection) -> None:
-    unused = _contents(db).unused_parts()
+    unused = _parts(db).unused()
     db.execute(_DELETE_PARTS, [[part.digest for part in unused], [part.stamp for part in unused]])
 
 
