@@ -29,6 +29,7 @@ from tests.fakes.script import DEFAULT_REPLY, Reply
 HOUR = 3600
 DAY = 24 * HOUR
 BOUND = "claude-fable-5-1"  # signs its thinking against all that precedes it
+NO_PAGES = dict.fromkeys(["image_results", "image_old_results", "image_tools", "image_system", "collapse"], False)
 
 _SECONDS_A_TURN = 5
 _TOOLS = ToolCatalog()

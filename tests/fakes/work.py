@@ -97,3 +97,8 @@ WORDY = replace(
     system=f"{START.system}\n{prose('system', 150)}",
     tools=tuple(replace(tool, description=f"{tool.description}\n{prose(tool.name, 30)}") for tool in TOOLS),
 )
+
+
+def at_minute(minute, talk):
+    """The conversation with a clock at the end of its system prompt."""
+    return replace(talk, system=f"{talk.system}\nCurrent time: 10:{minute:02}")

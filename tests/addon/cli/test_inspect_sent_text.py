@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 from tests.fakes.conversation import FORMATS
-from tests.fakes.driver import BOUND, DAY, reply_to
+from tests.fakes.driver import BOUND, DAY, NO_PAGES, reply_to
 from tests.fakes.rereading import reread
 from tests.fakes.script import Status
 from tests.fakes.work import START, WORDY, busy, log, long_talk, run, source
 
-NO_PAGES = dict.fromkeys(["image_results", "image_old_results", "image_tools", "image_system", "collapse"], False)
 CUT_AND_REPEATED = run(reread(), "./deploy", log("deploy", 400))
 
 

@@ -2,11 +2,10 @@ import pytest
 
 from pxcache_addon.launch.tally import Tally
 from pxcache_core.diagnostics.event import Event
-from tests.fakes.driver import BOUND, DAY, Driver
+from tests.fakes.driver import BOUND, DAY, NO_PAGES, Driver
 from tests.fakes.script import Status
 from tests.fakes.work import START, WORDY, busy, log, read, run, source
 
-NO_PAGES = dict.fromkeys(["image_results", "image_old_results", "image_tools", "image_system", "collapse"], False)
 QUIET = {"certificate_refused_hosts": [], "tunnelled_hosts": []}
 REREAD = read(read(WORDY, "a.py", source(1)), "a.py", source(1))
 

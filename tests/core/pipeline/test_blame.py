@@ -1,23 +1,17 @@
 """A refusal gets one try without all that is new, and a refused marker or note does not end the caching."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.script import Status
-from tests.fakes.work import WORDY, busy, read, source
-
-
-def at(minute, talk):
-    return replace(talk, system=f"{talk.system}\nCurrent time: 10:{minute:02}")
+from tests.fakes.work import WORDY, at_minute, busy, read, source
 
 
 def ask(driver, turn, *, is_refused=lambda exchange: False, ticks=False):
     """Send one step of a tool loop as the proxy does, and return the answered request and whether it took two tries."""
     talk = busy(WORDY, turn, 2, thinks=True)
     reply = reply_to(talk, busy(talk, 1, 2, thinks=True))
-    exchange = driver.prepare(at(turn if ticks else 0, talk))
+    exchange = driver.prepare(at_minute(turn if ticks else 0, talk))
     was_refused = is_refused(exchange)
     if was_refused:
         driver.deliver(exchange, Status(400))
@@ -91,7 +85,7 @@ def test_a_second_try_that_the_client_sends_is_the_one_that_the_proxy_made():
     driver = Driver(profile="lossless")
     for turn in range(3):
         ask(driver, turn, ticks=True)
-    talk = at(3, read(read(busy(WORDY, 3, 2, thinks=True), "a.py", source(1)), "a.py", source(1)))
+    talk = at_minute(3, read(read(busy(WORDY, 3, 2, thinks=True), "a.py", source(1)), "a.py", source(1)))
     again = driver.engine.retract(driver.send(talk, Status(400)).exchange, 400)
     driver.restart()
     assert driver.prepare(talk).body == again.body
@@ -102,7 +96,7 @@ def test_a_second_try_that_the_client_sends_is_the_one_that_the_proxy_made():
 def test_a_side_request_gets_a_second_try_too():
     driver = Driver(profile="lossless", markers=True)
     before, _ = ask(driver, 0, ticks=True)
-    refused = driver.send(at(1, busy(WORDY, 1, 2, thinks=True)), Status(400), auxiliary=True)
+    refused = driver.send(at_minute(1, busy(WORDY, 1, 2, thinks=True)), Status(400), auxiliary=True)
     again = driver.deliver(driver.engine.retract(refused.exchange, 400))
     assert ends_in_note(refused.exchange)
     assert again.extends(before)

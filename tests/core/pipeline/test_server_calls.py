@@ -1,7 +1,5 @@
 """While a call that the provider runs itself is pending, it accepts nothing but the client's results."""
 
-from dataclasses import replace
-
 import pytest
 
 from pxcache_core.pipeline import decide
@@ -9,7 +7,7 @@ from tests.fakes.conversation import random_id
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.echoing import EchoingClient, text, tool_result, tool_use
 from tests.fakes.script import Verbatim
-from tests.fakes.work import WORDY, busy, prose
+from tests.fakes.work import WORDY, at_minute, busy, prose
 
 FIRST, SECOND, SERVER = (random_id(name) for name in ("first", "second", "server"))
 KINDS = {"server_tool_use": "web_search_tool_result", "mcp_tool_use": "mcp_tool_result"}
@@ -106,11 +104,8 @@ def test_converse_gets_no_note_beside_a_pending_call_either():
         for message in body["messages"][1:2]:
             message["content"].insert(0, {"toolUse": call})
 
-    def at(minute, talk):
-        return replace(talk, system=f"{talk.system}\nCurrent time: 10:{minute:02}")
-
     driver = Driver("converse", edit=add_server_call)
-    first = driver.send(at(0, WORDY), reply_to(WORDY, busy(WORDY, 1)))
-    second = driver.send(at(1, busy(WORDY, 1)))
+    first = driver.send(at_minute(0, WORDY), reply_to(WORDY, busy(WORDY, 1)))
+    second = driver.send(at_minute(1, busy(WORDY, 1)))
     assert second.extends(first)
     assert second.blocks[-1].kind == "result"

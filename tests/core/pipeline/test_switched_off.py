@@ -8,7 +8,7 @@ from tests.fakes.conversation import ALL_FORMATS, random_id
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.follower import expanded
 from tests.fakes.script import Call, Reply
-from tests.fakes.work import WORDY, busy, log, long_talk, read, run, source
+from tests.fakes.work import WORDY, at_minute, busy, log, long_talk, read, run, source
 
 every_format = pytest.mark.parametrize("wire_format", ALL_FORMATS)
 LONG, FILE = log(1, 300), source("a.py")
@@ -42,17 +42,14 @@ def test_so_does_a_side_request_or_a_count(how):
 
 
 def test_epochs_and_notes_are_left_out_too():
-    def at(minute, talk):
-        return replace(talk, system=f"{talk.system}\nCurrent time: 10:{minute:02}")
-
     driver = Driver(profile="max", mask_window=3, expected_turns=1)
     talk = busy(long_talk(), 1)
-    driver.play(at(0, long_talk()))
+    driver.play(at_minute(0, long_talk()))
     driver.clock.advance(DAY)
-    shortened = driver.send(at(1, talk))
+    shortened = driver.send(at_minute(1, talk))
     assert shortened.event.epoch
-    assert driver.send(at(1, talk), bypass=True).untouched
-    assert driver.send(at(1, talk)).blocks == shortened.blocks
+    assert driver.send(at_minute(1, talk), bypass=True).untouched
+    assert driver.send(at_minute(1, talk)).blocks == shortened.blocks
 
 
 @pytest.mark.parametrize("wire_format", ["anthropic", "converse"])
