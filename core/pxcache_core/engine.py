@@ -1,5 +1,8 @@
 """The core as one object: requests in, bytes out; replies in, events out."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.branch_store import caller_of
@@ -30,7 +33,11 @@ class Engine:
     ) -> None:
         cached = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
         self.caches = SharedCaches(cached, models or ModelTable(), tools or ToolCatalog(), caller_of)
-        self._diagnoser = Diagnoser(self.caches.models)
+        self.ledger = cached
+        self._unsettled: list[Callable[[], None]] = []
+        self.models = self.caches.models
+        self.tools = self.caches.tools
+        self._diagnoser = Diagnoser(self.models)
 
     def session(self, request: Request) -> Session:
         return Session(self.caches.ledger, request.tenant)
@@ -46,8 +53,19 @@ class Engine:
 
     def prepare(self, request: Request | Parsed, settings: Settings, *, trial: bool = False) -> Exchange:
         """Return what goes out for a request. A `trial` stores nothing. Raises Unreadable, as `parse` does."""
+        while self._unsettled:
+            with suppress(IndexError):
+                self._unsettled.pop(0)()
         parsed = request if isinstance(request, Parsed) else self.parse(request)
         return prepare(self.caches, parsed, settings, trial=trial)
+
+    def try_prepare(self, request: Request, settings: Settings) -> Exchange | None:
+        """Return what goes out if the request adds only a little to a conversation in memory; else None."""
+        return None
+
+    def record_reply(self, exchange: Exchange, outcome: Outcome, settle_now: Callable[[], None]) -> None:
+        """Keep in memory what the conversation's next request needs of a reply. `settle` must follow."""
+        self._unsettled.append(settle_now)
 
     def why_no_epoch(self, request: Request, settings: Settings) -> str:
         """Return why a request would begin no epoch, or nothing if it would. It stores nothing. Raises Unreadable."""
@@ -64,7 +82,7 @@ class Engine:
     def announce(self, exchange: Exchange) -> None:
         """Let other proxies know now that a conversation has gone on. `settle` does it otherwise."""
         session = self.session(exchange.request)
-        session.stage(exchange.lineage.own_scope, handover.latest_record(exchange))
+        session.stage(exchange.match.own_scope, handover.latest_record(exchange))
         session.flush()
 
     def settle(self, exchange: Exchange, outcome: Outcome) -> Diagnosis:
@@ -80,11 +98,11 @@ class Engine:
             return self._diagnoser.diagnose(session, exchange, outcome, stored)
         finally:  # one write for all, since the next request waits for it, and needs what was learnt even after a fault
             if stored:
-                session.stage(exchange.lineage.own_scope, stored)
+                session.stage(exchange.match.own_scope, stored)
             session.flush()
 
     def _mark_scopes(self, session: Session, exchange: Exchange, outcome: Outcome) -> None:
         """Mark the scopes of a request that leaves records: its forms, or the diagnosis of its reply."""
         if exchange.turn or (exchange.role is Role.TURN and outcome.was_taken):
             new_blocks = len(exchange.changes.forms)
-            scope_use.mark(session, exchange.lineage, new_blocks, exchange.request.at, self.caches.touched)
+            scope_use.mark(session, exchange.match, new_blocks, exchange.request.at, self.caches.touched)

@@ -163,7 +163,7 @@ async def reset():
     heal()
     await catch_up()
     ctx.master.addons.get("pxcache-keep-alive").done()
-    _service().engine.caches.ledger.owed.__init__()  # or their loss would be warned of in the next test
+    _service().engine.ledger.owed.__init__()  # or their loss would be warned of in the next test
     _service().console.__init__()  # so that it gives each warning again
     ours = [name for name in ctx.options.keys() if name.startswith("pxcache_")]  # noqa: SIM118 (it is no dict)
     kept = ("pxcache_dir", "pxcache_hosts")
@@ -199,7 +199,7 @@ async def tenants_in_memory(names):
 
 def spend_on_shadow_checks(tenant, usd):
     spending = pkgutil.resolve_name("pxcache_core.costs.spending:Spending")
-    spending(_service().engine.caches.ledger, tenant).add(usd, time.time())
+    spending(_service().engine.ledger, tenant).add(usd, time.time())
 
 
 def _service():

@@ -49,7 +49,7 @@ class Supervised(Pxcache):
         service, guard, prediction = self._service, Guard(limits), Prediction()
 
         def amend(exchange: Exchange, outcome: Outcome) -> Outcome:
-            is_provider = service.engine.caches.models.knows_host(exchange.request.host)
+            is_provider = service.engine.models.knows_host(exchange.request.host)
             is_trusted = is_provider if limits.hits == "auto" else limits.hits == "reported"
             return outcome if is_trusted else prediction.amend(exchange, outcome)
 

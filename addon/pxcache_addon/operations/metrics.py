@@ -100,7 +100,7 @@ class Metrics:
     def _count_money(self, event: Event, bill: Bill, model: str) -> None:
         if bill.billed_usd is None:
             return
-        rules = self._service.engine.caches.models.find(event.host, event.model).cache
+        rules = self._service.engine.models.find(event.host, event.model).cache
         for kind, share in _shares_of_input_cost(event.usage, rules).items():
             self._cost.labels(kind, model).inc(bill.billed_usd * share)
         self._cost.labels("output", model).inc(bill.output_usd or 0)
@@ -114,7 +114,7 @@ class Metrics:
 
     def _model_label(self, event: Event) -> str:
         """Return the model's name if it is among the first that a provider accepted, so that labels stay few."""
-        name = self._service.engine.caches.models.find(event.host, event.model).name
+        name = self._service.engine.models.find(event.host, event.model).name
         if event.outcome == "ok" and 0 < len(name) <= _LONGEST_MODEL and len(self._models) < _MOST_MODELS:
             self._models.add(name)
         return name if name in self._models else _OTHER_MODEL

@@ -44,7 +44,7 @@ class Booking:
     @property
     def _opener(self) -> tuple[str, str] | None:
         """Return the tenant and credential of a request without a parent, and None for any other."""
-        if self._exchange is None or self._exchange.lineage.parent:
+        if self._exchange is None or self._exchange.match.parent:
             return None
         return self._exchange.request.tenant, self._exchange.request.credential
 
@@ -54,7 +54,7 @@ class Booking:
         if earlier is None or earlier.request.tenant != request.tenant:
             return False
         own = earlier.checkpoint.parsed
-        if parsed.chain and (own.chain or earlier.lineage.chain).tip in reversed(parsed.chain.keys.values()):
+        if parsed.chain and (own.chain or earlier.match.chain).tip in reversed(parsed.chain.keys.values()):
             return True
         if parsed.chain is None or own.chain is None:  # a delta does not show how it opened
             return earlier.request.credential == request.credential and earlier.wire is parsed.route.wire

@@ -167,7 +167,7 @@ class Calls:
         limit = self._service.config.of_tenant(tenant_of(flow)).renewal_limit
         if limit is None or signals.is_bypassed(flow):
             return False
-        return logins.has_api_key(flow.request, self._service.engine.caches.models.find(host_of(flow), "").host)
+        return logins.has_api_key(flow.request, self._service.engine.models.find(host_of(flow), "").host)
 
     async def _retract(self, flow: http.HTTPFlow, call: _Call) -> _Call | None:
         if flow.response is None or flow.response.stream or not refusals.may_be_ours(flow.response):

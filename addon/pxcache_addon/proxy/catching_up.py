@@ -31,18 +31,18 @@ class CatchingUp:
     def done(self) -> None:
         if self._task:
             self._task.cancel()
-            self._try_last(self._service.engine.caches.ledger)
+            self._try_last(self._service.engine.ledger)
             self._service.state.ledger.close()
 
     async def _run(self) -> None:
         while True:
-            cached = self._service.engine.caches.ledger
+            cached = self._service.engine.ledger
             await asyncio.sleep(_TRY_EVERY_S)
             if cached.owed:
                 with suppress(LedgerError):
                     await asyncio.to_thread(repay_some, cached)
             self._report_overflow(cached)
-            if cached is not self._service.engine.caches.ledger:  # an option has named another ledger
+            if cached is not self._service.engine.ledger:  # an option has named another ledger
                 await asyncio.to_thread(self._try_last, cached)
 
     def _report_overflow(self, cached: CachedLedger) -> None:

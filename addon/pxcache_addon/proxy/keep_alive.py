@@ -215,4 +215,4 @@ class KeepAlive:
         return begun
 
     def _session(self, watch: _Watch) -> Session:
-        return Session(self._service.engine.caches.ledger, watch.tenant)
+        return Session(self._service.engine.ledger, watch.tenant)

@@ -113,7 +113,7 @@ class Service:
             await asyncio.wait(self._bookings.values())
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
-        if is_reverse(client) or self.engine.caches.models.knows_host(host):
+        if is_reverse(client) or self.engine.models.knows_host(host):
             return True
         return any(pattern.matches(host, port) for pattern in self.config.host_patterns)
 

@@ -75,7 +75,7 @@ class ShadowChecks:
             self._service.publish(partial(Report, event, flow))
 
     def _spending(self, tenant: str) -> Spending:
-        ledger, spending = self._service.engine.caches.ledger, self._spendings.get(tenant)
+        ledger, spending = self._service.engine.ledger, self._spendings.get(tenant)
         if spending is None or spending.ledger is not ledger:
             self._spendings.put(tenant, spending := Spending(ledger, tenant))
         return spending
@@ -83,7 +83,7 @@ class ShadowChecks:
     async def _run(self, flow: http.HTTPFlow, exchange: Exchange, checked: Event, check: shadow.Check) -> float:
         """Send and log the requests in turn, until one fails, and return what they cost. The last has the result."""
         actions: list[Hashable] = []
-        cost, tools = 0.0, self._service.engine.caches.tools
+        cost, tools = 0.0, self._service.engine.tools
         for number, request in enumerate(check.requests, 1):
             at = time.time()
             answer = await outbound.run_synthetic(flow, request, _TIMEOUT_S)

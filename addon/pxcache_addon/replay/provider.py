@@ -99,7 +99,7 @@ class Provider:
 
 def shape_of(exchange: Exchange, side: str, calibration: Calibration = _UNCALIBRATED) -> Shape:
     """Return one side's request, counted without the engine's calibration, which learns from this provider."""
-    model, totals, prompt = exchange.model, exchange.checkpoint.totals, exchange.prompt
+    model, totals, prompt = exchange.model, exchange.memo, exchange.prompt
     layers = _layers_of(exchange, side)
     if side == "sent" and prompt.marker:
         prompt = structs.replace(prompt, marker=marker_of(exchange.value))
@@ -108,7 +108,7 @@ def shape_of(exchange: Exchange, side: str, calibration: Calibration = _UNCALIBR
 
 def _layers_of(exchange: Exchange, side: str) -> Sequence[BlockFingerprint]:
     blocks = exchange.blocks if side == "sent" else exchange.prompt.blocks
-    return layers_of(blocks, exchange.context.estimator.measure, exchange.checkpoint.totals, side, exchange.model.name)
+    return layers_of(blocks, exchange.context.estimator.measure, exchange.memo, side, exchange.model.name)
 
 
 def _read(real: int, client: Shape, foreseen: _Hit, sent: Shape, hit: _Hit) -> float:

@@ -36,9 +36,7 @@ class Replay:
         model: str,
         fallback_model: str,
     ) -> None:
-        direct, *others = engines = [Engine(None, models, tools) for _ in range(len(profiles) + 1)]
-        for engine in engines:
-            engine.caches.measures = direct.caches.measures  # each text is counted once
+        direct, *others = [Engine(None, models, tools) for _ in range(len(profiles) + 1)]
         self.direct = Lane(direct, Profile(Settings.of("observe"), None))
         self.lanes = {name: Lane(engine, profiles[name]) for name, engine in zip(profiles, others, strict=True)}
         self.left_out: Counter[str] = Counter()  # by reason

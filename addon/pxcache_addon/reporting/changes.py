@@ -47,7 +47,7 @@ Found = tuple[Edit, Callable[[], Change]]  # the change is made only if it is no
 
 def changes_in(exchange: Exchange, start: int, *, drawn: bool) -> Iterator[Found]:
     """From the client's block number `start` on. Unless `drawn`, the model got text in place of any pages."""
-    blocks, seen = exchange.prompt.blocks, exchange.checkpoint.applied
+    blocks, seen = exchange.prompt.blocks, exchange.applied
     captions = set()
     for edit, before, drawing in _drawn_together(exchange) if drawn and not start else ():
         captions.add(drawing.caption)
@@ -65,12 +65,12 @@ def changes_in(exchange: Exchange, start: int, *, drawn: bool) -> Iterator[Found
 
 def _drawn_together(exchange: Exchange) -> Iterator[tuple[Edit, Sequence[Block], Drawing]]:
     """The pages that stand for several blocks, with those that they replace."""
-    head = exchange.checkpoint.forms.head
+    head = exchange.forms.head
     for name, part in {"tool descriptions": head.tools, "system prompt": head.system}.items() if head else ():
         if sheet := part.drawing:
             key = digest(sheet.caption, *(page.sha for page in sheet.pages))
             yield Edit(key, None, f"pages of the {name}"), (), sheet
-    for first, (last, chunk) in exchange.checkpoint.applied.chunks.items():
+    for first, (last, chunk) in exchange.applied.chunks.items():
         edit = Edit(chunk.digest, first, f"{chunk.turns} old turns")
         yield edit, exchange.prompt.blocks[first : last + 1], chunk.drawing
 

@@ -119,7 +119,7 @@ class Site:
         return answer(304, etag=etag) if etag == held_etag else answer(200, page, "text/html", etag=etag)
 
     def _prompts(self, viewer: Viewer) -> Prompts:
-        return Prompts(viewer, self._store, self._service.engine.caches.ledger, self._service.state.folder)
+        return Prompts(viewer, self._store, self._service.engine.ledger, self._service.state.folder)
 
     def _status_for(self, viewer: Viewer) -> http.Response:
         if not viewer.sees_everybody:

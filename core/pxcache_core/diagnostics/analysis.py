@@ -25,7 +25,7 @@ class RequestAnalysis:
 
 
 def analyse(exchange: Exchange) -> RequestAnalysis:
-    blocks, measure, totals = exchange.prompt.blocks, exchange.context.estimator.measure, exchange.checkpoint.totals
+    blocks, measure, totals = exchange.prompt.blocks, exchange.context.estimator.measure, exchange.memo
     client = sent = layers_of(blocks, measure, totals, "client", exchange.model.name)
     if exchange.changed:
         sent = layers_of(exchange.blocks, measure, totals, "sent", exchange.model.name)

@@ -59,7 +59,7 @@ class History(NamedTuple):
 
 def is_compaction(exchange: Exchange) -> bool:
     """Return whether a request asks for the summary that is to replace a history."""
-    if exchange.checkpoint.parsed.route.purpose is Purpose.COMPACT:
+    if exchange.route.purpose is Purpose.COMPACT:
         return True
     return exchange.role is Role.TURN and asks_for_summary(exchange.prompt)
 
@@ -71,7 +71,7 @@ def may_end_a_history(exchange: Exchange, event: Event) -> bool:
 def note_ended(session: Session, exchange: Exchange, event: Event) -> None:
     """Store what an answered request shows of the history that it replaces."""
     if event.relation is Relation.DIVERGES:
-        session.stage(exchange.lineage.chain.scope(), _REPLACED.record(event.compared_with.encode(), True))
+        session.stage(exchange.match.chain.scope(), _REPLACED.record(event.compared_with.encode(), True))
     if is_compaction(exchange):
         hashes = (line for block in _quotable(exchange.prompt.blocks) for line in _line_hashes(block.text))
         summary = Summary(event.time, "" if event.subagent else event.session, frozenset(islice(hashes, _MOST_LINES)))

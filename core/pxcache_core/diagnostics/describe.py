@@ -29,7 +29,7 @@ def describe(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint]) 
     changes = exchange.changes
     event.steps, event.no_epoch = sorted(changes.steps), changes.no_epoch
     event.layers = _layers(exchange, own)
-    event.removed_in_conversation = _removed(exchange.checkpoint.forms.epochs)
+    event.removed_in_conversation = _removed(exchange.forms.epochs)
     if epoch := changes.epoch:
         why = "no closed run of old rounds pays" if exchange.settings.is_on(collapse.STEP) else "switched off"
         chunks = tuple(chunk.digest.hex() for chunk in epoch.chunks)
@@ -62,7 +62,7 @@ def prefixes(shape: Shape, blocks: Sequence[Block], size: int) -> Prefixes:
 
 
 def _layers(exchange: Exchange, own: Sequence[BlockFingerprint]) -> list[LayerReport]:
-    checkpoint, blocks, applied = exchange.checkpoint, exchange.prompt.blocks, exchange.checkpoint.applied
+    blocks, applied = exchange.prompt.blocks, exchange.applied
     sent = {block.index: block for block in exchange.blocks if block.node is not None}
     newest, head_forms = own[-1].turn if own else 0, _head_forms(exchange, sent)
 
@@ -92,14 +92,14 @@ def _layers(exchange: Exchange, own: Sequence[BlockFingerprint]) -> list[LayerRe
 
     first = static_length(own)
     last = bisect_left(own, newest, first, key=attrgetter("turn"))
-    given = len(checkpoint.forms.epochs), len(applied.collapsed), applied.capabilities, exchange.role
-    history = checkpoint.totals.map("reports", own[first:last], report, given)
+    given = len(exchange.forms.epochs), len(applied.collapsed), applied.capabilities, exchange.role
+    history = exchange.memo.map("reports", own[first:last], report, given)
     return [*map(report, own[:first]), *history, *map(report, own[last:])]
 
 
 def _head_forms(exchange: Exchange, sent: dict[int, Block]) -> dict[int, Form]:
     """Return a form to report for each static block. A drawing is reported on the first block that it changed."""
-    head, prompt = exchange.checkpoint.forms.head, exchange.prompt
+    head, prompt = exchange.forms.head, exchange.prompt
     forms = {}
     for part, blocks in ((head.tools, prompt.tools), (head.system, prompt.system)) if head else ():
         drawing = part.drawing

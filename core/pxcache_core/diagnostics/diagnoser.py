@@ -116,11 +116,11 @@ class _Case:
         self.traces, self.detail, self.stored_as = traces, Detail(), b""
         self._changes: dict[str, Change | None] = {}
         self.match, client, sent = ParentMatch(Relation.NEW), analysis.client, analysis.sent
-        if exchange.lineage.resumed:
+        if exchange.match.resumed:
             self.match, client, sent = self._continue(client, sent)
         self.client, self.sent = self._shape(client, "client"), self._shape(sent, "sent")
         self.anchors = Anchors(client, exchange.request.credential, reminders.first_line(exchange.prompt))
-        if not exchange.lineage.resumed and self.anchors.messages and exchange.role is not Role.COUNT:
+        if not exchange.match.resumed and self.anchors.messages and exchange.role is not Role.COUNT:
             self.match = self._parent() or find_match(
                 session, self.anchors, exchange.request.at, analysis.summary, self._same_agent
             )
@@ -144,7 +144,7 @@ class _Case:
             ]
         if name == "sent":  # it may have gone out with a longer lifetime, or have declined the automatic marker
             prompt = structs.replace(prompt, body=exchange.value, marker=prompt.marker and marker_of(exchange.value))
-        return Shape(layers, sizes, exchange.model.cache, prompt, (exchange.checkpoint.totals, name))
+        return Shape(layers, sizes, exchange.model.cache, prompt, (exchange.memo, name))
 
     def _parent(self) -> ParentMatch | None:
         """Return the lineage's parent, if that was answered and the request only adds to it."""
@@ -219,7 +219,7 @@ class _Case:
     def _blame_from(self, section: str) -> Change | None:
         """Return the client's first change from `section` on, passing over drift that alone would be repaired."""
         change, branch, exchange = self._change_from(section), self.match.branch, self.exchange
-        repairs = exchange.settings[repair.RepairOptions].repair and exchange.lineage.inherited
+        repairs = exchange.settings[repair.RepairOptions].repair and exchange.match.inherited
         if not (change and branch and repairs) or change.found.section == "messages":
             return change
 
@@ -318,7 +318,7 @@ class _Case:
         key = earlier.key if earlier and self._succeeds(earlier) else event.id.encode()
         missed = account.missed_prediction and not self._has_other_caller
         client_cache, cache = account.warmths_after(model, bill, missed=missed)
-        held_tools = earlier.renamed_tools if earlier and self.exchange.lineage.resumed else {}
+        held_tools = earlier.renamed_tools if earlier and self.exchange.match.resumed else {}
         mover = habits.mover_after(self.exchange, event, self.reply, earlier)
         return Branch(
             key=key,
@@ -335,7 +335,7 @@ class _Case:
             billing_line=digest(*(block.text for block in self.analysis.opening if block.hidden)),
             tags=self.analysis.tags,
             rewritten=changed,
-            epochs=len(self.exchange.checkpoint.forms.epochs),
+            epochs=len(self.exchange.forms.epochs),
             counted=counted.cacheable if counted else None,
             context=account.context,
             caller=self.exchange.request.caller,
@@ -373,7 +373,7 @@ class _Case:
         if self.one_shot:
             stored |= self.one_shot.records(mine.key)
         if self.exchange.turn:
-            stored |= CACHE_STATES.record(exchange.lineage.key, mine.sent_warmth)
+            stored |= CACHE_STATES.record(exchange.match.key, mine.sent_warmth)
         if self.detail != Detail():
             stored |= DETAILS.record(self.event.id.encode(), self.detail)
         if reply.id and exchange.wire.stores_responses(exchange.prompt.body):

@@ -95,8 +95,8 @@ def plan_pause(session: Session, exchange: Exchange, diagnosis: Diagnosis, caps:
         endpoint=endpoint_of(exchange),
         key=digest("key", exchange.request.host, exchange.request.credential),
         branch=branch.key,
-        scope=exchange.lineage.chain.scope(),
-        turn_key=exchange.lineage.key,
+        scope=exchange.match.chain.scope(),
+        turn_key=exchange.match.key,
         conversation=exchange.turn.conversation if exchange.turn else b"",
     )
 

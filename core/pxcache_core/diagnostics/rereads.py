@@ -17,7 +17,7 @@ def charges(exchange: Exchange, bill: Bill) -> list[Rereads]:
     That is the whole request if its newest turn holds nothing else, and otherwise the tokens of the re-reads.
     """
     blocks, pricing = exchange.prompt.blocks, exchange.context.pricing
-    forms = exchange.checkpoint.forms.blocks
+    forms = exchange.forms.blocks
     steps = {index: form.reread for index, form in forms.items() if form.reread}
     if not (steps and bill.direct_units):
         return []
@@ -61,7 +61,7 @@ def _newest(blocks: Sequence[Block]) -> list[Block]:
 def _repeated(exchange: Exchange, newest: list[Block]) -> int:
     """Return how many of the newest results consist mostly of lines that earlier results held."""
     results = [block for block in exchange.prompt.blocks if block.kind is Kind.RESULT and not block.for_program]
-    lines: list[frozenset[int]] = exchange.checkpoint.totals.map("result lines", results, _line_keys)
+    lines: list[frozenset[int]] = exchange.memo.map("result lines", results, _line_keys)
     first = sum(block.turn < newest[-1].turn for block in results) if newest else len(results)
     repeated = 0
     for block, own in zip(results[first:], lines[first:], strict=True):

@@ -30,9 +30,9 @@ class SentText(Struct, frozen=True):
 
 def add_form_keys(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint]) -> None:
     """Note in an event where the ledger has its request's forms. `own` are the layers that the event reports."""
-    lineage = exchange.lineage
+    lineage = exchange.match
     turn = exchange.turn or lineage.turn or lineage.inherited
-    forms = exchange.checkpoint.forms
+    forms = exchange.forms
     keys = _chain_keys(exchange)
     for place, layer in enumerate(event.layers):
         if layer.steps and own[place].origin in keys:
@@ -50,8 +50,8 @@ def add_form_keys(event: Event, exchange: Exchange, own: Sequence[BlockFingerpri
 
 def _chain_keys(exchange: Exchange) -> dict[int, bytes]:
     """Return the chain key under which each block's form is stored, by block index."""
-    applied = exchange.checkpoint.applied
-    keys = exchange.lineage.chain.keys
+    applied = exchange.applied
+    keys = exchange.match.chain.keys
     if not (applied.inputs or applied.collapsed):
         return keys
     blocks = exchange.prompt.blocks

@@ -31,7 +31,7 @@ def steps_in(exchange: Exchange, event: Event) -> tuple[str, ...]:
     """Return the steps that change what the model sees of a request."""
     steps = {step for layer in event.layers for step in layer.steps}
     steps |= exchange.changes.steps & {context_editing.STEP.name}
-    if (head := exchange.checkpoint.forms.head) and head.pack:
+    if (head := exchange.forms.head) and head.pack:
         steps.add(context_pack.STEP.name)
     return tuple(sorted(steps))
 
@@ -55,7 +55,7 @@ def obstacle(session: Session, exchange: Exchange, event: Event) -> str:
 
 def plan(exchange: Exchange, event: Event) -> Check:
     """Return the requests of a check that has no obstacle, with their cost if none of them hits the cache."""
-    path, encode = unstreamed(exchange.request.path), exchange.checkpoint.parsed.document.encode
+    path, encode = unstreamed(exchange.request.path), exchange.document.encode
     (changed, limit), (original, _) = (
         sampling.single_reply(exchange.wire, body, _MOST_OUTPUT_TOKENS)
         for body in (exchange.value, exchange.prompt.body)

@@ -26,7 +26,12 @@ class Exchange:
             parsed.prompt,
             self.context.model,
         )
-        self.lineage, self.settings, self.cache = done.checkpoint.lineage, parent.settings, parent.cache
+        self.route = parsed.route
+        self.document = parsed.document
+        self.forms = done.checkpoint.forms
+        self.applied = done.checkpoint.applied
+        self.memo = done.checkpoint.totals
+        self.match, self.settings, self.cache = done.checkpoint.lineage, parent.settings, parent.cache
         self.recurrence = parent.recurrence
         self.turn = turn  # as the ledger has it; None if nothing of the request is stored
         self.is_renewable = self.request.renewable and parent.group != HELD_OUT

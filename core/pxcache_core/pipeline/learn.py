@@ -19,7 +19,7 @@ from pxcache_core.store.session import SHARED_SCOPE, Session
 
 def reply_records(session: Session, exchange: Exchange, reply: Reply, *, broke_off: bool) -> dict[bytes, Any]:
     """Return the records by which later requests find this one, which the provider took."""
-    request, lineage = exchange.request, exchange.lineage
+    request, lineage = exchange.request, exchange.match
     tip, parent = lineage.chain.tip, lineage.parent
     number = _reply_turn(exchange)
     ids = ((ident, reply.calls[ident].name if ident in reply.calls else "") for ident in reply.idents)
@@ -52,19 +52,19 @@ def _continues_reply(exchange: Exchange) -> bool:
     """Return whether the request ends within the model's turn, so that a full resend holds both replies as one."""
     blocks = exchange.prompt.blocks
     if not blocks or blocks[-1].static:
-        return exchange.lineage.resumed is not None
+        return exchange.match.resumed is not None
     return blocks[-1].role == "assistant"
 
 
 def _reply_turn(exchange: Exchange) -> int:
     """Return the number of the turn in which a later request holds the reply."""
     blocks = exchange.prompt.blocks
-    last = blocks[-1].turn if blocks else (exchange.lineage.resumed or Resumption()).turn
+    last = blocks[-1].turn if blocks else (exchange.match.resumed or Resumption()).turn
     return last if _continues_reply(exchange) else last + 1
 
 
 def _resumption(exchange: Exchange, reply: Reply, turn: int, evidence: list[Evidence]) -> Resumption:
-    lineage = exchange.lineage
+    lineage = exchange.match
     chain, earlier, parent = lineage.chain, lineage.resumed or Resumption(), lineage.parent
     images = [image for block in exchange.blocks for image in block.images]
     calls = reply.known_calls
@@ -98,7 +98,7 @@ def learn_of_model(session: Session, exchange: Exchange, reply: Reply, sent: Seq
         if session.get(records.CONFIRMED, key) != confirmed:
             learnt |= records.CONFIRMED.record(key, confirmed)
     is_whole, size = (
-        not (exchange.lineage.resumed or exchange.prompt.trimmed or reply.usage.compacted),
+        not (exchange.match.resumed or exchange.prompt.trimmed or reply.usage.compacted),
         reply.usage.size,
     )
     if is_whole and size and (better := estimator.corrected(exchange.blocks, sent, size)):

@@ -89,7 +89,7 @@ def retract(caches: SharedCaches, exchange: Exchange, status: int) -> Exchange |
     suspects = _suspects(session, exchange, status)
     if not suspects:
         return None
-    old = exchange.lineage
+    old = exchange.match
     asked = Lineage(old.chain, old.resumed, old.tools, old.system, old.binds, old.credential, old.run, old.is_off)
     parent = resume(caches, session, parsed, asked, exchange.settings, undo=exchange.turn is not None)
     kept = (exchange.changes.steps & _EVERY_REQUEST) - suspects
@@ -112,7 +112,7 @@ def retract(caches: SharedCaches, exchange: Exchange, status: int) -> Exchange |
 
 def _suspects(session: Session, exchange: Exchange, status: int) -> frozenset[str]:
     """Return the steps that a reply with this status may have been the answer to."""
-    lineage = exchange.lineage
+    lineage = exchange.match
     turn = exchange.turn
     if not exchange.changed or (turn and turn.retracted):
         return frozenset()

@@ -24,8 +24,8 @@ def probes(exchange: Exchange) -> Probes | None:
     Bound thinking is signed against what was sent, so the provider refuses it in the client's request. Both requests
     are then counted without it, which gives their difference.
     """
-    prompt, wire, parsed = exchange.prompt, exchange.wire, exchange.checkpoint.parsed
-    if parsed.route.purpose is not Purpose.GENERATE:
+    prompt, wire = exchange.prompt, exchange.wire
+    if exchange.route.purpose is not Purpose.GENERATE:
         return None
     if reason := _obstacle(exchange):
         raise Unreadable(reason)
@@ -44,7 +44,7 @@ def probes(exchange: Exchange) -> Probes | None:
     def counting(body: Json) -> SyntheticRequest:
         if (request := wire.count_request(path, body)) is None:
             raise Unreadable("this API has no token count")
-        return SyntheticRequest(request[0] + mark + query, parsed.document.encode(request[1]))
+        return SyntheticRequest(request[0] + mark + query, exchange.document.encode(request[1]))
 
     cacheable = None
     if last and last is not prompt.blocks[-1]:
@@ -60,7 +60,7 @@ def _obstacle(exchange: Exchange) -> str:
         return "the provider holds the history"
     if exchange.request.signed:
         return "the request is signed"
-    if any(epoch.thinking_dropped for epoch in exchange.checkpoint.forms.epochs):
+    if any(epoch.thinking_dropped for epoch in exchange.forms.epochs):
         return "the provider cannot count the bound thinking that an epoch dropped"
     if action := possible_action_in_prompt(exchange.wire, exchange.prompt, generates=False):
         return f"{action} might make the provider act"

@@ -17,6 +17,7 @@ class HistoryNeeded(Unreadable):
 
     def __init__(self, response: str) -> None:
         super().__init__("pxcache needs the whole conversation once, to return the text that the model has recalled.")
+        self.is_for_epoch = False
         self.response = response  # the id that the delta continues
 
 

@@ -16,6 +16,7 @@ class Request:
     bypass: bool = False  # make no new forms, and leave out the stored ones unless bound thinking rests on them
     has_faulted: bool = False  # pxcache has failed on this request once, so it makes no new forms
     can_resend: bool = False  # the client can be made to send its whole conversation in place of a delta
+    resends_for_epoch: bool = False  # and it may be asked to, if an epoch would then begin
     tenant: str = ""  # empty for one user
     credential: str = ""  # a digest of the API key or login
     renewable: bool = False  # the caller renews this conversation's cache as `costs.lifetime` plans

@@ -66,7 +66,7 @@ class Renewal:
 
 def warm_up(session: Session, exchange: Exchange) -> SyntheticRequest:
     """Return a request for the static prefix of a trial, as pxcache would send it. Raises Unreadable."""
-    blocks, lineage = exchange.blocks, exchange.lineage
+    blocks, lineage = exchange.blocks, exchange.match
     if not any(block.static for block in blocks):
         raise Unreadable("the request has no tools or system prompt to warm")
     head = head_of(blocks)
@@ -159,4 +159,4 @@ def _brief(exchange: Exchange, body: Json) -> Json:
 
 
 def _encoded(exchange: Exchange, body: Json) -> SyntheticRequest:
-    return SyntheticRequest(unstreamed(exchange.request.path), exchange.checkpoint.parsed.document.encode(body))
+    return SyntheticRequest(unstreamed(exchange.request.path), exchange.document.encode(body))

@@ -39,7 +39,7 @@ class Watched(Driver):
         self.engine.settle = settle_and_store
 
     def prompts(self, viewer=LOCAL_USER):
-        return Prompts(viewer, self.store, self.engine.caches.ledger, self.folder)
+        return Prompts(viewer, self.store, self.engine.ledger, self.folder)
 
     def page(self, viewer=LOCAL_USER, **query):
         return view.render(view.Scene(viewer, Query(**query), "balanced", 8080), self.history, self.prompts(viewer))

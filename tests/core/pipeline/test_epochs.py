@@ -274,7 +274,7 @@ def test_a_history_that_opens_with_a_call_can_collapse():
 
     exchange = collapsing(edit=without_opening).prepare(long_talk())
     assert exchange.warnings == []
-    assert exchange.checkpoint.forms.epochs[0].chunks
+    assert exchange.forms.epochs[0].chunks
 
 
 @every_format

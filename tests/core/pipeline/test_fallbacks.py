@@ -177,4 +177,4 @@ def test_the_ledger_hears_of_a_reply_even_if_accounting_for_it_fails(monkeypatch
     monkeypatch.setattr(f"pxcache_core.{faulty}", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         driver.deliver(exchange)
-    assert driver.ledger.read(list(ANSWERED.record(exchange.lineage.key, True)))
+    assert driver.ledger.read(list(ANSWERED.record(exchange.match.key, True)))

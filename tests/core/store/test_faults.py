@@ -147,7 +147,7 @@ def test_a_retraction_during_a_fault_is_stored_later(driver):
 @pytest.mark.parametrize("damage", [b"", b"\xc1", b"\x81\xa4text\xa1\xff", b"\x81\xa5steps\x91\x07"])
 def test_a_damaged_record_costs_only_itself(driver, damage):
     before = driver.play(TWICE)
-    driver.ledger.put(b"", {b"f" + before[0].exchange.lineage.chain.tip: damage})
+    driver.ledger.put(b"", {b"f" + before[0].exchange.match.chain.tip: damage})
     driver.restart()
     sent = driver.send(busy(TWICE, 1))
     assert sent.extends(before[-1])

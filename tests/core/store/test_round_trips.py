@@ -63,5 +63,5 @@ def test_deltas():
     for step in talk.steps():
         calls, sent = calls_before_sending(driver, step, talk, **how)
         assert 2 <= calls <= 3
-        assert (sent.exchange.lineage.resumed is not None) == bool(how)
+        assert (sent.exchange.match.resumed is not None) == bool(how)
         how = {"previous_response_id": sent.seen.response["id"]}

@@ -374,7 +374,7 @@ def test_no_pointer_relies_on_a_form_that_was_pruned():
     talk = run(run(START, "make", output), "make tail", tail)
     sent = driver.play(talk)
     assert "are the same as" in sent[-1].results[1]
-    del driver.ledger._records[b"f" + sent[1].exchange.lineage.chain.tip]
+    del driver.ledger._records[b"f" + sent[1].exchange.match.chain.tip]
     driver.configure("lossless")
     for turns in (1, 2):
         driver.restart()
