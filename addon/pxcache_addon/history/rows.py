@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from hashlib import sha256
 from operator import add
 from typing import Any
@@ -20,8 +19,8 @@ NO_TAGS = ",,"
 DRAW = "draw"  # the part of a request in the holdout; its name is the group and the draw
 TOOLS = "tools"  # the part for what its tools cost; its name is that of their list
 
-_RARE = [field.name for field in fields(Totals) if field.type is Amount and field.name not in AMOUNTS]
-_NAMED = [field.name for field in fields(Totals) if field.type == dict[str, Amount]]
+_RARE = [field.name for field in msgspec.structs.fields(Totals) if field.type is Amount and field.name not in AMOUNTS]
+_NAMED = [field.name for field in msgspec.structs.fields(Totals) if field.type == dict[str, Amount]]
 _BLANK = msgspec.structs.astuple(Event(id="", time=-1, kind="", host=""))
 _LONGEST_KEY = 200  # in bytes; PostgreSQL indexes rows of up to 2704, and one may hold eight tags and three other keys
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")

@@ -13,7 +13,7 @@ import pytest
 from msgspec import structs
 
 from pxcache_addon.history.selection import Selection
-from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.reporting.figures import Figures
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import EpochReport, Event, Holdout, LayerReport, Removed
@@ -53,8 +53,8 @@ def selected(selection, events=EVENTS):
 
 
 def rounded(value):
-    if isinstance(value, Totals):
-        return rounded(msgspec.to_builtins(value))
+    if isinstance(value, Figures):
+        return rounded(msgspec.to_builtins(structs.replace(value, written_tokens=0)))
     if isinstance(value, dict):
         return {key: rounded(each) for key, each in value.items()}
     return round(value, 9) if isinstance(value, float) else value
@@ -63,13 +63,13 @@ def rounded(value):
 def assert_holds(history, events, selection):
     events = selected(selection, events)
     with history.reading(selection) as view:
-        assert rounded(view.total()) == rounded(Totals.of(events))
+        assert rounded(view.total()) == rounded(Figures.of(events))
         assert view.count_events() == len(events)
         for by, keys in KEYS.items():
-            expected = defaultdict(Totals)
+            expected = defaultdict(Figures)
             for event in events:
                 for key in keys(event):
-                    expected[key].add(event)
+                    expected[key] += Figures.of([event])
             groups = view.groups(by)
             assert rounded(groups) == rounded(expected), by
             assert list(view.groups(by, 3).items()) == list(groups.items())[:3]
@@ -193,7 +193,7 @@ def test_the_most_tags_in_the_widest_letters_fit_every_index(history, length):
     tags = {f"{number}": word for number, word in enumerate(words)}
     history.add(structs.replace(one, tenant=name, model=name, conversation=name, tags=tags) for one in EVENTS[:60])
     with history.reading(Selection(tenant=name, tags=(f"0={words[0]}",))) as view:
-        assert view.total().requests == Totals.of(EVENTS[:60]).requests
+        assert view.total().requests == Figures.of(EVENTS[:60]).requests
 
 
 @pytest.mark.parametrize(("before", "most"), [(START + 33.3 * DAY, 10**6), (0, 250)])
