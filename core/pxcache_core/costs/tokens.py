@@ -7,6 +7,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,6 +44,19 @@ _SPLIT = (
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _loading = threading.Lock()
+
+
+class Guess(IntEnum):
+    """How many bytes or characters a guess takes for one token."""
+
+    AT_MOST = 2  # hardly any text has more tokens than this gives
+    LIKELY = 3
+    AT_LEAST = 4  # hardly any prompt has fewer
+
+
+def guess_tokens(size: int, guess: Guess = Guess.LIKELY) -> int:
+    """Guess the tokens in `size` bytes or characters, for a caller that does not have the text or cannot wait."""
+    return size // guess
 
 
 def vocabulary() -> "tiktoken.Encoding":

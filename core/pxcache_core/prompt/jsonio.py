@@ -68,6 +68,25 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
         return bytes(written)
 
 
+def as_bytes(body: Any) -> bytes:
+    """Return a body as the bytes that a client would send. It may be bytes, JSON text or a parsed value.
+
+    A lone surrogate becomes its JSON escape. Raises `Unreadable` for a value that JSON cannot express.
+    """
+    if isinstance(body, bytes):
+        return body
+    if isinstance(body, str):
+        return body.encode(errors="backslashreplace")
+    try:
+        return orjson.dumps(body)
+    except orjson.JSONEncodeError:  # it refuses huge integers, lone surrogates and deep nesting
+        pass
+    try:
+        return as_bytes(json.dumps(body, separators=(",", ":"), ensure_ascii=False))
+    except (TypeError, ValueError, RecursionError):
+        raise Unreadable("holds a value that JSON cannot express; pass the bytes that would be sent") from None
+
+
 def as_text(value: Any) -> str:
     return dumps(value).decode()
 
