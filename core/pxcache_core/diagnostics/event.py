@@ -12,7 +12,7 @@ from pxcache_core.diagnostics.diff import Break
 from pxcache_core.prompt.usage import Quota, Usage
 from pxcache_core.store.records import ImagingDecision
 
-EVENT_VERSION = 1
+EVENT_VERSION = 2
 
 
 class Pages(Struct, frozen=True, omit_defaults=True):
@@ -41,6 +41,15 @@ class LayerReport(Struct, frozen=True, omit_defaults=True, gc=False):
     gate: ImagingDecision | None = None
     pages: Pages | None = None
     form: str = ""  # the ledger's key for what its steps made of it
+
+
+class LayerBase(Struct, frozen=True):
+    """The earlier event that a logged event builds on, and how many layers of each section it takes from there."""
+
+    event: str  # an event id of the same tenant
+    tools: int = 0
+    system: int = 0
+    messages: int = 0
 
 
 class FormKeys(Struct, frozen=True, omit_defaults=True):
@@ -166,7 +175,8 @@ class Event(Struct, kw_only=True):
     tools: ToolUse | None = None
     forms: FormKeys | None = None
     warnings: list[str] = []
-    layers: list[LayerReport] = []
+    base: LayerBase | None = None
+    layers: list[LayerReport] = []  # with a `base`, only those that follow the shared ones in each section
 
     @property
     def is_request(self) -> bool:

@@ -38,7 +38,7 @@ def test_an_event_reports_usage_layers_and_hashes(wire_format):
     first, _, sent = Driver(wire_format, "observe", markers=wire_format == "anthropic").play(TALK)
     event, usage = sent.event, sent.seen.usage
 
-    assert (event.version, event.kind, event.format, event.profile) == (1, "turn", wire_format, "observe")
+    assert (event.version, event.kind, event.format, event.profile) == (2, "turn", wire_format, "observe")
     assert (event.model, event.usage.input, event.usage.read) == (sent.seen.prompt.model, usage.total, usage.read)
     assert event.hit_rate == round(usage.read / usage.total, 4)
     assert [layer.stability for layer in event.layers] == ["static"] * 5 + ["history"] * 3 + ["dynamic"] * 2
