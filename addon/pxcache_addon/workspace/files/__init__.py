@@ -1,6 +1,9 @@
-"""Reads users' files, whatever their encoding, line ends and compression."""
-
-from pxcache_addon.workspace.files.json_text import json_values, read_json
-from pxcache_addon.workspace.files.text import UnreadableFile, name_of, open_binary, peek, read_excerpt, read_text
-
-__all__ = ["UnreadableFile", "json_values", "name_of", "open_binary", "peek", "read_excerpt", "read_json", "read_text"]
+# forwards
+from pxcache_addon.files.reading import UnreadableFile as UnreadableFile
+from pxcache_addon.files.reading import name_of as name_of
+from pxcache_addon.files.reading import open_binary as open_binary
+from pxcache_addon.files.reading import peek as peek
+from pxcache_addon.files.reading import read_json as read_json
+from pxcache_addon.files.reading import read_text as read_text
+from pxcache_addon.workspace.files.json_text import json_values as json_values
+from pxcache_addon.workspace.files.text import read_excerpt as read_excerpt

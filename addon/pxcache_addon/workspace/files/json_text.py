@@ -3,30 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import orjson
 
-from pxcache_addon.workspace.files.text import UnreadableFile, as_utf8, decode_lines, name_of, open_binary
+from pxcache_addon.files.reading import UnreadableFile
+from pxcache_addon.workspace.files.text import as_utf8, decode_lines
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _HUGE_INTEGER = b"0" * 19
 _GAP = re.compile(r"[\s\ufeff]*")
 _CUT_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|-|\.|[eE][+-]?|\\|\\?u[0-9a-fA-F]{0,4})?\s*")
 _NOT_JSON = {"//": "a comment", "/*": "a comment", "#": "a comment", "```": "a Markdown fence"}
-
-
-def read_json(path: Path | str) -> Any:
-    """Return the one JSON value that a file holds."""
-    with open_binary(path) as stream:
-        values = _JsonValues(stream, name_of(path), may_end_torn=False).read()
-        first, second = next(values, None), next(values, None)
-    if first is None:
-        raise UnreadableFile(name_of(path), "the file is empty")
-    if second is not None:
-        raise UnreadableFile(name_of(path), "a second JSON value starts here; expected only one", f"line {second[0]}")
-    return first[1]
 
 
 def json_values(stream: BinaryIO, name: str, *, skip_torn: bool = False) -> Iterator[tuple[int, Any]]:

@@ -4,13 +4,21 @@ import json
 
 import pytest
 
-from pxcache_addon.workspace.files import UnreadableFile, json_values, open_binary, read_json, read_text
+from pxcache_addon.files.reading import (
+    JsonLines,
+    UnreadableFile,
+    json_documents,
+    log_lines,
+    open_binary,
+    read_json,
+    read_text,
+)
 
 VALUES = [{"text": "café 😀\u2028", "n": [1.5e-7, True, None, -1]}, {"text": "two"}]
 TEXT = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in VALUES)
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 SAVED_AS = {
-    **{encoding: TEXT.encode(encoding) for encoding in ["utf-8", *WIDE]},
+    "utf-8": TEXT.encode(),
     **{f"marked {encoding}": f"\ufeff{TEXT}".encode(encoding) for encoding in ["utf-8", *WIDE]},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
@@ -19,8 +27,13 @@ SAVED_AS = {
 
 
 def read_json_lines(path):
+    return list(json_documents(read_text(path), str(path)))
+
+
+def read_log(path):
     with open_binary(path) as stream:
-        return list(json_values(stream, str(path)))
+        lines = JsonLines(log_lines(stream))
+        return list(lines), lines.bad_lines, lines.first_bad_line
 
 
 @pytest.fixture
@@ -64,9 +77,28 @@ def test_values_and_their_lines(saved, text, expected):
 @pytest.mark.parametrize("ending", [b"", b"\n", b"\r\n\r\n", b"\0\0\0"])
 @pytest.mark.parametrize("escaped", [False, True])
 def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
-    line = json.dumps(VALUES[0], ensure_ascii=escaped).encode()
+    line = json.dumps(VALUES[0], ensure_ascii=escaped)
     for cut in range(len(line)):
-        assert read_json_lines(saved(b"{}\n" + line[:cut] + ending)) == [(1, {})], line[:cut]
+        assert read_json_lines(saved(b"{}\n" + line[:cut].encode() + ending)) == [(1, {})], line[:cut]
+
+
+def test_the_last_line_of_a_log_may_be_torn_even_inside_a_character(saved):
+    line = json.dumps(VALUES[0], ensure_ascii=False).encode()
+    for cut in range(len(line)):
+        assert read_log(saved(b"{}\n" + line[:cut])) == ([(1, {})], 0, None), line[:cut]
+
+
+def test_bad_lines_of_a_log_are_skipped_and_counted(saved):
+    data = b'\xef\xbb\xbf{}\r\n{"a": "torn\n\n\xff\xfe\n\0\0[1]\n[NaN]\n' + b"[" * 200_000 + b"\n[2]"
+    assert read_log(saved(data)) == ([(1, {}), (5, [1]), (8, [2])], 4, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["", "é", "ok", "日本", "╔═╗║█▓" * 30, "+/v8 x", "# coding: latin-1\né", "a\x01\x02\x03" * 9]
+)
+def test_short_and_unusual_text_is_not_taken_for_another_encoding(saved, text, encoding):
+    assert read_text(saved(text.encode(encoding))) == text
 
 
 @pytest.mark.parametrize(
@@ -79,11 +111,14 @@ def test_the_last_line_may_be_torn_anywhere(saved, escaped, ending):
         (b"{}\n[NaN]", "line 2: .*NaN is not a number"),
         (b"// note\n{}", "line 1, column 1: .*a comment"),
         (b"{}\nhello", "line 2, column 1: not valid JSON"),
-        (b'{}\n["caf\xe9"]\n', "line 2: byte 0xe9 is not UTF-8"),
+        (b'{}\n["caf\xe9"]\n', "not Unicode.*save it as UTF-8"),
+        (b"caf\xe9", "not Unicode"),
+        ("{}".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b'{}\n{"a": 1,, }\n', "line 2, column 9: not valid JSON"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-12], "gzip data is cut off"),
         pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
-        pytest.param(b"[" + b"1" * 5000 + b"]", "too many digits", id="digits"),
+        pytest.param(b"[" + b"1" * 5000 + b"]", "5000 digits", id="digits"),
     ],
 )
 def test_bad_content_is_named_with_its_place(saved, data, message):
@@ -103,13 +138,6 @@ def test_read_json_wants_exactly_one_value(saved, text, message):
 def test_paths_that_are_not_files(tmp_path, name, message):
     with pytest.raises(UnreadableFile, match=message):
         read_text(tmp_path / name)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
-@pytest.mark.parametrize("shift", range(4))
-def test_the_sniffed_start_may_end_inside_a_character(saved, encoding, shift):
-    text = "a" * shift + "hi😀" * 3000
-    assert read_text(saved(text.encode(encoding))) == text
 
 
 @pytest.mark.parametrize("zeros", [1, 2, 3, 4, 512])

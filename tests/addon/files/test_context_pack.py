@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from pxcache_addon.workspace.context_pack import build_pack
-from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_addon.files.context_pack import build_pack
+from pxcache_addon.files.reading import UnreadableFile
 
 
 def workspace(root, files):

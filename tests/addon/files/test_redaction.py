@@ -1,6 +1,6 @@
 import pytest
 
-from pxcache_addon.workspace.context_secrets import redact
+from pxcache_addon.files.redaction import redact
 
 
 @pytest.mark.parametrize(
