@@ -1,0 +1,1 @@
+"""Converts what earlier releases stored, where that cannot be done without the request at hand."""

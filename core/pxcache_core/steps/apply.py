@@ -1,0 +1,233 @@
+"""Applies forms to the client's blocks, giving the blocks that go out. It decides nothing."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import structs
+
+from pxcache_core.formats.base import Wire
+from pxcache_core.ledger.chain import Chain, digest
+from pxcache_core.ledger.records import MASK, Chunk, Drawing, Epoch, Form, Forms, Head, HeadPart, Pointer, pointers_to
+from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind, Marker, Prompt
+
+_TARGET_GONE = Form(reason="pointer target is gone")
+
+
+class Capabilities(NamedTuple):
+    """What the model and the format that a request is for can take."""
+
+    wire: Wire
+    reads_pages: bool
+    pages_in_results: bool
+    has_history: bool = False  # the provider holds the earlier turns
+
+
+@dataclass
+class AppliedForms:
+    """The forms in force once the epochs lie over them, by block index."""
+
+    capabilities: Capabilities
+    forms: dict[int, Form]
+    overlaid: dict[int, Form] = field(default_factory=dict)  # those that differ from the stored ones
+    inputs: dict[int, str] = field(default_factory=dict)  # by the index of the call
+    chunks: dict[int, tuple[int, Chunk]] = field(default_factory=dict)  # first index -> last index and chunk
+    collapsed: set[int] = field(default_factory=set)
+    lost: set[Pointer] = field(default_factory=set)  # what may no longer be pointed at
+    thinking_from: int = 0  # thinking before this index is left out
+
+    def drops(self, block: Block) -> bool:
+        return block.index < self.thinking_from and block.kind is Kind.THINKING
+
+
+def chunk_digest(blocks: Sequence[Block]) -> bytes:
+    return digest(*(block.digest for block in blocks if block.kind is not Kind.THINKING))
+
+
+def call_index(blocks: Sequence[Block], result: Block) -> int | None:
+    """Return where the call that `result` answers stands, if it is in this request."""
+    for at in range(result.index - 1, -1, -1):
+        if blocks[at].turn < result.turn:
+            break
+        if blocks[at].kind is Kind.CALL and blocks[at].call is result.call:
+            return at
+    return None
+
+
+def apply_forms(
+    prompt: Prompt,
+    chain: Chain,
+    forms: Forms,
+    capabilities: Capabilities,
+    earlier: AppliedForms | None = None,
+    start: int = 0,
+) -> AppliedForms:
+    """Lay the epochs over the forms. With a `start`, `earlier` has done so for the blocks before it, and all epochs."""
+    if earlier and start:
+        overlaid = {index: form for index, form in earlier.overlaid.items() if index < start}
+        applied = replace(earlier, capabilities=capabilities, overlaid=overlaid, lost=set(earlier.lost))
+    else:
+        applied = AppliedForms(capabilities, {})
+        indexes = {key: at for at, key in chain.keys.items()} if forms.epochs else {}
+        for epoch in forms.epochs:
+            _overlay(applied, epoch, prompt.blocks, indexes)
+        for index in applied.collapsed & chain.keys.keys():
+            applied.lost |= {*pointers_to(chain.keys[index]), Pointer(chain.keys[index], in_call=True)}
+    applied.forms = forms.blocks | applied.overlaid
+    for index in reversed(list(takewhile(lambda index: index >= start, reversed(chain.keys)))):
+        if (kept := applied.forms.get(index)) and (kept.steps or kept.forgotten):
+            # Possible only after a change of model or history, or a lost form: epochs spare what is pointed at.
+            orphaned = index not in applied.collapsed and not applied.lost.isdisjoint(kept.pointers)
+            if orphaned:
+                applied.forms[index] = applied.overlaid[index] = _TARGET_GONE
+            if orphaned or kept.forgotten or (kept.drawing and not capabilities.reads_pages):
+                applied.lost.update(pointers_to(chain.keys[index]))
+            elif kept.drawing:
+                applied.lost.add(Pointer(chain.keys[index]))
+    return applied
+
+
+def _overlay(applied: AppliedForms, epoch: Epoch, blocks: Sequence[Block], indexes: dict[bytes, int]) -> None:
+    applied.lost.update(*map(pointers_to, epoch.forms), (Pointer(key, in_call=True) for key in epoch.inputs))
+    applied.thinking_from = indexes.get(epoch.thinking_before, applied.thinking_from)
+    applied.overlaid |= {indexes[key]: form for key, form in epoch.forms.items() if key in indexes}
+    for key, arguments in epoch.inputs.items():
+        if key in indexes and (at := call_index(blocks, blocks[indexes[key]])) is not None:
+            applied.inputs[at] = arguments
+    spans = [range(indexes.get(chunk.after, -1) + 1, indexes.get(chunk.last, -1) + 1) for chunk in epoch.chunks]
+    held = [chunk_digest(blocks[span.start : span.stop]) if span.start else b"" for span in spans]
+    # The chunks share a caption with strings from them all, so they go only together.
+    if applied.capabilities.reads_pages and held == [chunk.digest for chunk in epoch.chunks]:
+        for span, chunk in zip(spans, epoch.chunks, strict=True):
+            applied.chunks[span.start] = (span[-1], chunk)
+            applied.collapsed.update(span)
+
+
+def assemble(
+    prompt: Prompt, chain: Chain, forms: Forms, applied: AppliedForms, earlier: Sequence[Block] = (), start: int = 0
+) -> list[Block]:
+    """Return the blocks that go out. Those for the client's turns before the index `start` are taken from `earlier`."""
+    static, capabilities = prompt.static, applied.capabilities
+    blocks = _head(static, forms.head, capabilities) if forms.head else static
+    if start > len(static):
+        first = next(at for at, block in enumerate(earlier) if not block.static and block.turn >= 0)
+        blocks = [*blocks, *earlier[first : bisect_left(earlier, start, first, key=attrgetter("index"))]]
+    notes = {note.after: note.text for note in forms.notes}
+    waiting: list[Block] = []  # additions that may not come between the results of one turn
+    for block in prompt.blocks[max(start, len(static)) :]:
+        index = block.index
+        if waiting and not (block.kind is Kind.RESULT and block.is_tool_part):
+            _add_to_turn(blocks, _labelled(waiting, applied), capabilities.wire)
+            waiting = []
+        if index in applied.chunks:
+            last, chunk = applied.chunks[index]
+            markers = [held.marker for held in prompt.blocks[index : last + 1] if held.marker]
+            blocks += _drawn(chunk.drawing, prompt.blocks[last], markers[-1] if markers else None)
+        if not (index in applied.collapsed or applied.drops(block)):
+            form = applied.forms.get(index)
+            if form and form.steps:
+                block, pages = _shaped(block, form, capabilities)
+                waiting += pages
+            blocks.append(block.rewritten(applied.inputs[index]) if index in applied.inputs else block)
+        if notes and (note := notes.get(chain.keys.get(index, b""))):
+            waiting.append(_added(Kind.TEXT, block, note))
+    _add_to_turn(blocks, _labelled(waiting, applied), capabilities.wire)
+    return blocks
+
+
+def _shaped(block: Block, form: Form, capabilities: Capabilities) -> tuple[Block, list[Block]]:
+    """Return the block in its form, and any pages that must follow it."""
+    if form.drawing and capabilities.reads_pages:
+        return _with_images(block, form.drawing.caption, form.drawing.pages, capabilities)
+    if form.text is None:
+        return block, []
+    if form.images:
+        return _with_images(block, form.text, form.images, capabilities)
+    if block.kind is Kind.IMAGE:
+        return structs.replace(block, kind=Kind.TEXT, node="").rewritten(form.text, ()), []
+    return block.rewritten(form.text, () if MASK in form.steps else None), []
+
+
+def _with_images(
+    block: Block, text: str, images: tuple[Image, ...], capabilities: Capabilities
+) -> tuple[Block, list[Block]]:
+    """Return the block with this text and these images or, where it cannot hold images, the blocks that follow it."""
+    if block.is_tool_part and capabilities.pages_in_results and not (block.is_stream or block.error):
+        return block.rewritten(text, block.images + images), []
+    return block.rewritten(text), [_added(Kind.IMAGE, block, images=(image,)) for image in images]
+
+
+def _labelled(additions: list[Block], applied: AppliedForms) -> list[Block]:
+    """Open each set of pages with the id in its caption, where those of several results stand together."""
+    drawings = {block.index: applied.forms[block.index].drawing for block in additions if block.images}
+    if len(drawings) < 2:
+        return additions
+    labelled = []
+    for block in additions:
+        if block.images and (drawing := drawings.pop(block.index, None)):
+            label = f"{SIGNATURE} {drawing.id}: the images of the result with this id]"
+            labelled.append(_added(Kind.TEXT, block, label))
+        labelled.append(block)
+    return labelled
+
+
+def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> None:
+    """Append user content, in the last message if it has room. A marker at the end moves to the new end."""
+    if not additions:
+        return
+    last = blocks[-1]
+    for addition in additions:
+        addition.message = last.message if wire.has_room_after(last) else None
+        addition.index = last.index
+    blocks[-1] = last.marked(None)
+    blocks += [*additions[:-1], additions[-1].marked(last.marker)]
+
+
+def _added(kind: Kind, anchor: Block, text: str = "", images: tuple[Image, ...] = ()) -> Block:
+    turn = -1 if anchor.static else anchor.turn
+    return Block(kind, "user", text, images=images, edited=True, index=anchor.index, turn=turn).seal()
+
+
+def _drawn(drawing: Drawing, anchor: Block, marker: Marker | None) -> list[Block]:
+    blocks = [_added(Kind.TEXT, anchor, drawing.caption)] * bool(drawing.caption)
+    blocks += [_added(Kind.IMAGE, anchor, images=(page,)) for page in drawing.pages]
+    blocks[-1].marker = marker
+    return blocks
+
+
+def _head(static: list[Block], head: Head, capabilities: Capabilities) -> list[Block]:
+    texts = {Kind.TOOL: _texts(head.tools, capabilities), Kind.SYSTEM: _texts(head.system, capabilities)}
+    blocks = []
+    for block in static:
+        text = block.text if block.hidden or block.kind not in texts else next(texts[block.kind], block.text)
+        blocks.append(block if text == block.text else block.rewritten(text))
+    anchor = static[-1] if static else Block(Kind.SYSTEM, "system", "", index=-1, static=True)
+    additions = _pack(static, anchor, head, capabilities) if head.pack else []
+    drawings = [part.drawing for part in (head.tools, head.system) if part.drawing and capabilities.reads_pages]
+    if drawings and capabilities.has_history:
+        # The provider holds the pages with the marker that moved to them, and a thread's head must not change.
+        return [*blocks[:-1], *(last.marked(None) for last in blocks[-1:]), *additions]
+    for drawing in drawings:
+        additions += _drawn(drawing, anchor, None)
+    if additions and anchor.marker:
+        # A marker that is shared between accounts is refused anywhere but at the front.
+        local = {name: value for name, value in anchor.marker.value.items() if name != "scope"}
+        blocks[-1] = blocks[-1].marked(None)
+        additions[-1].marker = Marker(anchor.marker.field, local)
+    return blocks + additions
+
+
+def _pack(static: list[Block], anchor: Block, head: Head, capabilities: Capabilities) -> list[Block]:
+    """Return the context pack: outside the messages if the client has system text there, as a delta would have it."""
+    loose = any(block.kind is Kind.SYSTEM and block.message is None for block in static)
+    if capabilities.has_history and head.system.seen and not loose:  # it went into a message, which the provider holds
+        return []
+    message = anchor.message if anchor.kind is Kind.SYSTEM and not loose else None
+    return [Block(Kind.SYSTEM, "system", head.pack, None, message, static=True, edited=True, index=anchor.index).seal()]
+
+
+def _texts(part: HeadPart, capabilities: Capabilities) -> Iterator[str]:
+    return iter(part.stubs if part.drawing and capabilities.reads_pages else part.text or part.seen)

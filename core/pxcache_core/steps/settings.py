@@ -1,0 +1,98 @@
+"""Everything that a user can set about rewriting, gathered from the steps. A profile is only a set of defaults."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import Field, dataclass, fields, replace
+from difflib import get_close_matches
+from functools import cache, cached_property
+from typing import Any
+
+from pxcache_core.steps import BLOCK_STEPS, EPOCH_STEPS, HEAD_STEPS, REQUEST_STEPS
+from pxcache_core.steps.options import Options, OptionValues, described
+from pxcache_core.steps.rereads import raised_limits
+from pxcache_core.steps.step import Step
+
+PROFILES = ("observe", "lossless", "balanced", "max")
+
+
+@dataclass(frozen=True)
+class GeneralOptions(Options):
+    heading = "Originals and estimates"
+
+    keep_originals: bool = described(False, "Store the text of imaged and cut blocks for `pxcache recover`.")
+    expected_turns: int = described(0, "Further turns to plan for; 0 takes the average of recorded conversations.")
+
+
+@dataclass(frozen=True)
+class HoldoutOptions(Options):
+    heading = "Holdout"
+
+    holdout_percent: float = described(0.0, "The share of new conversations that run under `observe`, for comparison.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.holdout_percent > 100:
+            raise ValueError(f"holdout_percent must be at most 100, not {self.holdout_percent:g}")
+
+
+_STEPS: list[Step[Any]] = [*BLOCK_STEPS, *HEAD_STEPS, *EPOCH_STEPS, *REQUEST_STEPS]
+STEP_NAMES = frozenset(step.name for step in _STEPS)
+GROUPS: dict[str, type[Options]] = {
+    option.name: group
+    for group in (*(step.options for step in _STEPS), GeneralOptions, HoldoutOptions)
+    for option in fields(group)
+}
+OPTIONS: tuple[Field[Any], ...] = tuple(
+    option for group in dict.fromkeys(GROUPS.values()) for option in fields(group) if option.metadata
+)
+
+
+@dataclass(frozen=True)
+class Settings(OptionValues):
+    """Build one with `Settings.of(profile, ...)`."""
+
+    profile: str
+
+    @classmethod
+    def of(cls, profile: str = "balanced", **changes: Any) -> "Settings":
+        """Return a profile's defaults with some options changed. Raises ValueError."""
+        if profile not in PROFILES:
+            raise ValueError(f"profile must be one of {', '.join(PROFILES)}, not {profile!r}")
+        for name in changes.keys() - GROUPS.keys():
+            likely = "".join(f"; did you mean {near}?" for near in get_close_matches(name, GROUPS, 1))
+            raise ValueError(f"there is no option {name}{likely}")
+        return _defaults(profile)._with(changes)
+
+    def value(self, name: str) -> Any:
+        return getattr(self.groups[GROUPS[name]], name)
+
+    def is_on(self, step: Step[Any]) -> bool:
+        return any(getattr(self.groups[step.options], name) for name in step.switches or (step.name,))
+
+    @cached_property
+    def is_passive(self) -> bool:
+        return not any(map(self.is_on, _STEPS))
+
+    def without(self, names: Collection[str]) -> "Settings":
+        """Return the settings with the steps of these names switched off."""
+        off = (step for step in _STEPS if step.name in names or step.needs in names)
+        switches = (name for step in off for name in step.switches or (step.name,))
+        return self._with(
+            {name: None if callable(value) else False for name in switches if (value := self.value(name))}
+        )
+
+    def after(self, rereads: Mapping[str, int]) -> "Settings":
+        """Return the settings for a conversation with this many re-reads of what each step hid."""
+        return self._with(raised_limits(rereads, self.value))
+
+    def _with(self, changes: dict[str, Any]) -> "Settings":
+        changed = {
+            group: replace(self.groups[group], **{name: changes[name] for name in changes if GROUPS[name] is group})
+            for group in dict.fromkeys(map(GROUPS.__getitem__, changes))
+        }
+        return replace(self, groups={**self.groups, **changed}) if changed else self
+
+
+@cache
+def _defaults(profile: str) -> Settings:
+    plain = Settings({group: group() for group in GROUPS.values()}, profile)
+    return plain._with({o.name: o.metadata["profiles"][profile] for o in OPTIONS if profile in o.metadata["profiles"]})
