@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pxcache_core.rendering.facts import fact_sheet
-from pxcache_core.rendering.layout import lay_out
-from pxcache_core.rendering.pages import draw
-from pxcache_core.rendering.style import PageStyle
+from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.typeset.layout import lay_out
+from pxcache_core.typeset.pages import draw
+from pxcache_core.typeset.style import PageStyle
 
 LEAST_CHARACTERS_A_SECOND = 2e6
 MOST_PAGE_BYTES = 85_000

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pxcache_core.rendering.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, TAB
-from pxcache_core.rendering.glyphs import Pixels
-from pxcache_core.rendering.style import FALLBACK_SIZE, Font, PageStyle
+from pxcache_core.typeset.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, TAB
+from pxcache_core.typeset.glyphs import Pixels
+from pxcache_core.typeset.style import FALLBACK_SIZE, Font, PageStyle
 
 TARGET = Path(__file__).resolve().parent.parent / "core/pxcache_core/data/fonts"
 SPLEEN = Path("/usr/share/fonts/X11/misc/spleen-5x8.pcf.gz")

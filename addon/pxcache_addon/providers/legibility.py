@@ -17,9 +17,9 @@ from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.blocks import Image
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Reply
-from pxcache_core.rendering.layout import lay_out, legend
-from pxcache_core.rendering.pages import draw
-from pxcache_core.rendering.style import Font, PageStyle
+from pxcache_core.typeset.layout import lay_out, legend
+from pxcache_core.typeset.pages import draw
+from pxcache_core.typeset.style import Font, PageStyle
 
 FONTS: tuple[Font, ...] = get_args(Font)  # densest first
 

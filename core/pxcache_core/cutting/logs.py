@@ -8,7 +8,7 @@ from pxcache_core.cutting.lines import split_lines
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.cutting.routine import routine_kinds
 from pxcache_core.prompt.blocks import SIGNATURE
-from pxcache_core.rendering.cells import without_colours
+from pxcache_core.typeset.cells import without_colours
 
 
 def without_routine(log: str) -> str:

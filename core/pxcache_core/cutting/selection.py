@@ -12,7 +12,7 @@ from pxcache_core.cutting.neighbours import Neighbours
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.cutting.ranking import MANY, rank, short_runs
 from pxcache_core.cutting.templates import Likeness, compare
-from pxcache_core.rendering.cells import without_colours
+from pxcache_core.typeset.cells import without_colours
 
 _FILE_AT_END = re.compile(r"(?<![\w.-])[\w.-]++/[\w-]++\.\w++$")
 _EDGE_LINES = 3

@@ -1,1 +1,1 @@
-"""The documented import paths of `pxcache_core.rendering`."""
+"""Draws text as page images, which a model with vision may read for fewer tokens."""

@@ -2,8 +2,8 @@ from math import ceil
 
 import pytest
 
-from pxcache_core.rendering.layout import lay_out, legend
-from pxcache_core.rendering.style import PageStyle
+from pxcache_core.typeset.layout import lay_out, legend
+from pxcache_core.typeset.style import PageStyle
 
 DENSE = PageStyle()
 

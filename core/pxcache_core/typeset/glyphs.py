@@ -7,7 +7,7 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import NDArray
 
-from pxcache_core.rendering.style import FALLBACK_SIZE, Font
+from pxcache_core.typeset.style import FALLBACK_SIZE, Font
 
 Pixels = NDArray[np.uint8]
 """Ink per pixel, where 0 is paper."""

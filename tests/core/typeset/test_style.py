@@ -1,6 +1,6 @@
 import pytest
 
-from pxcache_core.rendering.style import PageStyle
+from pxcache_core.typeset.style import PageStyle
 
 
 @pytest.mark.parametrize(
