@@ -1,53 +1,41 @@
 """Prints to the terminal, with control characters escaped."""
 
 import json
+import os
+import shutil
+import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
 from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.reporting.table import Cell as Cell  # forwards
+from pxcache_addon.reporting.table import Row, Styled, Table, as_text
 
-Cell = str | Text
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
 
-_UNBOUNDED = 10_000
-_VERDICT_COLOURS = {"Miss": "red", "Break": "red", "Intact": "green", "Warnings": "yellow"}
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit with 1, which is a verdict here
-
-
-def console(*, stderr: bool = False) -> Console:
-    made = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = _UNBOUNDED  # a file or a pipe has no edge to wrap at
-    return made
+styled = Styled  # forwards
 
 
 def say(*parts: Cell) -> None:
-    console().print(Text.assemble(*map(_text, parts)), soft_wrap=True)
+    """Print one line."""
+    _echo("".join(map(_painted_cell, parts)), sys.stdout)
 
 
 def note(text: str) -> None:
-    """Print to standard error, so that piped output stays clean."""
-    console(stderr=True).print(styled(text, "dim"), soft_wrap=True)
+    """Print one line to standard error, so that piped output stays clean."""
+    _echo(_painted_cell(Styled(text, "dim")), sys.stderr)
 
 
-def styled(text: str, style: str) -> Text:
-    return Text(escape_control(text), style=style)
-
-
-def gain(text: str, amount: float | None) -> Text:
-    """Colour a saving green and a loss red."""
-    return styled(text, "" if not amount else "green" if amount > 0 else "red")
+def gain(text: str, amount: float | None) -> Cell:
+    """Return `text` in green if `amount` is a saving, and in red if it is a loss."""
+    if not amount:
+        return text
+    return Styled(text, "green" if amount > 0 else "red")
 
 
 def print_json(value: Any) -> None:
@@ -55,52 +43,76 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
-def print_sections(text: str) -> None:
-    """Print text with its unindented lines in bold."""
-    lines = (
-        styled(line, "" if line.startswith(" ") else f"bold {_VERDICT_COLOURS.get(line.partition(':')[0], '')}")
-        for line in text.split("\n")
-    )
-    console().print(Text("\n").join(lines), soft_wrap=True)
+def print_tables(*tables: Table) -> None:
+    """Print tables with an empty line between them. A table without rows is left out."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    text = as_text(tables, _painted, width)
+    if text:
+        _echo(text, sys.stdout)
 
 
-def print_fields(title: str, rows: Iterable[Sequence[Cell]]) -> None:
-    """Print labelled values under a title."""
-    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
-    for row in rows:
-        table.add_row(*map(_text, row))
-    _print_titled(title, table)
+def print_sections(text: str) -> None:  # forwards
+    _echo(text, sys.stdout)
+
+
+def print_fields(title: str, rows: Iterable[Row]) -> None:  # forwards
+    print_tables(Table(title, list(rows)))
 
 
 def print_table(
-    title: str, headings: Sequence[str], rows: Iterable[Sequence[Cell]], left: Collection[int] = (0,)
-) -> None:
-    """Print a table, right-aligned except for the columns in `left`."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), header_style="dim", border_style="dim")
-    for at, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if at in left else "right")
-    for row in rows:
-        table.add_row(*map(_text, row))
-    _print_titled(title, table)
+    title: str, headings: Sequence[str], rows: Iterable[Row], left: Collection[int] = (0,)
+) -> None:  # forwards
+    print_tables(Table(title, list(rows), headings, set(range(len(headings))) - set(left)))
 
 
-def progress_bar(title: str) -> Progress:
+def console(*, stderr: bool = False) -> "Console":
+    """Return a rich console, for animations. rich is slow to import, so plain output does without it."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def progress_bar(title: str) -> "Progress":
     """Return a temporary progress bar that shows only on a terminal."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     screen = console(stderr=True)
-    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal, redirect_stdout=False)
+    return Progress(
+        TextColumn(title),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=screen,
+        transient=True,
+        disable=not screen.is_terminal,
+        redirect_stdout=False,
+    )
 
 
-def _print_titled(title: str, table: Table) -> None:
-    for column in table.columns:
-        column.overflow = "fold"  # a narrow terminal must not cut a figure short
-    screen = console()
-    screen.print(styled(title, "bold"), soft_wrap=True)
-    for line in screen.render_lines(table, pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        screen.print(text, soft_wrap=True)
+def _painted_cell(cell: Cell) -> str:
+    if isinstance(cell, Styled):
+        return _painted(escape_control(cell.text), cell.style)
+    return escape_control(cell)
 
 
-def _text(cell: Cell) -> Text:
-    return cell if isinstance(cell, Text) else Text(escape_control(cell))
+def _painted(text: str, style: str) -> str:
+    if not text:
+        return text
+    for word in style.split():
+        if word == "bold":
+            text = click.style(text, bold=True)
+        elif word == "dim":
+            text = click.style(text, dim=True)
+        else:
+            text = click.style(text, fg=word)
+    return text
+
+
+def _echo(text: str, stream: TextIO) -> None:
+    click.echo(text, stream, color=_takes_colour(stream))
+
+
+def _takes_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    return stream.isatty() or bool(os.environ.get("FORCE_COLOR"))
