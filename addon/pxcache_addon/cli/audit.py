@@ -4,21 +4,21 @@ from pathlib import Path
 
 import click
 
-from pxcache_addon.audit import tables
-from pxcache_addon.audit.catalog import Catalog
-from pxcache_addon.audit.findings import Findings
-from pxcache_addon.audit.recorded import Recorded
-from pxcache_addon.audit.sampling import Pick, sample
-from pxcache_addon.audit.scanning import scan
-from pxcache_addon.audit.what_if import Change, Job, simulate
-from pxcache_addon.audit.workers import in_parallel
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, json_option
 from pxcache_addon.cli.output import note, print_fields, print_json, print_table, progress_bar, say, styled
-from pxcache_addon.replay.logs.finding import find_logs, usual_folders
-from pxcache_addon.replay.logs.reading import AGENTS
+from pxcache_addon.offline.audit import tables
+from pxcache_addon.offline.audit.catalog import Catalog
+from pxcache_addon.offline.audit.findings import Findings
+from pxcache_addon.offline.audit.recorded import Recorded
+from pxcache_addon.offline.audit.sampling import Pick, sample
+from pxcache_addon.offline.audit.scanning import scan
+from pxcache_addon.offline.audit.what_if import Change, Job, simulate
+from pxcache_addon.offline.audit.workers import in_parallel
+from pxcache_addon.offline.logs.finding import find_logs, usual_folders
+from pxcache_addon.offline.logs.reading import AGENTS
 from pxcache_addon.storage.state import MODELS_FILE, TOOLS_FILE, State
-from pxcache_core.pipeline.settings import PROFILES
+from pxcache_core.steps.settings import PROFILES
 
 _MOST_ROWS = 10
 _MOST_READERS = 3  # processes, since each takes memory
@@ -76,7 +76,7 @@ def command(
     elif recorded.shares:
         _print_what_if(findings)
     if page and recorded.shares:
-        from pxcache_addon.audit.page import render
+        from pxcache_addon.offline.audit.page import render
 
         page.write_text(render(findings), encoding="utf-8")
         note(f"Wrote {page}")

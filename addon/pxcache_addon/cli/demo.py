@@ -15,8 +15,8 @@ from pxcache_addon.demo.prompt import Refusal
 from pxcache_addon.launch.background import BackgroundProxy, ProxyFailed
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import proxy_url, status_at
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_addon.reporting.summary import cause_of, dollars, percent, place, tokens
-from pxcache_addon.reporting.totals import Totals
 from pxcache_addon.storage.events import read_events
 from pxcache_core.diagnostics.event import Event
 

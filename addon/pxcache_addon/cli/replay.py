@@ -8,14 +8,14 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import profile_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, print_json, print_table, progress_bar, say, styled
-from pxcache_addon.replay.lane import Lane
-from pxcache_addon.replay.recordings import read_recording
-from pxcache_addon.replay.replaying import Replay, in_time
+from pxcache_addon.offline.lane import Lane
+from pxcache_addon.offline.recordings import read_recording
+from pxcache_addon.offline.replaying import Replay, in_time
 from pxcache_addon.reporting.summary import counted, dollars, money, percent, tokens
 from pxcache_addon.storage.state import State
 from pxcache_core.catalog.models import ModelTable
-from pxcache_core.pipeline.settings import PROFILES
 from pxcache_core.prompt.jsonio import Json
+from pxcache_core.steps.settings import PROFILES
 
 _DIRECT = "observe"
 _OTHERS = [name for name in PROFILES if name != _DIRECT]

@@ -12,17 +12,17 @@ from typing import Literal
 
 from cryptography import x509
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.history.opening import history_of
 from pxcache_addon.launch import reasons, trust
 from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at, upstream_of
 from pxcache_addon.launch.tally import headline
 from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_addon.reporting.summary import counted, moment, size
-from pxcache_addon.reporting.totals import Totals
 from pxcache_addon.storage.events import read_events_backwards
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_addon.workspace.files import UnreadableFile
 from pxcache_core import LedgerError
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.prompt.bad_input import BadInput

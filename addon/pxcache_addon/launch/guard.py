@@ -11,9 +11,9 @@ from pxcache_addon.launch.background import Outcome
 from pxcache_addon.launch.limits import Limits
 from pxcache_addon.launch.prediction import PREDICTED
 from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.reporting.figures import Amount, real_miss
 from pxcache_addon.reporting.plain_text import Row, excerpt_rows, section
 from pxcache_addon.reporting.summary import cause_of, counted, kind_of, money, place, tokens
-from pxcache_addon.reporting.totals import Amount, real_miss
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 from pxcache_addon.launch import reasons
 from pxcache_addon.launch.background import Outcome
+from pxcache_addon.reporting.figures import Breakdown as Report
+from pxcache_addon.reporting.figures import Figures as Totals
+from pxcache_addon.reporting.figures import Missed
 from pxcache_addon.reporting.hidden import Hidden
 from pxcache_addon.reporting.quota import describe_quota
 from pxcache_addon.reporting.summary import cause_of, counted, dollars, money, percent, tokens
-from pxcache_addon.reporting.totals import Missed, Report, Totals
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Quota

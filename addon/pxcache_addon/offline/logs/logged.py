@@ -1,0 +1,158 @@
+"""One request as an agent's log tells of it, in the same terms for every agent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any, ClassVar, NamedTuple
+
+from msgspec import Struct, structs
+
+from pxcache_addon.offline.fields import Malformed
+from pxcache_addon.providers.endpoints import usual_host
+from pxcache_core.formats import ANTHROPIC
+from pxcache_core.formats.base import Wire
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.prompt.usage import Usage, count
+
+_SHORTEST_UNIQUE_ID = 20  # providers' ids are longer; some gateways and local servers only count their replies
+_PROVIDER_HOSTS = {
+    "openai-codex": "chatgpt.com",
+    "github-copilot": "api.githubcopilot.com",
+    "google-gemini-cli": "cloudcode-pa.googleapis.com",
+    "google-antigravity": "cloudcode-pa.googleapis.com",
+    "openrouter": "openrouter.ai",
+    "opencode": "opencode.ai",
+}
+
+
+class Turn(Struct, eq=False):
+    """A user's entry, or a whole reply with the results of its calls. It grows as later entries are read."""
+
+    parent: "Turn | None"
+    role: str
+    blocks: list[Json]  # content blocks of the Messages format, or input items of Responses
+    results: list[Json] = []
+
+    def history(self) -> list["Turn"]:
+        """Return the turns up to and including this one, oldest first."""
+        turns: list[Turn] = [self]
+        while parent := turns[-1].parent:
+            turns.append(parent)
+        return turns[::-1]
+
+
+class Head(NamedTuple):
+    """The tools and the system prompt in the Messages format, for the few logs that hold them."""
+
+    tools: list[Json]
+    system: list[Json]
+
+
+class Sent(Struct, eq=False, gc=False):
+    """All that a log says of a request which bears on the provider's cache."""
+
+    at: float | None
+    model: str
+    usage: Usage = Usage()
+    lifetime: str = ""  # of the entry that it left, or empty for the model's usual one
+    effort: str = ""
+    version: str = ""  # of the agent
+    head: Head | None = None
+
+
+class Logged(Struct, eq=False, gc=False, kw_only=True):
+    """One request with its reply, and its place in a conversation."""
+
+    id: str  # the same in every copy of the reply, in any file
+    sent: Sent
+    earlier: Sent | None  # the request that this one continues
+    reply: Turn  # whose parent is the request's newest turn
+    conversation: str
+    project: str
+    line: int  # of the reply in its file, or its number in a database's conversation
+    provider: str = ""
+    wire: Wire = ANTHROPIC
+    compacted: bool = False  # since `earlier`
+    subagent: bool = False
+    subscription: bool = False
+    websocket: bool = False
+
+    @property
+    def host(self) -> str:
+        return _host_of(self.provider, self.sent.model)
+
+    @property
+    def key(self) -> int:
+        """A number that only copies of this reply share, and that takes less memory than its id."""
+        return int.from_bytes(blake2b(self.id.encode(errors="replace"), digest_size=7).digest())
+
+    @property
+    def is_billed(self) -> bool:
+        return bool(self.sent.usage.input or self.sent.usage.output)
+
+    def billed(self, usage: Usage) -> "Logged":
+        """Fill in the request's usage, and the lifetime that it shows. A request that wrote nothing keeps the last."""
+        if usage.fresh is None:  # Input that is not said to be cached is billed in full.
+            usage = structs.replace(usage, fresh=usage.input)
+        self.sent.usage, written = usage, usage.written_by_lifetime
+        inherited = self.earlier.lifetime if self.earlier and self.earlier.model == self.sent.model else ""
+        # Longer lifetimes come first in a prompt, so the shortest is that of its end.
+        self.sent.lifetime = min(written, key=lambda name: name.endswith("h")) if written else inherited
+        return self
+
+
+class Position(Struct, frozen=True, gc=False):
+    """A place in a conversation: its history so far, and its last request."""
+
+    turn: Turn | None = None
+    sent: Sent | None = None
+    asked: float | None = None  # when the newest turn was written, unless it is a reply
+    compacted: bool = False
+
+
+class Reader(ABC):
+    """Takes a log's entries in order, and gives the requests that they complete. Raises Malformed.
+
+    Without `keeps_text`, the entries may lack their content, and the requests have no history.
+    """
+
+    agent: ClassVar[str]
+
+    def __init__(self, *, keeps_text: bool) -> None:
+        self.keeps_text = keeps_text
+
+    @abstractmethod
+    def read(self, entry: Json, line: int) -> Iterable[Logged]: ...
+
+    def close(self) -> Iterable[Logged]:
+        """Return the requests that were still waiting for further entries."""
+        return ()
+
+    def turn_after(self, parent: Turn | None, role: str, blocks: list[Json]) -> Turn:
+        return Turn(parent if self.keeps_text else None, role, blocks)
+
+
+def unique_id(reply_id: str, detail: Any) -> str:
+    """Return an id that copies of a reply share and other replies do not. A short one needs a detail of the reply."""
+    return reply_id if len(reply_id) >= _SHORTEST_UNIQUE_ID else f"{reply_id} {detail}"
+
+
+def as_name(value: Any) -> str:
+    """Return a logged name as text, without the halves of characters that JSON allows and UTF-8 does not."""
+    return str(value or "unknown").encode(errors="replace").decode()
+
+
+def tokens_in(record: Json, *names: str) -> list[int]:
+    """Return the token counts of these names, with 0 for one that is missing."""
+    counts = []
+    for name in names:
+        if (value := record.get(name)) is not None and count(value) is None:
+            raise Malformed(f'"{name}" must be a number of tokens, not {value!r:.40}')
+        counts.append(value or 0)
+    return counts
+
+
+@lru_cache(maxsize=256)
+def _host_of(provider: str, model: str) -> str:
+    return _PROVIDER_HOSTS.get(provider) or usual_host(model)

@@ -1,0 +1,83 @@
+"""Tells the kind of a recording from its content, and hands it to that kind's reader."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pxcache_addon.files.reading import UnreadableFile, name_of, open_binary, peek
+from pxcache_addon.offline.fields import Malformed
+from pxcache_addon.offline.logs.finding import find_logs, holds_logs
+from pxcache_addon.offline.logs.logged import Reader
+from pxcache_addon.offline.logs.reading import AGENTS, LogReading, is_entry, reader_for
+from pxcache_addon.offline.recordings.conversation import is_conversation, read_conversation
+from pxcache_addon.offline.recordings.har import is_har, read_har
+from pxcache_addon.offline.recordings.rebuilt import Rebuilder
+from pxcache_addon.offline.recordings.recorded import Recorded, encode, is_request
+from pxcache_addon.workspace.files.json_text import json_values
+from pxcache_core.catalog.models import ModelTable
+
+_FLOW_FILE_START = re.compile(rb"\d+:\d+:")
+_UNKNOWN_KIND = (
+    f'expected a request body (with "messages", "input" or "contents"), a HAR file, a log of {AGENTS}, '
+    "a conversation or a mitmproxy flow file"
+)
+
+
+def read_recording(path: Path | str, models: ModelTable | None = None) -> Iterator[Recorded]:
+    """Yield the LLM requests of a file, or of the logs in a folder, in order. Raises `UnreadableFile`."""
+    name, models = name_of(path), models or ModelTable()
+    if holds_logs(Path(path)):
+        yield from _read_logs(Path(path), models)
+        return
+    with open_binary(path) as stream:
+        if _FLOW_FILE_START.match(peek(stream)):
+            # mitmproxy takes longer to import than most files take to read.
+            from pxcache_addon.offline.recordings.flows import read_flows
+
+            yield from read_flows(stream, name)
+        else:
+            yield from _read_json(stream, name, Rebuilder(models, name))
+
+
+def _read_logs(path: Path, models: ModelTable) -> Iterator[Recorded]:
+    problems: list[str] = []
+    for log in find_logs([path], problems):
+        reading = LogReading(log, keeps_text=True)
+        yield from map(Rebuilder(models, str(log)).request, reading)
+        problems += filter(None, [reading.problem])
+    if problems:
+        raise UnreadableFile(path, f"not all of it can be replayed: {problems[0]}")
+
+
+def _read_json(stream: BinaryIO, name: str, rebuilder: Rebuilder) -> Iterator[Recorded]:
+    log: Reader | None = None
+    is_empty = True
+    for line, place, source, value in _records(stream, name):
+        is_empty = False
+        try:
+            if is_har(value):
+                yield from read_har(value, name)
+            elif is_conversation(value):
+                yield from read_conversation(value, source)
+            elif is_request(value) and not (log and is_entry(value)):
+                yield Recorded("", "", encode(value), None, source)
+            elif is_entry(value) and (log := log or reader_for(value, keeps_text=True)):
+                yield from map(rebuilder.request, log.read(value, line))
+            else:
+                raise Malformed(_UNKNOWN_KIND)
+        except Malformed as error:
+            raise UnreadableFile(name, str(error), place) from error
+    if is_empty:
+        raise UnreadableFile(name, "the file is empty")
+    yield from map(rebuilder.request, log.close() if log else ())
+
+
+def _records(stream: BinaryIO, name: str) -> Iterator[tuple[int, str, str, Any]]:
+    """Yield the line, place, source and value of each record. An array stands for its items."""
+    for line, value in json_values(stream, name):
+        if isinstance(value, list):
+            for number, item in enumerate(value, 1):
+                yield line, f"line {line}, item {number}", f"{name}:{line}:item {number}", item
+        else:
+            yield line, f"line {line}", f"{name}:{line}", value
