@@ -9,10 +9,25 @@ from msgspec import Struct
 from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Call, Image
 
-# The steps whose forms other code must tell apart.
-BUDGET, GUTTERS, IMAGE, MASK, RESTORE = "budget", "gutters", "image", "mask", "restore"
+# The names of the steps that code outside them must tell apart.
+BREAKPOINTS = "breakpoints"
+BUDGET = "budget"
 COLLAPSE = "collapse"
+COMPACT_INPUT = "compact_input"
+CONTEXT_EDITING = "context_editing"
+CONTEXT_PACK = "context_pack"
+DROP_THINKING = "drop_thinking"
+GUTTERS = "gutters"
+IMAGE = "image"
 LOGS = "logs"
+LONG_LIFETIME = "long_lifetime"
+MASK = "mask"
+MOVE_ENVIRONMENT = "move_environment"
+RECALL = "recall"
+REPAIR = "repair"
+REPEATS = "repeats"
+RESTORE = "restore"
+TURN_META = "turn_meta"
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
