@@ -54,6 +54,9 @@ class CacheState(Struct, frozen=True):
     direct: float = 0.0  # what the conversation would have cost so far without pxcache
     mover: Mover | None = None  # None unless another request is expected
 
+    saved_so_far = property(lambda self: self.cushion)
+    waiting_for = property(lambda self: self.mover)
+
     def holds_for(self, model: str) -> bool:
         return self.model == model and not self.distrusted
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from pxcache_core.costs.cache import CacheState
+from pxcache_core.costs.cache import CACHE_STATES, CacheState
 from pxcache_core.prompt.layers import BlockFingerprint
 from pxcache_core.prompt.memo import common_length
 from pxcache_core.store.chain import digest
@@ -97,6 +97,25 @@ def caller_of(session: Session, key: bytes) -> bytes:
     """Return the `Request.caller` of a branch's newest request; empty if that is not known."""
     branch = session.get(BRANCHES, key)
     return branch.caller if branch else b""
+
+
+def is_latest(view: Session, key: bytes, event_id: str) -> bool:
+    """Return whether a request is known to be still the newest of its branch."""
+    branch = view.get(BRANCHES, key)
+    return branch is not None and branch.event == event_id
+
+
+def note_renewal(
+    view: Session, key: bytes, event_id: str, scope: bytes, turn_key: bytes, at: float, units: float
+) -> float | None:
+    """Store that a request's entry was renewed, and return when it expires; None if the conversation has gone on."""
+    branch = view.get(BRANCHES, key)
+    if branch is None or branch.event != event_id:
+        return None
+    cache = branch.sent_warmth.renewed(at, units)
+    renewed = BRANCHES.record(key, structs.replace(branch, sent_warmth=cache))
+    view.put(scope, renewed | CACHE_STATES.record(turn_key, cache))
+    return cache.expires
 
 
 def load_branches(session: Session, keys: Iterable[bytes]) -> list[Branch]:

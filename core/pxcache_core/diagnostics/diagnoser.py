@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from pxcache_core.agents.environment import Environment, describe_environment
 from pxcache_core.catalog.models import Model, ModelTable
-from pxcache_core.costs.cache import CACHE_STATES, Shape
+from pxcache_core.costs.cache import CACHE_STATES, CacheState, Shape
 from pxcache_core.costs.prices import FindModel
 from pxcache_core.costs.waits import HABITS
 from pxcache_core.diagnostics import deltas, habits, landmarks, reminders, rereads
@@ -68,6 +68,8 @@ class Diagnosis:
     earlier: Sequence[BlockFingerprint]  # of the request that it was compared with, as the client sent that
     layers: Sequence[BlockFingerprint]
     branch: bytes  # where it is remembered, if it was answered
+    cache: CacheState | None = None
+    tokens: int = 0
 
 
 def expect_usual(session: Session, exchange: Exchange) -> None:
@@ -103,7 +105,7 @@ class Diagnoser:
             counted = outcome.counted and outcome.counted.completed(outcome.reply.usage.size)
             stored |= case.settle(counted, partial(self._models.find, exchange.request.host))
         earlier = case.compared.client if case.compared else []
-        return Diagnosis(case.event, case.detail, earlier, case.client.layers, case.stored_as)
+        return Diagnosis(case.event, case.detail, earlier, case.client.layers, case.stored_as, case.cache, case.tokens)
 
 
 class _Case:
@@ -114,6 +116,8 @@ class _Case:
     ) -> None:
         self.session, self.exchange, self.reply, self.analysis = session, exchange, outcome.reply, analysis
         self.traces, self.detail, self.stored_as = traces, Detail(), b""
+        self.cache: CacheState | None = None
+        self.tokens = 0
         self._changes: dict[str, Change | None] = {}
         self.match, client, sent = ParentMatch(Relation.NEW), analysis.client, analysis.sent
         if exchange.match.resumed:
@@ -271,6 +275,8 @@ class _Case:
         if exchange.is_renewable:
             habits.learn(self.session, exchange, event, account, branch, mine.sent_warmth.mover)
         self.stored_as = mine.key
+        self.cache = mine.sent_warmth
+        self.tokens = mine.reported or mine.context or 0
         return self._records(mine)
 
     def _explain_one_shot(self, overlap: Overlap, account: Account, model: Model) -> None:

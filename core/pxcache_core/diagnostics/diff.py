@@ -1,12 +1,11 @@
 """Compares any two requests the way a prompt cache would."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from enum import StrEnum
 from itertools import groupby, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, structs
 
@@ -15,8 +14,8 @@ from pxcache_core.formats import otel
 from pxcache_core.formats.linking import link
 from pxcache_core.formats.unknown_fields import count_unknown_fields
 from pxcache_core.prompt.blocks import Kind, Prompt
-from pxcache_core.prompt.jsonio import Unreadable, dumps, parse
-from pxcache_core.prompt.layers import BlockFingerprint, layers_of, same_layers, shared_length
+from pxcache_core.prompt.jsonio import as_bytes, parse
+from pxcache_core.prompt.layers import BlockFingerprint, layers_of, shared_length
 
 SECTIONS = ("tools", "system", "messages")  # in the order in which they are cached
 
@@ -87,6 +86,25 @@ class Diff(Struct, frozen=True):
     excerpt: Excerpt | None = None
 
 
+class AnyLayer(Protocol):
+    """What a `BlockFingerprint` and an event's `LayerReport` have in common."""
+
+    @property
+    def section(self) -> str: ...
+    @property
+    def index(self) -> int: ...
+    @property
+    def role(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def chars(self) -> int: ...
+    @property
+    def identity(self) -> Hashable: ...
+
+
 def diff(a: Any, b: Any) -> Diff:
     """Compare two request bodies, in any wire format or as OpenTelemetry GenAI input messages.
 
@@ -97,7 +115,7 @@ def diff(a: Any, b: Any) -> Diff:
 
 def read_any(body: Any, path: str = "") -> Prompt:
     """Return a body as a linked Prompt. Without a `path`, the format is told from the body's shape."""
-    value = parse(_encoded(body)).value
+    value = parse(as_bytes(body)).value
     if otel.is_trace(value):
         prompt = otel.read(value)
     else:
@@ -108,39 +126,23 @@ def read_any(body: Any, path: str = "") -> Prompt:
     return prompt
 
 
-def _encoded(body: Any) -> bytes:
-    if isinstance(body, bytes):
-        return body
-    if isinstance(body, str):
-        return body.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
-    try:
-        return dumps(body)
-    except TypeError:
-        pass
-    try:
-        return json.dumps(body).encode()  # which also takes lone surrogates and huge integers
-    except (TypeError, ValueError):
-        raise Unreadable("not a request body: it holds a value that JSON cannot") from None
-
-
 def diff_prompts(a: Prompt, b: Prompt) -> Diff:
+    """Compare two requests that have been read."""
     unseen = a.held_sections + b.held_sections  # the provider holds them for one request, so they cannot be compared
     old = [layer for layer in layers_of(a.blocks) if layer.section not in unseen]
     new = [layer for layer in layers_of(b.blocks) if layer.section not in unseen]
+    drifting = set()
     if b.continues == a.continues:
-        split, parted = split_from(old, new), split_from(old, new, "messages")
+        split = split_from(old, new)
+        if split_from(old, new, "messages"):
+            drifting.add("messages")
     else:  # the provider holds messages that only one of the two shows, so only the heads can be compared
-        old, held = [layer for layer in old if not layer.held], [layer for layer in new if layer.held]
-        split, parted = split_from([*old, *held], new), None
+        old = [layer for layer in old if not layer.held]
+        split = split_from(old + [layer for layer in new if layer.held], new)
     settings = changed_settings(a.model, a.settings, b.model, b.settings)
     pairs = signature(old, new)
-    found, excerpt = split.found if split else None, None
-    if split and split.old.section == split.new.section:
-        one, other = a.blocks[split.old.origin].text, b.blocks[split.new.origin].text
-        offset = first_difference(one, other) if split.found.offset is None else split.found.offset
-        found, excerpt = structs.replace(split.found, offset=offset), excerpt_at(one, other, offset)
-    drifting = {pair.section for pair in pairs if pair.match is not Match.IDENTICAL} - {"messages"}
-    drifting |= {"messages"} if parted else set()
+    drifting |= {pair.section for pair in pairs if pair.match is not Match.IDENTICAL} - {"messages"}
+    found, excerpt = _located(split, a, b)
     return Diff(
         intact=found is None and not settings,
         first_break=found,
@@ -153,38 +155,62 @@ def diff_prompts(a: Prompt, b: Prompt) -> Diff:
     )
 
 
+def _located(split: Split | None, a: Prompt, b: Prompt) -> tuple[Break | None, Excerpt | None]:
+    """Return the break with its offset, and the text around it, where both requests have a layer to compare."""
+    if split is None:
+        return None, None
+    if split.old.section != split.new.section:
+        return split.found, None
+    old_text = a.blocks[split.old.origin].text
+    new_text = b.blocks[split.new.origin].text
+    offset = split.found.offset
+    if offset is None:
+        offset = first_difference(old_text, new_text)
+    return structs.replace(split.found, offset=offset), excerpt_at(old_text, new_text, offset)
+
+
 def changed_settings(model_a: str, a: Mapping[str, object], model_b: str, b: Mapping[str, object]) -> list[str]:
-    return ["model"] * (model_a != model_b) + sorted(name for name in {*a, *b} if a.get(name) != b.get(name))
+    """Return the names of the settings that differ, led by `model` if that does."""
+    changed = sorted(name for name in {*a, *b} if a.get(name) != b.get(name))
+    if model_a != model_b:
+        changed.insert(0, "model")
+    return changed
 
 
 def split_from(
     old: Sequence[BlockFingerprint], new: Sequence[BlockFingerprint], section: str = "tools"
 ) -> Split | None:
     """Return the first break in `section` or after it, or None if from there on either is a prefix of the other."""
-    start = _start(new, section)
-    old, new = old[_start(old, section) :], new[start:]
+    start = _section_start(new, section)
+    old = old[_section_start(old, section) :]
+    new = new[start:]
     at = shared_length(old, new)
     if at == min(len(old), len(new)):
         return None
-    one, other = old[at], new[at]
+    was = old[at]
+    now = new[at]
     # Where a section has grown or shrunk, the break is in that section and not in the one that moved.
-    layer = min(other, one, key=lambda layer: SECTIONS.index(layer.section))
-    edited = (one.section, one.kind, one.name, one.ident) == (other.section, other.kind, other.name, other.ident)
-    return Split(
-        Break(start + at, layer.section, layer.index, layer.role, layer.name, None if edited else 0), one, other
-    )
+    layer = min(now, was, key=lambda layer: SECTIONS.index(layer.section))
+    is_edited = (was.section, was.kind, was.name, was.ident) == (now.section, now.kind, now.name, now.ident)
+    offset = None if is_edited else 0
+    return Split(Break(start + at, layer.section, layer.index, layer.role, layer.name, offset), was, now)
 
 
-def _start(layers: Sequence[BlockFingerprint], section: str) -> int:
+def _section_start(layers: Sequence[BlockFingerprint], section: str) -> int:
     ahead = SECTIONS[: SECTIONS.index(section)]
     return next((at for at, layer in enumerate(layers) if layer.section not in ahead), len(layers))
 
 
 def first_difference(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
+    """Return how many characters open both texts. It compares halves, which is far faster than single characters."""
+    low = 0
+    high = min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+        if one[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
@@ -193,55 +219,70 @@ def excerpt_at(one: str, other: str, offset: int) -> Excerpt:
     return Excerpt(other[max(offset - EXCERPT_CHARS, 0) : offset], one[offset:end], other[offset:end])
 
 
-def signature(old: Sequence[BlockFingerprint], new: Sequence[BlockFingerprint]) -> list[Pair]:
+def signature(old: Sequence[AnyLayer], new: Sequence[AnyLayer]) -> list[Pair]:
     """Return the tools, system blocks and messages of two requests, paired by position."""
     pairs = []
     for section in SECTIONS:
         for one, other in zip_longest(_units(old, section), _units(new, section)):
-            labels = [_label(unit) if unit else None for unit in (one, other)]
-            pairs.append(Pair(section, (other or one)[0].index, _match(one, other), *labels))
+            pairs.append(Pair(section, (other or one)[0].index, _match(one, other), _label(one), _label(other)))
     return pairs
 
 
-def _units(layers: Sequence[BlockFingerprint], section: str) -> Iterator[list[BlockFingerprint]]:
+def _units(layers: Sequence[AnyLayer], section: str) -> Iterator[list[AnyLayer]]:
+    """Yield the layers of each tool, system block or message in a section."""
     within = (layer for layer in layers if layer.section == section)
     return (list(unit) for _, unit in groupby(within, key=lambda layer: layer.index))
 
 
-def _label(unit: list[BlockFingerprint]) -> str:
-    role = "tool" if unit[0].kind is Kind.RESULT else unit[0].role
-    name = next((layer.name for layer in unit if layer.name), "")
-    return f"{role}{'-' * bool(name)}{name}:{sum(layer.chars for layer in unit)}"
+def _label(unit: list[AnyLayer] | None) -> str | None:
+    if unit is None:
+        return None
+    role = "tool" if unit[0].kind == Kind.RESULT else unit[0].role
+    suffix = next((f"-{layer.name}" for layer in unit if layer.name), "")
+    return f"{role}{suffix}:{sum(layer.chars for layer in unit)}"
 
 
-def _match(one: list[BlockFingerprint] | None, other: list[BlockFingerprint] | None) -> Match:
-    if one is None or other is None:
-        return Match.ONLY_IN_B if one is None else Match.ONLY_IN_A
-    if same_layers(one, other):
+def _match(one: list[AnyLayer] | None, other: list[AnyLayer] | None) -> Match:
+    if one is None:
+        return Match.ONLY_IN_B
+    if other is None:
+        return Match.ONLY_IN_A
+    if [layer.identity for layer in one] == [layer.identity for layer in other]:
         return Match.IDENTICAL
-    same_size = sum(layer.chars for layer in one) == sum(layer.chars for layer in other)
-    return Match.CONTENT_DRIFT if same_size else Match.LENGTH_CHANGE
+    if sum(layer.chars for layer in one) == sum(layer.chars for layer in other):
+        return Match.CONTENT_DRIFT
+    return Match.LENGTH_CHANGE
 
 
 def tool_changes(old: Sequence[BlockFingerprint], new: Sequence[BlockFingerprint]) -> ToolChanges:
-    before, after = _tools(old), _tools(new)
-    was, now = [key for key in before if key in after], [key for key in after if key in before]
-    runs = SequenceMatcher(None, was, now, autojunk=False).get_matching_blocks()
-    in_place = {key for run in runs for key in now[run.b : run.b + run.size]}
-    return ToolChanges(
-        added=tuple(key[0] for key in after if key not in before),
-        removed=tuple(key[0] for key in before if key not in after),
-        changed=tuple(key[0] for key in now if before[key] != after[key]),
-        moved=tuple(key[0] for key in now if key not in in_place),
+    """Return how the tools of two requests differ."""
+    return compare_tools(
+        ((layer.name, layer.digest) for layer in old if layer.kind is Kind.TOOL),
+        ((layer.name, layer.digest) for layer in new if layer.kind is Kind.TOOL),
     )
 
 
-def _tools(layers: Sequence[BlockFingerprint]) -> dict[tuple[str, int], bytes]:
-    """Return the tools' digests by name and occurrence, since two namespaces may each have a tool of one name."""
-    tools = {}
+def compare_tools(old: Iterable[tuple[str, object]], new: Iterable[tuple[str, object]]) -> ToolChanges:
+    """Return how two lists of tools differ. Each tool is its name, and any value that changes with its definition."""
+    before = _by_occurrence(old)
+    after = _by_occurrence(new)
+    old_order = [key for key in before if key in after]
+    new_order = [key for key in after if key in before]
+    runs = SequenceMatcher(None, old_order, new_order, autojunk=False).get_matching_blocks()
+    in_place = {key for run in runs for key in new_order[run.b : run.b + run.size]}
+    return ToolChanges(
+        added=tuple(key[0] for key in after if key not in before),
+        removed=tuple(key[0] for key in before if key not in after),
+        changed=tuple(key[0] for key in new_order if before[key] != after[key]),
+        moved=tuple(key[0] for key in new_order if key not in in_place),
+    )
+
+
+def _by_occurrence(tools: Iterable[tuple[str, object]]) -> dict[tuple[str, int], object]:
+    """Key the tools by name and occurrence, since two namespaces may each have a tool of one name."""
+    keyed = {}
     seen: Counter[str] = Counter()
-    for layer in layers:
-        if layer.kind is Kind.TOOL:
-            seen[layer.name] += 1
-            tools[layer.name, seen[layer.name]] = layer.digest
-    return tools
+    for name, definition in tools:
+        seen[name] += 1
+        keyed[name, seen[name]] = definition
+    return keyed

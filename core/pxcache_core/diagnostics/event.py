@@ -42,6 +42,10 @@ class LayerReport(Struct, frozen=True, omit_defaults=True, gc=False):
     pages: Pages | None = None
     form: str = ""  # the ledger's key for what its steps made of it
 
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.sha256, self.role, self.name
+
 
 class LayerBase(Struct, frozen=True):
     """The earlier event that a logged event builds on, and how many layers of each section it takes from there."""
