@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pxcache_addon.proxy.options import OWN_OPTIONS, PREFIX
-from pxcache_core.pipeline.settings import GROUPS, OPTIONS, PROFILES, Settings
+from pxcache_core.steps.settings import GROUPS, OPTIONS, PROFILES, Settings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"
 

@@ -19,8 +19,8 @@ from pxcache_addon.web import flow_view, view
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
 from pxcache_addon.web.viewer import LOCAL_USER
-from pxcache_core.store.ledger import MemoryLedger
-from pxcache_core.store.session import CachedLedger
+from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.ledger.view import CachedLedger
 
 _NAMES = {"kind", "outcome", "relation", "cause", "trigger", "section", "steps", "basis", "direct_basis", "format"}
 _KEYED_BY_USERS = {"tags", "sent", "missing_glyphs", "chars_by_bucket", "chars_per_token"}

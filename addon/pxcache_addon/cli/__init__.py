@@ -99,8 +99,8 @@ def _undecodable_argument(error: UnicodeEncodeError, arguments: list[str]) -> st
 
 def _faults_of_input() -> tuple[type[Exception], ...]:
     """Return the error types whose messages are written for users."""
+    from pxcache_addon.files.reading import UnreadableFile
     from pxcache_addon.storage.store_url import BadStoreUrl
-    from pxcache_addon.workspace.files import UnreadableFile
     from pxcache_core import LedgerError, Unreadable
     from pxcache_core.prompt.bad_input import BadInput
 

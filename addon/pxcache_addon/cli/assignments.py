@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from mitmproxy.optmanager import OptManager
 
+from pxcache_addon.offline.lane import Profile
 from pxcache_addon.proxy.options import PREFIX, Config, adopt_deferred, declarations, read
-from pxcache_addon.replay.lane import Profile
-from pxcache_core.pipeline.settings import Settings
 from pxcache_core.prompt.bad_input import BadInput
+from pxcache_core.steps.settings import Settings
 
 
 def settings_of(profile: str, assignments: Sequence[str]) -> Settings:

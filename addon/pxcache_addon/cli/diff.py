@@ -4,13 +4,12 @@ import click
 from msgspec import structs
 
 from pxcache_addon.cli.options import json_option, show_text_option
-from pxcache_addon.cli.output import print_json, print_sections
-from pxcache_addon.replay.recordings.recorded import encode
-from pxcache_addon.reporting.diff_text import diff_text
-from pxcache_addon.workspace.files import UnreadableFile, name_of, read_json
+from pxcache_addon.cli.output import print_json, print_tables
+from pxcache_addon.files.reading import UnreadableFile, name_of, read_json
+from pxcache_addon.reporting.diff_text import diff_tables
 from pxcache_core.diagnostics.diff import diff_prompts, read_any
 from pxcache_core.prompt.blocks import Prompt
-from pxcache_core.prompt.jsonio import Unreadable
+from pxcache_core.prompt.jsonio import Unreadable, as_bytes
 
 
 @click.command("diff")
@@ -31,12 +30,12 @@ def command(context: click.Context, a: Path, b: Path, every_pair: bool, show_tex
     if as_json:
         print_json(found if show_text else structs.replace(found, excerpt=None))
     else:
-        print_sections(diff_text(found, show_text=show_text, every_pair=every_pair))
+        print_tables(*diff_tables(found, show_text=show_text, every_pair=every_pair))
     context.exit(0 if found.intact else 1)
 
 
 def _request_in(path: Path) -> Prompt:
-    body = encode(read_json(path))
+    body = as_bytes(read_json(path))
     try:
         return read_any(body)
     except Unreadable as error:

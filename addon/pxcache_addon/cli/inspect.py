@@ -6,11 +6,11 @@ import msgspec
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, json_option, show_text_option, store_option
-from pxcache_addon.cli.output import note, print_json, print_sections, say, styled
+from pxcache_addon.cli.output import note, print_json, print_tables, say, styled
 from pxcache_addon.cli.stored import look_up, read_ledger
 from pxcache_addon.history.opening import history_of
 from pxcache_addon.reporting.escaping import escape_control_lines
-from pxcache_addon.reporting.inspection import inspection
+from pxcache_addon.reporting.inspection import inspection_tables
 from pxcache_addon.reporting.summary import counted
 from pxcache_addon.storage.events import find_event
 from pxcache_addon.storage.state import State
@@ -47,7 +47,7 @@ def command(
     if as_json:
         print_json(msgspec.to_builtins(event) | ({"text": detail, "sent_texts": texts or []} if show_text else {}))
         return
-    print_sections(inspection(event, detail, every_layer=every_layer))
+    print_tables(*inspection_tables(event, detail, every_layer=every_layer))
     for sent in texts or ():
         _print_sent(sent)
     if store and event.sent and not event.layers:

@@ -51,10 +51,6 @@ def print_tables(*tables: Table) -> None:
         _echo(text, sys.stdout)
 
 
-def print_sections(text: str) -> None:  # forwards
-    _echo(text, sys.stdout)
-
-
 def print_fields(title: str, rows: Iterable[Row]) -> None:  # forwards
     print_tables(Table(title, list(rows)))
 

@@ -1,42 +1,63 @@
-"""The comparison of two requests, as plain text."""
+"""The comparison of two requests, as tables."""
 
 from collections.abc import Iterator
 from itertools import groupby
 
-from msgspec import structs
-
-from pxcache_addon.reporting.plain_text import Row, excerpt_rows, filled, page, section
+from pxcache_addon.reporting.escaping import escape_control
 from pxcache_addon.reporting.summary import place
-from pxcache_core.diagnostics.diff import Diff, Match, Pair
+from pxcache_addon.reporting.table import Row, Styled, Table, labelled
+from pxcache_core.diagnostics.diff import Break, Diff, Excerpt, Match, Pair
 
 _SHORTEST_FOLD = 4
+_CHARS_BEFORE_BREAK = 30
+_INTACT = Styled("Intact: B keeps A's prefix", "bold green")
+_BROKEN = Styled("Break: B cannot read all of A's prefix from the cache", "bold red")
 
 
-def diff_text(found: Diff, *, show_text: bool = False, every_pair: bool = False) -> str:
-    """Format a diff, folding runs of identical pairs unless `every_pair`."""
-    rows = filled(
+def diff_tables(found: Diff, *, show_text: bool = False, every_pair: bool = False) -> list[Table]:
+    """Return the verdict and the pairs of a diff. Runs of identical pairs share a row unless `every_pair`."""
+    counts = ", ".join(f"{found.counts[match]} {match}" for match in Match if found.counts.get(match))
+    rows = labelled(
         settings_changed=", ".join(found.settings),
-        **{f"tools_{change}": ", ".join(names) for change, names in structs.asdict(found.tools).items()},
+        tools_added=", ".join(found.tools.added),
+        tools_removed=", ".join(found.tools.removed),
+        tools_changed=", ".join(found.tools.changed),
+        tools_moved=", ".join(found.tools.moved),
         drifting=", ".join(found.drifting),
-        pairs=", ".join(f"{found.counts[match]} {match}" for match in Match if found.counts.get(match)) or "none",
-        first_break=place(found.first_break) if found.first_break else "",
+        pairs=counts or "none",
     )
-    rows += excerpt_rows(found.excerpt if show_text else None, "A", "B")
-    verdict = "Intact: B keeps A's prefix" if found.intact else "Break: B cannot read all of A's prefix from the cache"
-    return page(section(verdict, rows), section("Signature", _signature(found, every_pair)))
+    if found.first_break:
+        rows.append(("first break", place(found.first_break)))
+    if show_text:
+        rows += excerpt_rows(found.excerpt, "A", "B")
+    return [
+        Table(_INTACT if found.intact else _BROKEN, rows),
+        Table("Signature", list(_pair_rows(found, every_pair)), ("", "place", "A", "B", "match"), right=()),
+    ]
 
 
-def _signature(found: Diff, every_pair: bool) -> Iterator[Row]:
-    broken = (found.first_break.section, found.first_break.index) if found.first_break else None
-    if found.signature:
-        yield "", "place", "A", "B", "match"
-    for (part, match), group in groupby(found.signature, key=lambda pair: (pair.section, pair.match)):
+def excerpt_rows(excerpt: Excerpt | None, earlier_label: str, later_label: str) -> list[Row]:
+    """Return both texts around a cache break, aligned over a caret."""
+    if excerpt is None:
+        return []
+    before = escape_control(excerpt.before)[-_CHARS_BEFORE_BREAK:]
+    return [(earlier_label, before + excerpt.a), (later_label, before + excerpt.b), ("", " " * len(before) + "^")]
+
+
+def is_at(found: Break | None, section: str, index: int) -> bool:
+    """Return whether there is a break, and it lies in the given tool, system block or message."""
+    return found is not None and found.section == section and found.index == index
+
+
+def _pair_rows(found: Diff, every_pair: bool) -> Iterator[Row]:
+    for (section, match), group in groupby(found.signature, key=lambda pair: (pair.section, pair.match)):
         run = list(group)
         if match is Match.IDENTICAL and len(run) >= _SHORTEST_FOLD and not every_pair:
-            yield "", f"{part}[{run[0].index}-{run[-1].index}]", f"({len(run)} pairs)", "", match
+            yield "", f"{section}[{run[0].index}-{run[-1].index}]", f"({len(run)} pairs)", "", match
         else:
-            yield from ((">" * ((part, pair.index) == broken), *_pair(pair)) for pair in run)
+            yield from (_pair_row(pair, found.first_break) for pair in run)
 
 
-def _pair(pair: Pair) -> Row:
-    return f"{pair.section}[{pair.index}]", pair.a or "-", pair.b or "-", pair.match
+def _pair_row(pair: Pair, first_break: Break | None) -> Row:
+    pointer = ">" if is_at(first_break, pair.section, pair.index) else ""
+    return pointer, f"{pair.section}[{pair.index}]", pair.a or "-", pair.b or "-", pair.match

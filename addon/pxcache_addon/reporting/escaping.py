@@ -2,8 +2,10 @@
 
 
 def escape_control(text: str) -> str:
-    """Escape line breaks and all that a terminal would act on."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escape line breaks and every character that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def escape_control_lines(text: str) -> str:

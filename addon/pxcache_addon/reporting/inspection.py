@@ -1,100 +1,123 @@
-"""One request in full, as plain text: its bill, its miss, its layers and what each step did."""
+"""One request in full, as tables: its bill, its miss, its layers and what each step did."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from msgspec import structs
 
-from pxcache_addon.reporting.plain_text import Row, excerpt_rows, filled, page, section
+from pxcache_addon.reporting.diff_text import excerpt_rows, is_at
+from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, size
 from pxcache_addon.reporting.quota import describe_quota
 from pxcache_addon.reporting.summary import (
     HASH_CHARS,
+    STATIC_PREFIX_STATES,
     blamed_break,
-    counted,
-    dollars,
+    cache_split,
     ending,
     kind_of,
     main_break,
-    moment,
-    percent,
     place,
+    price,
     rereads,
     role_of,
-    size,
+    with_detail,
 )
+from pxcache_addon.reporting.table import Row, Styled, Table, as_text, labelled
 from pxcache_core.diagnostics.diagnoser import Detail
-from pxcache_core.diagnostics.event import Event, LayerReport, Pages, Prefixes, Removed
+from pxcache_core.diagnostics.diff import Break
+from pxcache_core.diagnostics.event import Event, LayerReport, Pages, Removed
 
 _SHORTEST_FOLD = 4
+_PREFIX_HEADINGS = ("", "static", "full", "chars", "bytes")
 _LAYER_HEADINGS = ("", "place", "role", "stability", "sha256", "chars", "sent", "pxcache")
+_GATE_HEADINGS = ("place", "chars", "tokens as text", "as pages", "further turns", "verdict")
 _DIRECT_BASES = {"counted": "counted by the provider", "unchanged": "the same request was sent"}
 _EPOCH_TRIGGERS = {"cold": "the cache was cold", "pays": "it is expected to pay", "window": "the window is nearly full"}
 
 
 def inspection(event: Event, detail: Detail | None = None, *, every_layer: bool = False) -> str:
-    """Format an event. `detail` adds prompt text, and `every_layer` unfolds untouched layers."""
-    return page(
-        section(f"Request {event.id}", _request(event)),
-        section("Warnings", [(warning,) for warning in event.warnings]),
+    """Return the tables of `inspection_tables` as plain text."""
+    return as_text(inspection_tables(event, detail, every_layer=every_layer))
+
+
+def inspection_tables(event: Event, detail: Detail | None = None, *, every_layer: bool = False) -> list[Table]:
+    """Explain an event. `detail` adds prompt text, and `every_layer` unfolds the runs of untouched layers."""
+    detail = detail or Detail()
+    return [
+        Table(f"Request {event.id}", _request(event)),
+        Table(Styled("Warnings", "bold yellow"), [(warning,) for warning in event.warnings]),
         _miss(event, detail),
-        section("Input bill", _bill(event), right=(1, 2)),
-        section("Output", _output(event)),
-        section("Passes", _passes(event), right=(1, 2, 3)),
-        section("Cache", _cache(event, detail)),
-        section("Environment", filled(**structs.asdict(detail.environment)) if detail else []),
-        section("What pxcache did", _work(event)),
-        section("Prefixes", _prefixes(event), right=(3, 4)),
-        section("Layers", _layers(event, every_layer), right=(5, 6)),
-        section("Imaging gate", _gates(event.layers), right=(1, 2, 3, 4)),
-    )
+        Table("Input bill", _bill(event), right=(1, 2)),
+        Table("Output", _output(event)),
+        Table("Passes", _passes(event), right=(1, 2, 3)),
+        Table("Cache", _cache(event, detail)),
+        Table("Environment", labelled(**structs.asdict(detail.environment))),
+        Table("What pxcache did", _work(event)),
+        Table("Prefixes", list(_prefixes(event)), _PREFIX_HEADINGS, right=(3, 4)),
+        Table("Layers", list(_layers(event, every_layer)), _LAYER_HEADINGS, right=(5, 6)),
+        Table("Imaging gate", list(_gates(event)), _GATE_HEADINGS, right=(1, 2, 3, 4)),
+    ]
 
 
 def _request(event: Event) -> list[Row]:
-    return filled(
+    outcome = ending(event)
+    if event.stop:
+        outcome += f", stopped by {event.stop}"
+    return labelled(
         time=moment(event.time),
         model=event.model,
-        host=f"{event.host} ({event.format})" if event.format else event.host,
+        host=with_detail(event.host, event.format),
         profile=event.profile,
         tenant=event.tenant,
         tags=", ".join(f"{name}={value}" for name, value in event.tags.items()),
         kind=kind_of(event),
         conversation=event.conversation,
-        outcome=(ending(event) or "ok") + (f", stopped by {event.stop}" if event.stop else ""),
+        outcome=outcome,
         passed_on_unread=event.skipped,
         tiers=", ".join(event.usage.tiers),
         quota=describe_quota(event.quota, event.time),
     )
 
 
-def _miss(event: Event, detail: Detail | None) -> str:
-    if (miss := event.miss) is None:
-        return ""
-    money = "price unknown" if miss.lost_usd is None else dollars(miss.lost_usd)
-    rows = filled(
+def _miss(event: Event, detail: Detail) -> Table:
+    miss = event.miss
+    if miss is None:
+        return Table("Miss", [])
+    where = ""
+    if miss.place:
+        where = place(miss.place)
+        if not blamed_break(event):
+            where += " of the request as sent"
+    rows = labelled(
         detail=miss.detail,
-        at=place(miss.place) + " of the request as sent" * (not blamed_break(event)) if miss.place else "",
-        lost=f"{miss.lost_tokens:,} tokens, {money} ({miss.basis})",
+        at=where,
+        lost=f"{miss.lost_tokens:,} tokens, {price(miss.lost_usd)} ({miss.basis})",
         the_provider_says=event.provider_diagnosis,
         advice=miss.advice,
     )
-    return section(f"Miss: {miss.cause}", rows + excerpt_rows(detail.miss_excerpt if detail else None, "was", "now"))
+    rows += excerpt_rows(detail.miss_excerpt, "was", "now")
+    return Table(Styled(f"Miss: {miss.cause}", "bold red"), rows)
 
 
 def _bill(event: Event) -> list[Row]:
-    if (bill := event.bill) is None:
+    bill = event.bill
+    if bill is None:
         return []
-    direct = "no request without pxcache" if not bill.direct_tokens else _DIRECT_BASES.get(bill.direct_basis)
-    is_loss = bill.billed_units > bill.direct_units
+    direct_basis = _DIRECT_BASES.get(bill.direct_basis, bill.direct_basis)
+    if not bill.direct_tokens:
+        direct_basis = "no request without pxcache"
+    verdict = "a loss" if bill.billed_units > bill.direct_units else ""
     return [
         ("billed", f"{bill.billed_tokens:,} tokens", dollars(bill.billed_usd), bill.billed_basis),
-        ("direct", f"{bill.direct_tokens:,} tokens", dollars(bill.direct_usd), direct or bill.direct_basis),
-        ("saved", f"{bill.saved_tokens:,} tokens", dollars(bill.saved_usd), "a loss" * is_loss),
+        ("direct", f"{bill.direct_tokens:,} tokens", dollars(bill.direct_usd), direct_basis),
+        ("saved", f"{bill.saved_tokens:,} tokens", dollars(bill.saved_usd), verdict),
     ]
 
 
 def _output(event: Event) -> list[Row]:
-    bill, output = event.bill, event.usage.output
-    return [] if bill is None or output is None else [("billed", f"{output:,} tokens", dollars(bill.output_usd))]
+    if event.bill is None or event.usage.output is None:
+        return []
+    return [("billed", f"{event.usage.output:,} tokens", dollars(event.bill.output_usd))]
 
 
 def _passes(event: Event) -> list[Row]:
@@ -104,39 +127,49 @@ def _passes(event: Event) -> list[Row]:
     ]
 
 
-def _cache(event: Event, detail: Detail | None) -> list[Row]:
-    usage = event.usage
-    counts = {"read": usage.read, "written": usage.written, "fresh": usage.fresh}
-    split = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
-    aside = ", which is not the cause of the miss" if event.miss and blamed_break(event) != event.divergence else ""
-    rows = filled(
-        hit_rate=f"{percent(event.hit_rate)}{f' ({split})' if split else ''}" if event.bill else "",
-        relation=f"{event.relation} (against {event.compared_with})" if event.compared_with else event.relation or "",
-        static_prefix={True: "held", False: "changed", None: ""}[event.static_prefix_held],
+def _cache(event: Event, detail: Detail) -> list[Row]:
+    rows: list[Row] = []
+    if event.bill:
+        split = ", ".join(f"{count:,} {name}" for name, count in cache_split(event.usage).items())
+        rows.append(("hit rate", with_detail(percent(event.hit_rate), split)))
+    relation: str = event.relation or ""
+    if event.compared_with:
+        relation += f" (against {event.compared_with})"
+    rows += labelled(
+        relation=relation,
+        static_prefix=STATIC_PREFIX_STATES[event.static_prefix_held],
         changed_tags=", ".join(event.changed_tags),
         unknown_tags=", ".join(event.unknown_tags),
-        expires=moment(event.cache_expires) if event.cache_expires else "",
-        the_provider_says="" if event.miss else event.provider_diagnosis,
-        diverges_at=place(event.divergence) + aside if event.divergence else "",
     )
-    return rows + excerpt_rows(detail.excerpt if detail else None, "was", "now")
+    if event.cache_expires:
+        rows.append(("expires", moment(event.cache_expires)))
+    if event.provider_diagnosis and not event.miss:
+        rows.append(("the provider says", event.provider_diagnosis))
+    if event.divergence:
+        where = place(event.divergence)
+        if event.miss and blamed_break(event) != event.divergence:
+            where += ", which is not the cause of the miss"
+        rows.append(("diverges at", where))
+    return rows + excerpt_rows(detail.excerpt, "was", "now")
 
 
 def _work(event: Event) -> list[Row]:
     if not event.layers:
         return []
+    rows = labelled(new_steps=", ".join(event.steps) or "none", charged=rereads(event))
+    if event.pages:
+        rows.append(("pages", _pages(event.pages)))
     epoch = event.epoch
-    return filled(
-        new_steps=", ".join(event.steps) or "none",
-        charged=rereads(event),
-        pages=_pages(event.pages) if event.pages else "",
-        epoch=f"begun because {_EPOCH_TRIGGERS.get(epoch.trigger, epoch.trigger)}" if epoch else "",
-        no_epoch="" if epoch else event.no_epoch,
-        this_epoch=_removed(epoch.removed) if epoch else "",
-        chunks=" ".join(chunk[:HASH_CHARS] for chunk in epoch.chunks) if epoch else "",
-        no_collapse=epoch.no_collapse if epoch else "",
-        all_epochs=_removed(event.removed_in_conversation),
-    )
+    if epoch:
+        rows += labelled(
+            epoch=f"begun because {_EPOCH_TRIGGERS.get(epoch.trigger, epoch.trigger)}",
+            this_epoch=_removed(epoch.removed),
+            chunks=" ".join(chunk[:HASH_CHARS] for chunk in epoch.chunks),
+            no_collapse=epoch.no_collapse,
+        )
+    else:
+        rows += labelled(no_epoch=event.no_epoch)
+    return rows + labelled(all_epochs=_removed(event.removed_in_conversation))
 
 
 def _removed(removed: Removed) -> str:
@@ -151,76 +184,79 @@ def _removed(removed: Removed) -> str:
         (removed.thinking_dropped, "thinking block", "dropped"),
         (removed.tokens_saved, "token", "saved"),
     )
-    return ", ".join(f"{counted(count, noun)} {fate}" for count, noun, fate in counts if count)
+    return ", ".join(f"{counted(count, noun)} {verb}" for count, noun, verb in counts if count)
 
 
 def _pages(pages: Pages) -> str:
     parts = [counted(pages.count, "page"), size(pages.bytes)]
-    parts += [f"no glyph for {' '.join(pages.missing_glyphs)}"] * bool(pages.missing_glyphs)
-    parts += [f"{pages.terse_removed:,} chars of filler dropped"] * bool(pages.terse_removed)
+    if pages.missing_glyphs:
+        parts.append(f"no glyph for {' '.join(pages.missing_glyphs)}")
+    if pages.terse_removed:
+        parts.append(f"{pages.terse_removed:,} chars of filler dropped")
     return ", ".join(parts)
 
 
-def _prefixes(event: Event) -> list[Row]:
-    def row(name: str, of: Prefixes) -> Row:
-        return name, of.static_sha256[:HASH_CHARS], of.full_sha256[:HASH_CHARS], f"{of.chars:,}", f"{of.bytes:,}"
-
+def _prefixes(event: Event) -> Iterator[Row]:
     if event.client is None or event.sent is None:
-        return []
-    return [("", "static", "full", "chars", "bytes"), row("client", event.client), row("sent", event.sent)]
+        return
+    for name, prefixes in (("client", event.client), ("sent", event.sent)):
+        static = prefixes.static_sha256[:HASH_CHARS]
+        full = prefixes.full_sha256[:HASH_CHARS]
+        yield name, static, full, f"{prefixes.chars:,}", f"{prefixes.bytes:,}"
 
 
 def _layers(event: Event, every_layer: bool) -> Iterator[Row]:
     found = main_break(event)
 
-    def is_break(layer: LayerReport) -> bool:
-        return found is not None and (layer.section, layer.index) == (found.section, found.index)
+    def section_to_fold_into(layer: LayerReport) -> str | None:
+        if every_layer or layer.steps or layer.stability == "dynamic" or is_at(found, layer.section, layer.index):
+            return None
+        return layer.section
 
-    def fold(layer: LayerReport) -> str:
-        """Return the key by which neighbouring layers share a row, or "" for a row of its own."""
-        stands_out = every_layer or layer.steps or layer.stability == "dynamic" or is_break(layer)
-        return "" if stands_out else layer.section
-
-    if event.layers:
-        yield _LAYER_HEADINGS
-    for foldable, group in groupby(event.layers, key=fold):
+    for section, group in groupby(event.layers, key=section_to_fold_into):
         run = list(group)
-        if foldable and len(run) >= _SHORTEST_FOLD:
-            yield _folded(run)
+        if section and len(run) >= _SHORTEST_FOLD:
+            yield _folded_row(run)
         else:
-            yield from ((">" * is_break(layer), *_layer(layer)) for layer in run)
+            yield from (_layer_row(layer, found) for layer in run)
 
 
-def _layer(layer: LayerReport) -> Row:
-    done = ", ".join(layer.steps) or layer.reason
-    extras = [_pages(layer.pages)] if layer.pages else []
-    extras += [f"id {layer.id}"] * bool(layer.id)
-    role = role_of("tool" if layer.kind == "result" else layer.role, layer.name)
+def _layer_row(layer: LayerReport, found: Break | None) -> Row:
+    details = []
+    if layer.pages:
+        details.append(_pages(layer.pages))
+    if layer.id:
+        details.append(f"id {layer.id}")
+    role = "tool" if layer.kind == "result" else layer.role
     return (
-        *(_where(layer), role, layer.stability, layer.sha256[:HASH_CHARS]),
-        *(f"{layer.chars:,}", f"{layer.sent_chars:,}", f"{done} ({', '.join(extras)})" if extras else done),
+        ">" if is_at(found, layer.section, layer.index) else "",
+        _place_of(layer),
+        role_of(role, layer.name),
+        layer.stability,
+        layer.sha256[:HASH_CHARS],
+        f"{layer.chars:,}",
+        f"{layer.sent_chars:,}",
+        with_detail(", ".join(layer.steps) or layer.reason, ", ".join(details)),
     )
 
 
-def _folded(run: Sequence[LayerReport]) -> Row:
-    first, last = run[0], run[-1]
-    chars, sent = sum(layer.chars for layer in run), sum(layer.sent_chars for layer in run)
-    where = _where(first) if first.index == last.index else f"{first.section}[{first.index}-{last.index}]"
-    return "", where, f"({len(run)} layers)", first.stability, "", f"{chars:,}", f"{sent:,}", "as they came"
+def _folded_row(run: Sequence[LayerReport]) -> Row:
+    first = run[0]
+    where = _place_of(first)
+    if run[-1].index != first.index:
+        where = f"{first.section}[{first.index}-{run[-1].index}]"
+    chars = sum(layer.chars for layer in run)
+    sent_chars = sum(layer.sent_chars for layer in run)
+    return "", where, f"({len(run)} layers)", first.stability, "", f"{chars:,}", f"{sent_chars:,}", "as they came"
 
 
-def _gates(layers: Sequence[LayerReport]) -> list[Row]:
-    rows: list[Row] = [
-        (
-            _where(layer),
-            *(f"{n:,}" for n in (gate.chars, gate.text_tokens, gate.image_tokens, gate.turns)),
-            gate.verdict,
-        )
-        for layer in layers
-        if (gate := layer.gate) and gate.text_tokens
-    ]
-    return [("place", "chars", "tokens as text", "as pages", "further turns", "verdict"), *rows] if rows else []
+def _gates(event: Event) -> Iterator[Row]:
+    for layer in event.layers:
+        gate = layer.gate
+        if gate and gate.text_tokens:
+            counts = [f"{count:,}" for count in (gate.chars, gate.text_tokens, gate.image_tokens, gate.turns)]
+            yield _place_of(layer), *counts, gate.verdict
 
 
-def _where(layer: LayerReport) -> str:
+def _place_of(layer: LayerReport) -> str:
     return f"{layer.section}[{layer.index}]"

@@ -1,53 +1,73 @@
-"""Figures and events in words, for the console and for a flow's comment."""
-
-from datetime import datetime
+"""Events in words: the console's line for a request, and the phrases that the other views share with it."""
 
 from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.reporting.figures import Amount
+from pxcache_addon.reporting.numbers import counted as counted
 from pxcache_addon.reporting.numbers import dollars as dollars
+from pxcache_addon.reporting.numbers import moment as moment
 from pxcache_addon.reporting.numbers import percent as percent
+from pxcache_addon.reporting.numbers import size as size
 from pxcache_addon.reporting.numbers import tokens as tokens
 from pxcache_addon.reporting.quota import describe_quota
-from pxcache_addon.reporting.totals import Amount
 from pxcache_core.diagnostics.causes import Cause, Miss
 from pxcache_core.diagnostics.diff import Break
 from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.usage import Usage
 
 HASH_CHARS = 8
+STATIC_PREFIX_STATES = {True: "held", False: "changed", None: ""}
+
+
+def joined(separator: str, *parts: str) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(part for part in parts if part)
+
+
+def with_detail(text: str, detail: str) -> str:
+    """Return `text`, followed by `detail` in parentheses if there is one."""
+    if detail:
+        return f"{text} ({detail})"
+    return text
 
 
 def money(amount: Amount) -> str:
     """Format dollars, adding "+ unknown" if some requests have no price."""
-    return dollars(amount.usd) + " + unknown" * (0 < amount.unpriced < amount.requests)
+    if 0 < amount.unpriced < amount.requests:
+        return f"{dollars(amount.usd)} + unknown"
+    return dollars(amount.usd)
 
 
-def size(count: int) -> str:
-    """Format a number of bytes."""
-    return f"{count} bytes" if count < 1000 else f"{count / 1e3:.0f} KB" if count < 999_500 else f"{count / 1e6:.1f} MB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def moment(at: float) -> str:
-    """Format a timestamp in local time."""
-    return datetime.fromtimestamp(at).isoformat(" ", "seconds")
+def price(usd: float | None) -> str:
+    """Format the dollars that follow a number of tokens."""
+    if usd is None:
+        return "price unknown"
+    return dollars(usd)
 
 
 def role_of(role: str, name: str) -> str:
-    """Return a layer's role label; a user block with a tool's name is that tool's result."""
-    return f"{'tool' if role == 'user' else role}-{name}" if name else role
+    """Return a layer's role label. A user block with a tool's name is that tool's result."""
+    if not name:
+        return role
+    if role == "user":
+        return f"tool-{name}"
+    return f"{role}-{name}"
 
 
 def place(found: Break) -> str:
-    offset = "" if found.offset is None else f", char {found.offset}{'' if found.exact else '+'}"
-    return f"{found.section}[{found.index}] ({role_of(found.role, found.name)}{offset})"
+    """Format where a request changed, as in `messages[4] (tool-Bash, char 120)`."""
+    detail = role_of(found.role, found.name)
+    if found.offset is not None:
+        detail += f", char {found.offset}"
+        if not found.exact:
+            detail += "+"
+    return f"{found.section}[{found.index}] ({detail})"
 
 
 def blamed_break(event: Event) -> Break | None:
-    """Return the change in the client's request that its miss is blamed on, if one is."""
-    miss = event.miss
-    return miss.place if miss and miss.cause not in (Cause.EPOCH, Cause.OWN_FAULT) else None
+    """Return the change in the client's request that its miss is blamed on, if there is one."""
+    if event.miss is None or event.miss.cause in (Cause.EPOCH, Cause.OWN_FAULT):
+        return None
+    return event.miss.place
 
 
 def main_break(event: Event) -> Break | None:
@@ -56,84 +76,97 @@ def main_break(event: Event) -> Break | None:
 
 
 def kind_of(event: Event) -> str:
-    return f"turn {event.turn}" if event.kind == "turn" else event.kind.replace("_", "-")
+    if event.kind == "turn":
+        return f"turn {event.turn}"
+    return event.kind.replace("_", "-")
 
 
 def cause_of(miss: Miss) -> str:
-    return f"{miss.cause} ({miss.detail})" if miss.detail else miss.cause
+    return with_detail(miss.cause, miss.detail)
 
 
-def one_line(event: Event) -> str:
-    if event.kind == "skipped":
-        return escape_control(f"{event.id} {event.host} | passed on unread: {event.skipped}")
-    if event.shadow and event.skipped:
-        return escape_control(f"{event.id} no shadow check of {event.shadow.request}: {event.skipped}")
-    provider = event.provider_diagnosis and f"the provider says {event.provider_diagnosis}"
-    quota = f"quota {describe_quota(event.quota, event.time)}" if event.quota else ""
-    parts = (
-        ending(event),
-        _usage(event),
-        _saving(event),
-        _prefix(event),
-        _miss(event),
-        provider,
-        rereads(event),
-        quota,
-    )
-    return escape_control(
-        " | ".join([f"{event.id} {event.model or event.host} {kind_of(event)}", *filter(None, parts)])
-    )
+def cache_split(usage: Usage) -> dict[str, int]:
+    """Return the input tokens by what the cache did with them, as far as the provider reported that."""
+    counts = {"read": usage.read, "written": usage.written, "fresh": usage.fresh}
+    return {name: count for name, count in counts.items() if count is not None}
 
 
 def rereads(event: Event) -> str:
-    """Describe the request's new re-reads, or return ""."""
+    """Describe the request's new re-reads. The text is empty if it has none."""
     new = (one for one in event.rereads if one.results)
     return ", ".join(f"{counted(one.results, 're-read')} after {one.step}, {dollars(one.usd)}" for one in new)
 
 
 def ending(event: Event) -> str:
-    """Describe how a request failed, or return ""."""
+    """Describe how a request ended, as in `ok` or `rejected 429 rate_limit_error`."""
     if event.outcome == "ok":
-        return ""
-    return " ".join(filter(None, (event.outcome, str(event.status) * (event.outcome == "rejected"), event.error)))
+        return "ok"
+    if event.outcome == "rejected":
+        return joined(" ", f"rejected {event.status}", event.error)
+    return joined(" ", event.outcome, event.error)
+
+
+def one_line(event: Event) -> str:
+    """Return the line about a request that the console and a flow's comment show."""
+    if event.kind == "skipped":
+        return escape_control(f"{event.id} {event.host} | passed on unread: {event.skipped}")
+    if event.shadow and event.skipped:
+        return escape_control(f"{event.id} no shadow check of {event.shadow.request}: {event.skipped}")
+    parts = [f"{event.id} {event.model or event.host} {kind_of(event)}"]
+    if event.outcome != "ok":
+        parts.append(ending(event))
+    parts += [_usage(event), _saving(event), _prefix(event), _miss(event)]
+    if event.provider_diagnosis:
+        parts.append(f"the provider says {event.provider_diagnosis}")
+    parts.append(rereads(event))
+    if event.quota:
+        parts.append(f"quota {describe_quota(event.quota, event.time)}")
+    return escape_control(joined(" | ", *parts))
 
 
 def _usage(event: Event) -> str:
     usage = event.usage
     if usage.input is None:
-        return "usage unknown" if event.outcome == "ok" and event.kind != "count" else ""
-    counts = {"read": usage.read, "written": usage.written, "fresh": usage.fresh}
-    split = ", ".join(f"{name} {tokens(count)}" for name, count in counts.items() if count is not None)
-    hit = f"in {tokens(usage.input)}, hit {percent(event.hit_rate)}{f' ({split})' if split else ''}"
-    billed = (
-        f"{tokens(event.bill.billed_tokens)} in {counted(len(usage.passes), 'pass')}"
-        if event.bill and usage.passes
-        else ""
-    )
-    return ", ".join(filter(None, (hit, billed, *usage.tiers)))
+        is_expected = event.outcome == "ok" and event.kind != "count"
+        return "usage unknown" if is_expected else ""
+    split = ", ".join(f"{name} {tokens(count)}" for name, count in cache_split(usage).items())
+    parts = [f"in {tokens(usage.input)}", with_detail(f"hit {percent(event.hit_rate)}", split)]
+    if event.bill and usage.passes:
+        parts.append(f"{tokens(event.bill.billed_tokens)} in {counted(len(usage.passes), 'pass')}")
+    return joined(", ", *parts, *usage.tiers)
 
 
 def _saving(event: Event) -> str:
-    steps = f" [{', '.join(event.steps)}]" if event.steps else ""
-    if event.bill is None or event.bill.direct_basis == "unchanged":
-        return steps.strip()
-    about = "~" if "estimated" in (event.bill.direct_basis, event.bill.billed_basis) else ""
-    price = "price unknown" if event.bill.saved_usd is None else dollars(event.bill.saved_usd)
-    return f"saved {about}{tokens(event.bill.saved_tokens)} tokens, {price}{steps}"
+    parts = []
+    bill = event.bill
+    if bill and bill.direct_basis != "unchanged":
+        saved = tokens(bill.saved_tokens)
+        if "estimated" in (bill.direct_basis, bill.billed_basis):
+            saved = f"~{saved}"
+        parts.append(f"saved {saved} tokens, {price(bill.saved_usd)}")
+    if event.steps:
+        parts.append(f"[{', '.join(event.steps)}]")
+    return " ".join(parts)
 
 
 def _prefix(event: Event) -> str:
     if event.client is None or event.relation is None:
         return ""
-    held = {True: " held", False: " changed", None: ""}[event.static_prefix_held]
-    hashes = f"static {event.client.static_sha256[:HASH_CHARS]}{held}, full {event.client.full_sha256[:HASH_CHARS]}"
+    static = joined(" ", event.client.static_sha256[:HASH_CHARS], STATIC_PREFIX_STATES[event.static_prefix_held])
+    hashes = f"static {static}, full {event.client.full_sha256[:HASH_CHARS]}"
     found = main_break(event)
-    aside = ", which is not the cause" if event.miss and not blamed_break(event) else ""
-    return f"{hashes} | {f'diverges at {place(found)}{aside}' if found else event.relation}"
+    if found is None:
+        return f"{hashes} | {event.relation}"
+    if event.miss and not blamed_break(event):
+        return f"{hashes} | diverges at {place(found)}, which is not the cause"
+    return f"{hashes} | diverges at {place(found)}"
 
 
 def _miss(event: Event) -> str:
-    if (miss := event.miss) is None:
+    miss = event.miss
+    if miss is None:
         return ""
-    price = "" if miss.lost_usd is None else f", {dollars(miss.lost_usd)}"
-    return f"MISS: {cause_of(miss)}, lost {tokens(miss.lost_tokens)} tokens{price}"
+    text = f"MISS: {cause_of(miss)}, lost {tokens(miss.lost_tokens)} tokens"
+    if miss.lost_usd is not None:
+        text += f", {dollars(miss.lost_usd)}"
+    return text

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
 from typing import Any, NamedTuple
 
-from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_core.diagnostics.event import Event
 
 MOST_DAYS = 31

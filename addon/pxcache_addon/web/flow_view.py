@@ -7,17 +7,18 @@ from mitmproxy.exceptions import CommandError
 from mitmproxy.flow import Flow
 from mitmproxy.hooks import UpdateHook
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.proxy import codings, compat
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.outbound import HANDLED
 from pxcache_addon.proxy.service import Service
-from pxcache_addon.reporting.diff_text import diff_text
+from pxcache_addon.reporting.diff_text import diff_tables
+from pxcache_addon.reporting.figures import real_miss
 from pxcache_addon.reporting.inspection import inspection
 from pxcache_addon.reporting.recent import Store
 from pxcache_addon.reporting.summary import one_line
-from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.reporting.table import as_text
 from pxcache_addon.storage.events import find_event
-from pxcache_addon.workspace.files import UnreadableFile
 from pxcache_core.diagnostics.diagnoser import Detail
 from pxcache_core.diagnostics.diff import diff_prompts, read_any
 from pxcache_core.diagnostics.event import Event
@@ -62,7 +63,7 @@ class FlowView:
             raise CommandError(f"pxcache.diff takes one flow or two, not {len(flows)}.")
         *earlier, later = map(_own_prompt, sorted(flows, key=lambda flow: flow.timestamp_created))
         found = diff_prompts(earlier[0] if earlier else _own_prompt(self._before(flows[0])), later)
-        return diff_text(found, show_text=True).split("\n")
+        return as_text(diff_tables(found, show_text=True)).split("\n")
 
     def _view(self, flow: Flow | None) -> str:
         try:

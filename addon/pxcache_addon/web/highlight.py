@@ -1,16 +1,20 @@
-"""Marks what differs between two texts: whole lines first, and then words within the lines that were replaced."""
+"""Marks the words that differ between two texts."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from difflib import SequenceMatcher
+import time
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pxcache_core.diagnostics.diff import EXCERPT_CHARS, Excerpt, first_difference
+from diff_match_patch import diff_match_patch
+
+from pxcache_core.diagnostics.diff import EXCERPT_CHARS, Excerpt
 
 _WORDS = re.compile(r"\w+|[^\S\n]+|.", re.DOTALL)
-_MOST_PAIRS = 1_000_000  # of pieces, in one comparison; difflib takes seconds on more
-_LEAST_LIKENESS = 0.5  # texts that are less alike share words by chance
+_TIME_LIMIT_S = 0.5  # after that, what is left to compare is marked whole
+_LEAST_SHARED = 0.5  # of the shorter text; texts that are less alike share words by chance
+
+Aligned = list[tuple[str, str]]  # two texts, cut into stretches that are either equal or replace each other
 
 
 class Span(NamedTuple):
@@ -19,88 +23,97 @@ class Span(NamedTuple):
 
 
 class Highlighted(NamedTuple):
-    """Each side's spans add up to its whole text."""
+    """Two texts, each split into the spans that differ from the other and those that do not."""
 
     before: list[Span]
     after: list[Span]
 
 
-Pair = tuple[str, str]  # a stretch of each text
-
-
 def highlight(before: str, after: str) -> Highlighted:
-    return _marked(_by_line(before.splitlines(keepends=True), after.splitlines(keepends=True)))
+    """Compare two texts line by line, and then word by word within the lines that were replaced."""
+    deadline = time.time() + _TIME_LIMIT_S
+    aligned: Aligned = []
+    for old, new in _align(before.splitlines(keepends=True), after.splitlines(keepends=True), deadline):
+        old_lines = old.splitlines(keepends=True)
+        new_lines = new.splitlines(keepends=True)
+        if len(old_lines) == len(new_lines):
+            for old_line, new_line in zip(old_lines, new_lines, strict=True):
+                aligned += _align_words(old_line, new_line, deadline)
+        else:
+            aligned += _align_words(old, new, deadline)
+    return _highlighted(aligned)
 
 
 def highlight_excerpt(excerpt: Excerpt) -> Highlighted:
-    """Mark the text around a cache break. If it is unlike from the break on, all of that is marked."""
-    start, old, new = excerpt.before, excerpt.a, excerpt.b
-    pairs = _aligned(_WORDS.findall(start + old), _WORDS.findall(start + new))
-    if _shared(pairs) - len(start) < _LEAST_LIKENESS * min(len(old), len(new)):
-        return _marked([(start, start), (old, new)])
-    is_cut_off = max(len(old), len(new)) == EXCERPT_CHARS
-    if is_cut_off and any(was != now for was, now in pairs[:-1]) and pairs[-1][0] != pairs[-1][1]:
-        pairs.pop()  # after a change of length, the two sides end at different places
-    return _marked(pairs)
+    """Mark the text around a cache break. If the two are unlike from the break on, all of that is marked."""
+    start = excerpt.before
+    aligned = _align(_WORDS.findall(start + excerpt.a), _WORDS.findall(start + excerpt.b), time.time() + _TIME_LIMIT_S)
+    if not _are_alike(excerpt.a, excerpt.b, _shared_chars(aligned) - len(start)):
+        return _highlighted([(start, start), (excerpt.a, excerpt.b)])
+    is_cut_off = max(len(excerpt.a), len(excerpt.b)) == EXCERPT_CHARS
+    differences = [old != new for old, new in aligned]
+    if is_cut_off and any(differences[:-1]) and differences[-1]:
+        aligned.pop()  # after a change of length, the two sides are cut off at different words
+    return _highlighted(aligned)
 
 
-def _by_line(old: Sequence[str], new: Sequence[str]) -> Iterator[Pair]:
-    if len(old) * len(new) > _MOST_PAIRS and len(old) != len(new):
-        yield from _by_presence(old, new)
-        return
-    stretches = _stretches(old, new) if len(old) * len(new) <= _MOST_PAIRS else [(old, new)]
-    for was, now in stretches:
-        for pair in zip(was, now, strict=True) if len(was) == len(now) else [("".join(was), "".join(now))]:
-            yield from _by_word(*pair)
+def _align_words(old: str, new: str, deadline: float) -> Aligned:
+    if old and new and old != new:
+        aligned = _align(_WORDS.findall(old), _WORDS.findall(new), deadline)
+        if _are_alike(old, new, _shared_chars(aligned)):
+            return aligned
+    return [(old, new)]
 
 
-def _by_presence(old: Sequence[str], new: Sequence[str]) -> Iterator[Pair]:
-    """Pair the lines of two long texts in one pass, passing over those that the other text lacks."""
-    in_old, at = set(old), 0
-    for line in old:
-        while at < len(new) and new[at] not in in_old:
-            yield "", new[at]
-            at += 1
-        is_kept = at < len(new) and new[at] == line
-        yield line, line * is_kept
-        at += is_kept
-    yield "", "".join(new[at:])
+def _align(old: Sequence[str], new: Sequence[str], deadline: float) -> Aligned:
+    """Align two lists of lines or of words."""
+    aligned = []
+    old_start = 0
+    new_start = 0
+    for old_index, new_index in _matches(old, new, deadline):
+        aligned.append(("".join(old[old_start:old_index]), "".join(new[new_start:new_index])))
+        aligned.append((old[old_index], new[new_index]))
+        old_start = old_index + 1
+        new_start = new_index + 1
+    aligned.append(("".join(old[old_start:]), "".join(new[new_start:])))
+    return [stretch for stretch in aligned if any(stretch)]
 
 
-def _by_word(was: str, now: str) -> list[Pair]:
-    if was == now or not (was and now):
-        return [(was, now)]
-    if now in was or was in now or len(was) * len(now) > _MOST_PAIRS:
-        return _by_ends(was, now)
-    pairs = _aligned(_WORDS.findall(was), _WORDS.findall(now))
-    return pairs if _shared(pairs) >= _LEAST_LIKENESS * min(len(was), len(now)) else [(was, now)]
+def _matches(old: Sequence[str], new: Sequence[str], deadline: float) -> Iterator[tuple[int, int]]:
+    """Yield the indexes in both lists of each piece that was kept.
+
+    The library compares characters, so a character stands in for each piece. Its time grows with the number of
+    differences, so it is not shown the pieces that only one list has.
+    """
+    stand_ins = {piece: chr(number) for number, piece in enumerate(set(old) & set(new))}
+    old_indexes = (index for index, piece in enumerate(old) if piece in stand_ins)
+    new_indexes = (index for index, piece in enumerate(new) if piece in stand_ins)
+    old_text = "".join(stand_ins.get(piece, "") for piece in old)
+    new_text = "".join(stand_ins.get(piece, "") for piece in new)
+    for operation, text in diff_match_patch().diff_main(old_text, new_text, checklines=False, deadline=deadline):
+        for _ in text:
+            if operation == diff_match_patch.DIFF_EQUAL:
+                yield next(old_indexes), next(new_indexes)
+            elif operation == diff_match_patch.DIFF_DELETE:
+                next(old_indexes)
+            else:
+                next(new_indexes)
 
 
-def _by_ends(was: str, now: str) -> list[Pair]:
-    """Pair the start and the end that two texts share, and what lies between."""
-    end = first_difference(was[::-1], now[::-1])
-    old, new, ending = was[: len(was) - end], now[: len(now) - end], was[len(was) - end :]
-    start = first_difference(old, new)
-    return [(old[:start], new[:start]), (old[start:], new[start:]), (ending, ending)]
+def _shared_chars(aligned: Aligned) -> int:
+    return sum(len(old) for old, new in aligned if old == new)
 
 
-def _aligned(old: Sequence[str], new: Sequence[str]) -> list[Pair]:
-    return [("".join(was), "".join(now)) for was, now in _stretches(old, new)]
+def _are_alike(old: str, new: str, shared_chars: int) -> bool:
+    return shared_chars >= _LEAST_SHARED * min(len(old), len(new))
 
 
-def _stretches(old: Sequence[str], new: Sequence[str]) -> list[tuple[Sequence[str], Sequence[str]]]:
-    return [(old[a:b], new[c:d]) for _, a, b, c, d in SequenceMatcher(None, old, new).get_opcodes()]
+def _highlighted(aligned: Aligned) -> Highlighted:
+    before = [Span(old, old != new) for old, new in aligned if old]
+    after = [Span(new, old != new) for old, new in aligned if new]
+    return Highlighted(_merged(before), _merged(after))
 
 
-def _shared(pairs: Iterable[Pair]) -> int:
-    return sum(len(was) for was, now in pairs if was == now)
-
-
-def _marked(pairs: Iterable[Pair]) -> Highlighted:
-    pairs = list(pairs)
-
-    def side(at: int) -> list[Span]:
-        runs = groupby((pair for pair in pairs if pair[at]), key=lambda pair: pair[0] != pair[1])
-        return [Span("".join(pair[at] for pair in run), differs) for differs, run in runs]
-
-    return Highlighted(side(0), side(1))
+def _merged(spans: list[Span]) -> list[Span]:
+    runs = groupby(spans, key=lambda span: span.differs)
+    return [Span("".join(span.text for span in run), differs) for differs, run in runs]

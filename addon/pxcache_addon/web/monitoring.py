@@ -11,7 +11,7 @@ from pxcache_addon.operations.metrics import Metrics
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.access_guard import ROOT
 from pxcache_addon.web.site import answer
-from pxcache_core.store.ledger import LedgerError
+from pxcache_core.ledger.interface import LedgerError
 
 _HEALTH, _METRICS = f"{ROOT}/health", f"{ROOT}/metrics"
 _READY = "ready"

@@ -11,17 +11,18 @@ from pathlib import Path
 
 from msgspec import structs
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.reporting.changes import Change
 from pxcache_addon.reporting.recent import Request, Store
 from pxcache_addon.storage.event_search import logged_layers
 from pxcache_addon.web.viewer import Viewer
-from pxcache_addon.workspace.files import UnreadableFile
 from pxcache_core.diagnostics.branches import Relation
 from pxcache_core.diagnostics.diagnoser import DETAILS, Detail
 from pxcache_core.diagnostics.event import Event, LayerReport
+from pxcache_core.ledger.view import CachedLedger
+from pxcache_core.ledger.view import LedgerView as Session
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.store.session import CachedLedger, Session
 
 Owned = tuple[str, str]  # a tenant, and the id of one of its conversations
 

@@ -23,8 +23,8 @@ from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import BadQuery, Query
 from pxcache_addon.web.status import Status
 from pxcache_addon.web.viewer import Viewer
-from pxcache_core.pipeline.settings import PROFILES
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.steps.settings import PROFILES
 
 _ASSETS = {
     f"{ROOT}/page.css": "text/css",

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from pxcache_addon.history.selection import Selection
 from pxcache_addon.history.store import History
 from pxcache_addon.history.view import Conversation, View
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_addon.reporting.proof_tables import holdout_table, shadow_table
-from pxcache_addon.reporting.totals import Totals
 from pxcache_addon.web.chart import MOST_DAYS, chart, daily_chart
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query

@@ -12,7 +12,7 @@ from pxcache_addon.history.selection import Selection
 from pxcache_addon.history.store import History
 from pxcache_addon.reporting import summary
 from pxcache_addon.reporting.escaping import escape_control_lines
-from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.reporting.figures import real_miss
 from pxcache_addon.web.access_guard import ROOT
 from pxcache_addon.web.chart import split
 from pxcache_addon.web.prompts import Prompts
@@ -20,7 +20,7 @@ from pxcache_addon.web.query import Query
 from pxcache_addon.web.tabs import TABS, Visit
 from pxcache_addon.web.viewer import Viewer
 from pxcache_core.diagnostics.causes import ADVICE
-from pxcache_core.pipeline.settings import PROFILES
+from pxcache_core.steps.settings import PROFILES
 
 _LONGEST_QUOTA_S = 31 * 86_400  # any quota has been reset after this
 _WORDING = ("blamed_break", "counted", "dollars", "ending", "kind_of", "moment", "money", "percent", "place", "tokens")

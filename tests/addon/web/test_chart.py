@@ -1,6 +1,7 @@
 import pytest
 
-from pxcache_addon.reporting.totals import Amount, Totals
+from pxcache_addon.reporting.figures import Amount
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_addon.web.chart import chart, daily_chart
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.prompt.usage import Usage
