@@ -4,6 +4,7 @@ import binascii
 import gzip
 import io
 import logging
+import string
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,6 @@ CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by 
 _ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS = 60, 100_000
 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
-_FALLBACK_CHARS_PER_TOKEN = 3.5
 _LEAST_TO_LEARN_FROM = 500
 _CLOSE_ENOUGH = 0.002
 _MOST_SEALED_SHARE = 0.1
@@ -84,7 +84,79 @@ def count(text: str) -> int:
         raise
     except BaseException:  # a panic in the tokenizer is not an Exception
         logging.getLogger("pxcache.faults").debug("the tokenizer failed", exc_info=True)
-        return round(len(text) / _FALLBACK_CHARS_PER_TOKEN)
+        return estimate(text)
+
+
+# The estimate sorts characters into 16 classes by their first byte in UTF-8. The other bytes are dropped.
+CHARACTER_CLASSES = {
+    "vowel": b"aeiouy",
+    "common consonant": b"cdhlmnprst",
+    "rare consonant": b"bfgjkqvwxz",
+    "capital": string.ascii_uppercase.encode(),
+    "digit": string.digits.encode(),
+    "space": b" \t",
+    "line break": b"\r\n",
+    "joins words": b"_./'",
+    "draws rules": b"-=*#",
+    "ends a phrase": b",:;)]}>",
+    "other punctuation": b'!"$%&(+<?@[\\^`{|~' + bytes([*range(9), 11, 12, *range(14, 32), 127]),
+    "Latin and Greek": bytes(range(0xC0, 0xD0)),
+    "Cyrillic to Thai": bytes(range(0xD0, 0xE1)),
+    "symbol": bytes(range(0xE1, 0xE3)),
+    "CJK": bytes(range(0xE3, 0xF0)),
+    "emoji": bytes(range(0xF0, 0x100)),
+}
+WEIGHT_OF_A_TOKEN = 60
+# What a character adds: a row for its class, a column for the class of the one before it.
+# `scripts/fit_tokens.py` prints this table.
+_WEIGHTS = """
+  4   1   3  19  38  28  46  41  30  60  42  60  31   1  19  30
+  1   5   7  52  60  25  53  20  44  60  60  57  33   1  19  30
+  1  24  37  60  60  28  60  27  51  60  59  60  31  25  19  30
+ 52  36  60  17  60   1  41  10  60   1  34  60  60  53  60  30
+ 60  60  60  60  20  60  27  60  46  42  60  59  14  33  60  30
+ 36  23   1   1  60   4  60  40  22  31  32   1   3   1   1  17
+ 60  60  17  60  60  40   8   1  41   1  10  47  60   1  60  30
+ 57  41  34  34  56  60  28   1   1  45  39   1  60  40   1  30
+ 51  15  52  60  53  45  60   1   2  12  28  48  60  60  35  30
+ 34  47  40  37  60   1   1  19  48   1  38  54  37   5  11  30
+ 17  22  12  47  60  41  60  10  57  19  11  12   5  26  60  30
+120  28  50  54  90   2  76  78 116  62  88  28 120 120  80  60
+ 60  59  69  69  72  31 115 120 120  52 120 120  15 120  80  60
+  3   3   3   3  98 158 140  69 156  80 107   3 180   3 180  84
+ 75 102 121  82 132  62  64 122 125  41  61 110 131 145  40  90
+149 118 105  76 132 137 143 104 111 107 116 120 120 122 118 108
+"""
+_WEIGHT_OF_PAIR = bytes(map(int, _WEIGHTS.split()))
+_CLASS_OF_BYTE = bytes.maketrans(
+    b"".join(CHARACTER_CLASSES.values()),
+    bytes(number for number, members in enumerate(CHARACTER_CLASSES.values()) for _ in members),
+)
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_SAMPLES = 64
+_SAMPLE_CHARS = 1024
+
+
+def class_pairs(text: str) -> bytes:
+    """Return a byte for each character: its class in the upper four bits, and that of the one before in the lower.
+
+    The text is taken to follow a line break. One shift of a huge integer makes all pairs without a loop in Python.
+    """
+    classes = f"\n{text}".encode(errors="replace").translate(_CLASS_OF_BYTE, _CONTINUATION_BYTES)
+    number = int.from_bytes(classes)
+    return (number << 4 | number >> 8).to_bytes(len(classes))[1:]
+
+
+def estimate(text: str) -> int:
+    """Estimate a text's o200k_base tokens without the tokenizer. A long text is judged by evenly spaced samples."""
+    if not text:
+        return 0
+    sample = text
+    if len(text) > _SAMPLES * _SAMPLE_CHARS:
+        starts = (len(text) * number // _SAMPLES for number in range(_SAMPLES))
+        sample = "".join(text[start : start + _SAMPLE_CHARS] for start in starts)
+    weight = sum(class_pairs(sample).translate(_WEIGHT_OF_PAIR))
+    return max(round(weight / WEIGHT_OF_A_TOKEN * len(text) / len(sample)), 1)
 
 
 class Measure(NamedTuple):
@@ -109,6 +181,10 @@ class Estimator:
         self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
 
     def text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
+        return round(estimate(text) * self.scales[bucket])
+
+    def exact_text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
+        """Like `text`, but by the tokenizer, which is slow and takes 48 MB once it is loaded."""
         return round(count(text) * self.scales[bucket])
 
     def blocks(self, blocks: Sequence[Block]) -> list[int]:
@@ -135,11 +211,11 @@ class Estimator:
         if block.for_program:
             return 0, 0, Bucket.HISTORY
         sealed = len(block.ident) // SEALED_CHARS_PER_TOKEN if block.kind is Kind.THINKING else 0
-        if self._model.binds_thinking and sealed > len(block.text) / _FALLBACK_CHARS_PER_TOKEN:
+        if self._model.binds_thinking and sealed > guess_tokens(len(block.text)):
             return BLOCK_OVERHEAD, sealed, Bucket.THINKING
         if (measure := self._measures.get(block.digest)) is None:
             bucket = bucket_of(block.text) if block.kind in (Kind.RESULT, Kind.TEXT) else Bucket.HISTORY
-            measure = Measure(count(block.text), Bucket.STATIC if block.static else bucket)
+            measure = Measure(estimate(block.text), Bucket.STATIC if block.static else bucket)
             self._measures.put(block.digest, measure)
         return self._apart_from_text(block), *measure
 

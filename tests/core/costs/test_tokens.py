@@ -1,9 +1,17 @@
+import base64
+import gzip
+import inspect
+import json
+import random
+import textwrap
+from pathlib import Path
+
 import pytest
 
 from pxcache_core.agents.content import Bucket
 from pxcache_core.catalog.models import Model, Vision
 from pxcache_core.costs import tokens
-from pxcache_core.costs.tokens import Calibration, Estimator, count
+from pxcache_core.costs.tokens import Calibration, Estimator, Guess, count, estimate, guess_tokens
 from pxcache_core.prompt.blocks import Block, Image, Kind
 from pxcache_core.prompt.layers import layers_of
 from pxcache_core.prompt.lru import Lru
@@ -25,6 +33,54 @@ def corrected(estimator, blocks, reported):
 
 
 PROSE = block(" word" * 800)
+PROSE_TOKENS = estimate(PROSE.text)
+SAMPLES = Path(__file__).parents[2] / "samples"
+TEXTS = {
+    "code": inspect.getsource(textwrap),
+    "prose": random.__doc__ + json.__doc__,
+    "log": gzip.decompress((SAMPLES / "output/cargo.txt.gz").read_bytes()).decode(),
+    "json": json.dumps([{"id": number, "name": name} for number, name in enumerate(dir(str))]),
+    "base64": base64.b64encode(random.Random(0).randbytes(3000)).decode(),
+    "russian": "Тесты прошли успешно, но сборка завершилась ошибкой, потому что файл не найден.\n" * 9,
+    "japanese": "テストは成功しましたが、設定ファイルが見つからないため、ビルドに失敗しました。\n" * 9,
+    "emoji": "Done 🎉 and shipped 🚀, thanks 👍\n" * 9,
+}
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_the_estimate_is_near_the_tokenizers_count(kind):
+    tolerance = 0.12 if TEXTS[kind].isascii() else 0.25
+    assert estimate(TEXTS[kind]) == pytest.approx(count(TEXTS[kind]), rel=tolerance)
+
+
+def test_a_long_text_is_sampled_all_along():
+    halves = [TEXTS["code"] * 20, TEXTS["base64"] * 100]
+    assert estimate("".join(halves)) == pytest.approx(sum(map(count, halves)), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "text", ["a", "=", "\0" * 99, "a1" * 99, "é1" * 99, "語1" * 99, "🎉a" * 99, "a\ud83d"], ids=ascii
+)
+def test_the_estimate_is_at_least_one_token_and_at_most_one_for_each_byte(text):
+    assert 1 <= estimate(text) <= len(text.encode(errors="replace"))
+
+
+def test_only_an_exact_count_loads_the_tokenizer(monkeypatch):
+    real = tokens.vocabulary
+    loads = []
+    monkeypatch.setattr(tokens, "vocabulary", lambda: loads.append(1) or real())
+    assert estimator().text("") == 0
+    assert estimator().text(PROSE.text) + 4 == estimator().blocks([PROSE])[0]
+    assert not loads
+    assert estimator().exact_text(PROSE.text) == 1200
+    assert loads
+
+
+@pytest.mark.parametrize("kind", ["code", "json", "log"])
+def test_a_guess_from_the_size_lies_between_its_bounds(kind):
+    size = len(TEXTS[kind])
+    assert guess_tokens(size, Guess.AT_LEAST) < guess_tokens(size) < guess_tokens(size, Guess.AT_MOST)
+    assert count(TEXTS[kind]) < guess_tokens(size, Guess.AT_MOST)
 
 
 def test_the_shipped_vocabulary_is_o200k_base():
@@ -44,18 +100,19 @@ def test_a_panic_in_the_tokenizer_gives_a_rough_count_but_an_interrupt_passes(mo
             raise KeyboardInterrupt if text == "^C" else BaseException("panic")
 
     monkeypatch.setattr(tokens, "vocabulary", Tokenizer)
-    assert count("x" * 700) == 200
+    assert count(PROSE.text) == PROSE_TOKENS
     with pytest.raises(KeyboardInterrupt):
         count("^C")
 
 
 def test_estimates_are_scaled_for_the_model_and_include_images():
     page, screenshot = block(images=(Image("", size=(1568, 728)),)), block(images=(Image("x"),))
-    assert estimator().blocks([PROSE, page, screenshot]) == [1200 + 4, 1456 + 3 + 4, 1500 + 4]
+    assert estimator().blocks([PROSE, page, screenshot]) == [round(1.5 * PROSE_TOKENS) + 4, 1456 + 3 + 4, 1500 + 4]
 
 
-@pytest.mark.parametrize(("reported", "scale"), [(1004, 1.25), (1204, 1.5), (10**9, 3.0), (1, 0.75)])
-def test_calibration_converges_on_reported_usage_within_a_factor_of_two(reported, scale):
+@pytest.mark.parametrize(("ratio", "scale"), [(1.25, 1.25), (1.5, 1.5), (10**6, 3.0), (0, 0.75)])
+def test_calibration_converges_on_reported_usage_within_a_factor_of_two(ratio, scale):
+    reported = round(ratio * PROSE_TOKENS) + 4
     calibration = None
     for _ in range(8):
         calibration = corrected(estimator(calibration), [PROSE], reported) or calibration
@@ -63,8 +120,8 @@ def test_calibration_converges_on_reported_usage_within_a_factor_of_two(reported
 
 
 def test_the_kind_of_text_that_was_counted_moves_furthest():
-    scales = corrected(estimator(), [PROSE], 1500).scales
-    assert 1.5 < scales[Bucket.JSON] < scales[Bucket.PROSE] < 1500 / 800
+    scales = corrected(estimator(), [PROSE], 2 * PROSE_TOKENS).scales
+    assert 1.5 < scales[Bucket.JSON] < scales[Bucket.PROSE] < 2
 
 
 @pytest.mark.parametrize(
