@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from pxcache_core.costs.waits import Mover, Waits
+from pxcache_core.costs.waits import WaitingFor, Waits
 
 TABLE = Path(__file__).resolve().parents[1] / "core" / "pxcache_core" / "data" / "waits.toml"
 
@@ -25,16 +25,16 @@ _HEADER = """\
 
 def main(source: Path) -> None:
     traces = json.loads(gzip.decompress(source.read_bytes()))
-    counted = dict.fromkeys(Mover, Waits())
+    counted = dict.fromkeys(WaitingFor, Waits())
     for trace in traces:
         for hands_over, wait in zip(trace["hands_over"], [*trace["waits"], None], strict=True):
-            mover = Mover.PERSON if hands_over else Mover.TOOL
-            counted[mover] = counted[mover].with_begun()
+            waiting_for = WaitingFor.PERSON if hands_over else WaitingFor.TOOL
+            counted[waiting_for] = counted[waiting_for].with_begun()
             if wait is not None:
-                counted[mover] = counted[mover].with_resumed(wait)
+                counted[waiting_for] = counted[waiting_for].with_resumed(wait)
     sections = (
-        f"\n[{mover}]\nbegun = {waits.begun:.0f}\nresumed = {[round(count) for count in waits.resumed]}\n"
-        for mover, waits in counted.items()
+        f"\n[{waiting_for}]\nbegun = {waits.begun:.0f}\nresumed = {[round(count) for count in waits.resumed]}\n"
+        for waiting_for, waits in counted.items()
     )
     TABLE.write_text(_HEADER.format(traces=len(traces)) + "".join(sections), encoding="utf-8")
 

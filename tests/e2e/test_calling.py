@@ -28,6 +28,11 @@ def test_proxy_variables(start_proxy, provider, authority, monkeypatch):
         call(endpoint, REQUEST.raw)
     assert "mistyped" not in str(raised.value)
 
+    monkeypatch.setenv("HTTPS_PROXY", "http://me:mistyped@127.0.0.1:port")
+    with pytest.raises(CallFailed, match="not valid") as raised:
+        call(endpoint, REQUEST.raw)
+    assert "mistyped" not in str(raised.value)
+
     monkeypatch.setenv("NO_PROXY", "localhost")
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.ca_file))
     assert call(endpoint, REQUEST.raw).status == 200

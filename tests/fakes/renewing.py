@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pxcache_core.own_requests.renewal import LastRequest
 from tests.fakes.clients import KEY
 from tests.fakes.conversation import Conversation, render
 from tests.fakes.rereading import first_read, reread
@@ -46,3 +47,9 @@ def billed_usd(seen, price):
         return 0
     usage = seen.usage
     return (usage.fresh + usage.read * READ + usage.written * WRITE + seen.reply.tokens * OUTPUT) * price / 1e6
+
+
+def renewal(exchange):
+    """The request that would renew an exchange's cache entry, or None if none may be sent."""
+    last = LastRequest.of(exchange)
+    return last and last.renewal()

@@ -19,25 +19,25 @@ from pxcache_addon.cli.options import (
     store_option,
 )
 from pxcache_addon.cli.output import note, print_fields, print_json
+from pxcache_addon.files.reading import UnreadableFile, name_of, read_json
 from pxcache_addon.history.opening import history_of
 from pxcache_addon.history.store import HistoryError
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import find_endpoint
-from pxcache_addon.replay.recordings.recorded import encode
 from pxcache_addon.reporting.plain_text import filled
 from pxcache_addon.reporting.summary import dollars
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_addon.workspace.files import UnreadableFile, name_of, read_json
 from pxcache_core import formats
 from pxcache_core.catalog.models import CacheRules
+from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.diagnostics.outcome import Outcome, begin_event
-from pxcache_core.diagnostics.synthetic import WorstCase, billed_usd, synthetic_event
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.settings import PROFILES
-from pxcache_core.pipeline.synthetic import warm_up
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.own_requests.request import billed_usd
+from pxcache_core.own_requests.warm_up import warm_up
 from pxcache_core.prompt.jsonio import Unreadable
+from pxcache_core.prompt.jsonio import as_bytes as encode
+from pxcache_core.steps.settings import PROFILES
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
@@ -101,25 +101,23 @@ def command(
         )
         engine, request = state.engine(), Request(endpoint.host, endpoint.path, body, now)
         exchange, session = engine.prepare(request, settings, trial=True), engine.session(request)
-        synthetic = warm_up(session, exchange)
+        own = warm_up(session, exchange)
     except Unreadable as error:
         raise UnreadableFile(name_of(file), str(error)) from None
     finally:
         state.ledger.close()
     if fault := exchange.fault or session.fault:
         raise Failure(f"nothing was sent, since the proxy's forms are unknown: {fault}")
-    begun = begin_event(exchange, "warmup")
-    worst = WorstCase.of_warm_up(exchange, begun)
     events: list[Event] = []
 
     def log(outcome: Outcome) -> None:
-        event = synthetic_event(begun, exchange.model, outcome, time.time(), worst)
+        event = own.event(outcome, time.time())
         events.append(event)
         _add_to_log(state, event)
         if store:
             _add_to_history(state, event)
 
-    call(endpoint, synthetic.body, headers, log).check(endpoint, quote=show_text)
+    call(endpoint, own.payload.body, headers, log).check(endpoint, quote=show_text)
     print_json(events[-1]) if as_json else _print(events[-1], exchange.model.cache)
     if failed_usd := sum(map(billed_usd, events[:-1])):
         note(f"Attempts that failed may have cost {dollars(failed_usd)} more, and are logged at that price.")

@@ -1,4 +1,8 @@
-"""Sends the renewals that the core plans for idle conversations. Their credentials stay in memory."""
+"""Keeps the time for the renewals that the core plans for idle conversations. Their credentials stay in memory.
+
+Each answered request starts a watch, and the conversation's next request stops it. A watch that lasts a second has its
+pause planned, and from then on holds only the request's headers and the body that was sent.
+"""
 
 import asyncio
 import contextlib
@@ -8,28 +12,27 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
+from cachetools import LRUCache
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.options import Config
-from pxcache_addon.proxy.service import Service, new_id
-from pxcache_core.costs.allowance import Caps, Obstacle
+from pxcache_addon.proxy.service import Service
+from pxcache_core.costs.budget import Caps, Obstacle
 from pxcache_core.costs.lifetime import interval, last_chance
-from pxcache_core.diagnostics import dead_history
-from pxcache_core.diagnostics.branches import Relation
-from pxcache_core.diagnostics.renewals import Pause, is_still_idle, plan_pause
-from pxcache_core.diagnostics.renewing import Attempt, Renewing, Result
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.own_requests.abandoned import note_abandoned
+from pxcache_core.own_requests.pauses import plan_pause
+from pxcache_core.own_requests.renewing import Renewing
 from pxcache_core.prompt.jsonio import Unreadable
-from pxcache_core.prompt.lru import Lru
-from pxcache_core.store.session import Session
 
-_PLANNING_DELAY_S = 1  # in a busy tool loop the next request comes first, and saves the work
+_PLANNING_DELAY_S = 1  # In a busy tool loop the next request comes first, and saves the work.
 _OVERHEAD_BYTES = 16_384  # of a conversation's headers, connection details and task
 _TRUST_S = 60  # after a hit, for which renewals to the same endpoint may go side by side
 _RETRY_S = 0.2  # while other renewals, perhaps of other proxies, have reserved the rest of the day's cap
 _MOST_ENDPOINTS = 4096
-_MOST_ATTEMPTS = 4  # at one renewal: a limit test and the renewal itself, in each of two forms
+_MOST_ATTEMPTS = 4  # at one renewal: a limit test and the renewal itself, with each of two limits
 
 _Conversation = tuple[str, bytes]  # its tenant and its key, which another tenant's may equal
 
@@ -47,13 +50,13 @@ def renewal_notice(config: Config) -> str:
 class _Watch:
     """One idle conversation."""
 
-    flow: http.HTTPFlow  # its last request; once the pause is planned, a copy without the body
     tenant: str
-    event: str  # the id of that request's
     caps: Caps
-    report: Report | None  # until the pause is planned
+    report: Report | None  # of its last request, until the pause is planned
     size: int = 0  # in bytes of memory, from then on
     is_stopped: bool = False
+    task: asyncio.Task[None] = field(init=False)
+    __iter__ = lambda self: iter((self, self.task))  # forwards  # noqa: E731
 
 
 @dataclass
@@ -66,153 +69,153 @@ class _Endpoint:
 
 class KeepAlive:
     name = "pxcache-keep-alive"
+    _notes = ()  # forwards
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._watches: dict[_Conversation, tuple[_Watch, asyncio.Task[None]]] = {}  # longest idle first
-        self._endpoints: Lru[tuple[str, bytes], _Endpoint] = Lru(_MOST_ENDPOINTS)  # by tenant too
-        self._notes: set[asyncio.Task[None]] = set()
-        service.events.immediate.append(self._on_event)
+        self._watches: dict[_Conversation, _Watch] = {}  # longest idle first
+        self._bytes_held = 0
+        self._endpoints: LRUCache[tuple[str, bytes], _Endpoint] = LRUCache(_MOST_ENDPOINTS)  # by tenant too
+        service.events.immediate.append(self._note_abandoned)
+        service.events.immediate.append(self._start_watch)
 
     def running(self) -> None:
-        if notice := renewal_notice(self._service.config):
+        notice = renewal_notice(self._service.config)
+        if notice:
             self._service.console.say(notice)
 
     def configure(self, updated: Collection[str]) -> None:
-        """End the pauses that were planned under other limits."""
-        self._stop_where(lambda watch: watch.caps != self._service.config.of_tenant(watch.tenant).renewal_limit)
+        """End the pauses that were planned under other caps."""
+        self._stop_where(lambda watch: watch.caps != self._caps_of(watch.tenant))
 
     def done(self) -> None:
         self._stop_where(lambda watch: True)
-        self._endpoints = Lru(_MOST_ENDPOINTS)
+        self._endpoints.clear()
 
     def stop(self, conversation: _Conversation) -> None:
         """Send no more renewals for a conversation, and let go of its request."""
-        if conversation in self._watches:
-            watch, task = self._watches.pop(conversation)
+        watch = self._watches.pop(conversation, None)
+        if watch:
+            self._bytes_held -= watch.size
             watch.is_stopped = True
-            task.cancel()
+            watch.report = None
+            watch.task.cancel()
 
     def forget(self, is_erased: Callable[[str], bool]) -> None:
+        """Stop the renewals of the tenants for whom `is_erased` is true."""
         self._stop_where(lambda watch: is_erased(watch.tenant))
 
+    async def until_idle(self) -> None:
+        """Wait until every pause that is under way has had its renewals, or has been given up."""
+        await asyncio.gather(*(watch.task for watch in self._watches.values()), return_exceptions=True)
+
     def _stop_where(self, applies: Callable[[_Watch], bool]) -> None:
-        for conversation, (watch, _) in list(self._watches.items()):
+        for conversation, watch in list(self._watches.items()):
             if applies(watch):
                 self.stop(conversation)
 
-    def _on_event(self, report: Report) -> None:
+    def _caps_of(self, tenant: str) -> Caps | None:
+        return self._service.config.of_tenant(tenant).renewal_limit
+
+    def _note_abandoned(self, report: Report) -> None:
+        exchange = report.exchange
+        if exchange and exchange.is_renewable:
+            note_abandoned(self._service.engine.session(exchange.request), exchange, report.event)
+
+    def _start_watch(self, report: Report) -> None:
         exchange = report.exchange
         event = report.event
-        if event.relation is Relation.DIVERGES:  # after a reminder, lineage cannot tell that it replaces a request
-            self._stop_where(lambda watch: watch.event == event.compared_with)
-        caps = self._service.config.of_tenant(event.tenant).renewal_limit
-        if not (caps and exchange and exchange.is_renewable):
+        if exchange is None or not exchange.is_renewable or exchange.turn is None or report.flow.websocket:
             return
-        if dead_history.may_end_a_history(exchange, event):
-            note = asyncio.create_task(self._note_ended(report))
-            self._notes.add(note)
-            note.add_done_callback(self._notes.discard)
-        was_taken = event.outcome in ("ok", "aborted")  # a person may interrupt a reply
-        if not (was_taken and exchange.turn and event.cache_expires) or report.flow.websocket:
+        was_taken = event.outcome in ("ok", "aborted")  # A person may interrupt a reply.
+        if not was_taken or not event.cache_expires:
             return
-        conversation = event.tenant, exchange.turn.conversation
+        caps = self._caps_of(event.tenant)
+        if caps is None:
+            return
+        conversation = (event.tenant, exchange.turn.conversation)
         self.stop(conversation)
-        watch = _Watch(report.flow, event.tenant, event.id, caps, report)
+        watch = _Watch(event.tenant, caps, report)
         delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10)
-        self._watches[conversation] = watch, asyncio.create_task(self._watch(conversation, watch, delay))
-
-    async def _note_ended(self, report: Report) -> None:
-        assert report.exchange
-        session = self._service.engine.session(report.exchange.request)
-        with contextlib.suppress(Unreadable):
-            await self._service.account(partial(dead_history.note_ended, session, report.exchange, report.event))
+        watch.task = asyncio.create_task(self._watch(conversation, watch, delay))
+        self._watches[conversation] = watch
 
     async def _watch(self, conversation: _Conversation, watch: _Watch, delay: float) -> None:
         await asyncio.sleep(delay)
-        watch.flow = outbound.like(watch.flow)
-        watch.flow.request.raw_content = b""
         with contextlib.suppress(Unreadable):
-            pause = await self._service.account(partial(self._plan, watch))
-            if pause and self._make_room(watch, len(pause.renewal.request.body) + _OVERHEAD_BYTES):
-                await self._renew_until_done(watch, pause)
+            planned = await self._plan(watch)
+            if planned:
+                flow, renewing = planned
+                await self._renew_until_done(watch, flow, renewing)
+        self._bytes_held -= watch.size
         del self._watches[conversation]
 
-    def _plan(self, watch: _Watch) -> Pause | None:
-        report, watch.report = watch.report, None
+    async def _plan(self, watch: _Watch) -> tuple[http.HTTPFlow, Renewing] | None:
+        """Plan a watch's pause. Return what its renewals need, or None if it gets none."""
+        report = watch.report
+        watch.report = None
         assert report and report.exchange and report.diagnosis
-        return plan_pause(self._session(watch), report.exchange, report.diagnosis, watch.caps)
+        view = self._service.engine.session(report.exchange.request)
+        pause = await self._service.account(partial(plan_pause, view, report.exchange, report.diagnosis, watch.caps))
+        if pause is None or not self._make_room(watch, len(pause.last.payload.body) + _OVERHEAD_BYTES):
+            return None
+        return outbound.headers_of(report.flow), Renewing(pause)
 
     def _make_room(self, watch: _Watch, size: int) -> bool:
         """Drop the longest idle conversations until this one fits in the memory budget, and return whether it does."""
         budget = self._service.config.keep_alive_mb * 2**20
         if size > budget:
             return False
-        excess = size + sum(other.size for other, _ in self._watches.values()) - budget
-        for conversation, (other, _) in list(self._watches.items()):
-            if excess > 0 and other.size:
-                excess -= other.size
-                self.stop(conversation)
+        while self._bytes_held + size > budget:
+            self.stop(next(conversation for conversation, other in self._watches.items() if other.size))
         watch.size = size
+        self._bytes_held += size
         return True
 
-    async def _renew_until_done(self, watch: _Watch, pause: Pause) -> None:
-        renewing = Renewing(pause)
-        used = pause.since
-        for _ in range(pause.renewals):
-            if used > time.time():  # the clock was put back, so the entry's age is unknown
+    async def _renew_until_done(self, watch: _Watch, flow: http.HTTPFlow, renewing: Renewing) -> None:
+        lifetime = renewing.pause.lifetime
+        last_used = renewing.pause.history.at
+        for _ in range(renewing.pause.renewals):
+            if last_used > time.time():  # The clock was put back, so the entry's age is unknown.
                 return
-            await asyncio.sleep(used + interval(pause.lifetime) - time.time())
-            # Once it is begun it is billed, so it is logged even if the conversation goes on meanwhile.
-            result = await asyncio.shield(self._renew_in_turn(watch, renewing, used + last_chance(pause.lifetime)))
-            if result is None or not result.is_hit:
+            await asyncio.sleep(last_used + interval(lifetime) - time.time())
+            deadline = last_used + last_chance(lifetime)
+            # A renewal that has begun is billed, so it is logged even if the conversation goes on meanwhile.
+            event = await asyncio.shield(self._renew_in_turn(watch, flow, renewing, deadline))
+            if event is None or not renewing.has_hit:
                 return
-            used = result.event.time
+            last_used = event.time
 
-    async def _renew_in_turn(self, watch: _Watch, renewing: Renewing, deadline: float) -> Result | None:
+    async def _renew_in_turn(
+        self, watch: _Watch, flow: http.HTTPFlow, renewing: Renewing, deadline: float
+    ) -> Event | None:
         """Send one renewal, after the trial of its endpoint if one is under way. Return None if none was sent."""
-        name = watch.tenant, renewing.pause.endpoint
-        endpoint = self._endpoints.get(name) or _Endpoint()
-        self._endpoints.put(name, endpoint)
+        endpoint = self._endpoints.setdefault((watch.tenant, renewing.pause.endpoint), _Endpoint())
+        renew = partial(self._renew, watch, flow, renewing, endpoint, deadline)
         async with endpoint.trial:
             if time.monotonic() > endpoint.trusted_until:
-                return await self._renew(watch, renewing, endpoint, deadline)
-        return await self._renew(watch, renewing, endpoint, deadline)
+                return await renew()
+        return await renew()
 
-    async def _renew(self, watch: _Watch, renewing: Renewing, endpoint: _Endpoint, deadline: float) -> Result | None:
-        """Send a renewal, after a test of its limit if it needs one. If either is refused, try its other form."""
-        service = self._service
-        result = None
+    async def _renew(
+        self, watch: _Watch, flow: http.HTTPFlow, renewing: Renewing, endpoint: _Endpoint, deadline: float
+    ) -> Event | None:
+        """Send a renewal, after a test of its limit if it needs one. If either is refused, try its other limit."""
+
+        def is_wanted() -> bool:
+            return not watch.is_stopped and time.time() < deadline
+
+        send = partial(outbound.send_own, self._service, flow, renewing, is_wanted=is_wanted)
         for _ in range(_MOST_ATTEMPTS):
-            attempt = await self._reserve(watch, renewing, deadline)
-            if attempt is None:
-                break
-            answer = await outbound.run_synthetic(watch.flow, attempt.request)
-            outcome = answer.outcome(new_id(), renewing.pause.wire)
-            result = await service.account(partial(renewing.settle, self._session(watch), attempt, outcome))
-            service.publish(partial(Report, result.event, watch.flow))
-            endpoint.trusted_until = time.monotonic() + _TRUST_S if result.is_trusted else -math.inf
-            if not result.is_pending:
-                break
-        return result
-
-    async def _reserve(self, watch: _Watch, renewing: Renewing, deadline: float) -> Attempt | None:
-        """Return the reserved renewal, or None if it is not needed, not allowed, or too late to find its entry."""
-
-        def begin() -> Attempt | Obstacle | None:
-            session = self._session(watch)
-            if watch.is_stopped or not is_still_idle(session, renewing.pause) or time.time() >= deadline:
+            sent = await send()
+            while sent is Obstacle.RESERVED and time.time() + 2 * _RETRY_S < deadline:
+                await asyncio.sleep(_RETRY_S)
+                sent = await send()
+            if isinstance(sent, Obstacle):
+                self._service.console.warn_once(str(sent))
+            if not isinstance(sent, Event):
                 return None
-            return renewing.begin(session, time.time())
-
-        begun = await self._service.account(begin)
-        while begun is Obstacle.RESERVED and time.time() + 2 * _RETRY_S < deadline:
-            await asyncio.sleep(_RETRY_S)
-            begun = await self._service.account(begin)
-        if isinstance(begun, Obstacle):
-            self._service.console.warn_once(str(begun))
-            return None
-        return begun
-
-    def _session(self, watch: _Watch) -> Session:
-        return Session(self._service.engine.ledger, watch.tenant)
+            endpoint.trusted_until = time.monotonic() + _TRUST_S if renewing.is_trusted else -math.inf
+            if not renewing.is_still_due:
+                return sent
+        return None

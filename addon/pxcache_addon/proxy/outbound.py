@@ -1,9 +1,12 @@
-"""Sends pxcache's own requests with the client's proxy mode, trust and credentials."""
+"""Sends requests from the proxy itself, with the proxy mode, the trust and the credentials of a client's request."""
 
 import asyncio
 import copy
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from mitmproxy import ctx, http
 from mitmproxy.addons.clientplayback import ReplayHandler
@@ -12,21 +15,27 @@ from mitmproxy.options import Options
 from mitmproxy.proxy.commands import StartHook
 
 from pxcache_addon.proxy import codings
+from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.labels import TAGS
+from pxcache_addon.proxy.service import Service, new_id
 from pxcache_addon.proxy.tee import Tee
 from pxcache_addon.proxy.tenants import TENANT, tenant_of
+from pxcache_core.costs.budget import Obstacle
+from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.base import Wire
-from pxcache_core.pipeline.synthetic import SyntheticRequest
+from pxcache_core.ledger.view import LedgerView
+from pxcache_core.own_requests.request import OwnRequest, Payload, RequestSeries
+from pxcache_core.prompt.jsonio import Unreadable
 
 HANDLED = "pxcache"  # the key in a flow's metadata of its event's id; pxcache leaves a flow that has one alone
 
-_SYNTHETIC_TIMEOUT_S = 60
+TIMEOUT_S = 60
 _CLIENT_POLL_S = 0.2
 
 
 @dataclass
-class Answer:
+class RawReply:
     """What came back for a request of pxcache's own, as far as it came in time and within the size limit."""
 
     was_sent: bool = False
@@ -47,79 +56,129 @@ class Answer:
 
 
 class _Collector(ReplayHandler):
-    """Sends a request and fills in its answer as that arrives. mitmproxy itself would hold a reply of any size."""
+    """Sends a request and fills in its reply as that arrives. mitmproxy itself would hold a reply of any size."""
 
     def __init__(self, flow: http.HTTPFlow) -> None:
         super().__init__(flow, _replay_options())
-        self.answer = Answer()
+        self.reply = RawReply()
 
     async def handle_hook(self, hook: StartHook) -> None:
-        answer = self.answer
+        reply = self.reply
         response = self.flow.response
         if hook.name == "server_connected":
-            answer.was_sent = True
+            reply.was_sent = True
         elif response and hook.name == "responseheaders":
-            answer.was_sent = True
-            answer.status = response.status_code
-            answer.encoding = response.headers.get("content-encoding", "")
+            reply.was_sent = True
+            reply.status = response.status_code
+            reply.encoding = response.headers.get("content-encoding", "")
             if response.raw_content is None:
                 response.stream = self._collect
-            else:  # another addon made it, whole
+            else:  # Another addon made the reply, whole.
                 self._collect(response.raw_content)
         elif response and hook.name == "response" and not self.done.is_set():
-            answer.is_whole = True
-            response.raw_content = bytes(answer.body)  # for mitmweb and saved flows
+            reply.is_whole = True
+            response.raw_content = bytes(reply.body)  # for mitmweb and saved flows
         await super().handle_hook(hook)
 
     def _collect(self, chunk: bytes) -> bytes:
-        if len(self.answer.body) + len(chunk) > codings.MAX_BODY_BYTES:
+        if len(self.reply.body) + len(chunk) > codings.MAX_BODY_BYTES:
             self.done.set()
         if not self.done.is_set():
-            self.answer.body += chunk
+            self.reply.body += chunk
         return chunk
 
 
-def like(flow: http.HTTPFlow) -> http.HTTPFlow:
+async def send_own(
+    service: Service,
+    flow: http.HTTPFlow,
+    series: RequestSeries,
+    *,
+    timeout_s: float | None = None,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> Event | Obstacle | None:
+    """Reserve, send, book and log the next request of a series, with the headers of `flow`.
+
+    Return its event; or the obstacle that kept it from being sent; or None if there was nothing to send. `is_wanted` is
+    asked at the last moment, since the worker threads may be busy. Raises Unreadable after a fault of pxcache.
+    """
+    ledger = service.engine.ledger
+    tenant = tenant_of(flow)
+
+    def begin() -> OwnRequest | Obstacle | None:
+        if not is_wanted():
+            return None
+        return series.begin(LedgerView(ledger, tenant), time.time())
+
+    def settle(wire: Wire, reply: RawReply) -> Event:
+        body = None
+        with suppress(Unreadable):
+            body = reply.decoded()
+        return series.settle(LedgerView(ledger, tenant), reply.outcome(new_id(), wire), body)
+
+    request = await service.account(begin)
+    if not isinstance(request, OwnRequest):
+        return request
+    reply = await post(flow, request.payload, timeout_s)
+    event = await service.account(partial(settle, request.wire, reply))
+    service.publish(partial(Report, event, flow))
+    return event
+
+
+async def post(flow: http.HTTPFlow, payload: Payload, timeout_s: float | None = None) -> RawReply:
+    """Post `payload` with the headers of `flow`. Only a request that is free may be sent without `send_own`."""
+    twin = copy_of(flow)
+    twin.request.path = payload.path
+    twin.request.headers["accept-encoding"] = "identity"
+    twin.request.headers["accept"] = "application/json"  # The client may have asked for a stream.
+    for name in ("content-encoding", "idempotency-key"):  # They are about the client's body.
+        twin.request.headers.pop(name, None)
+    set_body(twin.request, payload.body)
+    collector = _Collector(twin)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(_replay(collector), timeout_s or TIMEOUT_S)
+    return collector.reply
+
+
+def copy_of(flow: http.HTTPFlow) -> http.HTTPFlow:
     """Return a new flow with a copy of this one's request, its tags and its tenant."""
     twin = http.HTTPFlow(flow.client_conn.copy(), flow.server_conn.copy())
-    twin.request, twin.is_replay = flow.request.copy(), "request"
-    twin.metadata[HANDLED], twin.metadata[TAGS] = "", flow.metadata.get(TAGS, "")
+    twin.request = flow.request.copy()
+    twin.is_replay = "request"
+    twin.metadata[HANDLED] = ""
+    twin.metadata[TAGS] = flow.metadata.get(TAGS, "")
     twin.metadata[TENANT] = tenant_of(flow)
     return twin
 
 
+def headers_of(flow: http.HTTPFlow) -> http.HTTPFlow:
+    """Return a copy of a flow without its body, which is all that `send_own` and `post` need of it."""
+    twin = copy_of(flow)
+    twin.request.raw_content = b""
+    return twin
+
+
 async def resend(flow: http.HTTPFlow) -> http.Response | None:
-    """Send the request of a client that is waiting. None if no whole reply came, or if the client left first."""
-    sending = asyncio.create_task(_send(like(flow)))
+    """Send the request of a client that is waiting. Return None if no whole reply came, or if the client left first."""
+    sending = asyncio.create_task(_send(copy_of(flow)))
     # No hook tells of a hang-up while another hook of that connection is running.
     while not sending.done() and ConnectionState.CAN_READ in flow.client_conn.state:
         await asyncio.wait([sending], timeout=_CLIENT_POLL_S)
-    return None if sending.cancel() else sending.result()
-
-
-async def run_synthetic(flow: http.HTTPFlow, synthetic: SyntheticRequest, seconds: float | None = None) -> Answer:
-    """Send `synthetic` with the headers of `flow`."""
-    twin = like(flow)
-    twin.request.path = synthetic.path
-    twin.request.headers["accept-encoding"] = "identity"
-    twin.request.headers["accept"] = "application/json"  # the client may have asked for a stream
-    for name in ("content-encoding", "idempotency-key"):  # they are about the client's body
-        twin.request.headers.pop(name, None)
-    set_body(twin.request, synthetic.body)
-    collector = _Collector(twin)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(_replay(collector), seconds or _SYNTHETIC_TIMEOUT_S)
-    return collector.answer
+    if not sending.done():
+        sending.cancel()
+        return None
+    return sending.result()
 
 
 async def _send(flow: http.HTTPFlow) -> http.Response | None:
     await _replay(ReplayHandler(flow, _replay_options()))
-    return None if flow.error or flow.response is None or flow.response.raw_content is None else flow.response
+    if flow.error or flow.response is None or flow.response.raw_content is None:
+        return None
+    return flow.response
 
 
 def _replay_options() -> Options:
     options = copy.copy(ctx.options)
-    options.update(stream_large_bodies=None)  # a reply that mitmproxy streams by itself would be thrown away
+    options.update(stream_large_bodies=None)  # A reply that mitmproxy streams by itself would be thrown away.
     return options
 
 
@@ -127,7 +186,7 @@ async def _replay(handler: ReplayHandler) -> None:
     # The `replay.client` command sends one flow at a time, so that one long reply would hold up all others.
     try:
         await handler.replay()
-    finally:  # when cancelled, hang up
+    finally:  # Hang up if the request is cancelled.
         for transport in handler.transports.values():
             if transport.handler:
                 transport.handler.cancel()

@@ -1,4 +1,4 @@
-"""The provider's own count of the client's request, fetched while the real request is being answered."""
+"""Asks the provider to count the tokens of the client's request, while the real request is being answered."""
 
 import asyncio
 from contextlib import suppress
@@ -9,18 +9,20 @@ from pxcache_addon.proxy import outbound
 from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
 from pxcache_core.diagnostics.billing import Counted
+from pxcache_core.own_requests.probes import counted_tokens, probes
+from pxcache_core.own_requests.request import Payload
 from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.probes import counted_tokens, probes
-from pxcache_core.pipeline.synthetic import SyntheticRequest
 from pxcache_core.prompt.jsonio import Unreadable
 
 _GRACE_S = 2  # after the reply has ended
 
 
 class Probe:
+    """The counts for one request. `counted` stays None until all of them have come."""
+
     def __init__(self, service: Service, flow: http.HTTPFlow, exchange: Exchange) -> None:
         self.counted: Counted | None = None
-        self._counting = asyncio.create_task(self._run(service, outbound.like(flow), exchange))
+        self._counting = asyncio.create_task(self._run(service, outbound.headers_of(flow), exchange))
 
     async def finish(self) -> None:
         """Give the count a little longer, and then give up on it."""
@@ -36,19 +38,23 @@ class Probe:
 
 
 async def _counted(service: Service, flow: http.HTTPFlow, exchange: Exchange) -> Counted | None:
-    if (requests := await service.account(lambda: probes(exchange))) is None:
+    requests = await service.account(lambda: probes(exchange))
+    if requests is None:
         return None
     whole, cacheable, sent = await asyncio.gather(*(_count(flow, request) for request in requests))
-    return Counted(whole, cacheable or whole, sent or None)
+    assert whole is not None
+    return Counted(whole, cacheable or whole, sent)
 
 
-async def _count(flow: http.HTTPFlow, request: SyntheticRequest | None) -> int:
-    """Return the provider's count, or 0 for no request. Raises Unreadable with the reason for none."""
+async def _count(flow: http.HTTPFlow, request: Payload | None) -> int | None:
+    """Return the provider's count, or None for no request. Raises Unreadable if the provider gives none."""
     if request is None:
-        return 0
-    answer = await outbound.run_synthetic(flow, request)
-    if answer.status is None or not answer.is_whole:
+        return None
+    reply = await outbound.post(flow, request)
+    if reply.status is None or not reply.is_whole:
         raise Unreadable("the provider did not answer the token count")
-    if answer.status != 200 or not (count := counted_tokens(await asyncio.to_thread(answer.decoded))):
-        raise Unreadable(f"the provider answered with status {answer.status} and no token count")
-    return count
+    if reply.status == 200:
+        count = counted_tokens(await asyncio.to_thread(reply.decoded))
+        if count:
+            return count
+    raise Unreadable(f"the provider answered with status {reply.status} and no token count")

@@ -4,15 +4,19 @@ Costs are in plain input tokens, and times in seconds from the start of the requ
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.costs.cache import TOLERATED_LOSS, CacheState
-from pxcache_core.costs.waits import Forecast, Habits
+from pxcache_core.costs.tokens import guess_tokens
+from pxcache_core.costs.waits import UsageStats, WaitForecast
 
-# For a renewal to reach the provider before the entry expires. A client that warms its own cache, as pi does with 30
-# seconds left, comes first.
+MOST_RENEWAL_OUTPUT = 16  # tokens; a request that could draw a longer reply is not cheap
+
+# A renewal leaves this long before the entry expires. A client that warms its own cache, as pi does with 30 seconds
+# left, comes first.
 _MARGIN_S = 25
 _RISKED_SHARE = 0.1  # how much dearer than without pxcache a conversation may end
 _LEAST_REQUESTS = 100  # of the user's own, before they can speak for a longer lifetime
@@ -20,28 +24,29 @@ _LEAST_LONG_SHARE = 0.75  # of the user's conversations, for a new one to be tru
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryCosts:
     """What it costs to renew a cache entry, and to lose it."""
 
     lifetime: float
     renewal: float
-    miss: float  # over reading it
+    miss: float  # beyond the price of reading it
 
     @classmethod
-    def of(cls, rules: CacheRules, lifetime: float, cached: float, overhead: float = 0) -> "Entry":
+    def of(cls, rules: CacheRules, lifetime: float, cached: float, overhead: float = 0) -> "EntryCosts":
         """Price an entry of `cached` tokens. A renewal also costs `overhead`: its uncached rest and its output."""
         write = rules.write_price(lifetime_name(rules, lifetime))
         return cls(lifetime, cached * rules.read + overhead, cached * (write - rules.read))
 
     @property
     def break_even(self) -> int:
-        """The most renewals that together cost less than one miss."""
-        return max(math.ceil(round(self.miss / max(self.renewal, self.miss / 1000, 1e-9), 6)) - 1, 0)
+        """The most renewals that together cost less than one miss. It is under 1,000 even if they are free."""
+        renewal = max(self.renewal, self.miss / 1000, 1e-9)
+        return max(math.ceil(round(self.miss / renewal, 6)) - 1, 0)
 
 
-class Plan(NamedTuple):
+class RenewalPlan(NamedTuple):
     renewals: int
-    cost: float  # that is expected of the wait: its renewals, and a miss if the next request comes after them
+    cost: float  # the expected cost of the wait: its renewals, and a miss if the next request comes after them
 
 
 def interval(lifetime: float) -> float:
@@ -59,51 +64,70 @@ def lifetime_name(rules: CacheRules, seconds: float) -> str:
     return next((name for name in rules.write if rules.seconds(name) == seconds), "")
 
 
-def plan(entry: Entry, forecast: Forecast, most: int) -> Plan:
+def cheapest_plan(entry: EntryCosts, forecast: WaitForecast, most: int) -> RenewalPlan:
     """Return the cheapest plan of at most `most` renewals.
 
     Whole plans are compared, since a renewal that does not pay by itself may lead to later ones that do.
     """
-    never, step, spent = forecast.lasts(math.inf), interval(entry.lifetime), 0.0
+    never_resumes = forecast.lasts(math.inf)
+    step = interval(entry.lifetime)
+    spent = 0.0
     plans = []
     for count in range(min(most, entry.break_even) + 1):
-        spent += forecast.lasts(count * step) * entry.renewal if count else 0
-        plans.append(Plan(count, spent + (forecast.lasts(count * step + entry.lifetime) - never) * entry.miss))
-    return min(plans, key=lambda one: one.cost)
+        if count:
+            spent += forecast.lasts(count * step) * entry.renewal
+        resumes_too_late = forecast.lasts(count * step + entry.lifetime) - never_resumes
+        plans.append(RenewalPlan(count, spent + resumes_too_late * entry.miss))
+    return min(plans, key=lambda plan: plan.cost)
 
 
-def affordable(entry: Entry, cache: CacheState) -> int:
+def affordable(entry: EntryCosts, cache: CacheState) -> int:
     """Return how many renewals can go unused before the conversation is a tenth dearer than without pxcache."""
-    return max(int(_may_lose(cache) / max(entry.renewal, 1)), 0)
+    return max(int(_bearable_loss(cache) / max(entry.renewal, 1)), 0)
 
 
-def cheapest_lifetime(rules: CacheRules, habits: Habits, tokens: int, cache: CacheState) -> str:
+def choose_lifetime(
+    rules: CacheRules, cache: CacheState, now: float, body_bytes: int, load_stats: Callable[[], UsageStats | None]
+) -> str:
+    """Return the name of the longer lifetime that a request's markers should have, or "" for the usual one.
+
+    A conversation keeps a long lifetime for good. It begins one only on a cold cache, since a read is not known to
+    lengthen an entry's life. The user's statistics are loaded only then.
+    """
+    if cache.lifetime > rules.seconds():
+        return lifetime_name(rules, cache.lifetime)
+    if now <= cache.expires:
+        return ""
+    return cheapest_lifetime(rules, load_stats() or UsageStats(), guess_tokens(body_bytes), cache)
+
+
+def cheapest_lifetime(rules: CacheRules, stats: UsageStats, tokens: int, cache: CacheState) -> str:
     """Return the longer lifetime with which to write `tokens` afresh, or "" if the usual one is as cheap.
 
     The conversation is taken to go on like the user's others, with renewals under either lifetime. A longer lifetime
     is paid for at once, so the conversation must be able to bear that loss, or be likely to become long.
     """
-    if habits.requests < _LEAST_REQUESTS:
+    if stats.requests < _LEAST_REQUESTS:
         return ""
-    to_come = habits.requests / max(habits.conversations, 1)
-    written = tokens + to_come * habits.added / habits.requests
-
-    def waiting(name: str) -> float:
-        entry = Entry.of(rules, rules.seconds(name), habits.cached / habits.requests)
-        costs = (w.begun * plan(entry, habits.forecast(m), entry.break_even).cost for m, w in habits.waits.items())
-        return to_come * sum(costs) / habits.requests
+    requests_to_come = stats.requests / max(stats.conversations, 1)
+    written = tokens + requests_to_come * stats.added / stats.requests
+    may_be_short = stats.long_conversations < _LEAST_LONG_SHARE * (stats.conversations + 1)
 
     def cost(name: str) -> float:
-        return waiting(name) + written * rules.write_price(name)
+        entry = EntryCosts.of(rules, rules.seconds(name), stats.cached / stats.requests)
+        of_all_waits = sum(
+            waits.begun * cheapest_plan(entry, stats.forecast(waiting_for), entry.break_even).cost
+            for waiting_for, waits in stats.waits.items()
+        )
+        return requests_to_come * of_all_waits / stats.requests + written * rules.write_price(name)
 
     def is_safe(name: str) -> bool:
         surcharge = tokens * (rules.write_price(name) - rules.write_price())
-        may_be_short = habits.long_conversations < _LEAST_LONG_SHARE * (habits.conversations + 1)
-        return surcharge <= _may_lose(cache) or not may_be_short
+        return surcharge <= _bearable_loss(cache) or not may_be_short
 
-    longer = (name for name in rules.write if rules.seconds(name) > rules.seconds())
-    return min(["", *filter(is_safe, longer)], key=cost)
+    longer = [name for name in rules.write if rules.seconds(name) > rules.seconds() and is_safe(name)]
+    return min(["", *longer], key=cost)
 
 
-def _may_lose(cache: CacheState) -> float:
-    return cache.cushion + (_RISKED_SHARE - TOLERATED_LOSS) * cache.direct
+def _bearable_loss(cache: CacheState) -> float:
+    return cache.saved_so_far + (_RISKED_SHARE - TOLERATED_LOSS) * cache.direct

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from pxcache_addon.providers import calling
+from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.settings import Settings
 from pxcache_core.prompt.usage import Reply, Usage
+from pxcache_core.steps.settings import Settings
 from tests.fakes.authority import Authority
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
@@ -147,7 +147,7 @@ def test_each_attempt_that_may_have_been_billed_is_reported(warm, pxcache_json, 
 
 @pytest.mark.parametrize("fault", [Hold, Die])
 def test_an_attempt_without_a_whole_reply_is_reported_at_its_worst(warm, pxcache_json, provider, monkeypatch, fault):
-    monkeypatch.setitem(calling._SENDING, "timeout", 1 if fault is Hold else 300)
+    monkeypatch.setattr(calling, "TIMEOUT_S", 1 if fault is Hold else 300)
     provider.queue(fault())
     warm(render(TALK, "chat", model="gpt-5.5"), status=2)
     (sent,) = provider.requests

@@ -155,7 +155,7 @@ def pad_past_the_size_limit(seen):
 )
 def test_a_renewal_of_unknown_cost_counts_at_its_worst_and_is_not_repeated(proxy, provider, clients, tamper, fault):
     if fault is hold:
-        proxy.do("assign", "pxcache_addon.proxy.outbound:_SYNTHETIC_TIMEOUT_S", 1)
+        proxy.do("assign", "pxcache_addon.proxy.outbound:TIMEOUT_S", 1)
     tamper(fault)
     for pause in range(2):
         for number in range(3):

@@ -3,14 +3,14 @@ import json
 
 import pytest
 
-from pxcache_addon.reporting.totals import Totals
-from pxcache_core.costs.allowance import Caps
+from pxcache_addon.reporting.figures import Figures
+from pxcache_core.costs.budget import Caps
 from pxcache_core.costs.lifetime import interval
-from pxcache_core.costs.waits import HABITS, Habits, Mover
+from pxcache_core.costs.waits import USAGE_STATS, UsageStats, WaitingFor
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import is_still_idle, plan_pause
-from pxcache_core.diagnostics.renewing import Renewing
 from pxcache_core.formats.stream import ReplyReader
+from pxcache_core.own_requests.pauses import is_still_idle, plan_pause
+from pxcache_core.own_requests.renewing import Renewing
 from pxcache_core.prompt import usage
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import DAY, HOUR, Driver
@@ -38,12 +38,13 @@ def renew(driver, sent, pause):
     driver.clock.advance(270)
     session = driver.engine.session(sent.exchange.request)
     renewing = Renewing(pause)
-    attempt = renewing.begin(session, driver.clock())
-    if attempt is None:
+    request = renewing.begin(session, driver.clock())
+    if request is None:
         return None
-    seen, reader = driver.judge.ask(attempt.request.path, attempt.request.body), ReplyReader(pause.wire)
+    seen = driver.judge.ask(*request.payload)
+    reader = ReplyReader(request.wire)
     reader.feed(json.dumps(seen.response).encode())
-    return renewing.settle(session, attempt, Outcome("renewal", reader.close(), seen.status)).event
+    return renewing.settle(session, Outcome("renewal", reader.close(), seen.status))
 
 
 def lifetimes(sent):
@@ -72,7 +73,7 @@ def test_renewals_keep_the_entry_warm_and_are_booked_against_the_miss_that_they_
     assert (resumed.seen.usage.read, resumed.event.miss) == (size, None)
     assert resumed.event.bill.direct_units == pytest.approx(1.25 * resumed.seen.usage.total, abs=0.1)
     spent, recovered = 2 * size * 0.1 * 10 / 1e6, size * 1.15 * 10 / 1e6
-    totals = Totals.of([*events, resumed.event])
+    totals = Figures.of([*events, resumed.event])
     assert totals.renewals.usd == pytest.approx(spent)
     assert totals.recovered.usd == pytest.approx(recovered, rel=0.01)
     assert totals.as_json()["renewals"]["net_usd"] == pytest.approx(totals.saved.usd, rel=0.01)
@@ -120,20 +121,24 @@ def test_waits_are_counted_by_who_had_the_move_for_one_tenant_and_outlast_a_rest
     driver.restart()
     driver.clock.advance(700)
     request = driver.send(TALK.assistant("All done here.").user("Go on.")).exchange.request
-    waits = driver.engine.session(request).get(HABITS, b"").waits
-    assert (waits[Mover.TOOL].begun, waits[Mover.TOOL].resumed[0]) == (5, 5)
-    assert (waits[Mover.PERSON].begun, waits[Mover.PERSON].resumed[6], sum(waits[Mover.PERSON].resumed)) == (2, 1, 1)
-    assert driver.engine.session(driver.own_request(TALK, tenant="other")).get(HABITS, b"") is None
+    waits = driver.engine.session(request).get(USAGE_STATS, b"").waits
+    assert (waits[WaitingFor.TOOL].begun, waits[WaitingFor.TOOL].resumed[0]) == (5, 5)
+    assert (
+        waits[WaitingFor.PERSON].begun,
+        waits[WaitingFor.PERSON].resumed[6],
+        sum(waits[WaitingFor.PERSON].resumed),
+    ) == (2, 1, 1)
+    assert driver.engine.session(driver.own_request(TALK, tenant="other")).get(USAGE_STATS, b"") is None
 
 
 def slow_user(**options):
     """Has had four long conversations, with 40 minutes before each request."""
     driver = agent(**options)
     session = driver.engine.session(driver.own_request(WORDY))
-    habits = Habits()
+    stats = UsageStats()
     for request in range(240):
-        habits = habits.with_request(Mover.PERSON, 20_000, 500, request % 60 + 1).with_wait(Mover.PERSON, 2400)
-    session.put(b"", HABITS.record(b"", habits))
+        stats = stats.with_request(WaitingFor.PERSON, 20_000, 500, request % 60 + 1).with_wait(WaitingFor.PERSON, 2400)
+    session.put(b"", USAGE_STATS.record(b"", stats))
     return driver
 
 
@@ -148,7 +153,7 @@ def test_long_waits_bring_the_hour_for_every_marker_and_for_good(client):
     assert first.event.bill.billed_units == pytest.approx(2 * first.seen.usage.total)
     assert first.event.bill.direct_units == pytest.approx(1.25 * first.seen.usage.total, abs=0.1)
     assert first.event.cache_expires == first.event.time + HOUR
-    driver.engine.session(first.exchange.request).put(b"", HABITS.record(b"", Habits()))
+    driver.engine.session(first.exchange.request).put(b"", USAGE_STATS.record(b"", UsageStats()))
     driver.restart()
     for turns, wait in enumerate([2400, 5, 2 * HOUR], 1):
         driver.clock.advance(wait)
@@ -182,7 +187,7 @@ def test_a_miss_stops_its_key_for_longer_each_time_until_one_hits():
         driver.clock.advance(wait)
         opening = Conversation(WORDY.system, WORDY.tools).user(f"Task {next(tasks)}.")
         last = driver.play(busy(opening, 6))[-1]
-        driver.engine.session(last.exchange.request).put(b"", HABITS.record(b"", Habits()))  # none of these resumes
+        driver.engine.session(last.exchange.request).put(b"", USAGE_STATS.record(b"", UsageStats()))
         if misses:
             driver.judge.forget_cache()
         driver.restart()
@@ -227,10 +232,10 @@ def test_a_clients_own_warming_comes_first_and_ends_no_wait(wire_format, limit):
     driver = agent(wire_format)
     last = driver.play(TALK)[-1]
     pause = pause_after(driver, last)
-    habits = driver.engine.session(last.exchange.request).get(HABITS, b"")
+    stats = driver.engine.session(last.exchange.request).get(USAGE_STATS, b"")
     warming = driver.send(TALK, edit=lambda body: body.update(limit))
     session = driver.engine.session(last.exchange.request)
     assert interval(pause.lifetime) > 0.9 * pause.lifetime
     assert (is_still_idle(session, pause), pause_after(driver, warming)) == (False, None)
-    assert session.get(HABITS, b"") == habits
+    assert session.get(USAGE_STATS, b"") == stats
     assert pause_after(driver, driver.send(busy(TALK, 1)))

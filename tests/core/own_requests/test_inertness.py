@@ -5,11 +5,12 @@ import json
 import pytest
 
 from pxcache_core import Unreadable
-from pxcache_core.diagnostics import shadow
-from pxcache_core.pipeline.probes import probes
-from pxcache_core.pipeline.synthetic import renewal, warm_up
+from pxcache_core.own_requests import shadow
+from pxcache_core.own_requests.probes import probes
+from pxcache_core.own_requests.warm_up import warm_up
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import Driver
+from tests.fakes.renewing import renewal
 from tests.fakes.work import WORDY, busy
 
 TALK = busy(WORDY, 2)
@@ -130,7 +131,7 @@ def test_a_warm_up_holds_nothing_of_such_a_conversation(wire_format, edit):
     def warm_up_body(edit):
         driver = priced(wire_format)
         exchange = driver.prepare(TALK, edit=edit)
-        return warm_up(driver.engine.session(exchange.request), exchange).body
+        return warm_up(driver.engine.session(exchange.request), exchange).payload.body
 
     assert warm_up_body(edit) == warm_up_body(None)
 
@@ -159,7 +160,7 @@ def test_no_probe_sends_a_remote_tool_or_a_trigger(edit):
 def test_a_search_tool_is_inert_only_where_the_model_is_sure_to_say_nothing(wire_format, options, edit, is_renewed):
     offer = renewal(priced(wire_format, **options).prepare(TALK, edit=edit))
     assert (offer is not None) == is_renewed
-    assert not (offer and any(form.is_fallback for form in offer.forms))
+    assert not (offer and any(limit.is_fallback for limit in offer.limits))
 
 
 def test_a_gateway_gets_no_warm_up_with_a_search_tool():
@@ -182,5 +183,5 @@ def test_a_renewal_uses_prewarm_where_the_model_has_it(options):
     offer = renewal(sent.exchange)
     seen = driver.judge.ask(offer.request.path, offer.request.body)
     assert (seen.usage.read, seen.reply.tokens) == (sent.seen.usage.total, 0)
-    assert json.loads(offer.in_form(offer.forms[1]).body)["prompt_cache_options"] == {"ttl": "12h"}
+    assert json.loads(offer.with_limit(offer.limits[1]).body)["prompt_cache_options"] == {"ttl": "12h"}
     assert b"prewarm" not in renewal(priced("responses", model="gpt-5.5").prepare(TALK)).request.body

@@ -1,9 +1,8 @@
 import msgspec
 
-from pxcache_core.costs import allowance
-from pxcache_core.costs.allowance import Caps, Obstacle, Outlay
-from pxcache_core.store.ledger import MemoryLedger
-from pxcache_core.store.session import CachedLedger, Session
+from pxcache_core.costs.budget import RENEWALS, SHADOW_CHECKS, Caps, Obstacle, Outlay
+from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.ledger.view import CachedLedger, LedgerView
 
 DAY = 86_400
 AMPLE = Caps(20, 2, 500, 20)
@@ -11,14 +10,19 @@ AMPLE = Caps(20, 2, 500, 20)
 
 def session(ledger, tenant=""):
     """As after a restart, it has only the ledger."""
-    return Session(CachedLedger(ledger), tenant)
+    return LedgerView(CachedLedger(ledger), tenant)
+
+
+def reserve(view, caps, usd, now, *, is_first):
+    most = {"most_usd": caps.day_usd, "most_requests": caps.day_renewals}
+    return RENEWALS.reserve(view, usd, now, unless_at_a_loss=is_first, **most)
 
 
 def renews(ledger, caps=AMPLE, usd=0.25, now=0, tenant="", is_first=True, open_for=-1):
     """Unless `open_for` says otherwise, the renewal's pause is over at once."""
-    if allowance.reserve(session(ledger, tenant), caps, usd, now, is_first=is_first):
+    if reserve(session(ledger, tenant), caps, usd, now, is_first=is_first):
         return False
-    allowance.settle(session(ledger, tenant), usd, Outlay(is_first, usd), now, now + open_for)
+    RENEWALS.settle(session(ledger, tenant), usd, Outlay(is_first, usd), now, now + open_for)
     return True
 
 
@@ -36,15 +40,15 @@ def test_so_is_each_tenants_day():
 
 
 def test_the_day_counts_a_renewal_at_its_worst_until_its_cost_is_known():
-    def reserve():
-        return allowance.reserve(session(ledger), AMPLE, 8, 0, is_first=False)
+    def reserve_eight():
+        return reserve(session(ledger), AMPLE, 8, 0, is_first=False)
 
     ledger = MemoryLedger()
-    assert [reserve() for _ in range(3)] == [None, None, Obstacle.RESERVED]
-    allowance.settle(session(ledger), 8, Outlay(1, 1), 0, 300)
-    assert reserve() is None
-    allowance.settle(session(ledger), 8, Outlay(1, 11.5), 0, 300)
-    assert reserve() is Obstacle.DAY_CAP
+    assert [reserve_eight() for _ in range(3)] == [None, None, Obstacle.RESERVED]
+    RENEWALS.settle(session(ledger), 8, Outlay(1, 1), 0, 300)
+    assert reserve_eight() is None
+    RENEWALS.settle(session(ledger), 8, Outlay(1, 11.5), 0, 300)
+    assert reserve_eight() is Obstacle.DAY_CAP
 
 
 def test_a_clock_that_was_a_year_ahead_neither_uses_up_today_nor_resets_it():
@@ -64,8 +68,8 @@ def test_the_record_of_a_release_carries_on():
 def test_an_open_pause_is_no_loss_yet():
     ledger = MemoryLedger()
     assert all(renews(ledger, open_for=600) for _ in range(30))
-    assert allowance.reserve(session(ledger), AMPLE, 0.25, 601, is_first=True) is Obstacle.LOSS
-    allowance.credit(session(ledger), 30, 602)
+    assert reserve(session(ledger), AMPLE, 0.25, 601, is_first=True) is Obstacle.LOSS
+    RENEWALS.credit(session(ledger), 30, 602)
     assert renews(ledger, now=603)
 
 
@@ -77,5 +81,26 @@ def test_a_loss_stops_new_pauses_after_a_fair_trial_and_not_for_good():
 
 
 def test_a_gain_lets_them_go_on():
-    allowance.credit(Session(CachedLedger(ledger := MemoryLedger())), 4.9, 0)
+    RENEWALS.credit(LedgerView(CachedLedger(ledger := MemoryLedger())), 4.9, 0)
     assert [renews(ledger) for _ in range(31)] == [True] * 30 + [False]
+
+
+def checks(ledger, usd, now=0):
+    return SHADOW_CHECKS.reserve(session(ledger), usd, now, most_usd=10) is None
+
+
+def test_processes_share_the_days_cap_for_shadow_checks_and_renewals_have_their_own():
+    ledger = MemoryLedger()
+    assert [checks(ledger, 6), checks(ledger, 6)] == [True, False]
+    SHADOW_CHECKS.settle(session(ledger), 6, Outlay(usd=3), 0)
+    assert renews(ledger, usd=19)
+    assert [checks(ledger, 6), checks(ledger, 2), checks(ledger, 1)] == [True, False, True]
+    assert checks(ledger, 10, now=DAY)
+
+
+def test_what_an_earlier_release_spent_on_shadow_checks_today_still_counts():
+    running_totals = {b"$0/0": 9.0, b"$0/1": 4.0, b"$0/2": 7.0}
+    ledger = MemoryLedger()
+    ledger.put(b"shared", {key: msgspec.msgpack.encode(usd) for key, usd in running_totals.items()})
+    assert [checks(ledger, usd) for usd in (4, 2, 2, 1)] == [False, True, False, True]
+    assert checks(ledger, 10, now=DAY)

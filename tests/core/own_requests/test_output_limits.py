@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_core.costs.allowance import Caps
+from pxcache_core.costs.budget import Caps
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import plan_pause
-from pxcache_core.diagnostics.renewing import Attempt, Renewing
 from pxcache_core.formats.sampling import output_limit
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.synthetic import renewal
+from pxcache_core.own_requests.pauses import plan_pause
+from pxcache_core.own_requests.renewing import Renewing
+from pxcache_core.own_requests.request import OwnRequest
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import DAY, Driver
+from tests.fakes.renewing import renewal
 from tests.fakes.script import Reply
 from tests.fakes.work import WORDY, busy, prose
 
@@ -48,18 +49,18 @@ class Idle:
 
     def send(self, reply=None, status=200):
         """Return what the provider got as the next request, or None. `reply` stands in for the provider's own."""
-        attempt = self.renewing.begin(self.session(), self.driver.clock())
-        if not isinstance(attempt, Attempt):
+        request = self.renewing.begin(self.session(), self.driver.clock())
+        if not isinstance(request, OwnRequest):
             return None
-        seen = self.driver.judge.ask(attempt.request.path, attempt.request.body)
+        seen = self.driver.judge.ask(*request.payload)
         assert seen.refusal is None
         if status != 200:
             seen.response = seen.format.error(status, "Scripted failure")
         elif reply:
             seen.response = seen.format.write(0, seen.prompt, reply, seen.usage)
-        reader = ReplyReader(self.pause.wire)
+        reader = ReplyReader(request.wire)
         reader.feed(json.dumps(seen.response).encode())
-        self.renewing.settle(self.session(), attempt, Outcome("renewal", reader.close(), status))
+        self.renewing.settle(self.session(), Outcome("renewal", reader.close(), status))
         return seen
 
     def next_is(self, reply=None, status=200):
@@ -147,9 +148,9 @@ def test_only_a_first_party_host_needs_no_proof(host, first):
 def test_the_test_is_valid_and_holds_the_renewals_limit_and_none_of_its_prompt(wire_format):
     driver = Driver(wire_format, model=MODELS.get(wire_format), markers=wire_format in ("anthropic", "converse"))
     offer = renewal(driver.prepare(TALK))
-    for form in offer.forms:
-        test = offer.limit_test(form)
+    for limit in offer.limits:
+        test = offer.limit_test(limit)
         seen = driver.judge.ask(test.path, test.body)
         assert (seen.status, len(seen.blocks)) == (200, 1)
         assert len(test.body) < 400
-        assert output_limit(seen.body) == output_limit(json.loads(offer.in_form(form).body))
+        assert output_limit(seen.body) == output_limit(json.loads(offer.with_limit(limit).body))
