@@ -1,53 +1,53 @@
-"""A deterministic, bounded summary of a workspace: its tree, key config files and the start of its README."""
+"""Builds the context pack: a bounded summary of a workspace, with its tree, key config files and README.
+
+The same files always give the same text.
+"""
 
 import math
-import os
 import re
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
-from pxcache_addon.files.reading import UnreadableFile
+from pxcache_addon.files.folders import FolderListing, IgnoreRules, list_folder, rules_above
+from pxcache_addon.files.reading import UnreadableFile, decode_text
 from pxcache_addon.files.redaction import is_secret_file, redact
-from pxcache_addon.workspace.files.text import read_excerpt
 
 _MAX_FOLDERS = 200
 _MAX_DEPTH = 4
 _MAX_ENTRIES_READ = 2000
 _MAX_ENTRIES_SHOWN = 40
-_MAX_FILE_BYTES = 1 << 16
+_MAX_FILE_BYTES = 1 << 22
+_MAX_REDACTED_CHARS = 1 << 16
 _MAX_EXCERPT_CHARS = 3000
 _FRESH_FOR_S = 60
 
-_NEVER_SHOWN = {".git", ".hg", ".svn", ".DS_Store", ".venv", "__pycache__", "node_modules"}
+_NEVER_SHOWN = {".hg", ".svn", ".DS_Store", ".venv", "__pycache__", "node_modules"}
 _README = re.compile(r"readme(\.(md|markdown|rst|txt|adoc))?", re.IGNORECASE)
 _CONFIG_FILES = (
-    *("pyproject.toml", "package.json", "Cargo.toml", "go.mod", "pom.xml", "build.gradle", "build.gradle.kts"),
-    *("Gemfile", "composer.json", "mix.exs", "Package.swift", "CMakeLists.txt", "setup.cfg", "requirements.txt"),
-    *("tsconfig.json", "Makefile", "justfile", "Dockerfile"),
+    "pyproject.toml",
+    "package.json",
+    "Cargo.toml",
+    "go.mod",
+    "pom.xml",
+    "build.gradle",
+    "build.gradle.kts",
+    "Gemfile",
+    "composer.json",
+    "mix.exs",
+    "Package.swift",
+    "CMakeLists.txt",
+    "setup.cfg",
+    "requirements.txt",
+    "tsconfig.json",
+    "Makefile",
+    "justfile",
+    "Dockerfile",
 )
 _CUT = "[...]"
-
-
-@dataclass(frozen=True)
-class _IgnoreFile:
-    base: Path
-    spec: GitIgnoreSpec
-
-
-@dataclass(frozen=True)
-class _Folder:
-    path: Path
-    files: list[str]
-    folders: list[str]
-    ignore_files: tuple[_IgnoreFile, ...]
-    is_too_large: bool = False
 
 
 class RecentPack:
@@ -55,18 +55,20 @@ class RecentPack:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._built, self._text = -math.inf, ""
+        self._built = -math.inf
+        self._text = ""
 
     def __call__(self) -> str:
         if time.monotonic() - self._built > _FRESH_FOR_S:
-            self._text, self._built = build_pack(self._folder), time.monotonic()
+            self._text = build_pack(self._folder)
+            self._built = time.monotonic()
         return self._text
 
 
 def build_pack(folder: Path, max_chars: int = 12_000) -> str:
     """Summarise `folder` in at most `max_chars`, without ignored files, links or secrets. Raises `UnreadableFile`."""
     try:
-        root = _list(folder.resolve(), _inherited_ignore_files(folder.resolve()))
+        root = _list(folder.resolve(), rules_above(folder.resolve()))
     except OSError as error:
         raise UnreadableFile(folder, f"cannot be read as a folder ({error.strerror})") from error
     pack = f"Summary of the workspace {_shown(root.path.name)}, as it was when this conversation began.\n"
@@ -75,11 +77,18 @@ def build_pack(folder: Path, max_chars: int = 12_000) -> str:
     names += [name for name in root.files if _README.fullmatch(name)][:1]
     for index, name in enumerate(names):
         share = (max_chars - len(pack)) // (len(names) - index)
-        with suppress(UnreadableFile):
-            text = read_excerpt(root.path / name, _MAX_FILE_BYTES)
-            if "\0" not in text:
-                pack += _section(name, redact(text).strip().split("\n"), min(share, _MAX_EXCERPT_CHARS))
+        with suppress(OSError, UnreadableFile):
+            pack += _section(name, _first_lines(root.path / name), min(share, _MAX_EXCERPT_CHARS))
     return pack if len(pack) <= max_chars else ""
+
+
+def _first_lines(path: Path) -> list[str]:
+    """Return the whole lines at the start of a file, with its secrets hidden."""
+    with path.open("rb") as stream:
+        text = decode_text(stream.read(_MAX_FILE_BYTES), str(path))
+    if len(text) > _MAX_REDACTED_CHARS:
+        text = text[:_MAX_REDACTED_CHARS].rpartition("\n")[0]
+    return redact(text).strip().split("\n")
 
 
 def _section(title: str, lines: list[str], room: int) -> str:
@@ -94,7 +103,7 @@ def _section(title: str, lines: list[str], room: int) -> str:
     return f"{heading}{text}\n" if text else ""
 
 
-def _tree(root: _Folder, max_chars: int) -> list[str]:
+def _tree(root: FolderListing, max_chars: int) -> list[str]:
     """Return a line per folder, shallowest first, so that a cut drops the deepest."""
     lines = []
     for folder in islice(_walk(root), _MAX_FOLDERS):
@@ -112,67 +121,30 @@ def _tree(root: _Folder, max_chars: int) -> list[str]:
     return lines
 
 
-def _walk(root: _Folder) -> Iterator[_Folder]:
+def _walk(root: FolderListing) -> Iterator[FolderListing]:
     yield root
     waiting = deque([(root, 1)])
     while waiting:
         parent, depth = waiting.popleft()
         for name in parent.folders[:_MAX_ENTRIES_SHOWN]:
             try:
-                folder = _list(parent.path / name, parent.ignore_files)
-            except (OSError, UnreadableFile):
+                folder = _list(parent.path / name, parent.rules)
+            except OSError:
                 continue  # Without its ignore rules, nothing in a folder is known to be fit to show.
             yield folder
             if depth < _MAX_DEPTH:
                 waiting.append((folder, depth + 1))
 
 
-def _list(path: Path, inherited: tuple[_IgnoreFile, ...]) -> _Folder:
-    ignore_files = inherited + _own_ignore_files(path)
-    with os.scandir(path) as scan:
-        entries = list(islice(scan, _MAX_ENTRIES_READ + 1))
-    if len(entries) > _MAX_ENTRIES_READ:
-        # Which entries come first is up to the file system, so none is shown.
-        return _Folder(path, [], [], ignore_files, is_too_large=True)
-    files, folders = [], []
-    for entry in sorted(entries, key=lambda entry: entry.name):
-        if entry.name in _NEVER_SHOWN or is_secret_file(entry.name):
-            continue
-        if entry.is_dir(follow_symlinks=False) and not _is_ignored(path / entry.name, "/", ignore_files):
-            folders.append(entry.name)
-        elif entry.is_file(follow_symlinks=False) and not _is_ignored(path / entry.name, "", ignore_files):
-            files.append(entry.name)
-    return _Folder(path, files, folders, ignore_files)
+def _list(path: Path, inherited: tuple[IgnoreRules, ...]) -> FolderListing:
+    listing = list_folder(path, inherited, _MAX_ENTRIES_READ)
+    listing.files = [name for name in listing.files if _may_be_shown(name)]
+    listing.folders = [name for name in listing.folders if _may_be_shown(name)]
+    return listing
 
 
-def _is_ignored(path: Path, suffix: str, ignore_files: tuple[_IgnoreFile, ...]) -> bool:
-    """Apply the nearest ignore file with a matching rule, as git does."""
-    for ignore_file in reversed(ignore_files):
-        verdict = ignore_file.spec.check_file(path.relative_to(ignore_file.base).as_posix() + suffix).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _inherited_ignore_files(folder: Path) -> tuple[_IgnoreFile, ...]:
-    """Return the ignore files of parent folders in the same repository."""
-    lineage = (folder, *folder.parents)
-    top = next((height for height, path in enumerate(lineage) if (path / ".git").exists()), 0)
-    return tuple(found for parent in lineage[top:0:-1] for found in _own_ignore_files(parent))
-
-
-def _own_ignore_files(folder: Path) -> tuple[_IgnoreFile, ...]:
-    paths = (folder / ".git" / "info" / "exclude", folder / ".gitignore")
-    return tuple(_IgnoreFile(folder, _read_rules(path)) for path in paths if path.is_file() and not path.is_symlink())
-
-
-def _read_rules(path: Path) -> GitIgnoreSpec:
-    rules = []
-    for line in read_excerpt(path, _MAX_FILE_BYTES).split("\n"):
-        with suppress(ValueError, re.error):  # git passes over a rule that it cannot parse.
-            GitIgnoreSpec.from_lines([line])
-            rules.append(line)
-    return GitIgnoreSpec.from_lines(rules)
+def _may_be_shown(name: str) -> bool:
+    return name not in _NEVER_SHOWN and not is_secret_file(name)
 
 
 def _shown(name: str) -> str:

@@ -1,16 +1,15 @@
 """Hides secrets in a context pack. The rules err towards hiding, and take linear time."""
 
+import fnmatch
 import re
-from fnmatch import fnmatchcase
 
 _HIDDEN = "[redacted]"
-_SECRET_FILES = (
-    *(".env", ".env.*", "*.env", ".envrc", ".netrc", "_netrc", ".npmrc", ".pypirc", ".pgpass", ".htpasswd"),
-    *(".aws", ".docker", ".gnupg", ".kube", ".ssh", "kubeconfig", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*"),
-    *("*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "*.tfvars", "*.tfstate*"),
-    *("*credentials", "credentials.*", "secret", "secrets", ".secrets*", "secrets.*", "client_secret*.json"),
-    "service[-_]account*.json",
-)
+_SECRET_FILES = """
+    .env .env.* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .htpasswd .aws .docker .gnupg .kube .ssh kubeconfig
+    id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfvars *.tfstate*
+    *credentials credentials.* secret secrets .secrets* secrets.* client_secret*.json service[-_]account*.json
+"""
+_SECRET_FILE = re.compile("|".join(map(fnmatch.translate, _SECRET_FILES.split())))
 
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z)", re.DOTALL)
 _SECRET_NAME = (
@@ -37,7 +36,7 @@ _LONG_WORD = re.compile(r"[A-Za-z0-9+]{20,}=*")
 
 
 def is_secret_file(name: str) -> bool:
-    return any(fnmatchcase(name.lower(), pattern) for pattern in _SECRET_FILES)
+    return _SECRET_FILE.match(name.lower()) is not None
 
 
 def redact(text: str) -> str:

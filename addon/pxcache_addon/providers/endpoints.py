@@ -27,13 +27,16 @@ _HEADER_SAFE = re.compile(r"[!-~]*")
 
 @dataclass(frozen=True)
 class Vendor:
-    models: str  # a pattern
+    """A provider's public API."""
+
+    models: str  # a pattern for the ids of its models
     url: str
-    formats: tuple[str, ...]  # that `url` takes, the usual one first
+    formats: tuple[str, ...]  # the wire formats that `url` takes, the usual one first
     key_variables: tuple[str, ...]
     url_variable: str = ""
 
 
+_UNKNOWN_VENDOR = Vendor("", "", ("chat",), ())
 _ROUTER = Vendor("", "https://openrouter.ai/api/v1", ("chat", "responses", "anthropic"), ("OPENROUTER_API_KEY",))
 _VENDORS = (
     Vendor("claude*", "https://api.anthropic.com", ("anthropic", "chat"), ("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL"),
@@ -55,6 +58,8 @@ _VENDORS = (
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a command sends its request, and the key that it sends."""
+
     wire: Wire
     origin: str
     path: str
@@ -86,9 +91,10 @@ def find_endpoint(
 ) -> Endpoint:
     """Return where to send a request. Raises BadInput, quoting neither the URL nor the key."""
     vendor = _vendor_of(model)
-    chosen_url = base_url or (environ.get(vendor.url_variable, "") if vendor else "")
-    if chosen_url:
-        base = _split(chosen_url)
+    if vendor and not base_url:
+        base_url = environ.get(vendor.url_variable, "")
+    if base_url:
+        base = _split(base_url)
         # A gateway takes the vendor's key, but a slash in a name does not make a local server the router.
         assumed = None if vendor is _ROUTER else vendor
         vendor = next((known for known in _VENDORS if _host(known) == base.hostname), assumed)
@@ -98,8 +104,9 @@ def find_endpoint(
         raise BadInput(f"no address is known for {model!r} in the {wire_format} format; give --base-url")
     else:
         base = _split(vendor.url)
-    wire_format = wire_format or (vendor.formats[0] if vendor else "chat")
-    variables = (key_variable,) if key_variable else vendor.key_variables if vendor else ()
+    vendor = vendor or _UNKNOWN_VENDOR
+    wire_format = wire_format or vendor.formats[0]
+    variables = (key_variable,) if key_variable else vendor.key_variables
     # A server of the user's own may need no key.
     is_needed = bool(key_variable) or any(_host(known) == base.hostname for known in _VENDORS)
     key = _key(environ, variables, is_needed)
@@ -133,12 +140,14 @@ def _path(base: SplitResult, wire_format: str, model: str) -> str:
     """Return the request path, adding the API version if the base URL lacks it."""
     version, rest = _PATHS[wire_format]
     has_version = _ENDS_IN_VERSION.search(base.path) or (base.path and wire_format in ("chat", "responses"))
-    return base.path + ("" if has_version else version) + rest.format(model=quote(model.removeprefix("models/")))
+    prefix = base.path if has_version else base.path + version
+    return prefix + rest.format(model=quote(model.removeprefix("models/")))
 
 
 def _key(environ: Mapping[str, str], variables: tuple[str, ...], is_needed: bool) -> str:
     for variable in variables:
-        if key := environ.get(variable, "").strip():
+        key = environ.get(variable, "").strip()
+        if key:
             if not _HEADER_SAFE.fullmatch(key):
                 raise BadInput("the API key holds a space or a character that no key has")
             return key

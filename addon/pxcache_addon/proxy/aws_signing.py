@@ -59,9 +59,9 @@ class Signer:
         authorization = f"AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders={';'.join(kept)}, Signature={signature}"
         request.headers["authorization"] = authorization
 
-    def made(self, signature: str, request: http.Request, hosts: list[str]) -> bool:
+    def gives(self, signature: str, request: http.Request, hosts: list[str]) -> bool:
         """Return whether these credentials give that signature for the request, under one of these host names."""
-        body_hash = _hash_of_body(request)  # a header's word for it would vouch for any body
+        body_hash = _hash_of_body(request)  # The hash in a header could belong to another body.
         expected = (self._signed(request, self.header_names, host, body_hash)[1] for host in hosts)
         return any(hmac.compare_digest(signature, one) for one in expected)
 
@@ -100,10 +100,11 @@ class OwnCredentials:
         return self._checked(header, flow)
 
     def _checked(self, header: re.Match[str], flow: http.HTTPFlow) -> Signer:
-        if (credentials := self._found.get(header["key_id"])) is None:
+        credentials = self._found.get(header["key_id"])
+        if credentials is None:
             raise NotSignable("its AWS access key is not the one that pxcache finds")
         signer = Signer(credentials, header["region"], header["service"], tuple(header["headers"].split(";")))
-        if not signer.made(header["signature"], flow.request, _host_names(flow)):
+        if not signer.gives(header["signature"], flow.request, _host_names(flow)):
             raise NotSignable("its signature is not the one that your AWS secret key gives")
         return signer
 
@@ -112,7 +113,8 @@ class OwnCredentials:
         with self._looking:
             if time.monotonic() >= (self._next_look.get(key_id) or 0):
                 self._next_look.put(key_id, time.monotonic() + _LOOK_AGAIN_S)
-                if found := _load_credentials():
+                found = _load_credentials()
+                if found:
                     self._found.put(found.access_key or "", found)
 
 
@@ -133,8 +135,11 @@ def _load_credentials() -> "ReadOnlyCredentials | None":
 def _host_names(flow: http.HTTPFlow) -> list[str]:
     """Return the host names that the client may have signed. In reverse mode, mitmproxy has replaced its own."""
     address, port = flow.client_conn.sockname[:2]
-    own = ("localhost", f"[{address}]" if ":" in address else address) if is_reverse(flow.client_conn) else ()
-    return [flow.request.host_header or "", *(f"{name}:{port}" for name in own)]
+    names = [flow.request.host_header or ""]
+    if is_reverse(flow.client_conn):
+        literal = f"[{address}]" if ":" in address else address
+        names += [f"localhost:{port}", f"{literal}:{port}"]
+    return names
 
 
 def _hash_of_body(request: http.Request) -> str:

@@ -50,6 +50,13 @@ def test_ignore_rules_nest_and_come_from_above(tmp_path):
     ]
 
 
+def test_the_users_own_ignore_rules_hold_in_a_repository(tmp_path, monkeypatch):
+    workspace(tmp_path, {"config/git/ignore": "*.mine", "app/.git/HEAD": "", "app/a.py": "", "app/notes.mine": ""})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    assert build_pack(tmp_path / "app").endswith("--- Tree ---\n./: a.py\n")
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and free-form names")
 def test_links_and_pipes_are_left_out_and_odd_names_escaped(tmp_path):
     root = workspace(tmp_path, {"outside/private": "private", "app/two\nlines": ""}) / "app"
