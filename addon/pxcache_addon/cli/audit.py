@@ -6,17 +6,16 @@ import click
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, json_option
-from pxcache_addon.cli.output import note, print_fields, print_json, print_table, progress_bar, say, styled
+from pxcache_addon.cli.output import note, print_json, print_tables, progress_bar, say
 from pxcache_addon.offline.audit import tables
-from pxcache_addon.offline.audit.catalog import Catalog
 from pxcache_addon.offline.audit.findings import Findings
-from pxcache_addon.offline.audit.recorded import Recorded
-from pxcache_addon.offline.audit.sampling import Pick, sample
 from pxcache_addon.offline.audit.scanning import scan
-from pxcache_addon.offline.audit.what_if import Change, Job, simulate
-from pxcache_addon.offline.audit.workers import in_parallel
+from pxcache_addon.offline.audit.spending import LoggedSpending
+from pxcache_addon.offline.audit.what_if import BillChange, Job, Pick, sample, simulate
+from pxcache_addon.offline.audit.workers import Catalog, in_parallel
 from pxcache_addon.offline.logs.finding import find_logs, usual_folders
 from pxcache_addon.offline.logs.reading import AGENTS
+from pxcache_addon.reporting.table import Styled
 from pxcache_addon.storage.state import MODELS_FILE, TOOLS_FILE, State
 from pxcache_core.steps.settings import PROFILES
 
@@ -65,18 +64,20 @@ def command(
     if page:
         _check_page(page)
     catalog = _catalog(State(folder))
-    recorded = _read(paths, catalog)
-    if recorded.shares and not as_json:
-        _print_recorded(recorded)
-    picks = sample(recorded.shares, most_requests)
-    changes = _simulate(_jobs(picks, most_requests, recorded, subscription), catalog) if most_requests else {}
-    findings = Findings(recorded, subscription or bool(recorded.subscriptions), picks, changes)
+    spending = _read(paths, catalog)
+    if spending.shares and not as_json:
+        _print_recorded(spending)
+    picks = sample(spending.shares, most_requests)
+    changes = {}
+    if most_requests:
+        changes = _simulate(_jobs(picks, most_requests, spending, subscription), catalog)
+    findings = Findings(spending, subscription or bool(spending.subscriptions), picks, changes)
     if as_json:
         print_json(findings.as_json())
-    elif recorded.shares:
+    elif spending.shares:
         _print_what_if(findings)
-    if page and recorded.shares:
-        from pxcache_addon.offline.audit.page import render
+    if page and spending.shares:
+        from pxcache_addon.offline.audit.page import render  # which loads Jinja
 
         page.write_text(render(findings), encoding="utf-8")
         note(f"Wrote {page}")
@@ -91,43 +92,50 @@ def _check_page(page: Path) -> None:
 
 
 def _catalog(state: State) -> Catalog:
-    state.models(), state.tools()  # so that a fault in either is named here, and not in a worker
+    # Both tables are built once here, so that a fault in either is named by the command and not by a worker.
+    state.models()
+    state.tools()
     return Catalog(state.overrides(MODELS_FILE), state.overrides(TOOLS_FILE))
 
 
-def _read(paths: tuple[Path, ...], catalog: Catalog) -> Recorded:
+def _read(paths: tuple[Path, ...], catalog: Catalog) -> LoggedSpending:
     """Add up the logs, and name those that cannot be read. Fail only if they leave nothing to show."""
-    recorded, usual = Recorded(), usual_folders(os.environ, Path.home())
-    logs = find_logs(paths or filter(os.path.isdir, usual), recorded.problems)
-    processes = min(_MOST_READERS, sum({log.path: log.size for log in logs}.values()) // _BYTES_FOR_A_READER)
+    spending = LoggedSpending()
+    usual = usual_folders(os.environ, Path.home())
+    logs = find_logs(paths or filter(os.path.isdir, usual), spending.problems)
+    file_sizes = {log.path: log.size for log in logs}
+    processes = min(_MOST_READERS, sum(file_sizes.values()) // _BYTES_FOR_A_READER)
     with progress_bar("Reading") as bar:
         advance = partial(bar.advance, bar.add_task("", total=len(logs)))
         for scanned in in_parallel(partial(scan, catalog), logs, processes, advance):
-            recorded.add(scanned)
-    if recorded.problems and not recorded.shares:
-        raise Failure("; ".join(recorded.problems))
-    for problem in recorded.problems:
+            spending.add(scanned)
+    if spending.problems and not spending.shares:
+        raise Failure("; ".join(spending.problems))
+    for problem in spending.problems:
         note(problem)
-    if not recorded.shares:
+    if not spending.shares:
         note(f"Found no request in a log of {AGENTS}. Looked in: {', '.join(map(str, paths or usual))}")
-    return recorded
+    return spending
 
 
-def _jobs(picks: list[Pick], most_requests: int, recorded: Recorded, subscription: bool) -> list[Job]:
+def _jobs(picks: list[Pick], most_requests: int, spending: LoggedSpending, subscription: bool) -> list[Job]:
     """Return a job for each log and profile. The longest go first, so that no core is left with one at the end."""
     from pxcache_addon.cli.assignments import profile_of  # which loads mitmproxy
 
-    profiles = [profile_of(name, ()) for name in PROFILES]
-    room = most_requests * _BYTES_FOR_A_REQUEST // max(sum(pick.requests for pick in picks), 1)
-    return [
-        Job(pick, profile, subscription or pick.share.conversation in recorded.subscriptions, room * pick.requests)
-        for pick in sorted(picks, key=lambda pick: pick.requests, reverse=True)
-        for profile in profiles
-    ]
+    with_renewals = [profile_of(name, ()) for name in PROFILES]
+    without_renewals = [profile._replace(renewal_limit=None) for profile in with_renewals]
+    bytes_per_request = most_requests * _BYTES_FOR_A_REQUEST // max(sum(pick.requests for pick in picks), 1)
+    jobs = []
+    for pick in sorted(picks, key=lambda pick: pick.requests, reverse=True):
+        is_subscribed = subscription or pick.share.conversation in spending.subscriptions
+        profiles = without_renewals if is_subscribed else with_renewals
+        jobs += [Job(pick, profile, bytes_per_request * pick.requests) for profile in profiles]
+    return jobs
 
 
-def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, Change]:
-    changes, total = dict.fromkeys(PROFILES, Change()), sum(job.pick.requests for job in jobs)
+def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, BillChange]:
+    changes = dict.fromkeys(PROFILES, BillChange())
+    total = sum(job.pick.requests for job in jobs)
     with progress_bar("Simulating") as bar:
         advance = partial(bar.advance, bar.add_task("", total=total))
         results = in_parallel(partial(simulate, catalog), jobs, total // _REQUESTS_FOR_A_PROCESS, advance)
@@ -136,22 +144,15 @@ def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, Change]:
     return changes
 
 
-def _print_recorded(recorded: Recorded) -> None:
-    print_fields(tables.headline(recorded), tables.totals(recorded))
-    for grouping in ("day", "project", "model"):
-        _print(tables.spending(recorded, grouping, _MOST_ROWS))
-    _print(tables.causes(recorded))
-    _print(tables.dearest(recorded))
+def _print_recorded(spending: LoggedSpending) -> None:
+    groups = [tables.grouped(spending, grouping, _MOST_ROWS) for grouping in ("day", "project", "model")]
+    print_tables(tables.totals(spending), *groups, tables.causes(spending), tables.dearest_misses(spending))
 
 
 def _print_what_if(findings: Findings) -> None:
-    _print(tables.profiles(findings.bills))
+    if findings.bills:
+        say()
+        print_tables(tables.profiles(findings.bills))
     say()
     for remark in findings.remarks:
-        say(styled(remark, "dim"))
-
-
-def _print(table: tables.Table) -> None:
-    if table.rows:
-        say()
-        print_table(table.title, table.headings, [row.cells for row in table.rows], table.left)
+        say(Styled(remark, "dim"))

@@ -1,54 +1,54 @@
-"""Reads the fields of a recorded JSON object, and says what is wrong with one."""
+"""Reads the kinds of field that recordings and agents' logs have in common: counts, times and content."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from pxcache_core.prompt.jsonio import Json
 
 MARKER = "cache_control"
 
+Tokens = Annotated[int, msgspec.Meta(ge=0, lt=2**53)] | None
+
 _LATEST_S = 1e11  # beyond the year 5000, so a larger time is in milliseconds
-_KIND_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
 
 
-class Malformed(ValueError):
-    """A record lacks the shape of its kind. The message names the cause; the reader adds the place."""
-
-
-def member(record: Any, name: str, kind: type, default: Any = None) -> Any:
-    """Return a field of a JSON object, checking its type. Without a default, the field is required."""
-    try:
-        value = record.get(name)
-    except AttributeError:
-        raise Malformed(f'expected an object with "{name}"') from None
-    if isinstance(value, kind):
-        return value
-    if value is None and default is not None:
-        return default
-    raise Malformed(f'"{name}" must be {_KIND_NAMES[kind]}')
+class Malformed(msgspec.ValidationError):
+    """A record has a fault that its type cannot express. The message names the cause, and the reader adds the place."""
 
 
 def seconds(time: Any) -> float | None:
-    """Read a time given as a number of seconds or milliseconds, or in ISO 8601, where no zone means UTC."""
+    """Return a time in seconds since 1970. It may be in seconds, milliseconds or ISO 8601, where no zone means UTC."""
     if time is None or time == "":
         return None
-    if not (isinstance(time, str) and ":" in time):
-        with suppress(TypeError, ValueError, OverflowError):
-            if 0 <= float(time) < 1000 * _LATEST_S:
-                return float(time) / (1 if float(time) < _LATEST_S else 1000)
     try:
-        moment = datetime.fromisoformat(time)
-    except (TypeError, ValueError):
+        at = _date_in_seconds(time) if _is_date(time) else _number_in_seconds(time)
+    except (TypeError, ValueError, OverflowError):
         raise Malformed(f"the time {time!r:.40} is neither a number of seconds nor an ISO 8601 date") from None
-    at = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     if not 0 <= at < _LATEST_S:
         raise Malformed(f"the time {time!r:.40} is before 1970 or far in the future")
     return at
 
 
+def _is_date(time: Any) -> bool:
+    return isinstance(time, str) and (":" in time or not time.strip().replace(".", "", 1).isdigit())
+
+
+def _date_in_seconds(time: str) -> float:
+    moment = datetime.fromisoformat(time)
+    if moment.tzinfo is None:
+        moment = moment.replace(tzinfo=UTC)
+    return moment.timestamp()
+
+
+def _number_in_seconds(time: Any) -> float:
+    number = float(time)
+    return number if number < _LATEST_S else number / 1000
+
+
 def as_blocks(content: Any, field: str = "content") -> list[Json]:
-    """Return content as a list of blocks without markers, since old ones would add up to more than are allowed."""
+    """Return content as a list of blocks. Cache markers are removed, since old ones would add up to too many."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
     if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):

@@ -1,2 +1,2 @@
 # forwards
-from pxcache_addon.offline.lane import Profile as Profile
+from pxcache_addon.offline.runner import Profile as Profile

@@ -73,7 +73,7 @@ def test_a_sub_agent_in_the_same_file_is_another_conversation(audit):
     [
         ("abc", "rules", ("tools added", "c")),
         ("b", "rules", ("tools removed", "a")),
-        ("ba", "rules", ("tools reordered", "b, a")),
+        ("ba", "rules", ("tools reordered", "b")),
         ("ab", "other rules", ("system prompt changed", "")),
     ],
 )

@@ -4,6 +4,8 @@ from playwright.sync_api import sync_playwright
 from tests.fakes.agent_logs import SECRET, Billed, claude_code, save
 
 PROJECT = "<img src=x.png><script>document.title = 1</script>"
+HEIGHTS_OF_BARS = """bars => bars.map(bar => [...bar.querySelectorAll("rect:not(.slot)")]
+    .reduce((sum, part) => sum + part.getBoundingClientRect().height, 0))"""
 DAYS = [Billed(0, written=40_000), Billed(86_400, written=80_000)]
 
 
@@ -16,13 +18,14 @@ def test_the_page_has_the_figures_and_charts_and_needs_and_gives_away_nothing(au
         page.on("request", lambda request: asked.append(request.url))
         page.goto(file.as_uri())
         text = page.inner_text("body")
-        heights = page.eval_on_selector_all(".columns g", "days => days.map(day => day.getBoundingClientRect().height)")
+        heights = page.eval_on_selector_all(".chart .bar", HEIGHTS_OF_BARS)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert asked == [file.as_uri()]
-    assert all(part in text for part in (PROJECT, "$0.4530", "entry expired (idle for 1,440 min)", "list prices"))
+    assert all(part in text for part in (PROJECT, "$0.4530", "entry expired (idle for 1440 min)", "list prices"))
     assert f"${result['profiles']['max']['usd']:.4f}" in text
-    assert heights[-2] / heights[-1] == pytest.approx(0.1515 / 0.3015, rel=0.01)
-    assert heights[-1] > 100 and not any(heights[:-2])
+    first, second = heights
+    assert first / second == pytest.approx(0.1515 / 0.3015, rel=0.01)
+    assert second > 100
 
 
 def test_a_page_without_prices(audit, home):

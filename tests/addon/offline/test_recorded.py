@@ -231,7 +231,7 @@ def test_ordinary_forms_of_a_log_read_like_a_clean_one(audit, home, form, writer
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("b.jsonl", b"\x89PNG\0\0\x01\x02" * 50, "b.jsonl: this is a binary file"),
+        ("b.jsonl", b"\x89PNG\0\0\x01\x02" * 50, "b.jsonl: not a log of"),
         ("b.jsonl", b"notes\n", "b.jsonl: not a log of"),
         ("b.jsonl.gz", gzip.compress(b"{}" * 99, mtime=0)[:-9], "b.jsonl.gz: the gzip data is cut off"),
         ("b.jsonl.zst", b"notes", "b.jsonl.zst: the zstd data is damaged"),
@@ -249,7 +249,11 @@ def test_a_bad_file_is_named_and_the_rest_are_read(pxcache, home, name, data, me
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [('{"type": "user", "mess', "not valid JSON"), (json.dumps(claude_code([Billed(0, -5)], "x")[1]), "not -5")],
+    [
+        ('{"type": "user", "mess', "not valid JSON"),
+        ("[1]", "Expected `object`"),
+        (json.dumps(claude_code([Billed(0, -5)], "x")[1]), ">= 0 - at `$.cache_read_input_tokens`"),
+    ],
 )
 def test_a_damaged_line_is_named_and_the_rest_are_read(audit, damage, message):
     lines = list(map(json.dumps, claude_code(TWO)))
@@ -261,7 +265,7 @@ def test_a_damaged_line_is_named_and_the_rest_are_read(audit, damage, message):
 
 def test_a_whole_last_line_that_is_not_json_is_not_taken_for_a_torn_one(audit):
     Path("a").write_text(save("a", claude_code(TWO)).read_text().removesuffix("}\n") + ",}\n")
-    assert audit("a")["problems"][0].startswith("a, line 4: not a JSON object")
+    assert audit("a")["problems"][0].startswith("a, line 4: not valid JSON")
 
 
 def test_no_logs_is_no_fault_but_a_missing_path_or_a_pipe_is(pxcache, audit, home):

@@ -105,3 +105,17 @@ def test_model_time_source_and_marker(tmp_path):
     body = json.loads(request.body)
     assert (body["model"], request.at, request.source) == ("other", 60, f"{tmp_path / 'transcript'}:4")
     assert ["cache_control" in message["content"][0] for message in body["messages"]] == [False, False, True]
+
+
+def test_a_request_begins_with_the_bytes_of_the_one_before_up_to_its_marker(tmp_path):
+    entries = [*START, user("v", "A"), reply("B", "v"), user("w", "B"), reply("C", "w")]
+    _, second, third = read(tmp_path, entries)
+    ahead_of_marker = second.body.rpartition(b',"cache_control"')[0]
+    assert ahead_of_marker.endswith(b'"text":"v"')
+    assert third.body.startswith(ahead_of_marker)
+
+
+def test_half_a_character_becomes_a_question_mark_and_a_whole_one_stays(tmp_path):
+    asked = entry("user", "u", None, message={"content": "\ud83d \N{GRINNING FACE} \ude00"})
+    [request] = read(tmp_path, [asked, reply("A", "u")])
+    assert outline(request) == "? \N{GRINNING FACE} ?"

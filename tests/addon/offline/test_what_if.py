@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from pxcache_core.prompt.jsonio import MAX_DEPTH
 from tests.fakes.agent_logs import SAMPLES, Billed, claude_code, codex, install, opencode_folders, pi, save, transcript
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.work import START, busy, passes, prose, read, run, source
@@ -150,7 +151,8 @@ def test_very_large_requests_make_the_sample_smaller(audit):
 
 def test_a_request_that_cannot_be_rebuilt_keeps_its_cost_and_is_mentioned(audit):
     entries = claude_code(PAUSED)
-    entries[-1]["message"]["content"] = [{"type": "thinking", "thinking": "", "signature": "\ud83d"}]
+    too_deep = json.loads("[" * MAX_DEPTH + "]" * MAX_DEPTH)
+    entries[-2]["message"]["content"] = [{"type": "text", "text": "Go on.", "citations": too_deep}]
     result = audit(save("a", entries), sample=9)
     assert "1 request could not be rebuilt" in " ".join(result["remarks"])
     assert result["profiles"]["observe"]["usd"] == pytest.approx(result["recorded"]["usd"], rel=0.02)

@@ -1,1 +1,1 @@
-"""What agents' logs say was spent and lost to cache misses, and what each profile would have cost."""
+"""`pxcache audit`: what agents' logs record, what their cache misses cost, and what each profile would have saved."""

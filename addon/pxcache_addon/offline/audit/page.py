@@ -1,59 +1,42 @@
 """Draws an audit as one page that needs no script and no other file."""
 
-from datetime import date, timedelta
-from importlib.resources import files
-from typing import NamedTuple
-
-import jinja2
-
 from pxcache_addon.offline.audit import tables
 from pxcache_addon.offline.audit.findings import Findings
-from pxcache_addon.offline.audit.recorded import Recorded, Spend
-from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.offline.audit.spending import LoggedSpending
+from pxcache_addon.reporting.chart import Chart, Column, daily_chart, latest_days
+from pxcache_addon.reporting.figures import Figures
+from pxcache_addon.reporting.html import environment
 from pxcache_addon.reporting.summary import dollars
 
 _MOST_ROWS = 20
 _MOST_DAYS = 92
-_FEWEST_DAYS = 14
-
-
-class Column(NamedTuple):
-    day: str
-    parts: dict[str, float]
 
 
 def render(findings: Findings) -> str:
     """Return the page. It names projects, models and tools, and holds no prompt text."""
-    recorded = findings.recorded
-    templates = jinja2.Environment(
-        autoescape=True,
-        finalize=lambda value: escape_control(value) if type(value) is str else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"dollars": dollars, "largest": _largest}
-    return templates.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
-        headline=tables.headline(recorded),
-        totals=tables.totals(recorded),
+    spending = findings.spending
+    template = environment(__package__).get_template("page.html")
+    return template.render(
+        totals=tables.totals(spending),
         profiles=tables.profiles(findings.bills),
-        columns=_columns(recorded),
-        days=tables.spending(recorded, "day", _MOST_DAYS),
-        causes=tables.causes(recorded),
-        others=[tables.dearest(recorded), *(tables.spending(recorded, by, _MOST_ROWS) for by in ("project", "model"))],
         remarks=findings.remarks,
-        problems=recorded.problems,
+        chart=_chart(spending) if spending.total.whole_bill_usd else None,
+        days=tables.grouped(spending, "day", _MOST_DAYS),
+        others=[
+            tables.causes(spending),
+            tables.dearest_misses(spending),
+            tables.grouped(spending, "project", _MOST_ROWS),
+            tables.grouped(spending, "model", _MOST_ROWS),
+        ],
+        problems=spending.problems,
     )
 
 
-def _columns(recorded: Recorded) -> list[Column]:
-    """Return a column for each of the latest days, idle ones too, oldest first."""
-    spends = recorded.by("day")
-    first, last = date.fromisoformat(min(spends)), date.fromisoformat(max(spends))
-    length = min(max((last - first).days + 1, _FEWEST_DAYS), _MOST_DAYS)
-    days = (str(last - timedelta(days=ago)) for ago in reversed(range(length)))
-    return [Column(day, tables.parts_of(spends.get(day, Spend()))) for day in days]
-
-
-def _largest(bars: list[dict[str, float]]) -> float:
-    return max((sum(bar.values()) for bar in bars), default=0)
+def _chart(spending: LoggedSpending) -> Chart:
+    by_day = spending.by("day")
+    columns = {}
+    for day in latest_days(by_day, _MOST_DAYS):
+        parts = tables.parts_of(by_day.get(day, Figures()))
+        amounts = ", ".join(f"{name} {dollars(usd)}" for name, usd in parts.items())
+        columns[day] = Column(parts, tooltip=f"{day}: {amounts}")
+    return daily_chart(columns)

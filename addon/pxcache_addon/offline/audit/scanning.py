@@ -1,66 +1,69 @@
-"""Reads one log without its text, and prices each request and miss."""
+"""Reads one log without its text, and turns each billed reply into an event, with its bill and its cache miss."""
 
 from collections.abc import Iterator
-from datetime import date
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from pxcache_addon.offline.audit.catalog import Catalog
-from pxcache_addon.offline.audit.misses import Loss, loss_of
-from pxcache_addon.offline.audit.workers import Advance
+from pxcache_addon.offline.audit.workers import Advance, Catalog
 from pxcache_addon.offline.logs.finding import Log
-from pxcache_addon.offline.logs.logged import Logged, as_name
+from pxcache_addon.offline.logs.logged import Head, Logged, Sent
 from pxcache_addon.offline.logs.reading import LogReading
 from pxcache_addon.storage.zstd_binding import zstd
-from pxcache_core.catalog.models import Model, ModelTable
+from pxcache_core.catalog.models import CacheRules, Model, ModelTable, plain_id
 from pxcache_core.costs.prices import Cost, cost_of
+from pxcache_core.diagnostics.billing import Bill
+from pxcache_core.diagnostics.causes import RECOUNT_ERROR, HeadChange, Miss, MissFacts, find_cause, price_miss
+from pxcache_core.diagnostics.diff import compare_tools
+from pxcache_core.diagnostics.event import Event
+from pxcache_core.prompt.layers import label
+from pxcache_core.prompt.usage import Usage
 
 _BATCH = 100
 
 
-class Row(Struct, array_like=True, gc=False):
-    """One reply as it was billed. Dollars are None for a model without a price."""
+class LoggedEvent(Struct, array_like=True, gc=False):
+    """The event of a billed reply, with its place in a log."""
 
-    key: int
-    at: float
-    day: str
+    key: int  # the same for all copies of the reply
     project: str
-    model: str
     line: int
-    fresh: int
-    read: int
-    written: int
-    output: int
-    input_usd: float | None
-    output_usd: float | None
-    loss: Loss | None
+    event: Event
 
 
 class Scan(NamedTuple):
+    """What one log holds."""
+
     log: Log
     agent: str
     conversation: str
     subscription: bool
-    problem: str
-    batches: list[bytes]  # of rows, encoded and compressed, which takes a fraction of the memory
+    problem: str | None
+    batches: list[bytes]  # of events, encoded and compressed, which takes a fraction of the memory
 
-    def rows(self) -> Iterator[Row]:
+    def events(self) -> Iterator[LoggedEvent]:
         for batch in self.batches:
-            yield from msgspec.msgpack.decode(zstd.decompress(batch), type=list[Row])
+            yield from msgspec.msgpack.decode(zstd.decompress(batch), type=list[LoggedEvent])
 
 
 def scan(catalog: Catalog, log: Log, advance: Advance) -> Scan:
     """Return a log's billed replies. One without a time is dated by the file."""
-    reading, models = LogReading(log, keeps_text=False), catalog.models
+    models = catalog.models
+    reading = LogReading(log, keeps_text=False)
     requests = (logged for logged in reading if logged.is_billed)
-    batches, conversation, subscription, project = [], "", False, log.project
+    folder_project = log.project
+    batches = []
+    conversation = ""
+    subscription = False
     while batch := list(islice(requests, _BATCH)):
-        rows = [_row(logged, models, logged.sent.at or log.written, logged.project or project) for logged in batch]
-        batches.append(zstd.compress(msgspec.msgpack.encode(rows), level=1))
+        events = []
+        for logged in batch:
+            event = _event(logged, models, logged.sent.at or log.written)
+            events.append(LoggedEvent(logged.key, _as_name(logged.project or folder_project), logged.line, event))
+        batches.append(zstd.compress(msgspec.msgpack.encode(events), level=1))
         newest = batch[-1]
         conversation = newest.conversation
         subscription = newest.subscription or models.find(newest.host, newest.sent.model).host.subscription
@@ -75,23 +78,101 @@ def priced(logged: Logged, models: ModelTable, at: float) -> tuple[Model, Cost]:
     return model, cost_of(logged.sent.usage, model, at, find)
 
 
-def _row(logged: Logged, models: ModelTable, at: float, project: str) -> Row:
-    (model, cost), usage = priced(logged, models, at), logged.sent.usage
-    read = written = 0
-    for counts in usage.passes or [usage]:
-        read, written = read + (counts.read or 0), written + (counts.written or 0)
-    return Row(
-        key=logged.key,
-        at=at,
-        day=date.fromtimestamp(at).isoformat(),
-        project=as_name(project),
-        model=as_name(logged.sent.model),
-        line=logged.line,
-        fresh=max(cost.tokens - read - written, 0),
-        read=read,
-        written=written,
-        output=usage.output or 0,
-        input_usd=cost.input_usd,
+def _event(logged: Logged, models: ModelTable, at: float) -> Event:
+    model, cost = priced(logged, models, at)
+    bill = Bill(
+        billed_basis="reported",
+        direct_basis="unchanged",
+        billed_tokens=cost.tokens,
+        direct_tokens=cost.tokens,
+        saved_tokens=0,
+        billed_units=cost.units,
+        direct_units=cost.units,
+        billed_usd=cost.input_usd,
+        direct_usd=cost.input_usd,
+        saved_usd=None if cost.input_usd is None else 0.0,
         output_usd=cost.output_usd,
-        loss=loss_of(logged, model, at),
     )
+    return Event(
+        id="",
+        time=at,
+        kind="turn",
+        host=logged.host,
+        model=_as_name(logged.sent.model),
+        usage=_all_passes(logged.sent.usage, cost.tokens),
+        bill=bill,
+        miss=_miss(logged, model, at),
+    )
+
+
+def _all_passes(usage: Usage, size: int) -> Usage:
+    """Return the counts of all of a reply's passes together, since the audit shows every token that was billed."""
+    read = 0
+    written = 0
+    for counts in usage.passes or [usage]:
+        read += counts.read or 0
+        written += counts.written or 0
+    return Usage(input=max(size, read + written), read=read, written=written, output=usage.output or 0)
+
+
+def _miss(logged: Logged, model: Model, at: float) -> Miss | None:
+    """Return the request's miss, or None if it read all that the one before it had sent, or if the log cannot tell."""
+    usage = logged.sent.usage
+    earlier = logged.earlier
+    if earlier is None or usage.read is None or usage.summed or earlier.usage.summed:
+        return None
+    resent = min(earlier.usage.input or 0, usage.input or 0)
+    lost = resent - usage.read
+    if lost <= model.cache.step + RECOUNT_ERROR * resent:
+        return None
+    verdict = find_cause(_facts(logged, earlier, model.cache))
+    return price_miss(verdict, lost, usage, model.at_tiers(usage.tiers), at, is_reported=True)
+
+
+def _facts(logged: Logged, earlier: Sent, rules: CacheRules) -> MissFacts:
+    sent = logged.sent
+    usage = sent.usage
+    before = earlier.usage
+    pause = sent.at - earlier.at if sent.at and earlier.at else 0
+    is_same_model = plain_id(sent.model) == plain_id(earlier.model)
+    cached_before = (before.read or 0) + (before.written or 0)
+    return MissFacts(
+        minimum=rules.minimum,
+        earlier_model=None if is_same_model else label(_as_name(earlier.model)),
+        expired_after=pause if pause > rules.seconds(earlier.lifetime) else None,
+        settings=_changed_settings(earlier, sent),
+        head=_head_change(earlier.head, sent.head),
+        earlier_too_short=(before.input or 0) < rules.minimum and not usage.read,
+        earlier_wrote_nothing=rules.kind == "explicit" and cached_before <= (usage.read or 0),
+        logged_compaction=logged.compacted,
+        agent_updated=sent.version != earlier.version,
+        became_shorter=(usage.input or 0) < (before.input or 0) * (1 - RECOUNT_ERROR),
+    )
+
+
+def _changed_settings(earlier: Sent, sent: Sent) -> list[str]:
+    if sent.effort != earlier.effort:
+        return ["effort"]
+    if sent.usage.tiers != earlier.usage.tiers:
+        return ["speed or service tier"]
+    return []
+
+
+def _head_change(before: Head | None, after: Head | None) -> HeadChange | None:
+    if before is None or after is None:
+        return None
+    return HeadChange(
+        tools=compare_tools(_loaded_tools(before), _loaded_tools(after)), system=before.system != after.system
+    )
+
+
+def _loaded_tools(head: Head) -> list[tuple[str, object]]:
+    return [
+        (label(_as_name(str(tool.get("name") or ""))), tool) for tool in head.tools if not tool.get("defer_loading")
+    ]
+
+
+@lru_cache(maxsize=256)
+def _as_name(text: str) -> str:
+    """Return a logged name as it can be shown, without the halves of characters that JSON allows and UTF-8 does not."""
+    return text.encode(errors="replace").decode() or "unknown"

@@ -1,93 +1,122 @@
-"""An audit's figures in words and rows, as both the terminal and the page show them."""
+"""An audit's figures as tables, which both the terminal and the page show."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from pxcache_addon.offline.audit.findings import Bill
-from pxcache_addon.offline.audit.misses import ADVICE
-from pxcache_addon.offline.audit.recorded import Recorded, Spend
-from pxcache_addon.reporting.summary import counted, dollars, moment, money, percent, tokens
-
-
-class Row(NamedTuple):
-    cells: tuple[str, ...]
-    bar: Mapping[str, float] = {}  # the dollars in each part of the row's bar, on the page
+from pxcache_addon.offline.audit.findings import ADVICE, ProfileBill
+from pxcache_addon.offline.audit.spending import LoggedSpending, whole_bill
+from pxcache_addon.reporting.figures import Figures, dearest_first
+from pxcache_addon.reporting.summary import cause_of, counted, dollars, moment, money, percent, tokens
+from pxcache_addon.reporting.table import Row, Table
+from pxcache_core.diagnostics.causes import Cause
 
 
-class Table(NamedTuple):
-    title: str
-    headings: tuple[str, ...]
-    rows: list[Row]
-    left: tuple[int, ...] = (0,)  # the columns that hold words
+def totals(spending: LoggedSpending) -> Table:
+    """Return the name, value and detail of each main figure, under a title that says what was read."""
+    total = spending.total
+    input_parts = (
+        f"read {tokens(total.read_tokens)}, written {tokens(total.written_tokens)}, fresh {tokens(total.fresh_tokens)}"
+    )
+    bill_parts = ""
+    misses = counted(total.lost.requests, "miss")
+    if total.whole_bill_usd:
+        bill_parts = f"input {dollars(total.billed.usd or 0)}, output {dollars(total.output.usd or 0)}"
+        misses += f", {percent((total.lost.usd or 0) / total.whole_bill_usd)} of the bill"
+    rows = [
+        ("Spent", money(whole_bill(total)), bill_parts),
+        ("Lost to misses", money(total.lost), misses),
+        ("Hit rate", percent(total.hit_rate), input_parts),
+    ]
+    return Table(_headline(spending), rows)
 
 
-def headline(recorded: Recorded) -> str:
-    """Return what was read, and from which days."""
-    days = list(recorded.by("day"))
+def _headline(spending: LoggedSpending) -> str:
+    days = list(spending.by("day"))
     span = f"on {days[0]}" if len(days) == 1 else f"from {days[-1]} to {days[0]}"
-    sizes = f"{counted(recorded.total.requests, 'request')} in {counted(len(recorded.shares), 'log')}"
-    return f"{sizes} of {', '.join(recorded.by('agent'))}, {span}"
+    sizes = f"{counted(spending.total.requests, 'request')} in {counted(len(spending.shares), 'log')}"
+    return f"{sizes} of {', '.join(spending.by('agent'))}, {span}"
 
 
-def totals(recorded: Recorded) -> list[tuple[str, str, str]]:
-    """Return the name, value and detail of each main figure."""
-    total, lost = recorded.total, recorded.lost
-    split = f"read {tokens(total.read)}, written {tokens(total.written)}, fresh {tokens(total.fresh)}"
-    bill = f"input {dollars(total.input_usd)}, output {dollars(total.output_usd)}" if total.usd else ""
-    share = f", {percent(total.lost_usd / total.usd)} of the bill" if total.usd else ""
-    return [
-        ("Spent", money(total.amount), bill),
-        ("Lost to misses", money(lost), counted(lost.requests, "miss") + share),
-        ("Hit rate", percent(total.hit_rate), split),
-    ]
-
-
-def spending(recorded: Recorded, grouping: str, most_rows: int) -> Table:
+def grouped(spending: LoggedSpending, grouping: str, most_rows: int) -> Table:
     """Return the sums by day, project, model or agent. Those beyond `most_rows` share one row."""
-    groups = list(recorded.by(grouping).items())
-    if len(rest := groups[most_rows:]) > 1:
-        groups[most_rows:] = [(f"{len(rest):,} more", sum((spend for _, spend in rest), Spend()))]
-    headings = grouping, "spent", "lost", "requests", "input", "output", "hit rate"
-    return Table(f"By {grouping}", headings, [_spend_row(name, spend) for name, spend in groups])
+    groups = list(spending.by(grouping).items())
+    rest = [figures for _, figures in groups[most_rows:]]
+    if len(rest) > 1:
+        groups[most_rows:] = [(f"{len(rest):,} more", sum(rest, Figures()))]
+    return Table(
+        f"By {grouping}",
+        [_group_row(name, figures) for name, figures in groups],
+        headings=(grouping, "spent", "lost", "requests", "input", "output", "hit rate"),
+        bars=[parts_of(figures) for _, figures in groups],
+    )
 
 
-def parts_of(spend: Spend) -> dict[str, float]:
+def _group_row(name: str, figures: Figures) -> Row:
+    return (
+        name,
+        money(whole_bill(figures)),
+        _dollars_if_any(figures.lost.usd),
+        f"{figures.requests:,}",
+        tokens(figures.input_tokens),
+        tokens(figures.output.tokens),
+        percent(figures.hit_rate),
+    )
+
+
+def parts_of(figures: Figures) -> dict[str, float]:
     """Return a bill split into the input that was needed, the input that misses added, and the output."""
-    return {"input": spend.input_usd - spend.lost_usd, "lost": spend.lost_usd, "output": spend.output_usd}
+    lost = figures.lost.usd or 0
+    return {"input": (figures.billed.usd or 0) - lost, "lost": lost, "output": figures.output.usd or 0}
 
 
-def causes(recorded: Recorded) -> Table:
+def causes(spending: LoggedSpending) -> Table:
+    losses = dearest_first(spending.total.causes)
     rows = [
-        Row((str(cause), money(lost), f"{lost.requests:,}", tokens(lost.tokens), ADVICE[cause]), {"lost": lost.rank[0]})
-        for cause, lost in recorded.causes.items()
+        (cause, money(lost), f"{lost.requests:,}", tokens(lost.tokens), ADVICE[Cause(cause)])
+        for cause, lost in losses.items()
     ]
-    return Table("Misses by cause", ("cause", "lost", "misses", "tokens", "advice"), rows, left=(0, 4))
+    return Table(
+        "Misses by cause",
+        rows,
+        headings=("cause", "lost", "misses", "tokens", "advice"),
+        right=(1, 2, 3),
+        bars=[{"lost": lost.usd or 0} for lost in losses.values()],
+    )
 
 
-def dearest(recorded: Recorded) -> Table:
-    rows = [
-        Row((moment(at), dollars(loss.usd), tokens(loss.tokens), str(loss), project))
-        for loss, at, project, _, _ in recorded.dearest
+def dearest_misses(spending: LoggedSpending) -> Table:
+    rows = []
+    for _, logged in spending.dearest_misses:
+        miss = logged.event.miss
+        assert miss
+        when = moment(logged.event.time)
+        rows.append((when, dollars(miss.lost_usd), tokens(miss.lost_tokens), cause_of(miss), logged.project))
+    return Table("The dearest misses", rows, headings=("time", "lost", "tokens", "cause", "project"), right=(1, 2))
+
+
+def profiles(bills: Mapping[str, ProfileBill]) -> Table:
+    bars = [
+        {"bill": bill.usd - bill.renewals_usd, "renewals": bill.renewals_usd, "re-reads": bill.rereads_usd}
+        for bill in bills.values()
     ]
-    return Table("The dearest misses", ("time", "lost", "tokens", "cause", "project"), rows, left=(0, 3, 4))
+    return Table(
+        "The whole bill with pxcache",
+        [_profile_row(name, bill) for name, bill in bills.items()],
+        headings=("profile", "bill", "saved", "share", "renewals in it", "re-reads", "with re-reads"),
+        bars=bars,
+    )
 
 
-def profiles(bills: Mapping[str, Bill]) -> Table:
-    headings = "profile", "bill", "saved", "share", "renewals in it", "re-reads", "with re-reads"
-    return Table("The whole bill with pxcache", headings, [_bill_row(name, bill) for name, bill in bills.items()])
+def _profile_row(name: str, bill: ProfileBill) -> Row:
+    return (
+        name,
+        dollars(bill.usd),
+        dollars(bill.saved_usd),
+        percent(bill.saved_share),
+        _dollars_if_any(bill.renewals_usd),
+        _dollars_if_any(bill.rereads_usd),
+        dollars(bill.usd_with_rereads),
+    )
 
 
-def _spend_row(name: str, spend: Spend) -> Row:
-    counts = f"{spend.requests:,}", tokens(spend.input), tokens(spend.output), percent(spend.hit_rate)
-    return Row((name, money(spend.amount), _if_any(spend.lost_usd), *counts), parts_of(spend))
-
-
-def _bill_row(name: str, bill: Bill) -> Row:
-    saving = dollars(bill.saved_usd), percent(bill.saved_share)
-    extras = _if_any(bill.renewals_usd), _if_any(bill.rereads_usd), dollars(bill.usd_with_rereads)
-    bar = {"bill": bill.usd - bill.renewals_usd, "renewals": bill.renewals_usd, "re-reads": bill.rereads_usd}
-    return Row((name, dollars(bill.usd), *saving, *extras), bar)
-
-
-def _if_any(usd: float) -> str:
+def _dollars_if_any(usd: float | None) -> str:
     return dollars(usd) if usd else ""

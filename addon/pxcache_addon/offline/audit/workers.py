@@ -1,4 +1,4 @@
-"""Runs jobs on several cores, and passes their progress on."""
+"""Runs the audit's jobs on several cores, and passes their progress on."""
 
 import multiprocessing
 import os
@@ -6,10 +6,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.catalog.models import ModelTable
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,11 +22,29 @@ Advance = Callable[[], None]  # tells of one step of the work
 _BATCHES = 200  # many small jobs go to a worker together
 
 _steps: "SimpleQueue[bool]"  # in a worker, to the process that started it
+_models = cache(ModelTable)
+_tools = cache(ToolCatalog)
+
+
+class Catalog(NamedTuple):
+    """The model and tool tables. It holds only the user's changes, as text, so that it can go to a worker process."""
+
+    model_overrides: str = ""
+    tool_overrides: str = ""
+
+    @property
+    def models(self) -> ModelTable:
+        return _models(self.model_overrides)
+
+    @property
+    def tools(self) -> ToolCatalog:
+        return _tools(self.tool_overrides)
 
 
 def in_parallel(work: Callable[[T, Advance], R], jobs: Sequence[T], processes: int, advance: Advance) -> Iterator[R]:
     """Yield the jobs' results in order, using at most this many processes and no more than there are cores."""
-    processes = min(processes, len(jobs), getattr(os, "process_cpu_count", os.cpu_count)() or 1)
+    cores = getattr(os, "process_cpu_count", os.cpu_count)() or 1
+    processes = min(processes, len(jobs), cores)
     if processes <= 1:
         yield from (work(job, advance) for job in jobs)
         return

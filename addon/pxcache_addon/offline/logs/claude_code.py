@@ -11,23 +11,78 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
-from pxcache_addon.offline.fields import Malformed, as_blocks, member, seconds
-from pxcache_addon.offline.logs.logged import Head, Logged, Position, Reader, Sent, Turn, tokens_in, unique_id
+from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
+from pxcache_addon.offline.logs.logged import Head, Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.formats.anthropic import read_usage
 from pxcache_core.prompt.jsonio import Json
 
 _ENTRY_IDS = {"parentUuid", "sessionId", "leafUuid", "messageId"}
 _CLIENT_MADE = "<synthetic>"
-_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _MOST_OPEN = 64  # replies that may still get entries; old versions interleave those of parallel sub-agents
 _MOST_REMEMBERED = 20_000  # entries that a later one may name, when no text is kept
 
 
-class _Open(Struct, gc=False):
-    """A reply whose last entry may be still to come."""
+class _ClaudeCounts(Struct, gc=False):
+    input_tokens: Tokens = 0
+    cache_read_input_tokens: Tokens = 0
+    cache_creation_input_tokens: Tokens = 0
+    output_tokens: Tokens = 0
+
+
+class _ClaudeMessage(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    usage: Json | None = None
+    content: Raw = Raw()
+
+
+class _KeptSegment(Struct, rename="camel"):
+    """The old entries that a compaction keeps. They follow its anchor, which is usually the summary."""
+
+    head_uuid: str = ""
+    tail_uuid: str = ""
+    anchor_uuid: str = ""
+
+
+class _Compaction(Struct, rename="camel"):
+    preserved_segment: _KeptSegment | None = None
+
+
+class _RequestShape(Struct):
+    tools: Any = None
+    system: Any = None
+
+
+class _ClaudeEntry(Struct, rename="camel", gc=False):
+    type: Any = None
+    subtype: Any = None
+    uuid: str | None = None
+    parent_uuid: str | UnsetType | None = UNSET  # null starts a new root
+    session_id: str | None = None
+    agent_id: Any = "unnamed"
+    is_sidechain: Any = False
+    is_api_error_message: Any = False
+    timestamp: Any = None
+    cwd: str | None = None
+    version: Any = None
+    effort: Any = None
+    message: _ClaudeMessage | str | None = None
+    content: Raw = Raw()  # of a local command
+    compact_metadata: _Compaction | None = None
+    # The rest link a reply to the entries that describe its request.
+    request_ref: str | None = None
+    id: Any = None
+    shape_hash: str | None = None
+    shape: _RequestShape | None = None
+    credential: Any = None
+
+
+class _OpenReply(Struct, gc=False):
+    """A reply whose last entry may be still to come, with the largest usage that it has had."""
 
     logged: Logged
     usage: Json
@@ -36,158 +91,184 @@ class _Open(Struct, gc=False):
 
 class ClaudeCode(Reader):
     agent = "Claude Code"
+    decoder = msgspec.json.Decoder(_ClaudeEntry)
 
     def __init__(self, *, keeps_text: bool) -> None:
         super().__init__(keeps_text=keeps_text)
-        self._positions: dict[str, Position] = {}
-        self._latest_of_agent: dict[str, Position] = {}
-        self._replies: dict[str, _Open] = {}
-        self._open: deque[_Open] = deque()
-        self._callers: dict[str, Turn] = {}
-        self._kept_after: dict[str, list[str]] = {}
-        self._heads: dict[str, Head] = {}
-        self._requests: dict[str, Json] = {}
+        self._positions: dict[str, Position] = {}  # after each entry
+        self._latest_of_agent: dict[str, Position] = {}  # the main agent's name is empty
+        self._replies: dict[str, _OpenReply] = {}  # by message id
+        self._open: deque[_OpenReply] = deque()
+        self._callers: dict[str, Turn] = {}  # by the id of each call that has no result yet
+        self._kept_after: dict[str, _KeptSegment] = {}  # by anchor
+        self._heads: dict[str | None, Head] = {}  # by shape hash
+        self._requests: dict[str, _ClaudeEntry] = {}
         self._project = ""
         self._subscription = False
 
     @staticmethod
     def writes(entry: Json) -> bool:
+        """Return whether such an entry shows that a log is Claude Code's."""
         is_message = entry["type"] in ("user", "assistant") and "message" in entry
         return is_message or not _ENTRY_IDS.isdisjoint(entry)
 
-    def read(self, entry: Json, line: int) -> Iterable[Logged]:
-        kind, uuid = entry["type"], member(entry, "uuid", str, "")
-        if kind not in ("user", "assistant"):
-            if not uuid:
-                self._note(entry)
+    def read(self, entry: _ClaudeEntry, line: int) -> Iterable[Logged]:
+        if entry.type not in ("user", "assistant"):
+            if not entry.uuid:
+                self._note_request(entry)
                 return ()
-            if isinstance(entry.get("message"), dict):
-                raise Malformed(f'an entry with a message must be of type "user" or "assistant", not {kind!r:.40}')
-        agent = str(entry.get("agentId", "unnamed")) if entry.get("isSidechain") else ""
-        self._project = self._project or member(entry, "cwd", str, "")
+            if isinstance(entry.message, _ClaudeMessage):
+                raise Malformed(
+                    f'an entry with a message must be of type "user" or "assistant", not {entry.type!r:.40}'
+                )
+        agent = str(entry.agent_id) if entry.is_sidechain else ""
+        self._project = self._project or entry.cwd or ""
         position = self._parent(entry, agent)
-        if kind == "assistant" and not entry.get("isApiErrorMessage"):
+        if entry.type == "assistant" and not entry.is_api_error_message:
             position = self._after_reply(position, entry, line)
-        if uuid in self._positions:  # Resuming can write old entries again.
+        if entry.uuid in self._positions:  # Resuming can write old entries again.
             return ()
-        if kind == "user":
-            position = self._after_user(position, entry, member(entry, "message", dict))
-        elif entry.get("subtype") == "local_command":
-            position = self._after_user(position, entry, entry)
-        elif entry.get("subtype") == "compact_boundary":
-            position = Position(None, self._latest_of_agent.get(agent, position).sent, compacted=True)
-            self._note_kept(member(entry, "compactMetadata", dict, {}))
-        if uuid in self._kept_after:
-            position = self._with_kept(self._kept_after.pop(uuid), position)
-        self._latest_of_agent[agent] = position
-        if uuid:
-            self._positions[uuid] = position
-        if not self.keeps_text and len(self._positions) + len(self._replies) > 2 * _MOST_REMEMBERED:
-            self._forget()
-        return [self._finished()] if len(self._open) > _MOST_OPEN else ()
+        if entry.type == "user":
+            position = self._after_user(position, entry, _message_of(entry).content)
+        elif entry.subtype == "local_command":
+            position = self._after_user(position, entry, entry.content)
+        elif entry.subtype == "compact_boundary":
+            position = self._after_compaction(self._latest_of_agent.get(agent, position), entry)
+        self._remember(position, entry, agent)
+        if len(self._open) > _MOST_OPEN:
+            return [self._finish_oldest()]
+        return ()
 
     def close(self) -> Iterator[Logged]:
         while self._open:
-            yield self._finished()
+            yield self._finish_oldest()
 
-    def _finished(self) -> Logged:
-        done = self._open.popleft()
-        usage, done.usage = read_usage(done.usage), {}
-        done.logged.id = unique_id(done.logged.id, (usage.input, usage.read))
-        return done.logged.billed(usage)
+    def _finish_oldest(self) -> Logged:
+        reply = self._open.popleft()
+        usage = read_usage(reply.usage)
+        reply.usage = {}  # frees it, since the reply itself stays in `_replies`
+        reply.logged.id = unique_id(reply.logged.id, (usage.input, usage.read))
+        reply.logged.set_usage(usage)
+        return reply.logged
 
-    def _forget(self) -> None:
+    def _remember(self, position: Position, entry: _ClaudeEntry, agent: str) -> None:
+        if entry.uuid:
+            if entry.uuid in self._kept_after:
+                position = self._with_kept(position, self._kept_after.pop(entry.uuid))
+            self._positions[entry.uuid] = position
+        self._latest_of_agent[agent] = position
+        if not self.keeps_text and len(self._positions) + len(self._replies) > 2 * _MOST_REMEMBERED:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
         """Drop the oldest entries, so that a file of any size takes little memory."""
-        remembered: tuple[dict[str, Any], ...] = self._positions, self._replies, self._requests, self._latest_of_agent
+        remembered: list[dict[str, Any]] = [self._positions, self._replies, self._requests, self._latest_of_agent]
         for entries in remembered:
-            for key in list(islice(entries, max(len(entries) - _MOST_REMEMBERED // 2, 0))):
+            surplus = max(len(entries) - _MOST_REMEMBERED // 2, 0)
+            for key in list(islice(entries, surplus)):
                 del entries[key]
 
-    def _note(self, entry: Json) -> None:
+    def _note_request(self, entry: _ClaudeEntry) -> None:
         """Remember what an entry outside the forest says of the requests to come."""
-        if entry["type"] == "api-request":
-            self._requests[member(entry, "id", str, "")] = entry
-        elif entry["type"] == "api-request-shape":
-            shape = member(entry, "shape", dict, {})
-            head = Head(*(as_blocks(shape.get(part) or [], part) for part in Head._fields))
-            self._heads[member(entry, "shapeHash", str, "")] = head
-        elif entry["type"] == "api-request-route":
-            self._subscription = entry.get("credential") == "oauth"
+        if entry.type == "api-request":
+            self._requests[str(entry.id)] = entry
+        elif entry.type == "api-request-shape" and entry.shape:
+            tools = as_blocks(entry.shape.tools or [], "tools")
+            system = as_blocks(entry.shape.system or [], "system")
+            self._heads[entry.shape_hash] = Head(tools, system)
+        elif entry.type == "api-request-route":
+            self._subscription = entry.credential == "oauth"
 
-    def _parent(self, entry: Json, agent: str) -> Position:
-        parent = member(entry, "parentUuid", str, "")
-        if not parent and "parentUuid" in entry:
+    def _parent(self, entry: _ClaudeEntry, agent: str) -> Position:
+        if entry.parent_uuid in (None, ""):
             return Position()
         # The client sometimes names an entry that it never wrote; the same agent's previous one stands in.
-        return self._positions.get(parent) or self._latest_of_agent.get(agent, Position())
+        return self._positions.get(entry.parent_uuid or "") or self._latest_of_agent.get(agent, Position())
 
-    def _after_reply(self, position: Position, entry: Json, line: int) -> Position:
-        message = member(entry, "message", dict)
-        if message.get("model") == _CLIENT_MADE:
-            return replace(position, turn=self.turn_after(position.turn, "assistant", self._blocks(message)))
-        usage = member(message, "usage", dict, {})
-        reply_id = member(message, "id", str, "") or member(entry, "uuid", str, f"{line} {entry.get('timestamp')}")
-        if (reply := self._replies.get(reply_id)) is None:
-            size = sum(tokens_in(usage, *_COUNTS))
-            reply = self._replies[reply_id] = _Open(self._request(position, entry, reply_id, line), usage, size)
+    def _after_reply(self, position: Position, entry: _ClaudeEntry, line: int) -> Position:
+        message = _message_of(entry)
+        if message.model == _CLIENT_MADE:
+            return replace(position, turn=self.turn_after(position.turn, "assistant", self._blocks(message.content)))
+        usage = message.usage or {}
+        reply_id = message.id or entry.uuid or f"{line} {entry.timestamp}"
+        reply = self._replies.get(reply_id)
+        if reply is None:
+            reply = _OpenReply(self._request(position, entry, reply_id, line), usage, _size_of(usage))
+            self._replies[reply_id] = reply
             self._open.append(reply)
-        elif usage != reply.usage and (size := sum(tokens_in(usage, *_COUNTS))) > reply.size:
-            reply.usage, reply.size = usage, size
-        logged = reply.logged
-        for block in self._blocks(message):
-            if block not in logged.reply.blocks:  # Some versions repeat a reply's earlier blocks in each entry.
-                logged.reply.blocks.append(block)
+        elif usage != reply.usage and _size_of(usage) > reply.size:
+            reply.usage = usage
+            reply.size = _size_of(usage)
+        turn = reply.logged.reply
+        for block in self._blocks(message.content):
+            if block not in turn.blocks:  # Some versions repeat a reply's earlier blocks in each entry.
+                turn.blocks.append(block)
                 if block.get("type") == "tool_use":
-                    self._callers[member(block, "id", str)] = logged.reply
-        return position if position.sent is logged.sent else Position(logged.reply, logged.sent)
+                    self._callers[str(block.get("id"))] = turn
+        if position.sent is reply.logged.sent:
+            return position
+        return Position(turn, reply.logged.sent)
 
-    def _request(self, position: Position, entry: Json, reply_id: str, line: int) -> Logged:
-        request = self._requests.pop(member(entry, "requestRef", str, ""), {})
-        sent = Sent(
-            at=seconds(request.get("timestamp")) or position.asked or seconds(entry.get("timestamp")),
-            model=member(entry["message"], "model", str, ""),
-            effort=str(entry.get("effort") or ""),
-            version=str(entry.get("version") or ""),
-            head=self._heads.get(member(request, "shapeHash", str, "")),
-        )
+    def _request(self, position: Position, entry: _ClaudeEntry, reply_id: str, line: int) -> Logged:
+        sent = Sent(None, _message_of(entry).model or "")
+        request = self._requests.pop(entry.request_ref or "", None)
+        if request:
+            sent.at = seconds(request.timestamp)
+            sent.head = self._heads.get(request.shape_hash)
+        sent.at = sent.at or position.asked or seconds(entry.timestamp)
+        sent.effort = str(entry.effort or "")
+        sent.version = str(entry.version or "")
         return Logged(
             id=reply_id,
             sent=sent,
             earlier=position.sent,
             reply=self.turn_after(position.turn, "assistant", []),
-            conversation=member(entry, "sessionId", str, ""),
+            conversation=entry.session_id or "",
             project=self._project,
             line=line,
             compacted=position.compacted,
-            subagent=bool(entry.get("isSidechain")),
+            subagent=bool(entry.is_sidechain),
             subscription=self._subscription,
         )
 
-    def _after_user(self, position: Position, entry: Json, message: Json) -> Position:
+    def _after_user(self, position: Position, entry: _ClaudeEntry, content: Raw) -> Position:
         """Attach each result to the reply that called for it, so that every later branch finds it."""
         others = []
-        for block in self._blocks(message):
-            if caller := self._callers.pop(member(block, "tool_use_id", str, ""), None):
+        for block in self._blocks(content):
+            caller = self._callers.pop(str(block.get("tool_use_id", "")), None)
+            if caller:
                 caller.results.append(block)
             else:
                 others.append(block)
         turn = Turn(position.turn, "user", others) if others else position.turn
-        return Position(turn, position.sent, seconds(entry.get("timestamp")), position.compacted)
+        return Position(turn, position.sent, seconds(entry.timestamp), position.compacted)
 
-    def _blocks(self, message: Json) -> list[Json]:
-        return as_blocks(message.get("content") or []) if self.keeps_text else []
-
-    def _note_kept(self, compaction: Json) -> None:
-        """Record the old entries that a compaction keeps after its anchor (usually the summary)."""
-        segment = member(compaction, "preservedSegment", dict, {})
+    def _after_compaction(self, position: Position, entry: _ClaudeEntry) -> Position:
+        segment = entry.compact_metadata and entry.compact_metadata.preserved_segment
         if segment:
-            ends = [member(segment, name, str, "") for name in ("headUuid", "tailUuid")]
-            self._kept_after[member(segment, "anchorUuid", str, "")] = ends
+            self._kept_after[segment.anchor_uuid] = segment
+        return Position(None, position.sent, compacted=True)
 
-    def _with_kept(self, ends: list[str], position: Position) -> Position:
-        head, tail = (self._positions.get(end, Position()).turn for end in ends)
-        history = tail.history() if tail else []
-        for kept in history[history.index(head) :] if head and head in history else ():
-            position = replace(position, turn=replace(kept, parent=position.turn))
-        self._positions[ends[1]] = position
+    def _with_kept(self, position: Position, segment: _KeptSegment) -> Position:
+        """Append the turns that a compaction kept. Later entries may name either the anchor or the last of those."""
+        head = self._positions.get(segment.head_uuid, Position()).turn
+        tail = self._positions.get(segment.tail_uuid, Position()).turn
+        if tail:
+            for kept in tail.since(head):
+                position = replace(position, turn=replace(kept, parent=position.turn))
+        self._positions[segment.tail_uuid] = position
         return position
+
+    def _blocks(self, content: Raw) -> list[Json]:
+        return as_blocks(self.text_of(content) or []) if self.keeps_text else []
+
+
+def _message_of(entry: _ClaudeEntry) -> _ClaudeMessage:
+    if not isinstance(entry.message, _ClaudeMessage):
+        raise Malformed('"message" must be an object')
+    return entry.message
+
+
+def _size_of(usage: Json) -> int:
+    """Return the sum of a reply's counts, and check that they are numbers of tokens."""
+    return sum(filter(None, msgspec.structs.astuple(msgspec.convert(usage, _ClaudeCounts))))

@@ -6,133 +6,232 @@ a fork or a sub-agent opens with a copy of its parent's, in older versions with 
 """
 
 from collections.abc import Iterator
+from typing import Any, TypedDict
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import decode
+from msgspec.structs import astuple, replace
 
-from pxcache_addon.offline.fields import as_blocks, member, seconds
-from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, tokens_in, unique_id
+from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
+from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.formats import RESPONSES
 from pxcache_core.prompt.jsonio import Json
-from pxcache_core.prompt.usage import Reply
+from pxcache_core.prompt.usage import Reply, Usage
 
 _KINDS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted", "token_usage_record")
-_COUNTS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
 _NOT_SENT = ("ghost_snapshot", "other")
+
+
+class _CodexEntry(Struct, gc=False):
+    """A line of a rollout. The classes below are its payloads."""
+
+    type: Any = None
+    timestamp: Any = None
+    payload: Raw = Raw(b"null")
+
+
+class _PayloadKind(Struct, gc=False):
+    type: Any = None
+    role: Any = None
+
+
+class _SessionMeta(Struct):
+    id: str | None = None
+    forked_from_id: str | None = None
+    cwd: str | None = None
+    model_provider: str | None = None
+    source: Any = None
+
+
+class _TurnContext(TypedDict, total=False):
+    model: str | None
+    effort: Any
+    service_tier: Any
+    cwd: str | None
+
+
+class _SettingsApplied(Struct):
+    thread_settings: _TurnContext | None = None
+
+
+class _Compacted(Struct):
+    message: Any = None
+    replacement_history: list[Any] | None = None
+
+
+class _CodexCounts(Struct, gc=False):
+    input_tokens: Tokens = None
+    cached_input_tokens: Tokens = None
+    cache_write_input_tokens: Tokens = None
+    output_tokens: Tokens = None
+
+
+class _UsageRecord(Struct):
+    usage: _CodexCounts
+    response_id: str | None = None
+    model: str | None = None
+
+
+class _UsageInfo(Struct):
+    last_token_usage: _CodexCounts | None = None
+    total_token_usage: _CodexCounts | None = None
+
+
+class _RateLimits(Struct):
+    primary: Any = None
+    plan_type: Any = None
+
+
+class _TokenCount(Struct):
+    info: _UsageInfo | None = None
+    rate_limits: _RateLimits | None = None
+    model: str | None = None
 
 
 class Codex(Reader):
     agent = "Codex"
+    decoder = msgspec.json.Decoder(_CodexEntry)
 
     def __init__(self, *, keeps_text: bool) -> None:
         super().__init__(keeps_text=keeps_text)
         self._position = Position()
-        self._reply: tuple[Turn, float | None] | None = None  # that has no usage yet, and when it was asked for
-        self._session: Json = {}
+        self._reply: Turn | None = None  # that has no usage yet
+        self._reply_asked: float | None = None
+        self._session: _SessionMeta | None = None
         self._family = ""  # the conversation that this one was first forked from, or itself
-        self._settings: Json = {}
-        self._counted: list[int] = []  # the running totals in the last `token_count`
+        self._settings = _TurnContext()
+        self._totals = _numbers(None)  # the running totals in the last `token_count`
         self._recorded: Logged | None = None  # from a `token_usage_record` whose `token_count` is still to come
         self._subscription = False
 
     @staticmethod
     def writes(entry: Json) -> bool:
+        """Return whether such an entry shows that a log is Codex's."""
         return entry["type"] in _KINDS and "payload" in entry
 
-    def read(self, entry: Json, line: int) -> Iterator[Logged]:
-        if entry["type"] not in _KINDS:
+    def read(self, entry: _CodexEntry, line: int) -> Iterator[Logged]:
+        if entry.type not in _KINDS:
             return
-        payload = member(entry, "payload", dict)
-        match entry["type"], payload.get("type"):
-            case "response_item", kind if kind not in _NOT_SENT:
-                self._add(payload, entry)
+        kind = decode(entry.payload, type=_PayloadKind)
+        match entry.type, kind.type:
+            case "response_item", _ if kind.type not in _NOT_SENT:
+                self._add_item(entry, kind)
             case "session_meta", _:
-                self._session = self._session or payload
-                self._family = member(payload, "forked_from_id", str, "") or member(payload, "id", str, "")
+                session = decode(entry.payload, type=_SessionMeta)
+                self._session = self._session or session
+                self._family = session.forked_from_id or session.id or ""
             case "turn_context", _:
-                self._settings = self._settings | payload
+                self._settings |= decode(entry.payload, type=_TurnContext)
             case "event_msg", "thread_settings_applied":
-                self._settings = self._settings | member(payload, "thread_settings", dict, {})
+                self._settings |= decode(entry.payload, type=_SettingsApplied).thread_settings or {}
             case "compacted", _:
-                self._compact(payload)
+                self._compact(decode(entry.payload, type=_Compacted))
             case "token_usage_record", _:
                 yield from self.close()
-                reply_id = unique_id(member(payload, "response_id", str, ""), f"{self._family} {payload.get('usage')}")
-                self._recorded = self._request(reply_id, member(payload, "usage", dict), entry, line)
+                record = decode(entry.payload, type=_UsageRecord)
+                counts = _numbers(record.usage)
+                reply_id = unique_id(record.response_id or "", f"{self._family} {counts}")
+                self._recorded = self._request(reply_id, record.model, counts, entry, line)
             case "event_msg", "token_count":
-                yield from self._count(payload, entry, line)
+                yield from self._count(entry, line)
 
     def close(self) -> Iterator[Logged]:
-        if logged := self._recorded:
-            self._recorded = None
-            yield self._on_its_plan(logged)
+        logged = self._recorded
+        self._recorded = None
+        if logged:
+            yield self._with_subscription(logged)
 
-    def _count(self, payload: Json, entry: Json, line: int) -> Iterator[Logged]:
-        limits, info = member(payload, "rate_limits", dict, {}), member(payload, "info", dict, {})
-        self._subscription |= bool(limits.get("primary") or limits.get("plan_type"))
-        last, total = (member(info, name, dict, {}) for name in ("last_token_usage", "total_token_usage"))
-        before, totals = self._counted, tokens_in(total or last, *_COUNTS)
+    def _count(self, entry: _CodexEntry, line: int) -> Iterator[Logged]:
+        """Yield the request whose reply a `token_count` follows, unless it only repeats the last one."""
+        event = decode(entry.payload, type=_TokenCount)
+        if event.rate_limits and (event.rate_limits.primary or event.rate_limits.plan_type):
+            self._subscription = True
+        info = event.info or _UsageInfo()
+        before = self._totals
+        totals = _numbers(info.total_token_usage or info.last_token_usage)
         if totals == before or not any(totals):
             return
-        self._counted = totals
+        self._totals = totals
         if self._recorded:
             yield from self.close()
             return
-        if not last:
-            last = {
-                name: max(now - then, 0) for name, now, then in zip(_COUNTS, totals, before or [0] * 4, strict=True)
-            }
+        if info.last_token_usage:
+            counts = _numbers(info.last_token_usage)
+        else:
+            counts = [max(now - then, 0) for now, then in zip(totals, before, strict=True)]
         # Running totals tell a family's replies apart, and a fork's copies have new times.
-        reply_id = f"{(total and self._family) or entry.get('timestamp')} {totals}"
-        yield self._on_its_plan(self._request(reply_id, last, entry, line))
+        scope = self._family if info.total_token_usage and self._family else entry.timestamp
+        yield self._with_subscription(self._request(f"{scope} {totals}", event.model, counts, entry, line))
 
-    def _on_its_plan(self, logged: Logged) -> Logged:
+    def _with_subscription(self, logged: Logged) -> Logged:
         """Say whether a subscription paid, which only the rate limits after the reply show."""
         if self._subscription:
-            logged.subscription, logged.provider = True, "openai-codex"
+            logged.subscription = True
+            logged.provider = "openai-codex"
         return logged
 
-    def _add(self, item: Json, entry: Json) -> None:
-        kind, newest = str(item.get("type")), self._position.turn
-        items = [item] if self.keeps_text else []
-        if not (item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call")):
-            turn, asked = self.turn_after(newest, "user", items), seconds(entry.get("timestamp"))
-            self._position = replace(self._position, turn=turn, asked=asked)
-        elif self._reply and self._reply[0] is newest:
-            newest.blocks += items
+    def _add_item(self, entry: _CodexEntry, kind: _PayloadKind) -> None:
+        newest = self._position.turn
+        items = [decode(entry.payload)] if self.keeps_text else []
+        is_from_model = kind.role == "assistant" or kind.type == "reasoning" or str(kind.type).endswith("_call")
+        if not is_from_model:
+            turn = self.turn_after(newest, "user", items)
+            self._position = replace(self._position, turn=turn, asked=seconds(entry.timestamp))
+        elif self._reply and self._reply is newest:
+            self._reply.blocks += items
         else:
-            self._reply = self.turn_after(newest, "assistant", items), self._position.asked
-            self._position = replace(self._position, turn=self._reply[0], asked=None)
+            self._reply = self.turn_after(newest, "assistant", items)
+            self._reply_asked = self._position.asked
+            self._position = replace(self._position, turn=self._reply, asked=None)
 
-    def _compact(self, payload: Json) -> None:
-        summary = {"type": "message", "role": "user", "content": payload.get("message") or "Summary."}
-        items = as_blocks(member(payload, "replacement_history", list, [summary]), "replacement_history")
-        self._position, self._reply = Position(Turn(None, "user", items), self._position.sent, compacted=True), None
+    def _compact(self, compacted: _Compacted) -> None:
+        history = compacted.replacement_history
+        if history is None:
+            history = [{"type": "message", "role": "user", "content": compacted.message or "Summary."}]
+        turn = Turn(None, "user", as_blocks(history, "replacement_history"))
+        self._position = Position(turn, self._position.sent, compacted=True)
+        self._reply = None
 
-    def _request(self, reply_id: str, usage: Json, entry: Json, line: int) -> Logged:
-        position, settings, session = self._position, self._settings, self._session
-        turn, asked = self._reply or (self.turn_after(position.turn, "assistant", []), position.asked)
+    def _request(self, reply_id: str, model: str | None, counts: list[int], entry: _CodexEntry, line: int) -> Logged:
+        position = self._position
+        session = self._session or _SessionMeta()
+        asked = self._reply_asked if self._reply else position.asked
         sent = Sent(
-            at=asked or seconds(entry.get("timestamp")),
-            model=member(entry["payload"], "model", str, "") or member(settings, "model", str, ""),
-            effort=str(settings.get("effort") or ""),
+            at=asked or seconds(entry.timestamp),
+            model=model or self._settings.get("model") or "",
+            effort=str(self._settings.get("effort") or ""),
         )
-        self._position, self._reply = replace(position, sent=sent, compacted=False), None
-        total, read, written, output = tokens_in(usage, *_COUNTS)
-        details, reply = {"cached_tokens": read, "cache_write_tokens": written}, Reply()
-        counts = {"input_tokens": total, "input_tokens_details": details, "output_tokens": output}
-        RESPONSES.hear({"usage": counts, "service_tier": settings.get("service_tier")}, reply)
-        provider, source = member(session, "model_provider", str, "openai"), session.get("source")
-        return Logged(
+        provider = session.model_provider or "openai"
+        logged = Logged(
             id=reply_id,
             sent=sent,
             earlier=position.sent,
-            reply=turn,
-            conversation=member(session, "id", str, ""),
-            project=member(session, "cwd", str, "") or member(settings, "cwd", str, ""),
+            reply=self._reply or self.turn_after(position.turn, "assistant", []),
+            conversation=session.id or "",
+            project=session.cwd or self._settings.get("cwd") or "",
             line=line,
             provider=provider,
             wire=RESPONSES,
             compacted=position.compacted,
-            subagent=isinstance(source, dict) and "subagent" in source,
+            subagent=isinstance(session.source, dict) and "subagent" in session.source,
             websocket=provider == "openai",
-        ).billed(reply.usage)
+        )
+        logged.set_usage(self._usage(counts))
+        self._position = replace(position, sent=sent, compacted=False)
+        self._reply = None
+        return logged
+
+    def _usage(self, counts: list[int]) -> Usage:
+        """Return the usage that the Responses API reports with these counts."""
+        total, read, written, output = counts
+        details = {"cached_tokens": read, "cache_write_tokens": written}
+        usage = {"input_tokens": total, "input_tokens_details": details, "output_tokens": output}
+        reply = Reply()
+        RESPONSES.hear({"usage": usage, "service_tier": self._settings.get("service_tier")}, reply)
+        return reply.usage
+
+
+def _numbers(counts: _CodexCounts | None) -> list[int]:
+    """Return the counts in the order of their fields, with 0 for those that are missing."""
+    return [count or 0 for count in astuple(counts or _CodexCounts())]

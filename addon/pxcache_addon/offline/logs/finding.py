@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pxcache_addon.files.reading import UnreadableFile, name_of
 from pxcache_addon.offline.logs import opencode
 
-_LINES = (".jsonl", ".jsonl.gz", ".jsonl.zst")
+_JSON_LINES_SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst")
 
 
 class Log(NamedTuple):
@@ -26,7 +26,14 @@ class Log(NamedTuple):
     @property
     def project(self) -> str:
         """The name that Claude Code and pi give the folder of a project's logs, or empty if the log is elsewhere."""
-        return next((inner for outer, inner in pairwise(self.path.parts[:-1]) if _is_project(outer, inner)), "")
+        for outer, inner in pairwise(self.path.parts[:-1]):
+            if outer in ("projects", "sessions") and inner.startswith("-"):
+                return inner
+        return ""
+
+    @property
+    def is_opencodes(self) -> bool:
+        return bool(self.session) or self.path.is_dir()
 
 
 def usual_folders(environ: Mapping[str, str], home: Path) -> list[Path]:
@@ -35,8 +42,9 @@ def usual_folders(environ: Mapping[str, str], home: Path) -> list[Path]:
     def chosen(variable: str, default: Path) -> Path:
         return Path(environ[variable]).expanduser() if environ.get(variable) else default
 
-    claude = home / ".claude", chosen("XDG_CONFIG_HOME", home / ".config") / "claude"
-    codex, pi = chosen("CODEX_HOME", home / ".codex"), chosen("PI_CODING_AGENT_DIR", home / ".pi" / "agent")
+    claude = [home / ".claude", chosen("XDG_CONFIG_HOME", home / ".config") / "claude"]
+    codex = chosen("CODEX_HOME", home / ".codex")
+    pi = chosen("PI_CODING_AGENT_DIR", home / ".pi" / "agent")
     return [
         *dict.fromkeys(chosen("CLAUDE_CONFIG_DIR", root) / "projects" for root in claude),
         codex / "sessions",
@@ -66,17 +74,14 @@ def logs_in(path: Path) -> list[Log]:
     """Return the logs that one file holds. Raises UnreadableFile and OSError."""
     if str(path) == "-" or path.is_fifo():
         raise UnreadableFile(name_of(path), "a log is read more than once, which a pipe cannot be; name a file")
-    status, sessions = path.stat(), opencode.conversations_in(path) if _is_database(path) else [""]
+    status = path.stat()
+    sessions = opencode.conversations_in(path) if _is_database(path) else [""]
     return [Log(path, session, status.st_size, status.st_mtime) for session in sessions]
 
 
 def holds_logs(path: Path) -> bool:
     """Return whether this is a folder, a database or a zstd file, as only agents' logs are."""
     return path.is_dir() or path.suffix == ".zst" or _is_database(path)
-
-
-def _is_project(outer: str, inner: str) -> bool:
-    return outer in ("projects", "sessions") and inner.startswith("-")
 
 
 def _is_database(path: Path) -> bool:
@@ -87,12 +92,15 @@ def _is_database(path: Path) -> bool:
 
 
 def _candidates(path: Path, problems: list[str]) -> Iterator[Path]:
+    """Yield the path itself if it is a file, and otherwise the files and folders under it that may be logs."""
+
+    def note_problem(error: OSError) -> None:
+        problems.append(f"{error.filename}: {error.strerror}")
+
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises in a closed folder)
         yield path
         return
-    for root, folders, names in os.walk(
-        path, onerror=lambda error: problems.append(f"{error.filename}: {error.strerror}")
-    ):
+    for root, folders, names in os.walk(path, onerror=note_problem):
         folder = Path(root)
         if folder.parent.parts[-2:] == ("storage", "message"):
             yield folder
@@ -102,4 +110,4 @@ def _candidates(path: Path, problems: list[str]) -> Iterator[Path]:
 
 
 def _is_named_as_log(name: str) -> bool:
-    return name.endswith(_LINES) or (name.startswith("opencode") and name.endswith(".db"))
+    return name.endswith(_JSON_LINES_SUFFIXES) or (name.startswith("opencode") and name.endswith(".db"))

@@ -1,19 +1,20 @@
-"""One request as an agent's log tells of it, in the same terms for every agent."""
+"""One request as an agent's log tells of it, in the same terms for every agent, and the base of the agents' readers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, ClassVar, NamedTuple
 
-from msgspec import Struct, structs
+import msgspec
+from msgspec import Raw, Struct, structs
 
-from pxcache_addon.offline.fields import Malformed
 from pxcache_addon.providers.endpoints import usual_host
 from pxcache_core.formats import ANTHROPIC
 from pxcache_core.formats.base import Wire
 from pxcache_core.prompt.jsonio import Json
-from pxcache_core.prompt.usage import Usage, count
+from pxcache_core.prompt.usage import Usage
 
 _SHORTEST_UNIQUE_ID = 20  # providers' ids are longer; some gateways and local servers only count their replies
 _PROVIDER_HOSTS = {
@@ -24,6 +25,8 @@ _PROVIDER_HOSTS = {
     "openrouter": "openrouter.ai",
     "opencode": "opencode.ai",
 }
+# The JSON escape of a high surrogate without a low one after it, or of a low one without a high one before it.
+_LONE_SURROGATE = re.compile(r"\\u(?i:d[89ab]\w\w(?!\\ud[c-f])|d[c-f]\w\w(?<!\\ud[89ab]\w\w\\u\w{4}))")
 
 
 class Turn(Struct, eq=False):
@@ -34,10 +37,13 @@ class Turn(Struct, eq=False):
     blocks: list[Json]  # content blocks of the Messages format, or input items of Responses
     results: list[Json] = []
 
-    def history(self) -> list["Turn"]:
-        """Return the turns up to and including this one, oldest first."""
-        turns: list[Turn] = [self]
-        while parent := turns[-1].parent:
+    def since(self, first: "Turn | None") -> list["Turn"]:
+        """Return the turns from `first` to this one, oldest first, or none if `first` is not among its ancestors."""
+        turns = [self]
+        while turns[-1] is not first:
+            parent = turns[-1].parent
+            if parent is None:
+                return []
             turns.append(parent)
         return turns[::-1]
 
@@ -91,15 +97,16 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
     def is_billed(self) -> bool:
         return bool(self.sent.usage.input or self.sent.usage.output)
 
-    def billed(self, usage: Usage) -> "Logged":
+    def set_usage(self, usage: Usage) -> None:
         """Fill in the request's usage, and the lifetime that it shows. A request that wrote nothing keeps the last."""
         if usage.fresh is None:  # Input that is not said to be cached is billed in full.
             usage = structs.replace(usage, fresh=usage.input)
-        self.sent.usage, written = usage, usage.written_by_lifetime
-        inherited = self.earlier.lifetime if self.earlier and self.earlier.model == self.sent.model else ""
-        # Longer lifetimes come first in a prompt, so the shortest is that of its end.
-        self.sent.lifetime = min(written, key=lambda name: name.endswith("h")) if written else inherited
-        return self
+        self.sent.usage = usage
+        if usage.written_by_lifetime:
+            # Longer lifetimes come first in a prompt, so the shortest is that of its end.
+            self.sent.lifetime = min(usage.written_by_lifetime, key=lambda name: name.endswith("h"))
+        elif self.earlier and self.earlier.model == self.sent.model:
+            self.sent.lifetime = self.earlier.lifetime
 
 
 class Position(Struct, frozen=True, gc=False):
@@ -112,18 +119,21 @@ class Position(Struct, frozen=True, gc=False):
 
 
 class Reader(ABC):
-    """Takes a log's entries in order, and gives the requests that they complete. Raises Malformed.
+    """Takes a log's entries in order, and gives the requests that they complete.
 
-    Without `keeps_text`, the entries may lack their content, and the requests have no history.
+    Without `keeps_text` the entries' content is never decoded, which is much faster, and requests have no history.
+    An entry of the wrong shape raises `msgspec.ValidationError`.
     """
 
     agent: ClassVar[str]
+    decoder: ClassVar[msgspec.json.Decoder[Any]]  # turns a line into an entry, if the agent's log is JSON Lines
 
     def __init__(self, *, keeps_text: bool) -> None:
         self.keeps_text = keeps_text
 
     @abstractmethod
-    def read(self, entry: Json, line: int) -> Iterable[Logged]: ...
+    def read(self, entry: Any, line: int) -> Iterable[Logged]:
+        """Take the next entry, and return the requests that are complete with it."""
 
     def close(self) -> Iterable[Logged]:
         """Return the requests that were still waiting for further entries."""
@@ -132,25 +142,21 @@ class Reader(ABC):
     def turn_after(self, parent: Turn | None, role: str, blocks: list[Json]) -> Turn:
         return Turn(parent if self.keeps_text else None, role, blocks)
 
+    def text_of(self, field: Raw) -> Any:
+        """Return the value of a field that holds prompt text, or None if it is missing or text is not kept."""
+        if self.keeps_text and field:
+            return msgspec.json.decode(field)
+        return None
+
+
+def without_lone_surrogates(line: str) -> str:
+    """Put "?" for each half of a character in a line of JSON. Agents cut text anywhere, and msgspec refuses halves."""
+    return _LONE_SURROGATE.sub(r"\\u003f", line)
+
 
 def unique_id(reply_id: str, detail: Any) -> str:
     """Return an id that copies of a reply share and other replies do not. A short one needs a detail of the reply."""
     return reply_id if len(reply_id) >= _SHORTEST_UNIQUE_ID else f"{reply_id} {detail}"
-
-
-def as_name(value: Any) -> str:
-    """Return a logged name as text, without the halves of characters that JSON allows and UTF-8 does not."""
-    return str(value or "unknown").encode(errors="replace").decode()
-
-
-def tokens_in(record: Json, *names: str) -> list[int]:
-    """Return the token counts of these names, with 0 for one that is missing."""
-    counts = []
-    for name in names:
-        if (value := record.get(name)) is not None and count(value) is None:
-            raise Malformed(f'"{name}" must be a number of tokens, not {value!r:.40}')
-        counts.append(value or 0)
-    return counts
 
 
 @lru_cache(maxsize=256)

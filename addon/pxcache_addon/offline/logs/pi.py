@@ -5,95 +5,147 @@ file of a fork opens with a copy of its parent's entries.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType, field
+from msgspec.structs import astuple, replace
 
-from pxcache_addon.offline.fields import as_blocks, member, seconds
-from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, tokens_in
+from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
+from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 
-_COUNTS = ("input", "cacheRead", "cacheWrite", "cacheWrite1h", "output")
 _UNSENT = ("error", "aborted")  # pi leaves a reply that stopped for these reasons out of later requests
+
+
+class _PiCounts(Struct, rename="camel", gc=False):
+    input: Tokens = 0
+    cache_read: Tokens = 0
+    cache_write: Tokens = 0
+    cache_write_hour: Tokens = field(default=0, name="cacheWrite1h")
+    output: Tokens = 0
+
+
+class _PiText(Struct, rename="camel", gc=False):
+    """The fields that a message shares with the entries that hold text themselves, such as a compaction."""
+
+    role: str | None = None
+    content: Raw = Raw()
+    summary: Raw = Raw()
+    output: Raw = Raw()
+    tool_call_id: str | None = None
+    is_error: Any = False
+    exclude_from_context: Any = False
+    timestamp: Any = None
+
+
+class _PiMessage(_PiText, gc=False):
+    model: str | None = None
+    provider: str | None = None
+    usage: _PiCounts | None = None
+    stop_reason: Any = None
+
+
+class _PiEntry(_PiText, gc=False):
+    type: Any = None
+    id: str | None = None
+    parent_id: str | UnsetType | None = UNSET  # null starts a new root
+    cwd: str | None = None
+    message: _PiMessage | str | None = None
+    thinking_level: str | None = None
+    first_kept_entry_id: str | None = None
 
 
 class Pi(Reader):
     agent = "pi"
+    decoder = msgspec.json.Decoder(_PiEntry)
 
     def __init__(self, *, keeps_text: bool) -> None:
         super().__init__(keeps_text=keeps_text)
-        self._positions: dict[str, Position] = {}
+        self._positions: dict[str, Position] = {}  # after each entry
         self._latest = Position()
-        self._session: Json = {}
+        self._session = _PiEntry()
         self._effort = ""
 
     @staticmethod
     def writes(entry: Json) -> bool:
+        """Return whether such an entry shows that a log is pi's."""
         return (entry["type"] == "session" and "cwd" in entry) or (entry["type"] == "message" and "message" in entry)
 
-    def read(self, entry: Json, line: int) -> Iterator[Logged]:
-        if entry["type"] == "session":
+    def read(self, entry: _PiEntry, line: int) -> Iterator[Logged]:
+        if entry.type == "session":
             self._session = entry
             return
-        parent = member(entry, "parentId", str, "")
-        position = self._positions.get(parent, self._latest) if parent or "parentId" not in entry else Position()
-        match entry["type"]:
-            case "message" if member(message := member(entry, "message", dict), "role", str) == "assistant":
-                logged = self._request(position, entry, line)
+        position = self._parent(entry)
+        match entry.type, entry.message:
+            case "message", _PiMessage(role="assistant") as message:
+                logged = self._request(position, entry, message, line)
                 if logged.sent.usage.input:
                     yield logged
                     position = Position(position.turn, logged.sent)
-                if message.get("stopReason") not in _UNSENT:
+                if message.stop_reason not in _UNSENT:
                     position = replace(position, turn=logged.reply)
-            case "message":
-                position = self._after_user(position, entry["message"])
-            case "custom_message" | "branch_summary":
+            case "message", _PiMessage(role=str()) as message:
+                position = self._after_user(position, message)
+            case "message", _:
+                raise Malformed('"message" must be an object with a "role"')
+            case (("custom_message" | "branch_summary"), _):
                 position = self._after_user(position, entry)
-            case "compaction":
-                position = self._compacted(position, entry)
-            case "thinking_level_change":
-                self._effort = member(entry, "thinkingLevel", str, "")
-        self._positions[member(entry, "id", str, "")] = self._latest = position
+            case "compaction", _:
+                position = self._after_compaction(position, entry)
+            case "thinking_level_change", _:
+                self._effort = entry.thinking_level or ""
+        self._positions[entry.id or ""] = position
+        self._latest = position
 
-    def _request(self, position: Position, entry: Json, line: int) -> Logged:
-        message = entry["message"]
-        fresh, read, written, long, output = tokens_in(member(message, "usage", dict, {}), *_COUNTS)
-        lifetimes = {"1h": long, "5m": written - long} if long else {}
-        at = seconds(message.get("timestamp") or entry.get("timestamp"))
-        return Logged(
-            id=f"pi {entry.get('id')} {at} {fresh} {read} {written}",
-            sent=Sent(at, member(message, "model", str, ""), effort=self._effort),
+    def _parent(self, entry: _PiEntry) -> Position:
+        if entry.parent_id in (None, ""):
+            return Position()
+        return self._positions.get(entry.parent_id or "", self._latest)
+
+    def _request(self, position: Position, entry: _PiEntry, message: _PiMessage, line: int) -> Logged:
+        fresh, read, written, for_an_hour, output = (count or 0 for count in astuple(message.usage or _PiCounts()))
+        lifetimes = {"1h": for_an_hour, "5m": written - for_an_hour} if for_an_hour else {}
+        at = seconds(message.timestamp or entry.timestamp)
+        logged = Logged(
+            id=f"pi {entry.id} {at} {fresh} {read} {written}",
+            sent=Sent(at, message.model or "", effort=self._effort),
             earlier=position.sent,
             reply=self.turn_after(position.turn, "assistant", self._blocks(message)),
-            conversation=member(self._session, "id", str, ""),
-            project=member(self._session, "cwd", str, ""),
+            conversation=self._session.id or "",
+            project=self._session.cwd or "",
             line=line,
-            provider=member(message, "provider", str, ""),
+            provider=message.provider or "",
             compacted=position.compacted,
-        ).billed(Usage.of_total(fresh + read + written, read, written, lifetimes, output))
+        )
+        logged.set_usage(Usage.of_total(fresh + read + written, read, written, lifetimes, output))
+        return logged
 
-    def _after_user(self, position: Position, message: Json) -> Position:
-        if not (blocks := self._blocks(message)) or message.get("excludeFromContext"):
+    def _after_user(self, position: Position, message: _PiText) -> Position:
+        blocks = self._blocks(message)
+        if not blocks or message.exclude_from_context:
             return position
         return replace(position, turn=Turn(position.turn, "user", blocks))
 
-    def _compacted(self, position: Position, entry: Json) -> Position:
+    def _after_compaction(self, position: Position, entry: _PiEntry) -> Position:
         """Return the position that has the summary in place of all turns before the first that is kept."""
-        first = self._positions.get(member(entry, "firstKeptEntryId", str, ""), Position()).turn
-        history, turn = position.turn.history() if position.turn else [], Turn(None, "user", self._blocks(entry))
-        for kept in history[history.index(first) :] if first and first in history else ():
-            turn = replace(kept, parent=turn)
+        first = self._positions.get(entry.first_kept_entry_id or "", Position()).turn
+        turn = Turn(None, "user", self._blocks(entry))
+        if position.turn:
+            for kept in position.turn.since(first):
+                turn = replace(kept, parent=turn)
         return Position(turn, position.sent, compacted=True)
 
-    def _blocks(self, message: Json) -> list[Json]:
+    def _blocks(self, message: _PiText) -> list[Json]:
         if not self.keeps_text:
             return []
-        content = message.get("content") or message.get("summary") or message.get("output") or []
-        blocks = list(map(_in_messages_format, as_blocks(content)))
-        if message.get("role") != "toolResult":
+        content = self.text_of(message.content) or self.text_of(message.summary) or self.text_of(message.output)
+        blocks = [_in_messages_format(block) for block in as_blocks(content or [])]
+        if message.role != "toolResult":
             return blocks
-        call_id, failed = member(message, "toolCallId", str), bool(message.get("isError"))
-        return [{"type": "tool_result", "tool_use_id": call_id, "content": blocks, "is_error": failed}]
+        result = {"tool_use_id": message.tool_call_id, "content": blocks, "is_error": bool(message.is_error)}
+        return [{"type": "tool_result", **result}]
 
 
 def _in_messages_format(block: Json) -> Json:

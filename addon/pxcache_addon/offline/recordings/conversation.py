@@ -1,12 +1,28 @@
 """Requests from a conversation file: `system`, `tools`, Messages-format `messages`, and optionally `times`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from pxcache_addon.offline.fields import Malformed, as_blocks, member, seconds
-from pxcache_addon.offline.recordings.rebuilt import MESSAGES_PATH, mark_last, mark_newest
-from pxcache_addon.offline.recordings.recorded import Recorded, encode
-from pxcache_core.prompt.jsonio import Json
+import msgspec
+from msgspec import Struct
+
+from pxcache_addon.offline.fields import Malformed, as_blocks, seconds
+from pxcache_addon.offline.recordings.rebuilt import MESSAGES_PATH, join_body, mark_last
+from pxcache_addon.offline.recordings.recorded import Recorded
+from pxcache_core.prompt.jsonio import Json, as_bytes
+
+
+class _FileMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Json]
+
+
+class _ConversationFile(Struct):
+    messages: list[_FileMessage]
+    model: str | None = None
+    system: Any = None
+    tools: list[Json] | None = None
+    times: list[Any] | None = None
 
 
 def is_conversation(value: Any) -> bool:
@@ -16,29 +32,30 @@ def is_conversation(value: Any) -> bool:
     return "times" in value or ("system" in value and not value.keys() & {"model", "max_tokens"})
 
 
-def read_conversation(conversation: Json, source: str) -> Iterator[Recorded]:
-    """Yield one request for each user message."""
-    messages = [_message(message, number) for number, message in enumerate(member(conversation, "messages", list), 1)]
-    ends = [number for number, message in enumerate(messages, 1) if message["role"] == "user"]
-    times = member(conversation, "times", list, []) or [None] * len(ends)
-    if len(times) != len(ends):
-        raise Malformed(f'"times" needs one entry for each of the {len(ends)} user messages, but has {len(times)}')
-    prefix = {
-        "model": member(conversation, "model", str, ""),
-        "tools": as_blocks(member(conversation, "tools", list, []), "tools"),
-        "system": mark_last(as_blocks(conversation.get("system") or "", "system")),
+def read_conversation(value: Json, source: str) -> Iterator[Recorded]:
+    """Yield one request for each user message, with cache markers on the system prompt and on that message."""
+    conversation = msgspec.convert(value, _ConversationFile)
+    times = iter(_times(conversation))
+    head = {
+        "model": conversation.model,
+        "tools": as_blocks(conversation.tools or [], "tools"),
+        "system": mark_last(as_blocks(conversation.system or "", "system")),
     }
-    prefix = {name: value for name, value in prefix.items() if value}
-    for end, time in zip(ends, times, strict=True):
-        body = encode(prefix | {"messages": mark_newest(messages[:end])})
-        yield Recorded("", MESSAGES_PATH, body, seconds(time), f"{source}:message {end}")
+    head = {name: part for name, part in head.items() if part}
+    earlier: list[bytes] = []
+    for number, message in enumerate(conversation.messages, 1):
+        content = as_blocks(message.content)
+        if message.role == "user":
+            newest = as_bytes({"role": "user", "content": mark_last(content)})
+            body = join_body(head, "messages", [*earlier, newest])
+            place = f"{source}:message {number}"
+            yield Recorded("", MESSAGES_PATH, body, seconds(next(times)), place, model=conversation.model or "")
+        earlier.append(as_bytes({"role": message.role, "content": content}) + b",")
 
 
-def _message(message: Any, number: int) -> Json:
-    try:
-        role = member(message, "role", str)
-        if role not in ("user", "assistant", "system"):
-            raise Malformed(f'the role {role!r:.40} is not "user", "assistant" or "system"')
-        return {"role": role, "content": as_blocks(message.get("content"))}
-    except Malformed as error:
-        raise Malformed(f"in message {number}, {error}") from None
+def _times(conversation: _ConversationFile) -> list[Any]:
+    count = sum(message.role == "user" for message in conversation.messages)
+    times = conversation.times or [None] * count
+    if len(times) != count:
+        raise Malformed(f'"times" needs one entry for each of the {count} user messages, but has {len(times)}')
+    return times

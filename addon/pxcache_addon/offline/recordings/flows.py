@@ -13,10 +13,13 @@ from pxcache_addon.offline.recordings.recorded import Recorded, is_billed_post, 
 
 
 def read_flows(stream: BinaryIO, name: str) -> Iterator[Recorded]:
-    count = start = 0
+    """Yield the LLM requests in a flow file. A last flow that is cut short is left out."""
+    count = 0
+    start = 0  # of the next flow
     try:
         for flow in FlowReader(stream).stream():
-            count, start = count + 1, stream.tell()
+            count += 1
+            start = stream.tell()
             if isinstance(flow, HTTPFlow):
                 yield from _requests(flow, f"{name}:flow {count}")
     except (FlowReadException, KeyError, AssertionError, AttributeError, RecursionError) as error:
@@ -34,11 +37,14 @@ def _is_torn(stream: BinaryIO, start: int) -> bool:
 
 
 def _requests(flow: HTTPFlow, source: str) -> Iterator[Recorded]:
-    status = flow.response.status_code if flow.response else None
     frames = flow.websocket.messages if flow.websocket else []
-    # The reply to a request that an addon changed says nothing of the client's.
-    is_own = flow.response and not flow.modified()  # type: ignore[no-untyped-call, unused-ignore]
-    answer = (flow.response and is_own and flow.response.get_content(strict=False)) or b""
+    status = None
+    answer = b""
+    if flow.response:
+        status = flow.response.status_code
+        # The reply to a request that an addon changed says nothing of the client's.
+        if not flow.modified():  # type: ignore[no-untyped-call, unused-ignore]
+            answer = flow.response.get_content(strict=False) or b""
     # The client's own request is wanted, not what an addon made of it.
     flow.revert()  # type: ignore[no-untyped-call, unused-ignore]
     request = flow.request

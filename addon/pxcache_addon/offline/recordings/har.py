@@ -5,10 +5,42 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+from msgspec import Struct, field
+
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.offline.fields import Malformed, member, seconds
+from pxcache_addon.offline.fields import Malformed, seconds
 from pxcache_addon.offline.recordings.recorded import Recorded, is_billed_post, is_request_frame, sent_to
-from pxcache_core.prompt.jsonio import Json
+from pxcache_core.prompt.jsonio import Json, as_bytes
+
+
+class _HarContent(Struct):
+    text: str | None = None
+    encoding: Any = None
+
+
+class _HarRequest(Struct, rename="camel"):
+    method: str
+    url: str
+    post_data: _HarContent | None = None
+
+
+class _HarResponse(Struct):
+    status: int | None = None
+    content: _HarContent | None = None
+
+
+class _HarFrame(Struct):
+    type: Any = None
+    time: Any = None
+    data: str | None = None
+
+
+class _HarEntry(Struct, rename="camel"):
+    request: _HarRequest
+    response: _HarResponse | None = None
+    started_date_time: Any = None
+    frames: list[_HarFrame] | None = field(default=None, name="_webSocketMessages")
 
 
 def is_har(value: Any) -> bool:
@@ -16,44 +48,35 @@ def is_har(value: Any) -> bool:
 
 
 def read_har(archive: Json, name: str) -> Iterator[Recorded]:
-    for number, entry in enumerate(member(archive["log"], "entries", list), 1):
+    entries = archive["log"]["entries"]
+    if not isinstance(entries, list):
+        raise Malformed('"entries" must be a list')
+    for number, entry in enumerate(entries, 1):
         try:
-            yield from _requests(entry, f"{name}:entry {number}")
+            # Some exporters write the status as a string.
+            yield from _requests(msgspec.convert(entry, _HarEntry, strict=False), f"{name}:entry {number}")
         except ValueError as error:
             raise UnreadableFile(name, str(error), f"entry {number}") from error
 
 
-def _requests(entry: Any, source: str) -> Iterator[Recorded]:
-    request = member(entry, "request", dict)
-    url = member(request, "url", str)
-    body, response = _body(member(request, "postData", dict, {})), member(entry, "response", dict, {})
-    if is_billed_post(_method(request), _status(response), body):
-        answer = _body(member(response, "content", dict, {}))
-        yield sent_to(url, body, seconds(entry.get("startedDateTime")), source, answer)
-    for number, frame in enumerate(member(entry, "_webSocketMessages", list, []), 1):
-        data = _as_sent(member(frame, "data", str, ""))
-        if frame.get("type") == "send" and is_request_frame(data):
-            yield sent_to(url, data, seconds(frame.get("time")), f"{source}:frame {number}")
-
-
-def _body(content: Json) -> bytes:
-    text = member(content, "text", str, "")
-    return base64.b64decode(text) if content.get("encoding") == "base64" else _as_sent(text)
-
-
-def _method(request: Json) -> str:
-    method: str = member(request, "method", str).strip()
+def _requests(entry: _HarEntry, source: str) -> Iterator[Recorded]:
+    request = entry.request
+    response = entry.response or _HarResponse()
+    method = request.method.strip()
     if not re.fullmatch("[A-Za-z_-]*", method):
         raise Malformed(f"{method!r:.40} is not an HTTP method")
-    return method
+    body = _bytes_of(request.post_data)
+    if is_billed_post(method, response.status, body):
+        yield sent_to(request.url, body, seconds(entry.started_date_time), source, _bytes_of(response.content))
+    for number, frame in enumerate(entry.frames or [], 1):
+        data = as_bytes(frame.data or "")
+        if frame.type == "send" and is_request_frame(data):
+            yield sent_to(request.url, data, seconds(frame.time), f"{source}:frame {number}")
 
 
-def _status(response: Json) -> int:
-    try:
-        return int(response.get("status") or 0)
-    except (TypeError, ValueError, OverflowError):
-        raise Malformed('"status" must be a number') from None
-
-
-def _as_sent(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
+def _bytes_of(content: _HarContent | None) -> bytes:
+    if content is None or content.text is None:
+        return b""
+    if content.encoding == "base64":
+        return base64.b64decode(content.text)
+    return as_bytes(content.text)

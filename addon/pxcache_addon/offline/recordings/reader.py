@@ -2,20 +2,32 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pxcache_addon.files.reading import UnreadableFile, name_of, open_binary, peek
+import msgspec
+
+from pxcache_addon.files.reading import (
+    JsonLines,
+    UnreadableFile,
+    decode_text,
+    json_documents,
+    log_lines,
+    name_of,
+    open_binary,
+    peek,
+)
 from pxcache_addon.offline.fields import Malformed
 from pxcache_addon.offline.logs.finding import find_logs, holds_logs
-from pxcache_addon.offline.logs.logged import Reader
+from pxcache_addon.offline.logs.logged import Reader, without_lone_surrogates
 from pxcache_addon.offline.logs.reading import AGENTS, LogReading, is_entry, reader_for
 from pxcache_addon.offline.recordings.conversation import is_conversation, read_conversation
 from pxcache_addon.offline.recordings.har import is_har, read_har
 from pxcache_addon.offline.recordings.rebuilt import Rebuilder
-from pxcache_addon.offline.recordings.recorded import Recorded, encode, is_request
-from pxcache_addon.workspace.files.json_text import json_values
+from pxcache_addon.offline.recordings.recorded import Recorded, is_request
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.prompt.jsonio import as_bytes, try_parse
 
 _FLOW_FILE_START = re.compile(rb"\d+:\d+:")
 _UNKNOWN_KIND = (
@@ -26,7 +38,8 @@ _UNKNOWN_KIND = (
 
 def read_recording(path: Path | str, models: ModelTable | None = None) -> Iterator[Recorded]:
     """Yield the LLM requests of a file, or of the logs in a folder, in order. Raises `UnreadableFile`."""
-    name, models = name_of(path), models or ModelTable()
+    name = name_of(path)
+    models = models or ModelTable()
     if holds_logs(Path(path)):
         yield from _read_logs(Path(path), models)
         return
@@ -45,7 +58,8 @@ def _read_logs(path: Path, models: ModelTable) -> Iterator[Recorded]:
     for log in find_logs([path], problems):
         reading = LogReading(log, keeps_text=True)
         yield from map(Rebuilder(models, str(log)).request, reading)
-        problems += filter(None, [reading.problem])
+        if reading.problem:
+            problems.append(reading.problem)
     if problems:
         raise UnreadableFile(path, f"not all of it can be replayed: {problems[0]}")
 
@@ -61,23 +75,40 @@ def _read_json(stream: BinaryIO, name: str, rebuilder: Rebuilder) -> Iterator[Re
             elif is_conversation(value):
                 yield from read_conversation(value, source)
             elif is_request(value) and not (log and is_entry(value)):
-                yield Recorded("", "", encode(value), None, source)
-            elif is_entry(value) and (log := log or reader_for(value, keeps_text=True)):
-                yield from map(rebuilder.request, log.read(value, line))
+                yield Recorded("", "", as_bytes(value), None, source)
             else:
-                raise Malformed(_UNKNOWN_KIND)
-        except Malformed as error:
+                log = log or reader_for(value, keeps_text=True)
+                if log is None or not is_entry(value):
+                    raise Malformed(_UNKNOWN_KIND)
+                entry = log.decoder.decode(without_lone_surrogates(as_bytes(value).decode()))
+                yield from map(rebuilder.request, log.read(entry, line))
+        except msgspec.ValidationError as error:
             raise UnreadableFile(name, str(error), place) from error
     if is_empty:
         raise UnreadableFile(name, "the file is empty")
-    yield from map(rebuilder.request, log.close() if log else ())
+    if log:
+        yield from map(rebuilder.request, log.close())
 
 
 def _records(stream: BinaryIO, name: str) -> Iterator[tuple[int, str, str, Any]]:
     """Yield the line, place, source and value of each record. An array stands for its items."""
-    for line, value in json_values(stream, name):
+    for line, value in _json_values(stream, name):
         if isinstance(value, list):
             for number, item in enumerate(value, 1):
                 yield line, f"line {line}, item {number}", f"{name}:{line}:item {number}", item
         else:
             yield line, f"line {line}", f"{name}:{line}", value
+
+
+def _json_values(stream: BinaryIO, name: str) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value with its line. JSON Lines may be very large and is streamed; other JSON is read whole."""
+    text = log_lines(stream)
+    first_line = text.readline()
+    if try_parse(first_line) is None:
+        stream.seek(0)
+        yield from json_documents(decode_text(stream.read(), name), name)
+        return
+    lines = JsonLines(chain([first_line], text))
+    yield from lines
+    if lines.first_bad_line:
+        raise UnreadableFile(name, "not valid JSON", f"line {lines.first_bad_line}")

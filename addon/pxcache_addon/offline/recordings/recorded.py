@@ -1,15 +1,12 @@
 """One recorded request, and the rules that all readers share in making one."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-import orjson
-
 from pxcache_core import formats
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.prompt.jsonio import Json, try_parse
+from pxcache_core.prompt.jsonio import try_parse
 from pxcache_core.prompt.usage import Reply
 
 _PROMPT_FIELDS = {"messages": (list,), "contents": (list, dict), "input": (list, str)}
@@ -17,21 +14,18 @@ _PROMPT_FIELDS = {"messages": (list,), "contents": (list, dict), "input": (list,
 
 @dataclass(frozen=True)
 class Recorded:
-    host: str
-    """Empty if the file names none."""
-    path: str
-    """The URL's path without its query, which may hold a key. Empty if the file does not tell."""
+    """A request from a recording or an agent's log, with as much else as that tells."""
+
+    host: str  # empty if the file names none
+    path: str  # without the query, which may hold a key; empty if the file does not tell
     body: bytes
-    at: float | None
-    """Seconds since the epoch. A conversation file may count from its own start."""
-    source: str
-    reply: Reply | None = None
-    """What the provider answered and billed, if the file tells."""
-    key: int | None = None
-    """For a request that an agent's log shows as billed, a number that only its copies share."""
+    at: float | None  # in seconds since 1970, though a conversation file may count from its own start
+    source: str  # its place in the file
+    reply: Reply | None = None  # what the provider answered and billed
+    key: int | None = None  # for a request that a log shows as billed, a number that only its copies share
     subagent: bool = False
-    renewable: bool = False
-    """It is known to have gone over HTTP with an API key, so the proxy could have renewed its cache."""
+    renewable: bool = False  # it went over HTTP with an API key, so the proxy could have renewed its cache
+    model: str | None = None  # the model that the body names, if that is known without parsing it
 
 
 def is_request(value: Any) -> bool:
@@ -58,16 +52,14 @@ def is_request_frame(frame: bytes) -> bool:
 
 
 def sent_to(url: str, body: bytes, at: float | None, source: str, response: bytes = b"") -> Recorded:
-    parts, reply = urlsplit(url), None
-    if route := formats.route(parts.path):
+    """Return a request that went to this URL. Its reply is kept only if that reports the usage."""
+    parts = urlsplit(url)
+    route = formats.route(parts.path)
+    reply = None
+    if route:
         reader = ReplyReader(route.wire)
         reader.feed(response)
         reply = reader.close()
-    return Recorded(parts.hostname or "", parts.path, body, at, source, reply if reply and reply.usage.input else None)
-
-
-def encode(body: Json) -> bytes:
-    try:
-        return orjson.dumps(body)
-    except orjson.JSONEncodeError:  # A huge integer, a lone surrogate or deep nesting.
-        return json.dumps(body, separators=(",", ":")).encode()
+        if not reply.usage.input:
+            reply = None
+    return Recorded(parts.hostname or "", parts.path, body, at, source, reply)

@@ -1,0 +1,190 @@
+"""Prices recorded requests under some profiles. `pxcache replay` and `pxcache audit` both run on this.
+
+Each profile has a lane: the real engine with a ledger in memory, a simulated provider, and the renewals that the proxy
+would send. Nothing is sent and nothing is stored.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from pxcache_addon.offline.recordings.recorded import Recorded
+from pxcache_addon.offline.rereads import RereadEstimate
+from pxcache_addon.providers.endpoints import usual_host
+from pxcache_addon.replay.provider import Answer, Provider
+from pxcache_addon.reporting.figures import Breakdown
+from pxcache_core import formats
+from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.conversation.request import Request
+from pxcache_core.costs.allowance import Caps
+from pxcache_core.costs.lifetime import interval
+from pxcache_core.diagnostics import dead_history
+from pxcache_core.diagnostics.diagnoser import Diagnosis
+from pxcache_core.diagnostics.outcome import Outcome
+from pxcache_core.diagnostics.renewals import is_still_idle, plan_pause
+from pxcache_core.diagnostics.renewing import Attempt, Renewing
+from pxcache_core.engine import Engine
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.prompt.jsonio import Unreadable, parse
+from pxcache_core.prompt.usage import Reply, Usage
+from pxcache_core.steps.settings import Settings
+
+
+class Profile(NamedTuple):
+    """A profile's settings, with the caps on its renewals if it sends any."""
+
+    settings: Settings
+    renewal_limit: Caps | None
+
+
+class Runner:
+    """Plays each request in a lane for each profile.
+
+    `model` replaces the model of every request, and `fallback_model` stands in where a request names none.
+    """
+
+    def __init__(
+        self,
+        profiles: Mapping[str, Profile],
+        models: ModelTable,
+        tools: ToolCatalog,
+        *,
+        model: str = "",
+        fallback_model: str = "",
+    ) -> None:
+        self.lanes = {name: Lane(Engine(None, models, tools), profile) for name, profile in profiles.items()}
+        self.without_model = 0  # the requests that got the fallback model
+        self.with_usage = 0  # the requests whose recorded usage was the basis of their bill
+        self._model = model
+        self._fallback_model = fallback_model
+
+    def play(self, recorded: Recorded, at: float, *, is_counted: bool = True) -> None:
+        """Play a request at this time. One that is not counted adds to no sum. Raises Unreadable."""
+        own_model, request = _as_request(recorded, at)
+        model = self._model or own_model or self._fallback_model
+        reply = recorded.reply or Reply()
+        if model != own_model:
+            request = _with_model(request, model)
+            reply = structs.replace(reply, usage=Usage())  # which was another model's
+        for lane in self.lanes.values():
+            lane.send(request, reply, is_counted=is_counted)
+        if not (self._model or own_model):
+            self.without_model += 1
+        if reply.usage.input:
+            self.with_usage += 1
+
+    def finish(self) -> None:
+        """Send the renewals that follow the last requests: the proxy cannot know that a conversation has ended."""
+        for lane in self.lanes.values():
+            lane.renew_until(math.inf)
+
+
+def _as_request(recorded: Recorded, at: float) -> tuple[str, Request]:
+    """Return the model that a recorded request names, and the request with the usual host and path if it has none."""
+    model = recorded.model
+    path = recorded.path
+    if model is None:
+        body = parse(recorded.body).value
+        path = path or formats.usual_path(body)
+        route = formats.route(path)
+        if route is None or route.purpose is formats.Purpose.COUNT:
+            raise Unreadable("not a call that generates a reply")
+        model_in_url = route.model if recorded.path else ""
+        model = model_in_url or str(body.get("model") or "")
+    host = recorded.host or usual_host(model)
+    return model, Request(host, path, recorded.body, at, subagent=recorded.subagent, renewable=recorded.renewable)
+
+
+def _with_model(request: Request, model: str) -> Request:
+    """Return the request as it would go to another model, which either its path or its body names."""
+    request = replace(request, host=usual_host(model))
+    route = formats.route(request.path)
+    if route and route.model:
+        return replace(request, path=request.path.replace(route.model, model))
+    document = parse(request.body)
+    return replace(request, body=document.encode(document.value | {"model": model}))
+
+
+class Lane:
+    """What happens to a recording under one profile. `sums` adds up the requests and their renewals."""
+
+    def __init__(self, engine: Engine, profile: Profile) -> None:
+        self.sums = Breakdown(most_misses=0)
+        self.epochs = 0
+        self.rereads_usd = 0.0
+        self._engine = engine
+        self._profile = profile
+        self._provider = Provider()
+        self._event_ids = map(str, itertools.count())
+        self._rereads: dict[bytes, RereadEstimate] = defaultdict(RereadEstimate)  # by conversation
+        # By conversation: when its next renewal is due, and the generator that sends it.
+        self._renewals: dict[bytes, tuple[float, Iterator[float]]] = {}
+
+    def send(self, request: Request, recorded: Reply, *, is_counted: bool) -> None:
+        """Play a request, given what is known of its real reply. Raises Unreadable."""
+        self.renew_until(request.at)
+        if self._profile.renewal_limit is None:
+            request = replace(request, renewable=False)
+        exchange = self._engine.prepare(request, self._profile.settings)
+        if exchange.prompt.continues:
+            raise Unreadable("continues a stored response, which the recording does not hold")
+        answer = self._provider.answer(exchange, recorded.usage)
+        reply = structs.replace(recorded, model=exchange.prompt.model, usage=answer.usage)
+        diagnosis = self._engine.settle(exchange, Outcome(next(self._event_ids), reply))
+        event = diagnosis.event
+        conversation = exchange.turn.conversation if exchange.turn else b""
+        if exchange.is_renewable and dead_history.may_end_a_history(exchange, event):
+            dead_history.note_ended(self._engine.session(request), exchange, event)
+        if exchange.is_renewable and conversation and event.cache_expires:
+            renewals = self._send_renewals(exchange, diagnosis, answer, is_counted)
+            self._renewals[conversation] = next(renewals), renewals
+        reread_units = self._rereads[conversation].cost(exchange, reply) if exchange.changed else 0
+        if not is_counted:
+            return
+        self.sums.add(event)
+        if event.epoch:
+            self.epochs += 1
+        model = exchange.model.at_tiers(answer.usage.tiers)
+        self.rereads_usd += model.dollars(reread_units, answer.usage.input or 0, request.at) or 0
+
+    def renew_until(self, now: float) -> None:
+        """Send the renewals that are due before this time."""
+        for conversation, (due, renewals) in list(self._renewals.items()):
+            if due >= now:
+                continue
+            del self._renewals[conversation]
+            for next_due in renewals:
+                if next_due >= now:
+                    self._renewals[conversation] = next_due, renewals
+                    break
+
+    def _send_renewals(
+        self, exchange: Exchange, diagnosis: Diagnosis, answer: Answer, is_counted: bool
+    ) -> Iterator[float]:
+        """Yield the time of each renewal of a request's entry, and send it when the next time is asked for."""
+        assert self._profile.renewal_limit
+        start = diagnosis.event.time
+        step = interval(diagnosis.cache.lifetime)
+        yield start + step  # Most conversations go on before this, and so need no plan.
+        pause = plan_pause(self._engine.session(exchange.request), exchange, diagnosis, self._profile.renewal_limit)
+        if pause is None:
+            return
+        renewing = Renewing(pause)
+        for number in range(1, pause.renewals + 1):
+            session = self._engine.session(exchange.request)
+            at = start + number * step
+            attempt = renewing.begin(session, at) if is_still_idle(session, pause) else None
+            if not isinstance(attempt, Attempt):
+                return
+            result = renewing.settle(session, attempt, Outcome(next(self._event_ids), Reply(usage=answer.renew(at))))
+            if is_counted:
+                self.sums.add(result.event)
+            if not result.is_hit:
+                return
+            yield at + step
