@@ -25,6 +25,7 @@ class PrefixMemo:
     """Keeps the last input and results of each named computation. Any thread may use it."""
 
     def __init__(self) -> None:
+        self.kept: dict[str, Any] = {}  # whatever else is to last as long as the conversation does, by name
         self._last: dict[str, tuple[Hashable, Sequence[Any], list[Any]]] = {}
 
     def map(self, name: str, items: Sequence[T], work: Callable[[T, R | None], R], given: Hashable = None) -> list[R]:
