@@ -1,4 +1,12 @@
-"""Token estimates: o200k_base counts, scaled for each model and corrected by the usage that it reports."""
+"""Tells how many tokens a text has, in three ways.
+
+- `guess_tokens` needs only a size.
+- `estimate` reads the text at C speed, and is usually within a few percent of OpenAI's o200k_base tokenizer.
+- `count` runs that tokenizer. It is twelve times as slow and takes 48 MB, so an ordinary request never uses it.
+
+An `Estimator` scales these for a model. It starts from the factor in the model table, which the usage that the
+provider reports then corrects for each kind of text.
+"""
 
 import binascii
 import gzip
@@ -6,8 +14,7 @@ import io
 import logging
 import string
 import threading
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
@@ -30,14 +37,17 @@ SEALED_CHARS_PER_TOKEN = 5  # of encrypted reasoning, roughly
 CLIENT_IMAGE_TOKENS = 1500  # about a screenshot, which providers scale down by their own rules
 
 # A document's pages cost tokens, and its base64 does not. Only its size hints at their number.
-_ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS = 60, 100_000
+_ATTACHED_CHARS_PER_TOKEN = 60
+_MOST_ATTACHED_TOKENS = 100_000
 
 _SLICE_CHARS = 4096  # the tokenizer is quadratic in an unbroken run, and panics on a very long one
 _LEAST_TO_LEARN_FROM = 500
 _CLOSE_ENOUGH = 0.002
 _MOST_SEALED_SHARE = 0.1
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 # The split that belongs to the vocabulary, under the same licence.
 _SPLIT = (
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}|"
@@ -60,6 +70,7 @@ def guess_tokens(size: int, guess: Guess = Guess.LIKELY) -> int:
 
 
 def vocabulary() -> "tiktoken.Encoding":
+    """Return the o200k_base tokenizer. The first call loads it, and other threads wait for that."""
     with _loading:
         return _load_vocabulary()
 
@@ -77,6 +88,7 @@ def _load_vocabulary() -> "tiktoken.Encoding":
 
 
 def count(text: str) -> int:
+    """Count a text's o200k_base tokens with the tokenizer. If the tokenizer fails, estimate them."""
     try:
         encode = vocabulary().encode_ordinary
         return sum(len(encode(text[at : at + _SLICE_CHARS])) for at in range(0, len(text), _SLICE_CHARS))
@@ -160,6 +172,8 @@ def estimate(text: str) -> int:
 
 
 class Measure(NamedTuple):
+    """A text's estimated o200k_base tokens, and its kind."""
+
     base_tokens: int
     bucket: Bucket
 
@@ -174,10 +188,11 @@ CALIBRATIONS = Table(b"c", Calibration)  # by model
 
 
 class Estimator:
-    """Estimates for one model. `measures` is shared between requests, so a text is counted once."""
+    """Estimates for one model. `measures` is shared between requests, so a text is read once."""
 
     def __init__(self, model: Model, calibration: Calibration, measures: Lru[bytes, Measure]) -> None:
-        self._model, self._measures = model, measures
+        self._model = model
+        self._measures = measures
         self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
 
     def text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
@@ -195,57 +210,87 @@ class Estimator:
         return [layer.tokens + round(layer.text_tokens * scales[layer.bucket]) for layer in layers]
 
     def at_most(self, block: Block) -> int:
-        """Return a bound on a block's tokens without the tokenizer, which makes at most one token of a byte."""
+        """Return a bound on a block's tokens without reading its text. A byte is at most one token."""
         return round(len(block.text.encode()) * max(self.scales.values())) + self._apart_from_text(block)
 
     def images(self, images: Iterable[Image]) -> int:
         return sum(map(self._image, images))
 
     def _image(self, image: Image) -> int:
-        if (vision := self._model.vision) is None or (size := image.measure()) is None:
+        vision = self._model.vision
+        size = image.measure() if vision else None
+        if vision is None or size is None:
             return CLIENT_IMAGE_TOKENS
-        return vision.tokens([size]) if image.size else min(vision.tokens([size]), CLIENT_IMAGE_TOKENS)
+        if image.size:  # one of pxcache's own pages, which the provider does not scale down
+            return vision.tokens([size])
+        return min(vision.tokens([size]), CLIENT_IMAGE_TOKENS)
 
     def measure(self, block: Block) -> tuple[int, int, Bucket]:
         """Return a block's tokens apart from its text, its text's tokens before scaling, and the kind of that text."""
         if block.for_program:
             return 0, 0, Bucket.HISTORY
-        sealed = len(block.ident) // SEALED_CHARS_PER_TOKEN if block.kind is Kind.THINKING else 0
-        if self._model.binds_thinking and sealed > guess_tokens(len(block.text)):
-            return BLOCK_OVERHEAD, sealed, Bucket.THINKING
-        if (measure := self._measures.get(block.digest)) is None:
-            bucket = bucket_of(block.text) if block.kind in (Kind.RESULT, Kind.TEXT) else Bucket.HISTORY
-            measure = Measure(estimate(block.text), Bucket.STATIC if block.static else bucket)
+        if block.kind is Kind.THINKING and self._model.binds_thinking:
+            sealed = len(block.ident) // SEALED_CHARS_PER_TOKEN
+            if sealed > guess_tokens(len(block.text)):  # the text is only a summary
+                return BLOCK_OVERHEAD, sealed, Bucket.THINKING
+        measure = self._measures.get(block.digest)
+        if measure is None:
+            measure = Measure(estimate(block.text), _bucket(block))
             self._measures.put(block.digest, measure)
-        return self._apart_from_text(block), *measure
+        return self._apart_from_text(block), measure.base_tokens, measure.bucket
 
     def _apart_from_text(self, block: Block) -> int:
-        document = min(CLIENT_IMAGE_TOKENS + block.attached // _ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS)
-        return BLOCK_OVERHEAD + (self.images(block.images) if block.images else 0) + (document if block.attached else 0)
+        tokens = BLOCK_OVERHEAD
+        if block.images:
+            tokens += self.images(block.images)
+        if block.attached:
+            tokens += min(CLIENT_IMAGE_TOKENS + block.attached // _ATTACHED_CHARS_PER_TOKEN, _MOST_ATTACHED_TOKENS)
+        return tokens
 
-    def corrected(
-        self, blocks: Sequence[Block], layers: Sequence[BlockFingerprint], reported: int
+    def calibrated(
+        self, text_tokens: Mapping[Bucket, int], other_tokens: int, sealed_chars: int, reported: int
     ) -> Calibration | None:
-        """Return the calibration after the provider counted these as `reported` tokens, if that teaches anything."""
-        base = Counter(dict.fromkeys(map(str, Bucket), 0))
-        for layer in layers:
-            base[layer.bucket] += layer.text_tokens
-        shares = {bucket: base[bucket] * scale for bucket, scale in self.scales.items()}
-        text_tokens, images = (
-            sum(shares.values()),
-            [image for block in blocks if block.images for image in block.images],
-        )
-        # The client's images and files are a guess, and would teach the wrong thing.
-        guessed = [b for b in blocks if b.attached or b.kind is Kind.OPAQUE] or not all(image.size for image in images)
-        # So would sealed reasoning, which a model that does not bind it may or may not count.
-        uncertain = () if self._model.binds_thinking else blocks
-        sealed = sum(len(b.ident) for b in uncertain if b.kind is Kind.THINKING) / SEALED_CHARS_PER_TOKEN
-        if guessed or text_tokens < _LEAST_TO_LEARN_FROM or sealed > _MOST_SEALED_SHARE * text_tokens:
+        """Return the calibration after the provider counted a request as `reported` tokens, or None if it stands.
+
+        `text_tokens` are the request's unscaled tokens of text, `other_tokens` all the rest, and `sealed_chars` the
+        length of its reasoning signatures. Do not pass a request with a client's images or files, which are a guess.
+        """
+        shares = {bucket: text_tokens.get(bucket, 0) * scale for bucket, scale in self.scales.items()}
+        expected = sum(shares.values())
+        if expected < _LEAST_TO_LEARN_FROM:
             return None
-        error = min(max((reported - sum([layer.tokens for layer in layers])) / text_tokens, 0.5), 2.0)
+        # A model that does not bind sealed reasoning may or may not count it.
+        if not self._model.binds_thinking and sealed_chars / SEALED_CHARS_PER_TOKEN > _MOST_SEALED_SHARE * expected:
+            return None
+        error = _within_factor_two((reported - other_tokens) / expected, 1)
         if abs(error - 1) < _CLOSE_ENOUGH:
             return None
-        prior = self._model.tokenizer
-        # Every bucket moves part of the way, and those that make up the request move further.
-        moved = {b: scale * error ** (0.3 + 0.5 * shares[b] / text_tokens) for b, scale in self.scales.items()}
-        return Calibration({bucket: min(max(scale, prior / 2), prior * 2) for bucket, scale in moved.items()})
+        scales = {}
+        for bucket, scale in self.scales.items():
+            # Every bucket moves part of the way, and those that make up the request move further.
+            step = 0.3 + 0.5 * shares[bucket] / expected
+            scales[bucket] = _within_factor_two(scale * error**step, self._model.tokenizer)
+        return Calibration(scales)
+
+    def corrected(  # forwards
+        self, blocks: Sequence[Block], layers: Sequence[BlockFingerprint], reported: int
+    ) -> Calibration | None:
+        if any(b.attached or b.kind is Kind.OPAQUE or not all(image.size for image in b.images) for b in blocks):
+            return None
+        text_tokens = dict.fromkeys(Bucket, 0)
+        for layer in layers:
+            text_tokens[layer.bucket] += layer.text_tokens  # type: ignore[index]
+        sealed_chars = sum(len(block.ident) for block in blocks if block.kind is Kind.THINKING)
+        return self.calibrated(text_tokens, sum(layer.tokens for layer in layers), sealed_chars, reported)
+
+
+def _bucket(block: Block) -> Bucket:
+    if block.static:
+        return Bucket.STATIC
+    if block.kind in (Kind.RESULT, Kind.TEXT):
+        return bucket_of(block.text)
+    return Bucket.HISTORY
+
+
+def _within_factor_two(value: float, centre: float) -> float:
+    return min(max(value, centre / 2), centre * 2)

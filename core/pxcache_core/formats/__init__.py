@@ -3,22 +3,26 @@
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from pxcache_core.formats.anthropic import Anthropic
-from pxcache_core.formats.base import Wire, dig, objects, word
 from pxcache_core.formats.converse import NATIVE_FIELDS, Converse
+from pxcache_core.formats.fields import SHAPE_ERRORS as SHAPE_ERRORS
+from pxcache_core.formats.fields import dig, objects, word
 from pxcache_core.formats.gemini import Gemini
 from pxcache_core.formats.openai_chat import OpenAIChat
 from pxcache_core.formats.openai_responses import OpenAIResponses
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.blocks import Prompt
 from pxcache_core.prompt.jsonio import Unreadable
 
-# What indexing into JSON of another shape raises. Readers assume the right shape and leave these to their callers.
-SHAPE_ERRORS = (AttributeError, LookupError, TypeError)
-
-ANTHROPIC, CHAT, RESPONSES, GEMINI, CONVERSE = Anthropic(), OpenAIChat(), OpenAIResponses(), Gemini(), Converse()
+ANTHROPIC = Anthropic()
+CHAT = OpenAIChat()
+RESPONSES = OpenAIResponses()
+GEMINI = Gemini()
+CONVERSE = Converse()
 
 
 class Purpose(StrEnum):
@@ -29,11 +33,14 @@ class Purpose(StrEnum):
 
 @dataclass(frozen=True)
 class Route:
+    """What a URL path says of a request."""
+
     wire: Wire
     purpose: Purpose = Purpose.GENERATE
     model: str = ""  # where the path names it
 
     def read(self, body: Any) -> Prompt:
+        """Return the body as a Prompt. Raises Unreadable."""
         try:
             prompt = self.wire.read(body)
         except SHAPE_ERRORS:
@@ -56,7 +63,6 @@ _PATHS: list[tuple[str, Wire, Purpose]] = [
     (r"(?:/models/(?P<model>[^/:]+))?:(?:streamG|g)enerateContent$", GEMINI, Purpose.GENERATE),
     (r"(?:/models/(?P<model>[^/:]+))?:countTokens$", GEMINI, Purpose.COUNT),
 ]
-_USUAL_PATHS = {ANTHROPIC: "/v1/messages", CHAT: "/v1/chat/completions", RESPONSES: "/v1/responses"}
 _WHOLE_REPLY_PATHS = {
     ":streamGenerateContent": ":generateContent",
     ":streamRawPredict": ":rawPredict",
@@ -69,9 +75,15 @@ _CONVERSE_FIELDS = frozenset({"modelId", "toolConfig", "inferenceConfig", "guard
 
 def route(path: str) -> Route | None:
     """Return the route of a URL path, or None for one that is no LLM call."""
-    path = unquote(path.partition("?")[0]).rstrip("/")
+    return _route(path.partition("?")[0])  # the query may hold a key, so it stays out of the cache
+
+
+@lru_cache(256)
+def _route(path: str) -> Route | None:
+    path = unquote(path).rstrip("/")
     for pattern, wire, purpose in _PATHS:
-        if found := re.search(pattern, path):
+        found = re.search(pattern, path)
+        if found:
             return Route(wire, purpose, word(found.groupdict().get("model")))
     return None
 
@@ -82,7 +94,9 @@ def unstreamed(path: str) -> str:
     for streamed, whole in _WHOLE_REPLY_PATHS.items():
         path = path.replace(streamed, whole)
     query = "&".join(pair for pair in query.split("&") if pair != "alt=sse")
-    return f"{path}?{query}" if query else path
+    if query:
+        return f"{path}?{query}"
+    return path
 
 
 def usual_path(body: Any) -> str:
@@ -95,14 +109,17 @@ def usual_path(body: Any) -> str:
         return f"/v1beta/models/{word(body.get('model')).rpartition('/')[2] or 'unknown'}:generateContent"
     if "messages" in body and _is_converse(body):
         return f"/model/{word(body.get('modelId')) or 'unknown'}/converse"
+    if "messages" in body and _is_anthropic(body):
+        return "/v1/messages"
     if "messages" in body:
-        return _USUAL_PATHS[ANTHROPIC if _is_anthropic(body) else CHAT]
+        return "/v1/chat/completions"
     if "input" in body:
-        return _USUAL_PATHS[RESPONSES]
+        return "/v1/responses"
     raise Unreadable("not a request body: it has no `messages`, `input` or `contents`")
 
 
 def guess_route(body: Any) -> Route:
+    """Return the route for a body that comes without a path. Raises Unreadable."""
     found = route(usual_path(body))
     assert found is not None
     return found
@@ -117,7 +134,9 @@ def _is_converse(body: dict[str, Any]) -> bool:
 
 
 def _is_anthropic(body: dict[str, Any]) -> bool:
-    messages, tools = objects(body["messages"]), objects(body.get("tools"))
+    """Return whether a body with `messages` looks more like Anthropic's than like Chat Completions."""
+    messages = objects(body["messages"])
+    tools = objects(body.get("tools"))
     if any("function" in tool for tool in tools) or any("tool_calls" in message for message in messages):
         return False
     if "system" in body or any("input_schema" in tool for tool in tools):

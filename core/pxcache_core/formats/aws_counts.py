@@ -5,36 +5,40 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pxcache_core.formats import ANTHROPIC, Route
-from pxcache_core.formats.base import dig
+from pxcache_core.formats.fields import dig
 from pxcache_core.prompt.jsonio import Document, Json, Unreadable, dumps, parse
 
 
 @dataclass(frozen=True)
-class _HeldConverse(Document):
-    holder: Json = field(kw_only=True)
+class _WrappedConverse(Document):
+    wrapper: Json = field(kw_only=True)
 
     def encode(self, value: Any) -> bytes:
-        return super().encode(self.holder | {"input": {"converse": value}})
+        return super().encode(self.wrapper | {"input": {"converse": value}})
 
 
 @dataclass(frozen=True)
-class _HeldInvoke(Document):
-    holder: Json = field(kw_only=True)
+class _WrappedInvoke(Document):
+    wrapper: Json = field(kw_only=True)
 
     def encode(self, value: Any) -> bytes:
         body = base64.b64encode(super().encode(value)).decode()
-        return dumps(self.holder | {"input": {"invokeModel": {"body": body}}})
+        return dumps(self.wrapper | {"input": {"invokeModel": {"body": body}}})
 
 
 def counted_request(route: Route, data: bytes) -> tuple[Route, Document]:
-    """Return the route and body of the request to be counted. That body encodes as a whole count. Raises Unreadable."""
+    """Return the route and the body of the request that is to be counted. Raises Unreadable.
+
+    Encoding an edited copy of that body wraps it in the CountTokens request again.
+    """
     outer = parse(data)
-    if isinstance(converse := dig(outer.value, "input", "converse"), dict):
-        return route, _HeldConverse(converse, outer.has_stand_ins, holder=outer.value)
+    converse = dig(outer.value, "input", "converse")
+    if isinstance(converse, dict):
+        return route, _WrappedConverse(converse, outer.has_stand_ins, wrapper=outer.value)
     try:
         inner = parse(base64.b64decode(dig(outer.value, "input", "invokeModel", "body")))
     except (TypeError, ValueError):
         raise Unreadable("not a CountTokens request: it holds no Converse input, nor JSON for InvokeModel") from None
     if not dig(inner.value, "anthropic_version"):
         raise Unreadable("a CountTokens request in the format of a model other than Claude")
-    return replace(route, wire=ANTHROPIC), _HeldInvoke(inner.value, inner.has_stand_ins, holder=outer.value)
+    return replace(route, wire=ANTHROPIC), _WrappedInvoke(inner.value, inner.has_stand_ins, wrapper=outer.value)

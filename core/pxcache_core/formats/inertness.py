@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from pxcache_core.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES
-from pxcache_core.formats.base import Wire, dig, objects, word
 from pxcache_core.formats.converse import NATIVE_FIELDS
+from pxcache_core.formats.fields import dig, objects, word
 from pxcache_core.formats.shell_calls import is_hosted
-from pxcache_core.prompt.blocks import Block, Kind, Prompt
+from pxcache_core.formats.wire import Wire
+from pxcache_core.prompt.blocks import Block, Kind, Prompt, pending_server_calls
 from pxcache_core.prompt.jsonio import Json, spelled
 
 
@@ -97,7 +98,9 @@ def possible_action(wire: Wire, prompt: Prompt, *, generates: bool) -> str | Non
 
 def possible_action_in_prompt(wire: Wire, prompt: Prompt, *, generates: bool) -> str | None:
     """Return what among a request's tools and messages might make the provider act, or None if nothing might."""
-    allowed = _CLIENT_TOOLS if generates else _CLIENT_TOOLS | _LOOKUP_TOOLS
+    allowed = _CLIENT_TOOLS
+    if not generates:
+        allowed |= _LOOKUP_TOOLS
     for kind in _tool_types(wire, prompt):
         if kind not in allowed:
             return f"a tool of the type {_shown(kind)}"
@@ -108,7 +111,9 @@ def possible_action_in_prompt(wire: Wire, prompt: Prompt, *, generates: bool) ->
     for block in carried:
         if not _is_listed(block):
             return f"a block of the type {_shown(block.name)}"
-    if _has_pending_call(carried) or any(block.for_program for block in prompt.newest_turn):
+    # The provider runs a call of its own that has no result yet when the request arrives.
+    is_pending = pending_server_calls(carried) or any(map(_is_unfinished, carried))
+    if is_pending or any(block.for_program for block in prompt.newest_turn):
         return "a call that the provider has yet to finish"
     return None
 
@@ -120,17 +125,17 @@ def _unlisted_fields(wire: Wire, body: Json) -> Iterator[str]:
         holders.append((body.get("request"), _FIELDS[wire]))
     if wire is CONVERSE:
         holders.append((body.get(NATIVE_FIELDS), _CONVERSE_NATIVE_FIELDS))
-    for holder, listed in holders:
+    for holder, known in holders:
         if isinstance(holder, dict):
-            yield from (name for name, value in holder.items() if not _is_harmless(name, value, listed))
+            yield from (name for name, value in holder.items() if not _is_harmless(name, value, known))
 
 
-def _is_harmless(name: str, value: Any, listed: frozenset[str]) -> bool:
+def _is_harmless(name: str, value: Any, known: frozenset[str]) -> bool:
     if value is None or value == []:
         return True
     if name == "modalities":
         return bool(value == ["text"])
-    if name not in listed:
+    if name not in known:
         return False
     if name == "context_management":  # clearing is free, whereas a compaction runs the model
         kinds = (spelled(edit.get("type")) for edit in objects(dig(value, "edits")))
@@ -179,15 +184,9 @@ def _is_listed(block: Block) -> bool:
     return block.hidden or (block.role in _ROLES and dig(block.node, "type") in (None, "message", "text"))
 
 
-def _has_pending_call(carried: list[Block]) -> bool:
-    """Return whether a call of the provider's own has no result yet. It runs that call when the request arrives."""
-    answered = {spelled(dig(block.node, "tool_use_id")) for block in carried}
-    for block in carried:
-        if block.name == "server_tool_use" and spelled(dig(block.node, "id")) not in answered:
-            return True
-        if block.name.endswith("_call") and dig(block.node, "status") in _UNFINISHED:
-            return True
-    return False
+def _is_unfinished(block: Block) -> bool:
+    """Return whether a block is a call in Responses whose status says that it is still running."""
+    return block.name.endswith("_call") and dig(block.node, "status") in _UNFINISHED
 
 
 def _shown(name: str) -> str:

@@ -5,12 +5,14 @@ from typing import Any
 
 from msgspec import structs
 
-from pxcache_core.formats import base
+from pxcache_core.formats import parts
+from pxcache_core.formats.fields import dig, listed, string, word
 from pxcache_core.prompt.blocks import Block, Image, Kind
 from pxcache_core.prompt.jsonio import Json, as_text
 from pxcache_core.prompt.usage import Reply, Usage, tiers_of
 
 CACHE_SETTINGS = ("prompt_cache_key", "service_tier", "tool_choice")
+LEAST_OUTPUT_TOKENS = 16  # a reasoning model refuses a cap of 1, and some gateways any below this
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 _IN_MEMORY_LIFETIME = "5m"  # the least of the five to ten minutes that OpenAI states
@@ -18,7 +20,7 @@ _IN_MEMORY_LIFETIME = "5m"  # the least of the five to ten minutes that OpenAI s
 
 def cache_lifetime(body: Json) -> str:
     """Return the name of the lifetime that a request sets for its cache entries, or "" if it sets none."""
-    lifetime = base.word(base.dig(body, "prompt_cache_options", "ttl"))
+    lifetime = word(dig(body, "prompt_cache_options", "ttl"))
     if not lifetime and body.get("prompt_cache_retention") in ("in_memory", "in-memory"):
         return _IN_MEMORY_LIFETIME
     return lifetime
@@ -26,31 +28,36 @@ def cache_lifetime(body: Json) -> str:
 
 def read_content(content: Any, role: str, message: int | None) -> Iterator[Block]:
     if isinstance(content, str):
-        yield base.text_block(content, role, message)
+        yield parts.text_block(content, role, message)
         return
-    for part in base.listed(content):
+    for part in listed(content):
         if part.get("type") in _TEXT_TYPES:
-            yield base.text_block(part, role, message)
+            yield parts.text_block(part, role, message)
         elif part.get("type") in ("image_url", "input_image"):
-            url = base.dig(part, "image_url", "url") or part.get("image_url") or as_text(part.get("file_id"))
-            yield Block(Kind.IMAGE, role, "", part, message, images=(_image(url),), marker=base.marker_of(part))
+            yield Block(Kind.IMAGE, role, "", part, message, images=(_image(part),), marker=parts.marker_of(part))
         else:
-            yield base.unknown_block(part, role, message)
+            yield parts.unknown_block(part, role, message)
 
 
-def _image(url: Any) -> Image:
-    header, _, data = base.string(url).partition(";base64,")
-    return Image(data, header.removeprefix("data:")) if data else Image(url, "")
+def _image(part: Json) -> Image:
+    url = string(dig(part, "image_url", "url") or part.get("image_url") or as_text(part.get("file_id")))
+    header, _, data = url.partition(";base64,")
+    if data:
+        return Image(data, header.removeprefix("data:"))
+    return Image(url, "")
 
 
 def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.data}"
 
 
-def hear_tier(response: Json, reply: Reply) -> None:
+def note_tier(response: Json, reply: Reply) -> None:
     """Note the service tier, which is stated beside the usage and may change until the reply ends."""
-    if tier := base.word(response.get("service_tier")):
-        reply.report({"service_tier": "priority" if tier == "fast" else tier})
+    tier = word(response.get("service_tier"))
+    if tier == "fast":
+        tier = "priority"
+    if tier:
+        reply.reported["service_tier"] = tier
 
 
 def as_served(usage: Usage, reply: Reply) -> Usage:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from pxcache_core.formats import CHAT, CONVERSE, GEMINI, RESPONSES, Route
-from pxcache_core.formats.base import Wire, dig, objects, without
 from pxcache_core.formats.converse import NATIVE_FIELDS
+from pxcache_core.formats.fields import dig, objects, without
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.blocks import Block, Call, Kind
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import count
@@ -12,11 +13,11 @@ from pxcache_core.prompt.usage import count
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _GEMINI_CONFIGS = ("generationConfig", "generation_config")
 # These hold the system prompt and the tools, or say how to treat the prompt that they came with.
-_PROMPT_FIELDS = (
-    *("system", "instructions", "systemInstruction", "system_instruction"),
-    *("tools", "tool_choice", "toolConfig", "tool_config", "functions", "function_call"),
-    *("parallel_tool_calls", "max_tool_calls", "cache_control", "context_management", "diagnostics"),
-)
+_PROMPT_FIELDS = """
+    system instructions systemInstruction system_instruction tools tool_choice toolConfig tool_config functions
+    function_call parallel_tool_calls max_tool_calls cache_control context_management diagnostics
+"""
+_USUAL_LIMITS = {RESPONSES: "max_output_tokens", CHAT: "max_completion_tokens"}
 
 
 def unstored(wire: Wire, body: Json) -> Json:
@@ -37,13 +38,16 @@ def single_reply(wire: Wire, body: Json, most: int) -> tuple[Json, int]:
         config = inner.get(key) or {}
         limit = _limit(config, most)
         config = without(config, *_OUTPUT_LIMITS, "candidateCount", "candidate_count") | {"maxOutputTokens": limit}
-        return body | ({"request": inner | {key: config}} if "request" in body else {key: config}), limit
+        if "request" in body:
+            return body | {"request": inner | {key: config}}, limit
+        return body | {key: config}, limit
     if wire is CONVERSE:
-        config, least = body.get("inferenceConfig") or {}, output_limit(wire.shortest_reply(body)) or 1
+        config = body.get("inferenceConfig") or {}
+        least = output_limit(wire.shortest_reply(body)) or 1
         limit = _limit(config, most + least - 1)  # the shortest reply is one token more than the thinking budget
         return body | {"inferenceConfig": config | {"maxTokens": limit}}, limit
     limit = _limit(body, most + (count(dig(body, "thinking", "budget_tokens")) or 0))
-    usual = "max_output_tokens" if wire is RESPONSES else "max_completion_tokens" if wire is CHAT else "max_tokens"
+    usual = _USUAL_LIMITS.get(wire, "max_tokens")
     limits = dict.fromkeys([name for name in _OUTPUT_LIMITS if name in body] or [usual], limit)
     return without(unstored(wire, body), "stream", "stream_options", "n") | limits, limit
 
@@ -81,14 +85,15 @@ def with_least_output(body: Json) -> Json:
 def with_only_question(wire: Wire, body: Json, question: str) -> Json:
     """Return a request with the settings of `body`, whose whole prompt is one question."""
     written = wire.write(Route(wire).read(body), [Block(Kind.TEXT, "user", question, edited=True)])
-    bare = without(written, *_PROMPT_FIELDS)
+    bare = without(written, *_PROMPT_FIELDS.split())
     for wrapper in ("request", NATIVE_FIELDS):
         if isinstance(bare.get(wrapper), dict):
-            bare[wrapper] = without(bare[wrapper], *_PROMPT_FIELDS)
+            bare[wrapper] = without(bare[wrapper], *_PROMPT_FIELDS.split())
     return bare
 
 
 def _limit(holder: Json, most: int) -> int:
+    """Return `most`, or the limit on output that `holder` sets if that is lower."""
     return min(count(holder.get(name)) or most for name in _OUTPUT_LIMITS)
 
 
@@ -101,6 +106,8 @@ def calls_in(wire: Wire, reply: Any) -> list[Call]:
         messages = [choice.get("message") for choice in objects(dig(reply, "choices"))[:1]]
     elif wire is CONVERSE:
         messages = [dig(reply, "output", "message")]
+    elif wire is RESPONSES:
+        messages = objects(dig(reply, "output"))
     else:
-        messages = objects(dig(reply, "output")) if wire is RESPONSES else [reply]
+        messages = [reply]
     return [block.call for block in Route(wire).read({wire.messages_key: messages}).blocks if block.call]

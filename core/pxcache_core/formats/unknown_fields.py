@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pxcache_core.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES
-from pxcache_core.formats.base import Wire, without
 from pxcache_core.formats.converse import NATIVE_FIELDS
+from pxcache_core.formats.fields import without
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.blocks import Kind, Prompt
 from pxcache_core.prompt.jsonio import Json, as_text
 from pxcache_core.prompt.layers import label
@@ -53,7 +54,9 @@ _IN_IMAGE = "data media_type url file_id format bytes mimeType mime_type"
 _AROUND_IMAGE = "source image image_url inlineData inline_data"
 # In any format: the fields of a block that are read or are bookkeeping, and those that hold further such fields.
 _IN_PARTS = {
-    **dict.fromkeys((Kind.SYSTEM, Kind.TEXT, Kind.REPLY), (_IN_TEXT, "")),
+    Kind.SYSTEM: (_IN_TEXT, ""),
+    Kind.TEXT: (_IN_TEXT, ""),
+    Kind.REPLY: (_IN_TEXT, ""),
     Kind.IMAGE: (_IN_IMAGE, _AROUND_IMAGE),
     Kind.THINKING: (
         "thinking signature data text thought redactedContent encrypted_content id status",
@@ -72,11 +75,15 @@ _IN_PARTS = {
 
 
 def count_unknown_fields(wire: Wire, prompt: Prompt) -> None:
-    """Add a body's unknown fields to its settings, and those of a message or part to its block, which is unsealed."""
+    """Add a body's unknown fields to the prompt's settings, and those of a message or a part to its block's `extra`.
+
+    Call this before the blocks are sealed, so that their digests cover those fields.
+    """
     for name, value in _unknown_in_body(wire, prompt.body):
         prompt.settings[f"{name} (an unknown field)"] = as_text(value)
     messages = wire.messages(prompt.body)
-    for index, block in {block.message: block for block in reversed(prompt.blocks)}.items():
+    first_blocks = {block.message: block for block in reversed(prompt.blocks)}
+    for index, block in first_blocks.items():
         if index is None or block.kind in (Kind.OPAQUE, Kind.TOOL):
             continue
         if wire is not RESPONSES or "role" in messages[index]:  # its other items are calls, outputs and the like
@@ -84,7 +91,8 @@ def count_unknown_fields(wire: Wire, prompt: Prompt) -> None:
     for block in prompt.blocks:
         # Chat's reasoning is a field of its message, and a command's streams share one item.
         if block.kind in _IN_PARTS and not (block.is_stream or (wire is CHAT and block.kind is Kind.THINKING)):
-            block.extra += _unknown_in_part(block.node, *_IN_PARTS[block.kind])
+            read, holders = _IN_PARTS[block.kind]
+            block.extra += _unknown_in_part(block.node, read, holders)
 
 
 def _unknown_in_part(node: Any, read: str, holders: str) -> str:
@@ -99,8 +107,10 @@ def _unknown_in_part(node: Any, read: str, holders: str) -> str:
 
 def _unknown_in_body(wire: Wire, body: Json) -> Iterator[tuple[str, Any]]:
     nested = {name: read for name, read in _NESTED.get(wire, {}).items() if isinstance(body.get(name), dict)}
-    is_wrapper = wire is GEMINI and bool(nested)  # the prompt is then read from the wrapped body alone
-    holders = [("", without(body, *nested), "model" if is_wrapper else _READ[wire])]
+    read_outside = _READ[wire]
+    if wire is GEMINI and nested:  # the prompt is then read from the wrapped body alone
+        read_outside = "model"
+    holders = [("", without(body, *nested), read_outside)]
     holders += [(f"{name}.", body[name], read) for name, read in nested.items()]
     for prefix, holder, read in holders:
         for name, value in without(holder, *read.split(), *_OUTSIDE_THE_PROMPT.split()).items():
@@ -110,4 +120,6 @@ def _unknown_in_body(wire: Wire, body: Json) -> Iterator[tuple[str, Any]]:
 
 def _unknown_text(holder: Json, read: str) -> str:
     unknown = {name: value for name, value in without(holder, *read.split()).items() if value not in (None, "", [], {})}
-    return as_text(unknown) if unknown else ""
+    if not unknown:
+        return ""
+    return as_text(unknown)

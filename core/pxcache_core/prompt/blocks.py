@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+from collections.abc import Iterable
 from enum import StrEnum
 from hashlib import sha256
 from itertools import takewhile
@@ -54,6 +55,7 @@ class Image(Struct, frozen=True):
     sha: str = ""
 
     def measure(self) -> tuple[int, int] | None:
+        """Return the width and the height in pixels, or None if the data does not tell them."""
         if self.size:
             return self.size
         import PIL.Image  # slow to load, and most conversations hold no image
@@ -76,6 +78,7 @@ class Call(Struct, frozen=True):
 
     @property
     def arguments(self) -> Json:
+        """The arguments by name. A source that is no JSON object counts as one argument, `input`."""
         if self.parsed is not None:
             return self.parsed
         if self.source.lstrip().startswith("{"):
@@ -86,6 +89,12 @@ class Call(Struct, frozen=True):
 
 
 class Block(Struct, gc=False):
+    """One piece of a prompt: a tool's definition, a text, an image, a call, a result or a piece of reasoning.
+
+    A format's reader fills in what the JSON says. `formats.linking` adds what depends on the blocks before it, and
+    seals it. After that a block is never changed: an edit makes a copy.
+    """
+
     kind: Kind
     role: str
     text: str
@@ -117,29 +126,39 @@ class Block(Struct, gc=False):
 
     def seal(self) -> "Block":
         """Fill in the digest, which for plain text is the SHA-256 of that text."""
-        digest, self.hashed = sha256(self.hashed or self.text.encode()), b""
+        digest = sha256(self.hashed or self.text.encode())
+        self.hashed = b""
         if self.extra or self.error or self.images:
-            images = (image.sha or image.data for image in self.images)
-            digest.update("\0".join(["", self.extra, "error" * self.error, *images]).encode())
+            error = "error" if self.error else ""
+            images = [image.sha or image.data for image in self.images]
+            digest.update("\0".join(["", self.extra, error, *images]).encode())
         self.digest = digest.digest()
         return self
 
     def reuse_digest(self, earlier: "Block") -> None:
         """Take over the text and digest of a sealed block that was read from the same JSON, to spare hashing it."""
         if self.text == earlier.text and self.node == earlier.node:
-            self.text, self.digest = earlier.text, earlier.digest
+            self.text = earlier.text
+            self.digest = earlier.digest
 
     def rewritten(self, text: str, images: tuple[Image, ...] | None = None) -> "Block":
-        images = self.images if images is None else images
+        """Return a sealed copy with this text, and with these images if any are given."""
+        if images is None:
+            images = self.images
         return structs.replace(self, text=text, images=images, edited=True, new_content=True).seal()
 
     def marked(self, marker: Marker | None) -> "Block":
-        return self if marker == self.marker else structs.replace(self, marker=marker, edited=True)
+        """Return the block with this cache marker, or with none."""
+        if marker == self.marker:
+            return self
+        return structs.replace(self, marker=marker, edited=True)
 
     @property
     def markers(self) -> tuple[Marker, ...]:
         """Return all the markers in it and on it, in the prompt's order."""
-        return (*self.inner_markers, self.marker) if self.marker else self.inner_markers
+        if self.marker:
+            return (*self.inner_markers, self.marker)
+        return self.inner_markers
 
     @property
     def size(self) -> int:
@@ -164,17 +183,41 @@ class Block(Struct, gc=False):
     @property
     def status_text(self) -> str:
         """The text in which a result may state its exit status."""
-        return self.extra if self.is_stream else self.text
+        if self.is_stream:
+            return self.extra
+        return self.text
 
     @property
     def section(self) -> str:
-        return "messages" if not self.static else "tools" if self.kind is Kind.TOOL else "system"
+        if not self.static:
+            return "messages"
+        if self.kind is Kind.TOOL:
+            return "tools"
+        return "system"
 
 
 _CHAINED = frozenset({Kind.TEXT, Kind.IMAGE, Kind.RESULT})
 
 
+def follow_server_call(block: Block, pending: set[str]) -> None:
+    """Add the id of a call that the provider runs itself to `pending`, or remove it if the block is its result."""
+    if "result" in block.name.lower():
+        pending.discard(block.server_call)
+    elif block.server_call:
+        pending.add(block.server_call)
+
+
+def pending_server_calls(blocks: Iterable[Block]) -> set[str]:
+    """Return the ids of the provider's own calls among these blocks that have no result yet."""
+    pending: set[str] = set()
+    for block in blocks:
+        follow_server_call(block, pending)
+    return pending
+
+
 class Prompt(Struct):
+    """A request's body, its blocks, and whatever else in it bears on the cache or on what may be changed."""
+
     body: Json
     blocks: list[Block]
     model: str = ""

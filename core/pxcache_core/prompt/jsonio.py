@@ -28,8 +28,10 @@ class Unreadable(ValueError):
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed JSON text, with what is needed to write an edited copy of it in the same way."""
+
     value: Any
-    has_stand_ins: bool = False
+    has_stand_ins: bool = False  # private-use characters in its strings stand in for lone surrogates
     is_compact: bool = False  # every part of it was spelled just as `dumps` spells it
 
     def encode(self, value: Any) -> bytes:
@@ -50,6 +52,7 @@ class Document:
 
 
 def parse(data: bytes) -> Document:
+    """Parse JSON so that every number and string is written back as it was. Raises Unreadable."""
     try:
         value = orjson.loads(data)
         if orjson.dumps(value) == data.strip():
@@ -60,8 +63,10 @@ def parse(data: bytes) -> Document:
 
 
 def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
+    """Return compact JSON. Raises Unreadable for a value that is nested too deeply."""
+    option = orjson.OPT_SORT_KEYS if sort_keys else 0
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+        return orjson.dumps(value, option=option)
     except orjson.JSONEncodeError:  # orjson stops at 254 levels
         written = bytearray()
         _write_deep(value, written, sort_keys, 1)
@@ -93,7 +98,9 @@ def as_text(value: Any) -> str:
 
 def spelled(value: Any) -> str:
     """Return a string as it is, and any other value as JSON. `str` of a number kept as source text is not stable."""
-    return value if isinstance(value, str) else as_text(value)
+    if isinstance(value, str):
+        return value
+    return as_text(value)
 
 
 def try_parse(text: str | bytes) -> Any:
@@ -101,16 +108,21 @@ def try_parse(text: str | bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
-        try:
-            return _parse_exactly(text.encode(errors="surrogatepass") if isinstance(text, str) else text).value
-        except Unreadable:
-            return None
+        pass
+    if isinstance(text, str):
+        text = text.encode(errors="surrogatepass")
+    try:
+        return _parse_exactly(text).value
+    except Unreadable:
+        return None
 
 
 def _parse_exactly(data: bytes) -> Document:
     try:
         source = data.decode("utf-8-sig")
-        text = _ESCAPE.sub(_stand_in, source) if "\\ud" in source or "\\uD" in source else source
+        text = source
+        if "\\ud" in source or "\\uD" in source:
+            text = _ESCAPE.sub(_stand_in, source)
         value = json.loads(
             text, parse_int=_number, parse_float=_number, parse_constant=_constant, object_pairs_hook=_object
         )
@@ -130,10 +142,14 @@ def _parse_exactly(data: bytes) -> Document:
 
 
 def _stand_in(escape: re.Match[str]) -> str:
-    return chr(int(escape[1], 16) + _STAND_IN_OFFSET) if escape[1] else escape[0]
+    """Return the stand-in for the escape of a lone surrogate, and any other escape as it is."""
+    if escape[1]:
+        return chr(int(escape[1], 16) + _STAND_IN_OFFSET)
+    return escape[0]
 
 
 def _number(source: str) -> Any:
+    """Return a number that is written back with the same spelling, or else a fragment that holds its source."""
     if len(source) < 19:
         value = json.loads(source)
         if orjson.dumps(value) == source.encode():
@@ -158,9 +174,17 @@ def _write_deep(value: Any, written: bytearray, sort_keys: bool, depth: int) -> 
         return
     if depth > MAX_DEPTH:
         raise Unreadable(_TOO_DEEP)
-    is_object = isinstance(value, dict)
-    written += b"{" if is_object else b"["
-    for at, item in enumerate(sorted(value) if is_object and sort_keys else value):
-        written += b"," * bool(at) + (orjson.dumps(item) + b":" if is_object else b"")
-        _write_deep(value[item] if is_object else item, written, sort_keys, depth + 1)
-    written += b"}" if is_object else b"]"
+    if isinstance(value, list):
+        brackets = b"[]"
+        members = [(b"", item) for item in value]
+    else:
+        brackets = b"{}"
+        keys = sorted(value) if sort_keys else list(value)
+        members = [(orjson.dumps(key) + b":", value[key]) for key in keys]
+    written.append(brackets[0])
+    for at, (label, member) in enumerate(members):
+        if at:
+            written += b","
+        written += label
+        _write_deep(member, written, sort_keys, depth + 1)
+    written.append(brackets[1])
