@@ -79,7 +79,8 @@ def request(wire_format: str, texts: Texts) -> dict[str, Any]:
 
 
 def call(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
-    method, payload = ("POST", json.dumps(body)) if body else ("GET", None)
+    method = "POST" if body else "GET"
+    payload = json.dumps(body) if body else None
     with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=PATIENCE_S)) as connection:
         connection.request(method, path, payload, {"content-type": "application/json"})
         response = connection.getresponse()
@@ -145,7 +146,8 @@ def check(case: Case, wire_format: str, server: int, proxy: int, folder: Path) -
     earlier, event = (exchange(proxy, folder, wire_format, texts) for texts in (first, second))
     breaks = event.divergence is not None and "repair" not in event.steps
     predicted = tokens_before_break(server, event, second) if breaks else earlier.usage.input
-    cause, read = event.miss.cause if event.miss else None, event.usage.read
+    cause = event.miss.cause if event.miss else None
+    read = event.usage.read
     agrees = predicted is not None and read is not None and abs(predicted - read) <= TOLERANCE and cause is case.cause
     figures = f"{event.usage.input!s:>6} {predicted!s:>9} {read!s:>6}"
     print(

@@ -1,3 +1,5 @@
+"""`pxcache warmup`: writes a request's tools and system prompt into the provider's cache."""
+
 import os
 import re
 import time
@@ -18,14 +20,14 @@ from pxcache_addon.cli.options import (
     show_text_option,
     store_option,
 )
-from pxcache_addon.cli.output import note, print_fields, print_json
+from pxcache_addon.cli.output import note, print_json, print_tables
 from pxcache_addon.files.reading import UnreadableFile, name_of, read_json
 from pxcache_addon.history.opening import history_of
 from pxcache_addon.history.store import HistoryError
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import find_endpoint
-from pxcache_addon.reporting.plain_text import filled
 from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.table import Table, labelled
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core import formats
@@ -33,11 +35,10 @@ from pxcache_core.catalog.models import CacheRules
 from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.own_requests.request import billed_usd
+from pxcache_core.own_requests.request import OwnRequest, billed_usd
 from pxcache_core.own_requests.warm_up import warm_up
-from pxcache_core.prompt.jsonio import Unreadable
-from pxcache_core.prompt.jsonio import as_bytes as encode
-from pxcache_core.steps.settings import PROFILES
+from pxcache_core.prompt.jsonio import Unreadable, as_bytes
+from pxcache_core.steps.settings import PROFILES, Settings
 
 _HEADER = re.compile(r"([A-Za-z0-9_-]+): *([ -~]*)")
 
@@ -93,34 +94,48 @@ def command(
     This sends one billed request for the least output allowed, with the key in the vendor's usual variable, such as
     ANTHROPIC_API_KEY. Its cost goes into the event log.
     """
-    state, settings, now = State(folder, store), settings_of(profile, assignments), time.time()
+    state = State(folder, store)
+    settings = settings_of(profile, assignments)
     try:
         wire_format, model, body = _read(file, model)
         endpoint = find_endpoint(
             model, os.environ, wire_format=wire_format, base_url=base_url, key_variable=key_variable
         )
-        engine, request = state.engine(), Request(endpoint.host, endpoint.path, body, now)
-        exchange, session = engine.prepare(request, settings, trial=True), engine.session(request)
-        own = warm_up(session, exchange)
+        request = _prepare(state, Request(endpoint.host, endpoint.path, body, time.time()), settings)
     except Unreadable as error:
         raise UnreadableFile(name_of(file), str(error)) from None
     finally:
         state.ledger.close()
-    if fault := exchange.fault or session.fault:
-        raise Failure(f"nothing was sent, since the proxy's forms are unknown: {fault}")
     events: list[Event] = []
 
     def log(outcome: Outcome) -> None:
-        event = own.event(outcome, time.time())
+        event = request.event(outcome, time.time())
         events.append(event)
         _add_to_log(state, event)
         if store:
             _add_to_history(state, event)
 
-    call(endpoint, own.payload.body, headers, log).check(endpoint, quote=show_text)
-    print_json(events[-1]) if as_json else _print(events[-1], exchange.model.cache)
-    if failed_usd := sum(map(billed_usd, events[:-1])):
+    call(endpoint, request.payload.body, headers, log).check(endpoint, quote=show_text)
+    *failed, answered = events
+    if as_json:
+        print_json(answered)
+    else:
+        _print(answered, request.worst.model.cache)
+    failed_usd = sum(map(billed_usd, failed))
+    if failed_usd:
         note(f"Attempts that failed may have cost {dollars(failed_usd)} more, and are logged at that price.")
+
+
+def _prepare(state: State, request: Request, settings: Settings) -> OwnRequest:
+    """Return the warm-up for a client's request. Raises Unreadable."""
+    engine = state.engine()
+    exchange = engine.prepare(request, settings, trial=True)
+    view = engine.session(request)
+    own = warm_up(view, exchange)
+    fault = exchange.fault or view.fault
+    if fault:
+        raise Failure(f"nothing was sent, since the proxy's forms are unknown: {fault}")
+    return own
 
 
 def _add_to_log(state: State, event: Event) -> None:
@@ -142,24 +157,26 @@ def _add_to_history(state: State, event: Event) -> None:
 def _read(file: Path, model: str) -> tuple[str, str, bytes]:
     """Return the request's format, model and body."""
     body = read_json(file)
-    speaks = formats.guess_route(body).wire
-    if speaks is formats.CONVERSE:
+    wire = formats.guess_route(body).wire
+    if wire is formats.CONVERSE:
         raise Unreadable("a Converse request cannot be sent from here, since Bedrock is not supported")
     model = model or str(body.get("model") or "")
     if not model:
         raise Unreadable("the request names no model; give --model")
-    return speaks.name, model, encode(body if speaks is formats.GEMINI else body | {"model": model})
+    if wire is not formats.GEMINI:  # Gemini takes the model in the path.
+        body = body | {"model": model}
+    return wire.name, model, as_bytes(body)
 
 
 def _print(event: Event, rules: CacheRules) -> None:
     usage = event.usage
     counts = {"written": usage.written, "already_cached": usage.read, "uncached": usage.fresh}
-    rows = filled(
+    rows = labelled(
         input="unknown" if usage.input is None else f"{usage.input:,} tokens",
         **{name: f"{count:,} tokens" for name, count in counts.items() if count},
         cost=dollars(event.bill.billed_usd if event.bill else None),
         event=event.id,
     )
-    print_fields(f"Sent the static prefix to {event.model} at {event.host}", rows)
+    print_tables(Table(f"Sent the static prefix to {event.model} at {event.host}", rows))
     if usage.input is not None and usage.input < rules.minimum:
         note(f"Nothing was cached: this model caches no prefix under {rules.minimum:,} tokens.")

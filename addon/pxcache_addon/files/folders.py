@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -89,7 +90,7 @@ def _rules_in(folder: Path) -> tuple[IgnoreRules, ...]:
 
 
 def _read_rules(path: Path, base: Path) -> IgnoreRules:
-    patterns = []
+    patterns: list[Any] = []
     for line in path.read_text("utf-8-sig", errors="surrogateescape").split("\n"):
         with suppress(ValueError, re.error):  # git passes over a rule that it cannot parse.
             patterns += GitIgnoreSpec.from_lines([line]).patterns

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from mitmproxy import http
@@ -51,6 +52,7 @@ class _Watch:
     """One idle conversation."""
 
     tenant: str
+    conversation: _Conversation
     caps: Caps
     report: Report | None  # of its last request, until the pause is planned
     size: int = 0  # in bytes of memory, from then on
@@ -74,6 +76,7 @@ class KeepAlive:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._watches: dict[_Conversation, _Watch] = {}  # longest idle first
+        self._by_branch: WeakValueDictionary[bytes, _Watch] = WeakValueDictionary()
         self._bytes_held = 0
         self._endpoints: LRUCache[tuple[str, bytes], _Endpoint] = LRUCache(_MOST_ENDPOINTS)  # by tenant too
         service.events.immediate.append(self._note_abandoned)
@@ -131,16 +134,21 @@ class KeepAlive:
         if not was_taken or not event.cache_expires:
             return
         caps = self._caps_of(event.tenant)
-        if caps is None:
+        if caps is None or report.diagnosis is None:
             return
         conversation = (event.tenant, exchange.turn.conversation)
         self.stop(conversation)
-        watch = _Watch(event.tenant, caps, report)
+        # A client that ends each request with a reminder has a new conversation key each time, but keeps its branch.
+        earlier = self._by_branch.get(report.diagnosis.branch)
+        if earlier and self._watches.get(earlier.conversation) is earlier:
+            self.stop(earlier.conversation)
+        watch = _Watch(event.tenant, conversation, caps, report)
         delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10)
-        watch.task = asyncio.create_task(self._watch(conversation, watch, delay))
+        watch.task = asyncio.create_task(self._watch(watch, delay))
         self._watches[conversation] = watch
+        self._by_branch[report.diagnosis.branch] = watch
 
-    async def _watch(self, conversation: _Conversation, watch: _Watch, delay: float) -> None:
+    async def _watch(self, watch: _Watch, delay: float) -> None:
         await asyncio.sleep(delay)
         with contextlib.suppress(Unreadable):
             planned = await self._plan(watch)
@@ -148,7 +156,7 @@ class KeepAlive:
                 flow, renewing = planned
                 await self._renew_until_done(watch, flow, renewing)
         self._bytes_held -= watch.size
-        del self._watches[conversation]
+        del self._watches[watch.conversation]
 
     async def _plan(self, watch: _Watch) -> tuple[http.HTTPFlow, Renewing] | None:
         """Plan a watch's pause. Return what its renewals need, or None if it gets none."""

@@ -12,10 +12,11 @@ from click.testing import CliRunner
 from pxcache_addon.cli import main
 from pxcache_addon.demo.cache import Usage
 from tests.fakes.conversation import Conversation, render
+from tests.fakes.habits import remind_in_block
 from tests.fakes.renewing import WITH_KEY, billed_usd, cheap_to_renew, converse, renewals, renewed, talks
 from tests.fakes.script import PATIENCE, Die, Hold, Reply
 from tests.fakes.tenants import post, through
-from tests.fakes.work import prose
+from tests.fakes.work import WORDY, busy, prose
 
 PRICE = 500  # so that writing one of these short conversations costs about a dollar
 
@@ -76,6 +77,19 @@ def rewrite(seen, usage=None, reply=None):
 
 def refuse(seen, status):
     seen.status, seen.response = status, seen.format.error(status, "Scripted failure")
+
+
+def test_a_client_with_reminders_holds_one_request_and_pushes_no_other_out(proxy, provider, clients):
+    proxy.set(pxcache_keep_alive_mb=1, pxcache_keep_alive=1, pxcache_keep_alive_pause_usd="20")
+    converse(clients, "idle")
+    for talk in busy(WORDY, 8).steps():
+        request = render(talk, "anthropic", markers=True)
+        remind_in_block(request.body)
+        request.body["metadata"] = {"user_id": "x" * 2**18}
+        clients.post(request, headers=WITH_KEY)
+        proxy.do("catch_up")
+    let_time_pass(proxy)
+    assert (len(renewed(provider)), renewed(provider).count("idle")) == (2, 1)
 
 
 def test_one_miss_stops_the_other_renewals_with_its_key(proxy, provider, clients):
