@@ -11,7 +11,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from pxcache_core.formats.base import without
+from pxcache_core.formats.fields import without
 from tests.fakes import aws
 from tests.fakes.conversation import render
 from tests.fakes.proxy import Proxy, ProxyExited

@@ -13,7 +13,7 @@ from requests.adapters import HTTPAdapter
 
 from pxcache_addon.providers.endpoints import Endpoint
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.formats.base import dig
+from pxcache_core.formats.fields import dig
 from pxcache_core.formats.stream import MAX_EVENT_BYTES, ReplyReader
 from pxcache_core.prompt.jsonio import try_parse
 from pxcache_core.prompt.usage import Reply

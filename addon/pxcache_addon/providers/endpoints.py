@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 
 from pxcache_core import formats
 from pxcache_core.catalog.models import plain_id
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.bad_input import BadInput
 
 WIRES: dict[str, Wire] = {

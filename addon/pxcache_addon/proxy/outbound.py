@@ -23,7 +23,7 @@ from pxcache_addon.proxy.tenants import TENANT, tenant_of
 from pxcache_core.costs.budget import Obstacle
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.request import OwnRequest, Payload, RequestSeries
 from pxcache_core.prompt.jsonio import Unreadable

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pxcache_core.formats import Purpose, unstreamed
-from pxcache_core.formats.base import dig, without
+from pxcache_core.formats.fields import dig, without
 from pxcache_core.formats.inertness import possible_action_in_prompt
 from pxcache_core.own_requests.request import Payload
 from pxcache_core.own_requests.warm_up import head_only

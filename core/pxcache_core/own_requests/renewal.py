@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pxcache_core.catalog.models import Model
 from pxcache_core.costs.lifetime import MOST_RENEWAL_OUTPUT
 from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
-from pxcache_core.formats.base import Wire, dig
+from pxcache_core.formats.fields import dig
 from pxcache_core.formats.inertness import possible_action
+from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import digest
 from pxcache_core.own_requests.request import Payload
 from pxcache_core.pipeline.exchange import Exchange

@@ -11,7 +11,8 @@ from pxcache_core.costs.prices import cost_of
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.formats.base import Wire, marker_of
+from pxcache_core.formats.parts import marker_of
+from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.pipeline.exchange import Exchange

@@ -2,8 +2,9 @@
 
 from pxcache_core.diagnostics.outcome import begin_event
 from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
-from pxcache_core.formats.base import unmarked, without
+from pxcache_core.formats.fields import without
 from pxcache_core.formats.inertness import possible_action
+from pxcache_core.formats.parts import unmarked
 from pxcache_core.ledger import records
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.view import LedgerView
