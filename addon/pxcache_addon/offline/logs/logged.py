@@ -149,9 +149,12 @@ class Reader(ABC):
         return None
 
 
-def without_lone_surrogates(line: str) -> str:
-    """Put "?" for each half of a character in a line of JSON. Agents cut text anywhere, and msgspec refuses halves."""
-    return _LONE_SURROGATE.sub(r"\\u003f", line)
+def decode_entry(decoder: msgspec.json.Decoder[Any], line: str) -> Any:
+    """Decode a line of a log. Agents may cut a character in half, which msgspec refuses, so a half becomes "?"."""
+    try:
+        return decoder.decode(line)
+    except msgspec.DecodeError:  # Halves are rare, and a search for them would take as long as the decoding.
+        return decoder.decode(_LONE_SURROGATE.sub(r"\\u003f", line))
 
 
 def unique_id(reply_id: str, detail: Any) -> str:

@@ -13,11 +13,13 @@ from pxcache_addon.offline.logs import opencode
 from pxcache_addon.offline.logs.claude_code import ClaudeCode
 from pxcache_addon.offline.logs.codex import Codex
 from pxcache_addon.offline.logs.finding import Log
-from pxcache_addon.offline.logs.logged import Logged, Reader, without_lone_surrogates
+from pxcache_addon.offline.logs.logged import Logged, Reader, decode_entry
 from pxcache_addon.offline.logs.pi import Pi
 from pxcache_addon.storage.zstd_binding import zstd
 
 AGENTS = "Claude Code, Codex, opencode or pi"
+
+_ANY_OBJECT = msgspec.json.Decoder(dict)
 
 
 def is_entry(value: Any) -> bool:
@@ -112,10 +114,9 @@ class LogReading:
 
     def _decode(self, line: str) -> Any:
         """Return a line's entry, or the error if it has the wrong shape. The first telling entry chooses the reader."""
-        line = without_lone_surrogates(line)
         try:
             if self._reader is None:
-                self._reader = reader_for(msgspec.json.decode(line, type=dict), keeps_text=self._keeps_text)
-            return self._reader.decoder.decode(line) if self._reader else None
+                self._reader = reader_for(decode_entry(_ANY_OBJECT, line), keeps_text=self._keeps_text)
+            return decode_entry(self._reader.decoder, line) if self._reader else None
         except msgspec.ValidationError as error:
             return error

@@ -20,7 +20,7 @@ from pxcache_addon.files.reading import (
 )
 from pxcache_addon.offline.fields import Malformed
 from pxcache_addon.offline.logs.finding import find_logs, holds_logs
-from pxcache_addon.offline.logs.logged import Reader, without_lone_surrogates
+from pxcache_addon.offline.logs.logged import Reader, decode_entry
 from pxcache_addon.offline.logs.reading import AGENTS, LogReading, is_entry, reader_for
 from pxcache_addon.offline.recordings.conversation import is_conversation, read_conversation
 from pxcache_addon.offline.recordings.har import is_har, read_har
@@ -80,7 +80,7 @@ def _read_json(stream: BinaryIO, name: str, rebuilder: Rebuilder) -> Iterator[Re
                 log = log or reader_for(value, keeps_text=True)
                 if log is None or not is_entry(value):
                     raise Malformed(_UNKNOWN_KIND)
-                entry = log.decoder.decode(without_lone_surrogates(as_bytes(value).decode()))
+                entry = decode_entry(log.decoder, as_bytes(value).decode())
                 yield from map(rebuilder.request, log.read(entry, line))
         except msgspec.ValidationError as error:
             raise UnreadableFile(name, str(error), place) from error
