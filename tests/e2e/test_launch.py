@@ -131,7 +131,7 @@ def test_it_chains_to_the_users_proxy_and_shows_its_password_nowhere(start, prov
     assert tunnel.hosts == ["localhost"]
     assert is_pointer(provider.requests[0].results[-1])
     assert re.findall(r"pxcache: (1 request|no LLM request)", errors) == ["1 request", "no LLM request"]
-    assert "launch.worker" in output
+    assert "launch.mitm" in output
     assert not re.search(r"top(@|%40)secret", output + errors)
 
 

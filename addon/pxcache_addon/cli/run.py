@@ -1,6 +1,6 @@
 import os
 import shutil
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
@@ -10,9 +10,8 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.options import dir_option, set_option, store_option
 from pxcache_addon.launch import child
-from pxcache_addon.launch.background import BackgroundProxy, Outcome, ProxyFailed
-from pxcache_addon.launch.limits import Limits, parse_causes, parse_rate, with_limits
-from pxcache_addon.launch.plan import Plan
+from pxcache_addon.launch.background import BackgroundProxy, ProxyFailed, RunSummary
+from pxcache_addon.launch.plan import Limits, Plan, parse_causes, parse_rate, with_limits
 from pxcache_addon.launch.routing import NO_UPSTREAM, UPSTREAM, is_listened_on, proxy_variables
 from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.reporting.escaping import escape_control
@@ -81,16 +80,21 @@ def command(
         store = None  # a test's traffic does not belong in the store of $PXCACHE_STORE
     program = _find(arguments[0])
     plan = Plan.of(port, settings_of(profile, folder, assignments, store), os.environ)
-    if (onward := plan.upstream) and is_loopback(onward.host) and not is_listened_on(onward.port, onward.host):
+    onward = plan.upstream
+    if onward and is_loopback(onward.host) and not is_listened_on(onward.port, onward.host):
         raise Failure(f"{onward.variable} names {onward.url}, where nothing listens; start that proxy or unset it")
     variables = {"PXCACHE_DIR": str(state_folder(folder))} if folder else {}  # for `pxcache statusline`
-    with with_limits(plan, limits) if has_limits else nullcontext(plan) as plan:
-        status, outcome = _run(plan, arguments, program, variables)
-    _print(outcome)
-    child.exit_like(status or (_LIMIT_BROKEN if has_limits and not outcome.passed else 0))
+    with ExitStack() as stack:
+        if has_limits:
+            plan = stack.enter_context(with_limits(plan, limits))
+        status, summary = _run(plan, arguments, program, variables)
+    _print(summary)
+    if status == 0 and has_limits and not summary.passed:
+        status = _LIMIT_BROKEN
+    child.exit_like(status)
 
 
-def _run(plan: Plan, arguments: tuple[str, ...], program: str, variables: dict[str, str]) -> tuple[int, Outcome]:
+def _run(plan: Plan, arguments: tuple[str, ...], program: str, variables: dict[str, str]) -> tuple[int, RunSummary]:
     """Run the command behind its proxy, and return its status and the proxy's summary."""
     try:
         with BackgroundProxy(plan) as proxy:
@@ -101,32 +105,34 @@ def _run(plan: Plan, arguments: tuple[str, ...], program: str, variables: dict[s
             if proxy.notice:
                 click.secho(f"pxcache {proxy.notice}", dim=True, err=True)
             try:
-                status = child.run(arguments, program, environ | variables, started=proxy.guard)
+                status = child.run(arguments, program, environ | variables, started=proxy.end_with_this_process)
             except OSError as error:
                 raise _NotExecutable(f"{arguments[0]} cannot be run: {error.strerror}") from None
-            return status, _outcome(proxy)
+            return status, _finish(proxy)
     except ProxyFailed as error:
         raise Failure(f"the proxy did not start: {error}") from None
 
 
 def _find(name: str) -> str:
-    if program := shutil.which(name) or shutil.which(name, os.F_OK):
+    """Return a program's path. A file that is not executable is found too, so that the error can say so."""
+    program = shutil.which(name) or shutil.which(name, os.F_OK)
+    if program:
         return program
     if "=" in name or " " in name:
         raise _NotFound(f"{name}: command not found. For a line of shell, use `pxcache run -- sh -c 'LINE'`")
     raise _NotFound(f"{name}: command not found. If it is an alias or a shell function, give the program's path")
 
 
-def _outcome(proxy: BackgroundProxy) -> Outcome:
+def _finish(proxy: BackgroundProxy) -> RunSummary:
     try:
         return proxy.finish()
     except ProxyFailed as error:
         remark = "`pxcache report` has what it logged."
-        return Outcome(f"the proxy stopped before the command did: {error}", [remark], passed=False)
+        return RunSummary(f"the proxy stopped before the command did: {error}", [remark], passed=False)
 
 
-def _print(outcome: Outcome) -> None:
+def _print(summary: RunSummary) -> None:
     with suppress(OSError):  # the terminal may have closed
-        click.echo(f"{click.style('pxcache:', bold=True)} {escape_control(outcome.headline)}", err=True)
-        for remark in outcome.remarks:
-            click.secho(f"  {escape_control(remark)}", dim=outcome.passed, err=True)
+        click.echo(f"{click.style('pxcache:', bold=True)} {escape_control(summary.headline)}", err=True)
+        for remark in summary.remarks:
+            click.secho(f"  {escape_control(remark)}", dim=summary.passed, err=True)

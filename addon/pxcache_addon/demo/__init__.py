@@ -3,7 +3,7 @@
 It shares no code with pxcache_core, so that it judges what the proxy sends independently.
 """
 
-from pxcache_addon.demo.reply import Call, Reply
+from pxcache_addon.demo.prompt import Call, Reply
 from pxcache_addon.demo.server import Simulator
 
 __all__ = ["Call", "Reply", "Simulator"]

@@ -7,34 +7,40 @@ from contextlib import closing
 from typing import NamedTuple
 
 from pxcache_addon.demo import workspace
-from pxcache_addon.demo.prompt import Json, Prompt, require
-from pxcache_addon.demo.reply import Call, Reply
+from pxcache_addon.demo.prompt import Call, Json, Prompt, Reply, require
 
 MODEL = "claude-fable-5"
 
 _MARKER = {"cache_control": {"type": "ephemeral"}}
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 _THINKING_S = 0.15  # pxcache drops a token count that comes later than the reply
 
 
-class _Step(NamedTuple):
+class _AgentStep(NamedTuple):
+    """One call of a tool, and its result."""
+
     tool: str
     arguments: Json
     result: str
 
+    @property
+    def label(self) -> str:
+        first_argument = next(iter(self.arguments.values()))
+        return f"{self.tool} {first_argument}"
 
-def _read(path: str, functions: int) -> _Step:
+
+def _read(path: str, functions: int) -> _AgentStep:
     lines = enumerate(workspace.source(path, functions).split("\n"), 1)
-    return _Step("Read", {"file_path": path}, "\n".join(f"{number}\t{line}" for number, line in lines))
+    return _AgentStep("Read", {"file_path": path}, "\n".join(f"{number}\t{line}" for number, line in lines))
 
 
-def _test(run: int, *, failing: bool) -> _Step:
-    return _Step("Bash", {"command": "pytest -v"}, workspace.run_of_tests(run, 420, failing))
+def _test(run: int, *, failing: bool) -> _AgentStep:
+    return _AgentStep("Bash", {"command": "pytest -v"}, workspace.run_of_tests(run, 420, failing))
 
 
-def _edit(path: str) -> _Step:
+def _edit(path: str) -> _AgentStep:
     change = {"old_string": '"0.01"))', "new_string": '"0.01"), ROUND_HALF_UP)'}
-    return _Step("Edit", {"file_path": path, **change}, f"{path} has been updated.")
+    return _AgentStep("Edit", {"file_path": path, **change}, f"{path} has been updated.")
 
 
 def _tool(name: str, description: str, *arguments: str) -> Json:
@@ -53,9 +59,9 @@ _STEPS = (
     _edit("shop/prices.py"),
     _test(3, failing=False),
     _read("shop/refunds.py", 50),
-    _Step("close_ticket", {"ticket": "SHOP-42"}, "SHOP-42 is closed."),
+    _AgentStep("close_ticket", {"ticket": "SHOP-42"}, "SHOP-42 is closed."),
 )
-DOINGS = ("the prompt", *(f"{step.tool} {next(iter(step.arguments.values()))}" for step in _STEPS))  # one a turn
+TURN_LABELS = ("the prompt", *(step.label for step in _STEPS))  # what each request brings
 _TOOLS = [
     _tool("Read", "Read a file, with line numbers.", "file_path"),
     _tool("Edit", "Replace text in a file.", "file_path", "old_string", "new_string"),
@@ -80,9 +86,9 @@ def converse(port: int) -> list[Json]:
     history: list[Json] = []
     newest: Json = {"type": "text", "text": "Refunds are a cent short. Fix that and close SHOP-42."}
     usages = []
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_S)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_S)) as connection:
         for turn, step in enumerate([*_STEPS, None]):
-            tools = [*_TOOLS, *[_LATE_TOOL] * (turn >= _LATE_TOOL_TURN)]
+            tools = _TOOLS if turn < _LATE_TOOL_TURN else [*_TOOLS, _LATE_TOOL]
             messages = [*history, {"role": "user", "content": [newest | _MARKER]}]
             body = {"model": MODEL, "max_tokens": 1024, "tools": tools, "system": system, "messages": messages}
             reply = _post(connection, body)

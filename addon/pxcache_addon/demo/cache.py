@@ -46,12 +46,15 @@ class PromptCache:
         keys = _prefix_keys(prompt)
         sizes = list(accumulate(block.tokens for block in prompt.blocks))
         hit = max((index for index in _within_reach(prompt) if keys[index] in self._entries), default=None)
-        read = covered = 0
+        read = 0
         if hit is not None:
-            read = covered = sizes[hit]
+            read = sizes[hit]
             self._use(keys[hit], now, lifetime=0)
 
-        ends = dict.fromkeys(range(len(keys)), AUTOMATIC_LIFETIME) if prompt.markers is None else prompt.markers
+        ends = prompt.markers
+        if ends is None:
+            ends = dict.fromkeys(range(len(keys)), AUTOMATIC_LIFETIME)
+        covered = read
         written: Counter[int] = Counter()
         for index, lifetime in sorted(ends.items()):
             if sizes[index] < prompt.minimum:
@@ -69,6 +72,7 @@ class PromptCache:
 
 
 def _prefix_keys(prompt: Prompt) -> list[bytes]:
+    """Return a hash of the prompt up to the end of each block. Settings count only from the first message on."""
     digest = hashlib.sha256(prompt.model.encode())
     keys = []
     for block in prompt.blocks:
@@ -79,14 +83,20 @@ def _prefix_keys(prompt: Prompt) -> list[bytes]:
 
 
 def _within_reach(prompt: Prompt) -> Sequence[int]:
+    """Return the indices of the blocks at whose end the provider looks for an entry."""
     if prompt.markers is None:
         return range(len(prompt.blocks))
-    positions = (_turns if prompt.looks_back_by_turns else _positions)(prompt.blocks)
+    if prompt.looks_back_by_turns:
+        positions = _turns(prompt.blocks)
+        reach = LOOK_BACK + 1
+    else:
+        positions = _positions(prompt.blocks)
+        reach = LOOK_BACK
     return [
         index
         for marker in prompt.markers
         for index in range(marker + 1)
-        if positions[marker] - positions[index] < LOOK_BACK + prompt.looks_back_by_turns
+        if positions[marker] - positions[index] < reach
     ]
 
 

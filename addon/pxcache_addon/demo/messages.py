@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from pxcache_addon.demo import rules, thinking
 from pxcache_addon.demo.cache import Usage
-from pxcache_addon.demo.prompt import Block, Json, Picture, Prompt, canonical, require
-from pxcache_addon.demo.reply import Reply
+from pxcache_addon.demo.prompt import Block, Json, Picture, Prompt, Reply, canonical, require
 
 LIFETIMES = {"5m": 300, "1h": 3600}
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -75,6 +74,7 @@ def _block(role: str, part: Json) -> Block:
 
 
 def _markers(parts: Sequence[Json], top_level: Json | None) -> dict[int, int]:
+    """Return each cache marker's lifetime by block index. A marker on the request stands on its last block."""
     markers = {index: _lifetime(part["cache_control"]) for index, part in enumerate(parts) if part.get("cache_control")}
     lifetimes = list(markers.values())
     if top_level:
@@ -92,6 +92,7 @@ def _lifetime(marker: Json) -> int:
 
 
 def write(number: int, prompt: Prompt, reply: Reply, usage: Usage) -> Json:
+    """Return the body of a reply."""
     content: list[Json] = []
     if reply.thinking is not None:
         signature = thinking.sign(reply.thinking, prompt)
@@ -99,7 +100,9 @@ def write(number: int, prompt: Prompt, reply: Reply, usage: Usage) -> Json:
     if reply.text:
         content.append({"type": "text", "text": reply.text})
     content += [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in reply.calls]
-    written = {f"ephemeral_{ttl}_input_tokens": usage.written_by_lifetime.get(s, 0) for ttl, s in LIFETIMES.items()}
+    written = {
+        f"ephemeral_{ttl}_input_tokens": usage.written_by_lifetime.get(seconds, 0) for ttl, seconds in LIFETIMES.items()
+    }
     return {
         "id": f"msg_{number:06}",
         "type": "message",

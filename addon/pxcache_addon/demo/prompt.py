@@ -1,4 +1,4 @@
-"""A request as a provider sees it: blocks in cache order, and what they cost."""
+"""A request and its reply as a provider sees them, in no particular wire format, and what they cost in tokens."""
 
 import base64
 import io
@@ -94,3 +94,25 @@ class Prompt:
     @property
     def tokens(self) -> int:
         return sum(block.tokens for block in self.blocks)
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: Json | str  # a string for a tool that takes free text
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the simulated model says."""
+
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    thinking: str | None = None
+    stop: Literal["done", "length", "refusal"] = "done"
+
+    @property
+    def tokens(self) -> int:
+        calls = "".join(call.name + json.dumps(call.arguments) for call in self.calls)
+        return text_tokens((self.thinking or "") + self.text + calls)

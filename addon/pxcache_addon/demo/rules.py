@@ -29,6 +29,7 @@ def check_turns(turns: Sequence[Turn]) -> None:
 
 
 def _check_pairing(turns: Sequence[Turn]) -> None:
+    """Refuse a call whose result does not open the next user message, and a result that answers no call."""
     seen: set[str] = set()
     running: set[str] = set()  # asynchronous calls, which may be answered again later
     awaited: set[str] = set()

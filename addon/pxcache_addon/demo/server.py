@@ -11,8 +11,7 @@ from typing import Any, Self
 
 from pxcache_addon.demo import messages
 from pxcache_addon.demo.cache import PromptCache
-from pxcache_addon.demo.prompt import Json, Prompt, Refusal, refusing_malformed, require
-from pxcache_addon.demo.reply import Reply
+from pxcache_addon.demo.prompt import Json, Prompt, Refusal, Reply, refusing_malformed, require
 
 _COUNT = "/v1/messages/count_tokens"
 

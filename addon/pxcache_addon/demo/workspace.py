@@ -8,10 +8,13 @@ _FIELDS = ("total", "quantity", "weight", "discount", "tax", "balance", "margin"
 
 
 def source(path: str, functions: int) -> str:
+    """Return the text of a Python file."""
     choose = random.Random(path)
     lines = [f'"""{path}"""', "", "from decimal import Decimal", ""]
     for number in range(functions):
-        thing, verb, (first, second) = choose.choice(_THINGS), choose.choice(_VERBS), choose.sample(_FIELDS, 2)
+        thing = choose.choice(_THINGS)
+        verb = choose.choice(_VERBS)
+        first, second = choose.sample(_FIELDS, 2)
         lines += [
             "",
             f"def {verb}_{thing}_{first}({thing}, limit={choose.randrange(10, 999)}):",
@@ -25,17 +28,23 @@ def source(path: str, functions: int) -> str:
 
 
 def run_of_tests(run: int, tests: int, failing: bool) -> str:
+    """Return the output of a run of pytest. Each `run` has other details."""
     choose = random.Random(run)
     lines = [
         f"tests/test_{_THINGS[number % 10]}.py::test_{_VERBS[number // 10 % 10]}_{choose.choice(_FIELDS)}[{number}] "
         f"PASSED in {choose.random():.3f}s"
         for number in range(tests)
     ]
-    failure = ["FAILED tests/test_refund.py::test_round_total - assert Decimal('19.98') == Decimal('19.99')"]
-    return "\n".join([*lines, *failure * failing, f"{'1 failed, ' * failing}{tests} passed"])
+    if failing:
+        lines.append("FAILED tests/test_refund.py::test_round_total - assert Decimal('19.98') == Decimal('19.99')")
+        lines.append(f"1 failed, {tests} passed")
+    else:
+        lines.append(f"{tests} passed")
+    return "\n".join(lines)
 
 
 def handbook(rules: int) -> str:
+    """Return numbered rules for a system prompt."""
     choose = random.Random(0)
     return "\n".join(
         f"{number}. Before you {choose.choice(_VERBS)} any {choose.choice(_THINGS)}, confirm its "

@@ -1,7 +1,8 @@
-"""The proxy in a process of its own, which cannot outlive this one.
+"""Runs the proxy in a process of its own, which cannot outlive this one.
 
-They talk in lines over its standard input and output. In go the plan, then the id of a process to end if this one
-dies, or 0 for none. Out come one line when it listens, and one with its Outcome once its input has closed.
+The two exchange lines of JSON over the proxy's standard input and output. This process sends the plan, and later the
+id of a process that the proxy should end if this one dies, or 0 for none. The proxy sends one line when it listens,
+and one with its `RunSummary` once its input has closed.
 """
 
 import json
@@ -17,8 +18,8 @@ from pxcache_addon.launch.plan import Plan
 from pxcache_addon.storage.folder import STORE_VARIABLE
 
 _STOP_WAIT_S = 15
-_LAST_WORDS_BYTES = 2000
-_LAST_WORDS_LINES = 3
+_LAST_OUTPUT_BYTES = 2000
+_LAST_OUTPUT_LINES = 3
 
 
 class ProxyFailed(Exception):
@@ -26,8 +27,8 @@ class ProxyFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Summarises this proxy's requests, ignoring others in the same log."""
+class RunSummary:
+    """What the user is told of one proxy's requests when it stops."""
 
     headline: str
     remarks: list[str]
@@ -47,7 +48,7 @@ class BackgroundProxy:
     def __enter__(self) -> Self:
         self._console = tempfile.TemporaryFile()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", f"{__package__}.worker"],  # -P: the user's folder may hold a json.py
+            [sys.executable, "-P", "-u", "-m", f"{__package__}.mitm"],  # -P: the user's folder may hold a json.py
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._console,
@@ -57,9 +58,9 @@ class BackgroundProxy:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         try:
-            self._tell([self._plan.port, self._plan.defaults, self._plan.settings])
+            self._send([self._plan.port, self._plan.defaults, self._plan.settings])
             assert self._process.stdout
-            self.port, self.own_hosts, self.mode, self.notice = self._understand(self._process.stdout.readline())
+            self.port, self.own_hosts, self.mode, self.notice = self._decode(self._process.stdout.readline())
         except BaseException:
             self.__exit__()
             raise
@@ -69,35 +70,41 @@ class BackgroundProxy:
         with self._console, suppress(BrokenPipeError), self._process:
             self._process.kill()
 
-    def guard(self, process_id: int) -> None:
+    def end_with_this_process(self, process_id: int) -> None:
         """Have the proxy end that process if this one is killed, since it would lose its network."""
-        self._tell(process_id)
+        self._send(process_id)
 
-    def finish(self) -> Outcome:
+    def finish(self) -> RunSummary:
         """Stop the proxy and return its summary. Raises ProxyFailed if it had died."""
-        self._tell(0)
+        self._send(0)
         try:
             line, _ = self._process.communicate(timeout=_STOP_WAIT_S)
         except subprocess.TimeoutExpired:
             raise ProxyFailed("it did not shut down in time") from None
-        return Outcome(**self._understand(line))
+        return RunSummary(**self._decode(line))
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._process.stdin
         with suppress(OSError):  # its silence will say that it has died
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
 
-    def _understand(self, line: bytes) -> Any:
+    def _decode(self, line: bytes) -> Any:
+        """Return a message from the proxy. An unfinished line means that it has died, and raises ProxyFailed."""
         if line.endswith(b"\n"):
             return json.loads(line)
-        status = self._process.wait()
-        self._console.seek(max(self._console.seek(0, 2) - _LAST_WORDS_BYTES, 0))
-        raise ProxyFailed(_cause(self._console.read().decode(errors="replace")) if status > 0 else "it was killed")
+        if self._process.wait() <= 0:
+            raise ProxyFailed("it was killed")
+        size = self._console.seek(0, os.SEEK_END)
+        self._console.seek(max(size - _LAST_OUTPUT_BYTES, 0))
+        raise ProxyFailed(_last_lines(self._console.read().decode(errors="replace")))
 
 
-def _cause(console: str) -> str:
+def _last_lines(console: str) -> str:
     """Return the proxy's last lines, without timestamps or mitmproxy's closing line."""
-    lines = [line.strip() for line in console.splitlines() if "logged during startup" not in line]
-    said = [line.partition("] ")[2] if line.startswith("[") else line for line in lines if line]
-    return " ".join(line.removeprefix("pxcache: ") for line in said[-_LAST_WORDS_LINES:])
+    messages = []
+    for line in map(str.strip, console.splitlines()):
+        if line and "logged during startup" not in line:
+            message = line.partition("] ")[2] if line.startswith("[") else line
+            messages.append(message.removeprefix("pxcache: "))
+    return " ".join(messages[-_LAST_OUTPUT_LINES:])

@@ -14,11 +14,11 @@ from cryptography import x509
 
 from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.history.opening import history_of
-from pxcache_addon.launch import reasons, trust
+from pxcache_addon.launch import trust
 from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at, upstream_of
-from pxcache_addon.launch.tally import headline
+from pxcache_addon.launch.tally import exempted_hosts, headline, why_no_saving, why_no_traffic
 from pxcache_addon.proxy.hosts import is_loopback
-from pxcache_addon.reporting.figures import Figures as Totals
+from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.summary import counted, moment, size
 from pxcache_addon.storage.events import read_events_backwards
 from pxcache_addon.storage.state import State
@@ -35,6 +35,8 @@ _HOW_TO_POINT = "Use `pxcache run -- COMMAND`, or set this shell up with `pxcach
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     topic: str
     level: Level
     text: str
@@ -57,14 +59,17 @@ class Checkup:
         named_port = self._named.port if self._named and is_loopback(self._named.host) else None
         self._port = port or named_port or DEFAULT_PORT
         self._status = status_at(self._port) or {}
-        self._is_another = not self._status and is_listened_on(self._port)  # such as the user's own local proxy
-        self._is_pointed = self._port == named_port and not self._is_another
-        self._is_expected = bool(port) or self._is_pointed
+        self._port_has_other_program = not self._status and is_listened_on(self._port)
+        self._shell_uses_proxy = self._port == named_port and not self._port_has_other_program
+        self._expects_proxy = bool(port) or self._shell_uses_proxy
         self._state = State(folder or self._status.get("state_folder"), store)
         self._confdir = Path(self._status.get("confdir", confdir))
 
     def diagnosis(self) -> Iterator[Finding]:
-        yield from (self._proxy(), self._shell(), self._certificate(), self._state_folder())
+        yield self._proxy()
+        yield self._shell()
+        yield self._certificate()
+        yield self._state_folder()
         if self._state.store or self._status.get("store"):
             yield self._store()
         try:
@@ -77,15 +82,16 @@ class Checkup:
             yield _savings(events)
 
     def _proxy(self) -> Finding:
-        status, url = self._status, proxy_url(self._port)
+        status = self._status
+        url = proxy_url(self._port)
         if status:
             about = f"pxcache {status['version']} on mitmproxy {status['mitmproxy_version']}"
             return Finding("proxy", "ok", f"{about}, {status['profile']} profile, at {url}/pxcache")
-        if self._is_another:
+        if self._port_has_other_program:
             advice = "If that is mitmproxy, it has not loaded the addon. `pxcache run` starts a proxy of its own."
-            level: Level = "problem" if self._is_expected else "note"
+            level: Level = "problem" if self._expects_proxy else "note"
             return Finding("proxy", level, f"what listens at {url} is not pxcache", (advice,))
-        if self._is_expected:
+        if self._expects_proxy:
             advice = f"Start one with `pxcache serve --port {self._port}`. `pxcache run` starts its own."
             return Finding("proxy", "problem", f"no pxcache answers at {url}", (advice,))
         return Finding("proxy", "note", f"none at {url}; `pxcache run` starts its own")
@@ -95,11 +101,12 @@ class Checkup:
             upstream_of(self._environ, self._port)
         except BadInput as error:
             return Finding("shell", "problem", str(error))
-        if not self._is_pointed:
+        if not self._shell_uses_proxy:
             now = f"{self._named.variable} names {self._named.url}" if self._named else "HTTPS_PROXY is not set"
             return Finding("shell", "note", f"{now}, so programs started here bypass pxcache", (_HOW_TO_POINT,))
-        if hidden := reasons.exempted_hosts(self._environ):
-            return Finding("shell", "problem", f"NO_PROXY keeps these from the proxy: {', '.join(hidden)}")
+        exempted = exempted_hosts(self._environ)
+        if exempted:
+            return Finding("shell", "problem", f"NO_PROXY keeps these from the proxy: {', '.join(exempted)}")
         return Finding("shell", "ok", f"HTTPS_PROXY names {proxy_url(self._port)}")
 
     def _certificate(self) -> Finding:
@@ -110,25 +117,29 @@ class Checkup:
         if not _is_valid(ours):
             advice = f"Delete {self._confdir / 'mitmproxy-ca*'}, and the next run creates a new one."
             return Finding("certificate", "problem", f"{path} has expired or cannot be read", (advice,))
-        if not (self._is_pointed and self._status):
+        if not (self._shell_uses_proxy and self._status):
             return Finding("certificate", "ok", str(path))
         trusted = {name: trust.certificates_in(self._environ.get(name, "")) for name in trust.ADDING + trust.REPLACING}
-        if lacking := [name for name, roots in trusted.items() if not ours & roots]:
+        lacking = [name for name, roots in trusted.items() if not ours & roots]
+        if lacking:
             level: Level = "problem" if len(lacking) == len(trusted) else "note"
             return Finding("certificate", level, f"not trusted through {', '.join(lacking)}", (_HOW_TO_POINT,))
-        if narrow := [name for name in trust.REPLACING if trusted[name] <= ours]:
+        narrow = [name for name in trust.REPLACING if trusted[name] <= ours]
+        if narrow:
             text = f"only the proxy is trusted through {', '.join(narrow)}, so every other site will fail"
             return Finding("certificate", "problem", text, (_HOW_TO_POINT,))
         return Finding("certificate", "ok", "trusted by Node, Python, Codex and curl")
 
     def _state_folder(self) -> Finding:
-        state, folder = self._state, self._state.folder
+        state = self._state
+        folder = state.folder
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             advice = "Without its ledger pxcache cannot repeat what it sent. Choose another folder with PXCACHE_DIR."
             return Finding("state", "problem", f"{nearest} is not a folder that you may write to", (advice,))
         try:
-            state.models(), state.tools()
+            state.models()  # Building the tables shows any fault in the user's changes to them.
+            state.tools()
             if state.store or self._status.get("store"):
                 return Finding("state", "ok", f"{folder}, for the event log")
             if not state.has_ledger:
@@ -139,7 +150,8 @@ class Checkup:
         return Finding("state", "ok", f"{folder}, with {held} in the ledger")
 
     def _store(self) -> Finding:
-        named, in_use = self._state.store, self._status.get("store")
+        named = self._state.store
+        in_use = self._status.get("store")
         if named is None:
             return Finding("store", "note", f"the proxy uses {in_use}", ("Name it with --store to have it checked.",))
         try:
@@ -163,20 +175,21 @@ class Checkup:
             if not events:
                 return Finding("traffic", "note", "no request has been logged", ("Try `pxcache demo`.",))
             return Finding("traffic", "ok", f"the last request was logged {_ago(events[-1].time)}")
-        if arrived := sum(self._status["events_by_kind"].values()):
+        arrived = sum(self._status["events_by_kind"].values())
+        if arrived:
             text = f"{counted(arrived, 'request')} since the proxy started, the last"
             return Finding("traffic", "ok", f"{text} {_ago(self._status['last_event_time'])}")
         level: Level = "problem" if self._status["certificate_refused_hosts"] else "note"
         text = f"no LLM request since the proxy started {_ago(self._status['start_time'])}"
-        return Finding("traffic", level, text, tuple(reasons.for_no_traffic(self._status, self._environ)))
+        return Finding("traffic", level, text, tuple(why_no_traffic(self._status, self._environ)))
 
 
 def _savings(events: list[Event]) -> Finding:
-    total = Totals.of(events)
+    total = Figures.of(events)
     warnings = tuple(dict.fromkeys(warning for event in events for warning in event.warnings))[-3:]
     if (total.saved_share or 0) > 0:
         return Finding("savings", "ok", f"the last {headline(total)}", warnings)
-    return Finding("savings", "note", f"the last {headline(total)}", (*reasons.for_no_saving(events), *warnings))
+    return Finding("savings", "note", f"the last {headline(total)}", (*why_no_saving(events), *warnings))
 
 
 def _is_valid(certificates: set[bytes]) -> bool:
@@ -188,4 +201,8 @@ def _is_valid(certificates: set[bytes]) -> bool:
 
 def _ago(at: float) -> str:
     seconds = max(time.time() - at, 0)
-    return f"{seconds:.0f} s ago" if seconds < 90 else f"{seconds / 60:.0f} min ago" if seconds < 5400 else moment(at)
+    if seconds < 90:
+        return f"{seconds:.0f} s ago"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min ago"
+    return moment(at)

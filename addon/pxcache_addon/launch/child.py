@@ -29,14 +29,21 @@ def run(arguments: Sequence[str], program: str, environ: Mapping[str, str], star
         signal.signal(number, lambda number, _: pass_on(number, _has_keyboard()))
     for number in early:
         pass_on(number, is_typed=False)
-    if sys.platform == "linux":  # which tells a key from a `kill`
-        awaited = passed | {signal.SIGCHLD}
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-        while child.poll() is None:
-            if (received := signal.sigtimedwait(awaited, 1)) and received.si_signo != signal.SIGCHLD:
-                pass_on(received.si_signo, is_typed=received.si_code > 0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if sys.platform == "linux":
+        _await_signals(child, passed, pass_on)
     return child.wait()
+
+
+def _await_signals(child: subprocess.Popen[bytes], numbers: set[int], pass_on: Callable[[int, bool], None]) -> None:
+    """Pass signals on until the child ends. Received this way, Linux tells whether a key or a `kill` sent each."""
+    awaited = numbers | {signal.SIGCHLD}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    while child.poll() is None:
+        received = signal.sigtimedwait(awaited, 1)
+        if received and received.si_signo != signal.SIGCHLD:
+            is_typed = received.si_code > 0
+            pass_on(received.si_signo, is_typed)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def exit_like(status: int) -> None:
@@ -48,6 +55,7 @@ def exit_like(status: int) -> None:
 
 
 def _has_keyboard() -> bool:
+    """Return whether this process is in the terminal's foreground, where keys send it signals."""
     if sys.platform == "win32":
         return True
     try:

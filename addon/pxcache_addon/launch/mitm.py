@@ -1,7 +1,11 @@
-"""Runs mitmdump or mitmweb in this process, so that no setting shows in the list of processes."""
+"""Runs mitmdump or mitmweb in this process, so that no setting shows in the list of processes.
+
+Run as a program, this module is the process that a `BackgroundProxy` starts.
+"""
 
 import argparse
 import difflib
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,10 +50,22 @@ def _master(web: bool) -> type[Master]:
 
 def _spelled_in_full(setting: str) -> str:
     """Add a missing `pxcache_` prefix, and reject unknown names, which mitmproxy would ignore."""
-    name, ours = setting.partition("=")[0], [declaration.name for declaration in declarations()]
+    name = setting.partition("=")[0]
+    ours = [declaration.name for declaration in declarations()]
     if name in ctx.options or name in ours:
         return setting
     if PREFIX + name in ours:
         return PREFIX + setting
     nearest = difflib.get_close_matches(name, [*ctx.options.keys(), *ours], n=1, cutoff=0)[0]
     raise OptionsError(f"there is no option {name}; the nearest is {nearest}")
+
+
+def _run_for_parent() -> None:
+    sys.stdout = sys.stderr  # the real one is for messages to the parent
+    port, defaults, settings = json.loads(sys.stdin.readline())
+    quiet = [*defaults, "termlog_verbosity=error", "flow_detail=0"]
+    run(Path(__file__).with_name("supervised.py"), port, quiet, settings)
+
+
+if __name__ == "__main__":
+    _run_for_parent()

@@ -1,17 +1,26 @@
-"""The proxy's start-up settings."""
+"""The settings with which a command starts the proxy, and the limits that `pxcache run` has it check."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pxcache_addon.launch.routing import Upstream, is_listened_on, status_at, upstream_of
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR, Trust
+from pxcache_addon.storage.folder import state_folder
 from pxcache_core.prompt.bad_input import BadInput
+
+LIMITS_OPTION = "run_limits"  # of the proxy, which gets the limits as JSON
+
+_THIS_MACHINE = "localhost,127.0.0.1,[::1]"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds `--set` values: config.yaml overrides `defaults`, and `settings` override both."""
+    """How to start the proxy. Of its `--set` values, config.yaml overrides `defaults`, and `settings` override both."""
 
     port: int
     trust: Trust
@@ -25,14 +34,80 @@ class Plan:
         if port and is_listened_on(port):
             holder = "another pxcache" if status_at(port) else "another program"
             raise BadInput(f"port {port} is taken by {holder}; choose a different one with --port")
-        chosen = dict(setting.partition("=")[::2] for setting in settings)
+        chosen = _by_name(settings)
         upstream = None if "mode" in chosen else upstream_of(environ, port)
         confdir = Path(chosen.get("confdir") or DEFAULT_CONFDIR).expanduser().absolute()
         trust = Trust.prepare(confdir, environ)
         defaults = [f"confdir={confdir}", f"ssl_verify_upstream_trusted_ca={trust.all_roots}"]
-        if folder := environ.get("SSL_CERT_DIR"):
-            defaults.append(f"ssl_verify_upstream_trusted_confdir={folder}")
-        chaining = upstream.settings if upstream else []
-        return cls(
-            port, trust, upstream, defaults, [*(s for s in chaining if s.split("=")[0] not in chosen), *settings]
-        )
+        if environ.get("SSL_CERT_DIR"):
+            defaults.append(f"ssl_verify_upstream_trusted_confdir={environ['SSL_CERT_DIR']}")
+        chaining = []
+        if upstream:
+            chaining = [f"{name}={value}" for name, value in upstream.settings.items() if name not in chosen]
+        return cls(port, trust, upstream, defaults, [*chaining, *settings])
+
+
+def _by_name(settings: Sequence[str]) -> dict[str, str]:
+    parts = (setting.partition("=") for setting in settings)
+    return {name: value for name, _, value in parts}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a command's requests must achieve for `pxcache run` to pass."""
+
+    least_hit_rate: float | None = None
+    forbidden_causes: Sequence[str] = ()
+    hits: str = "auto"  # predicted, reported, or auto for predicted except on a provider's own host
+    show_text: bool = False
+
+
+@contextmanager
+def with_limits(plan: Plan, limits: Limits) -> Iterator[Plan]:
+    """Yield the plan of a proxy that checks limits.
+
+    Unless the user chose otherwise, it changes no request, which would hide the application's faults. And it has a
+    temporary state, so that no earlier run sways the verdict and no mock's traffic gets into the user's history.
+    """
+    chosen = {name.removeprefix("pxcache_") for name in _by_name(plan.settings)}
+    with TemporaryDirectory(prefix="pxcache-") as folder:
+        for table in state_folder().glob("*.toml"):
+            shutil.copy(table, folder)
+        usual = {"profile": "observe", "dir": folder, "store": ""}
+        settings = [f"pxcache_{name}={value}" for name, value in usual.items() if name not in chosen]
+        if plan.upstream is None:  # another proxy could not reach this machine's servers
+            settings.append(f"pxcache_hosts={_THIS_MACHINE}")
+        defaults = [*plan.defaults, f"{LIMITS_OPTION}={json.dumps(asdict(limits))}"]
+        yield replace(plan, defaults=defaults, settings=[*plan.settings, *settings])
+
+
+def parse_rate(text: str) -> float:
+    """Return the share that `0.8` or `80%` stands for. Raises ValueError."""
+    complaint = ValueError(f"give a share from 0 to 1, as in 0.8 or 80%, not {text!r}")
+    try:
+        rate = float(text.removesuffix("%"))
+    except ValueError:
+        raise complaint from None
+    if text.endswith("%"):
+        rate /= 100
+    if not 0 <= rate <= 1:
+        raise complaint
+    return rate
+
+
+def parse_causes(text: str) -> list[str]:
+    """Return the causes in a list of short names, or the one cause that a report words so. Raises ValueError."""
+    from pxcache_core.diagnostics.causes import Cause  # slow, and a run without limits has no need of it
+
+    short_names = {cause.name.lower().replace("_", "-"): [cause] for cause in Cause}
+    for family in ("tools", "history", "shared"):
+        short_names[family] = [cause for cause in Cause if cause.startswith(f"{family} ")]
+    blameless = (Cause.TOO_SHORT, Cause.EPOCH, Cause.OWN_FAULT, Cause.UNEXPLAINED)
+    short_names["any"] = [cause for cause in Cause if cause not in blameless]
+    known = short_names | {cause.value: [cause] for cause in Cause}
+    text = text.strip().lower()
+    names = [text] if text in known else text.split(",")  # a cause's own words may hold a comma
+    try:
+        return [cause for name in names for cause in known[name.strip()]]
+    except KeyError as unknown:
+        raise ValueError(f"{unknown} is not one of {', '.join(short_names)}") from None

@@ -19,6 +19,7 @@ NO_UPSTREAM = "none"
 
 _PROXY_VARIABLES = (UPSTREAM, "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_USUAL_PORTS = {"http": 80, "https": 443}
 _STATUS_WAIT_S = 3
 # These make a client use the proxy variables. Cline would send through a daemon, which keeps those of an earlier run.
 _SWITCHES = {"NODE_USE_ENV_PROXY": "1", "CLINE_SESSION_BACKEND_MODE": "local"}
@@ -38,27 +39,38 @@ class Upstream:
     def named_in(cls, environ: Mapping[str, str], variables: Sequence[str]) -> "Upstream | None":
         """Parse the first of `variables` that is set. Raises BadInput, without quoting the value."""
         variable = next((name for name in variables if environ.get(name, "").strip()), None)
-        if variable is None or (value := environ[variable].strip()) == NO_UPSTREAM:
+        if variable is None or environ[variable].strip() == NO_UPSTREAM:
             return None
+        value = environ[variable].strip()
+        complaint = BadInput(
+            f"{variable} is not a URL such as http://user:password@host:3128, "
+            "with special characters in the password percent-encoded"
+        )
         try:
             url = urlsplit(value if "://" in value else f"http://{value}")
-            host, port = url.hostname, url.port or (443 if url.scheme == "https" else 80)
+            port = url.port or _USUAL_PORTS.get(url.scheme, 80)
         except ValueError:
-            host = None
-        if not host or "@" in url.path + url.query + url.fragment:
-            raise BadInput(f"{variable} is not a URL such as http://user:password@host:3128, with special characters "
-                             "in the password percent-encoded")  # fmt: skip
-        credentials = f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else ""
-        return cls(variable, url.scheme, host, port, credentials)
+            raise complaint from None
+        if not url.hostname or "@" in url.path + url.query + url.fragment:
+            raise complaint
+        credentials = ""
+        if url.username:
+            credentials = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        return cls(variable, url.scheme, url.hostname, port, credentials)
 
     @property
     def url(self) -> str:
-        """Return the URL without credentials."""
-        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        """The URL without credentials."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
 
     @property
-    def settings(self) -> list[str]:
-        return [f"mode=upstream:{self.url}", *([f"upstream_auth={self.credentials}"] if self.credentials else [])]
+    def settings(self) -> dict[str, str]:
+        """The options with which mitmproxy sends its traffic on to this proxy."""
+        settings = {"mode": f"upstream:{self.url}"}
+        if self.credentials:
+            settings["upstream_auth"] = self.credentials
+        return settings
 
 
 def upstream_of(environ: Mapping[str, str], own_port: int) -> Upstream | None:
@@ -69,8 +81,9 @@ def upstream_of(environ: Mapping[str, str], own_port: int) -> Upstream | None:
             f"{found.variable} names a {found.scheme} proxy, and pxcache can chain only to an HTTP or HTTPS one. "
             f"Name one in {UPSTREAM}, or set {UPSTREAM}={NO_UPSTREAM} to connect directly."
         )
-    is_pxcache = found and is_loopback(found.host) and (found.port == own_port or status_at(found.port))
-    return None if is_pxcache else found
+    if found and is_loopback(found.host) and (found.port == own_port or status_at(found.port)):
+        return None
+    return found
 
 
 def status_at(port: int) -> dict[str, Any] | None:
@@ -98,13 +111,17 @@ def proxy_url(port: int) -> str:
 
 def proxy_variables(port: int, own_hosts: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """Return the proxy variables. Plain HTTP and loopback go direct unless `own_hosts` needs them."""
-    variables = {"HTTPS_PROXY": proxy_url(port)} | ({"HTTP_PROXY": proxy_url(port)} if own_hosts else {})
-    has_local_host = any(is_loopback(HostPattern.parse(host).name) for host in own_hosts)
-    exempt = [name for name in exemptions(environ) if not (has_local_host and name in _THIS_MACHINE)]
-    exempt += () if has_local_host else _THIS_MACHINE
+    variables = {"HTTPS_PROXY": proxy_url(port)}
+    if own_hosts:
+        variables["HTTP_PROXY"] = proxy_url(port)
+    if any(is_loopback(HostPattern.parse(host).name) for host in own_hosts):
+        exempt = [name for name in exemptions(environ) if name not in _THIS_MACHINE]
+    else:
+        exempt = [*exemptions(environ), *_THIS_MACHINE]
     variables["NO_PROXY"] = "*" if "*" in exempt else ",".join(dict.fromkeys(exempt))  # * counts only on its own
     return variables | {name.lower(): value for name, value in variables.items()} | _SWITCHES
 
 
 def exemptions(environ: Mapping[str, str]) -> list[str]:
+    """Return the hosts that the environment keeps from any proxy."""
     return f"{environ.get('NO_PROXY', '')},{environ.get('no_proxy', '')}".replace(",", " ").split()

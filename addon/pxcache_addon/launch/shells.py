@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 
 class Shell(NamedTuple):
-    assignment: str
-    reference: str
+    assignment: str  # a format for a name and a value
+    reference: str  # a format for a name
     quote: Callable[[str], str]
-    usage: str
+    usage: str  # a format for a command, whose output the shell then runs
 
     def set(self, name: str, value: str) -> str:
         return self.assignment.format(name, self.quote(value))
@@ -39,5 +39,10 @@ SHELLS = {
 
 
 def usual_shell(environ: Mapping[str, str]) -> str:
+    """Return the key in `SHELLS` of the user's shell."""
     name = PurePath(environ.get("SHELL", "")).stem
-    return "fish" if name == "fish" else "powershell" if name == "pwsh" or (not name and os.name == "nt") else "sh"
+    if name == "fish":
+        return "fish"
+    if name == "pwsh" or (not name and os.name == "nt"):
+        return "powershell"
+    return "sh"

@@ -14,7 +14,7 @@ from mitmproxy.addonmanager import Loader
 
 from pxcache_addon.app.addon import Pxcache
 from pxcache_addon.launch.guard import Guard
-from pxcache_addon.launch.limits import OPTION, Limits
+from pxcache_addon.launch.plan import LIMITS_OPTION, Limits
 from pxcache_addon.launch.prediction import Prediction
 from pxcache_addon.launch.tally import Tally
 from pxcache_addon.proxy.keep_alive import renewal_notice
@@ -26,13 +26,15 @@ _HANG_UP_S = 0.05  # for the connections of a program that has just ended to be 
 
 
 class Supervised(Pxcache):
+    """The addon, with the messages that `BackgroundProxy` expects of its process."""
+
     def load(self, loader: Loader) -> None:
-        loader.add_option(OPTION, str, "", "The limits of `pxcache run`, as JSON.")
+        loader.add_option(LIMITS_OPTION, str, "", "The limits of `pxcache run`, as JSON.")
         super().load(loader)
 
     def running(self) -> None:
         super().running()
-        limits = getattr(ctx.options, OPTION)
+        limits = getattr(ctx.options, LIMITS_OPTION)
         self._summary = self._guard(Limits(**json.loads(limits))) if limits else self._tally()
         threading.Thread(target=self._watch_parent, args=[asyncio.get_running_loop()], daemon=True).start()
         if not ctx.master.addons.get("errorcheck").logger.has_errored:
@@ -46,26 +48,33 @@ class Supervised(Pxcache):
         return tally
 
     def _guard(self, limits: Limits) -> Guard:
-        service, guard, prediction = self._service, Guard(limits), Prediction()
+        """Start checking the limits. A mock's usage is made up, so a prediction takes its place."""
+        service = self._service
+        guard = Guard(limits)
+        prediction = Prediction()
 
         def amend(exchange: Exchange, outcome: Outcome) -> Outcome:
             is_provider = service.engine.models.knows_host(exchange.request.host)
-            is_trusted = is_provider if limits.hits == "auto" else limits.hits == "reported"
-            return outcome if is_trusted else prediction.amend(exchange, outcome)
+            if limits.hits == "reported" or (limits.hits == "auto" and is_provider):
+                return outcome
+            return prediction.amend(exchange, outcome)
 
         service.amend = amend
         service.events.immediate.append(guard.add)
         return guard
 
     def _watch_parent(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Shut down when the parent ends and so closes our input. sys.stdin would hold a lock at exit."""
-        said = b"0\n" + b"".join(iter(lambda: os.read(0, 64), b""))
-        if orphan := int(said.split()[-1]):
+        """Shut down when the parent closes our input. If it died, first end the command that it was running."""
+        received = b"0\n"
+        while chunk := os.read(0, 64):  # `sys.stdin` would hold a lock at exit
+            received += chunk
+        orphan = int(received.split()[-1])
+        if orphan:
             with suppress(OSError):
                 os.kill(orphan, signal.SIGTERM)
-        asyncio.run_coroutine_threadsafe(self._wind_up(), loop)
+        asyncio.run_coroutine_threadsafe(self._report_and_stop(), loop)
 
-    async def _wind_up(self) -> None:
+    async def _report_and_stop(self) -> None:
         try:
             await asyncio.sleep(_HANG_UP_S)
             await self._service.until_booked()

@@ -1,17 +1,20 @@
-"""The summary that `pxcache run` prints at its end."""
+"""The summary that `pxcache run` prints at its end, with likely reasons if nothing arrived or nothing was saved."""
 
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from urllib.parse import urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from pxcache_addon.launch import reasons
-from pxcache_addon.launch.background import Outcome
-from pxcache_addon.reporting.figures import Breakdown as Report
-from pxcache_addon.reporting.figures import Figures as Totals
-from pxcache_addon.reporting.figures import Missed
+from pxcache_addon.launch.background import RunSummary
+from pxcache_addon.launch.routing import exemptions
+from pxcache_addon.reporting.figures import Breakdown, Figures, Missed
 from pxcache_addon.reporting.hidden import Hidden
 from pxcache_addon.reporting.quota import describe_quota
 from pxcache_addon.reporting.summary import cause_of, counted, dollars, money, percent, tokens
+from pxcache_core.catalog.models import ModelTable
+from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Quota
@@ -19,18 +22,23 @@ from pxcache_core.prompt.usage import Quota
 _MOST_MISSES = 3
 _MOST_WARNINGS = 3
 _EXPLAINED_EVENTS = 10
+_MAIN_HOSTS = ("api.anthropic.com", "api.openai.com", "chatgpt.com", "generativelanguage.googleapis.com")
+_BASE_URL_VARIABLES = ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "OPENAI_API_BASE", "GOOGLE_GEMINI_BASE_URL")
+_MOST_NAMED = 4
 
 
 class Tally:
+    """Adds up the events of one run."""
+
     def __init__(self) -> None:
-        self._report = Report(most_misses=_MOST_MISSES)
+        self._sums = Breakdown(most_misses=_MOST_MISSES)
         self._hidden = Hidden()
         self._warnings: dict[str, None] = {}
         self._quotas: dict[str, list[Quota]] = {}  # by host
         self._latest: deque[Event] = deque(maxlen=_EXPLAINED_EVENTS)
 
     def add(self, event: Event) -> None:
-        self._report.add(event)
+        self._sums.add(event)
         self._hidden.add(event)
         self._latest.append(event)
         if event.quota:
@@ -38,44 +46,143 @@ class Tally:
         if len(self._warnings) < _MOST_WARNINGS:
             self._warnings |= dict.fromkeys(event.warnings)
 
-    def outcome(self, status: Json, environ: Mapping[str, str]) -> Outcome:
-        total = self._report.total
+    def outcome(self, status: Json, environ: Mapping[str, str]) -> RunSummary:
+        """Return the summary, given the proxy's status and the client's environment."""
+        total = self._sums.total
         if not total.requests:
-            return Outcome("no LLM request came through", reasons.for_no_traffic(status, environ))
-        remarks = [*map(_miss, self._report.misses), *(f"warning: {warning}" for warning in self._warnings)]
-        if hidden := self._hidden.in_words():
-            remarks.append(f"hidden from the model: {hidden}; `pxcache inspect --show-text` shows what it got")
-        if (rereads := total.all_rereads).requests:
-            remarks.append(f"{counted(rereads.requests, 're-read')} of hidden text cost {dollars(rereads.usd)}")
+            return RunSummary("no LLM request came through", why_no_traffic(status, environ))
+        return RunSummary(headline(total), list(self._remarks(total)))
+
+    def _remarks(self, total: Figures) -> Iterator[str]:
+        yield from map(_describe_miss, self._sums.misses)
+        for warning in self._warnings:
+            yield f"warning: {warning}"
+        hidden = self._hidden.in_words()
+        if hidden:
+            yield f"hidden from the model: {hidden}; `pxcache inspect --show-text` shows what it got"
+        rereads = total.all_rereads
+        if rereads.requests:
+            yield f"{counted(rereads.requests, 're-read')} of hidden text cost {dollars(rereads.usd)}"
         if total.renewals.requests:
-            spent, recovered, net = money(total.renewals), money(total.recovered), dollars(total.renewals_net_usd)
-            remarks.append(
-                f"{counted(total.renewals.requests, 'renewal')}: spent {spent}, recovered {recovered}, net {net}"
+            yield (
+                f"{counted(total.renewals.requests, 'renewal')}: spent {money(total.renewals)}, "
+                f"recovered {money(total.recovered)}, net {dollars(total.renewals_net_usd)}"
             )
-        remarks += (f"quota at {host}: {describe_quota(quota, time.time())}" for host, quota in self._quotas.items())
+        for host, quota in self._quotas.items():
+            yield f"quota at {host}: {describe_quota(quota, time.time())}"
         if (total.saved_share or 0) <= 0:
-            remarks += reasons.for_no_saving(self._latest)
-        return Outcome(headline(total), remarks)
+            yield from why_no_saving(self._latest)
 
 
-def headline(total: Totals) -> str:
+def headline(total: Figures) -> str:
+    """Return the number of requests, their hit rate, their misses and the net saving, in one line."""
+    requests = counted(total.requests, "request")
     troubles = {"failed": total.failed, "passed on unread": total.skipped}
     listed = ", ".join(f"{count:,} {what}" for what, count in troubles.items() if count)
-    requests = counted(total.requests, "request") + (f" ({listed})" if listed else "")
+    if listed:
+        requests += f" ({listed})"
     if not total.billed.requests:
         return requests
-    return f"{requests} | cache hit {percent(total.hit_rate)} | {counted(total.lost.requests, 'miss')} | {_net(total)}"
+    misses = counted(total.lost.requests, "miss")
+    return f"{requests} | cache hit {percent(total.hit_rate)} | {misses} | {_describe_saving(total)}"
 
 
-def _net(total: Totals) -> str:
-    about, share = "~" * bool(total.saved_estimated.requests), percent(total.saved_share)
+def _describe_saving(total: Figures) -> str:
+    about = "~" if total.saved_estimated.requests else ""
+    share = percent(total.saved_share)
     if total.saved.usd is None:
         return f"net saving {about}{share} of the input bill, price unknown"
-    whole = "" if total.saved_share_of_whole is None else f", or {percent(total.saved_share_of_whole)} with output"
-    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share}{whole})"
+    if total.saved_share_of_whole is not None:
+        share += f", or {percent(total.saved_share_of_whole)} with output"
+    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share})"
 
 
-def _miss(missed: Missed) -> str:
+def _describe_miss(missed: Missed) -> str:
     miss = missed.miss
     lost = f"{tokens(miss.lost_tokens)} tokens" if miss.lost_usd is None else dollars(miss.lost_usd)
     return f"miss at turn {missed.turn}: {cause_of(miss)}, lost {lost}; see `pxcache inspect {missed.id}`"
+
+
+def why_no_traffic(status: Json, environ: Mapping[str, str]) -> list[str]:
+    """List the likely reasons why no request arrived, from the proxy's status and the client's environment."""
+    reasons = [
+        f"{variable} names {host}, which is read only with --set pxcache_hosts={host}."
+        for variable, host in _other_providers(environ)
+    ]
+    exempted = exempted_hosts(environ)
+    if exempted:
+        reasons.append(f"NO_PROXY keeps these from the proxy: {_some(exempted)}.")
+    refused = status["certificate_refused_hosts"]
+    if refused:
+        reasons.append(f"A client did not trust the proxy's certificate for {_some(refused)}.")
+    tunnelled = status["tunnelled_hosts"]
+    if tunnelled:
+        reasons.append(
+            f"Passed on unopened: {_some(tunnelled)}. If one is your provider, add --set pxcache_hosts=HOST."
+        )
+    return reasons
+
+
+def exempted_hosts(environ: Mapping[str, str]) -> list[str]:
+    """Return the main providers' hosts that NO_PROXY keeps from the proxy."""
+    rule = {"no": ",".join(exemptions(environ))}
+    return [host for host in _MAIN_HOSTS if proxy_bypass_environment(host, rule)]
+
+
+def _other_providers(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield each variable that points a client at a host which pxcache does not know, with that host."""
+    for variable in _BASE_URL_VARIABLES:
+        with suppress(ValueError):
+            url = urlsplit(environ.get(variable, ""))
+            if url.hostname and not ModelTable().knows_host(url.hostname):
+                yield variable, url.netloc.rpartition("@")[2]
+
+
+def why_no_saving(events: Collection[Event]) -> list[str]:
+    """List the likely reasons why nothing was saved, from whole events given oldest first."""
+    skipped = Counter(event.skipped for event in events if event.kind == "skipped")
+    reasons = [f"{counted(count, 'request')} went unread: {reason}." for reason, count in skipped.most_common(2)]
+    failed = Counter(str(event.status or "no reply") for event in events if event.outcome != "ok")
+    if failed:
+        reasons.append(f"{counted(failed.total(), 'request')} failed ({_some(failed)}).")
+    turns = [event for event in events if event.kind == "turn" and event.outcome == "ok"]
+    if not turns:
+        return reasons or ["No request was a turn of a conversation; side requests and token counts are left alone."]
+    return [*reasons, _why_turns_saved_nothing(turns)]
+
+
+def _why_turns_saved_nothing(turns: list[Event]) -> str:
+    if turns[-1].profile == "observe":
+        return "The profile is observe, which changes nothing. Try --profile balanced."
+    if any(layer.reason == "signed" for layer in turns[-1].layers):
+        return (
+            "The requests are signed, and so only watched. With your own AWS keys, try --set pxcache_aws_resign=true."
+        )
+    if any(event.miss and event.miss.cause is Cause.EPOCH for event in turns):
+        return "Old turns were rewritten just now, which costs once and pays back over the turns that follow."
+    steps = sorted({step for event in turns for step in event.steps})
+    if steps:
+        return f"What was done ({', '.join(steps)}) has not paid yet: a cache entry pays when a later turn reads it."
+    chars = _result_chars(turns)
+    if not chars:
+        return "There was no tool output, which is where the saving comes from."
+    shares = ", ".join(f"{reason} {percent(size / chars.total())}" for reason, size in chars.most_common(3))
+    return f"All tool output was best left as it came: {shares}. Savings grow as a conversation does."
+
+
+def _result_chars(turns: list[Event]) -> Counter[str]:
+    """Count the characters of tool output in each conversation's last request, by the reason for leaving them."""
+    chars: Counter[str] = Counter()
+    for latest in {event.conversation: event for event in turns}.values():
+        for layer in latest.layers:
+            if layer.kind == "result" and layer.chars:
+                chars[layer.reason or "unchanged"] += layer.chars
+    return chars
+
+
+def _some(names: Collection[str]) -> str:
+    """Return the last few names, and how many more there are."""
+    listed = ", ".join(list(names)[-_MOST_NAMED:])
+    if len(names) > _MOST_NAMED:
+        return f"{listed} and {len(names) - _MOST_NAMED} more"
+    return listed

@@ -24,6 +24,8 @@ _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIF
 
 @dataclass(frozen=True)
 class Trust:
+    """The certificate bundles for a client of the proxy, and the variables that name them."""
+
     all_roots: Path  # the proxy's, the user's own and the system's
     variables: dict[str, str]
 
@@ -32,10 +34,12 @@ class Trust:
         """Write the bundles, creating the proxy's certificate authority on first use."""
         _create_authority(confdir)
         replacing = [*REPLACING, _GRPC, *filter(environ.get, _OVERRIDING)]
-        files: set[Path | str] = {authority_file(confdir), *filter(None, map(environ.get, [*ADDING, *replacing]))}
-        extra = set[bytes]().union(*map(certificates_in, files))
-        few, many = _bundle(confdir, extra), _bundle(confdir, extra | system_roots())
-        return cls(many, dict.fromkeys(ADDING, str(few)) | dict.fromkeys(replacing, str(many)))
+        extra = certificates_in(authority_file(confdir))
+        for path in {environ[name] for name in (*ADDING, *replacing) if environ.get(name)}:
+            extra |= certificates_in(path)
+        extra_roots = _bundle(confdir, extra)
+        all_roots = _bundle(confdir, extra | system_roots())
+        return cls(all_roots, dict.fromkeys(ADDING, str(extra_roots)) | dict.fromkeys(replacing, str(all_roots)))
 
 
 def authority_file(confdir: Path) -> Path:
@@ -59,7 +63,8 @@ def system_roots() -> set[bytes]:
 
 
 def _create_authority(confdir: Path) -> None:
-    key_file, last_file = confdir / f"{_BASENAME}-ca.pem", confdir / f"{_BASENAME}-dhparam.pem"
+    key_file = confdir / f"{_BASENAME}-ca.pem"
+    last_file = confdir / f"{_BASENAME}-dhparam.pem"  # the last that mitmproxy writes
     if all(path.exists() for path in (key_file, authority_file(confdir), last_file)):
         return
     from filelock import FileLock

@@ -22,14 +22,14 @@ from pxcache_core import formats
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.conversation.request import Request
-from pxcache_core.costs.allowance import Caps
+from pxcache_core.costs.budget import Caps
 from pxcache_core.costs.lifetime import interval
-from pxcache_core.diagnostics import dead_history
 from pxcache_core.diagnostics.diagnoser import Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.diagnostics.renewals import is_still_idle, plan_pause
-from pxcache_core.diagnostics.renewing import Attempt, Renewing
 from pxcache_core.engine import Engine
+from pxcache_core.own_requests.abandoned import note_abandoned
+from pxcache_core.own_requests.pauses import plan_pause
+from pxcache_core.own_requests.renewing import OwnRequest, Renewing
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable, parse
 from pxcache_core.prompt.usage import Reply, Usage
@@ -139,8 +139,8 @@ class Lane:
         diagnosis = self._engine.settle(exchange, Outcome(next(self._event_ids), reply))
         event = diagnosis.event
         conversation = exchange.turn.conversation if exchange.turn else b""
-        if exchange.is_renewable and dead_history.may_end_a_history(exchange, event):
-            dead_history.note_ended(self._engine.session(request), exchange, event)
+        if exchange.is_renewable:
+            note_abandoned(self._engine.session(request), exchange, event)
         if exchange.is_renewable and conversation and event.cache_expires:
             renewals = self._send_renewals(exchange, diagnosis, answer, is_counted)
             self._renewals[conversation] = next(renewals), renewals
@@ -177,14 +177,13 @@ class Lane:
             return
         renewing = Renewing(pause)
         for number in range(1, pause.renewals + 1):
-            session = self._engine.session(exchange.request)
+            view = self._engine.session(exchange.request)
             at = start + number * step
-            attempt = renewing.begin(session, at) if is_still_idle(session, pause) else None
-            if not isinstance(attempt, Attempt):
+            if not isinstance(renewing.begin(view, at), OwnRequest):
                 return
-            result = renewing.settle(session, attempt, Outcome(next(self._event_ids), Reply(usage=answer.renew(at))))
+            event = renewing.settle(view, Outcome(next(self._event_ids), Reply(usage=answer.renew(at))))
             if is_counted:
-                self.sums.add(result.event)
-            if not result.is_hit:
+                self.sums.add(event)
+            if not renewing.has_hit:
                 return
             yield at + step

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from pxcache_addon.cli.run import command
 from pxcache_addon.launch.guard import Guard
-from pxcache_addon.launch.limits import Limits, parse_causes
+from pxcache_addon.launch.plan import Limits, parse_causes
 from pxcache_addon.launch.prediction import Prediction
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_core.diagnostics.causes import ADVICE, Cause

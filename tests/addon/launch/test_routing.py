@@ -22,7 +22,7 @@ from pxcache_addon.launch.routing import proxy_variables, upstream_of
 )
 def test_the_users_proxy_is_found(environ, settings):
     upstream = upstream_of(environ, own_port=8080)
-    assert (upstream and upstream.settings) == settings
+    assert (upstream and [f"{name}={value}" for name, value in upstream.settings.items()]) == settings
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ class Codex(Reader):
         details = {"cached_tokens": read, "cache_write_tokens": written}
         usage = {"input_tokens": total, "input_tokens_details": details, "output_tokens": output}
         reply = Reply()
-        RESPONSES.hear({"usage": usage, "service_tier": self._settings.get("service_tier")}, reply)
+        RESPONSES.read_event({"usage": usage, "service_tier": self._settings.get("service_tier")}, reply)
         return reply.usage
 
 

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, structs
 
 from pxcache_addon.providers.endpoints import usual_host
 from pxcache_core.formats import ANTHROPIC
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from pxcache_addon.files.reading import UnreadableFile, read_json
 from pxcache_addon.offline.fields import Tokens, seconds
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn
-from pxcache_core.formats.base import dig
+from pxcache_core.formats.fields import dig
 from pxcache_core.prompt.jsonio import Json, try_parse
 from pxcache_core.prompt.usage import Usage
 

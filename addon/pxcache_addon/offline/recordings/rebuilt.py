@@ -184,7 +184,7 @@ def _reply(logged: Logged) -> Reply:
     reply = Reply()
     field = "output" if logged.wire is RESPONSES else "content"
     with suppress(Unreadable, *SHAPE_ERRORS):
-        logged.wire.hear({"status": "completed", field: logged.reply.blocks}, reply)
+        logged.wire.read_event({"status": "completed", field: logged.reply.blocks}, reply)
     return structs.replace(reply, model=logged.sent.model, usage=logged.sent.usage)
 
 
