@@ -7,15 +7,12 @@ from pxcache_core.agents import shell
 
 RECALL = "pxcache recall"
 
-_BUILD_TOOLS = frozenset(
-    {"make", "gmake", "ninja", "cmake", "meson", "bazel", "msbuild", "xcodebuild", "mvn", "mvnw", "gradle", "gradlew"}
-    | {"sbt", "tsc", "webpack", "pytest", "unittest", "tox", "nox", "jest", "vitest", "mocha", "ava", "rspec"}
-    | {"phpunit", "ctest", "nextest", "gotestsum", "bats", "prove", "clippy"}
-)
-_BUILD_WORDS = frozenset(
-    {"test", "tests", "spec", "specs", "check", "lint", "verify", "ci", "build", "compile", "install", "setup"}
-)
-_INSTALL_VERBS = frozenset({"i", "add", "get", "sync", "update", "upgrade", "fetch", "pull", "download", "restore"})
+_BUILD_TOOLS = shell.word_set("""
+    make gmake ninja cmake meson bazel msbuild xcodebuild mvn mvnw gradle gradlew sbt tsc webpack pytest unittest tox
+    nox jest vitest mocha ava rspec phpunit ctest nextest gotestsum bats prove clippy
+""")
+_BUILD_WORDS = shell.word_set("test tests spec specs check lint verify ci build compile install setup")
+_INSTALL_VERBS = shell.word_set("i add get sync update upgrade fetch pull download restore")
 # Programs that take a subcommand, as in `npm test` and `apt-get install`.
 _PACKAGE_TOOLS = re.compile(
     r"npm|pnpm|yarn|bun|deno|pip[\d.]*|pipx|uv|poetry|pipenv|hatch|pdm|conda|(?:micro)?mamba|pixi|cargo|go|dotnet|swift"
@@ -27,10 +24,9 @@ _LEADING = re.compile(
     r"|sudo|env|timeout|nice|nohup|run|exec|\d+[smh]?"
 )
 # Programs that add nothing to a log that the agent could be waiting for.
-_QUIET = frozenset(
-    {"cd", "pushd", "popd", "export", "unset", "set", "source", ".", "echo", "printf", "true", "sleep", "exit"}
-    | {"rm", "mkdir", "cp", "touch", "chmod", "tee", "head", "tail", "cat"}
-)
+_QUIET = shell.word_set("""
+    cd pushd popd export unset set source . echo printf true sleep exit rm mkdir cp touch chmod tee head tail cat
+""")
 _SEARCHERS = re.compile(r"(?:[efzup]|ast-)?grep|rg|ag|ack|findstr|select-string|sls")
 _SCRIPTED_SEARCHERS = frozenset({"sed", "awk", "perl"})
 _PATTERN_IN_SCRIPT = re.compile(r"/((?:[^/\\]|\\.)+)/")
@@ -105,6 +101,7 @@ def _operands(arguments: list[str]) -> list[str]:
 
 
 def _with_previous(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Pair each word with the one before it, which comes first in the pair and is empty for the first word."""
     return zip(["", *words], words, strict=False)
 
 
@@ -118,5 +115,6 @@ def recalled_ids(command: str) -> list[str]:
         if found and ">" not in words and ">>" not in words:
             asked = [word.lower() for word in found[1].split() if not shell.is_redirection(word)]
             is_prose = len(asked) > 1 and not _ID.match(asked[0])
-            ids += [] if is_prose or "$" in found[1] else asked
+            if not (is_prose or "$" in found[1]):
+                ids += asked
     return list(dict.fromkeys(ids))

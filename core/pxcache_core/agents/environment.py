@@ -57,6 +57,8 @@ _FIELDS = {
 
 
 class Environment(Struct, frozen=True, omit_defaults=True):
+    """What a system prompt says about where and when the agent runs."""
+
     folder: str = ""
     git_branch: str = ""
     platform: str = ""
@@ -72,34 +74,48 @@ class Segment(NamedTuple):
 
 def steady(text: str) -> str:
     """Return `text` with all its dates, times and ids blanked: a loose likeness, which proves no change harmless."""
-    return _LABELLED_ID.sub(r"\1<>", _VOLATILE.sub("<>", text) if _DIGIT.search(text) else text)
+    if not _DIGIT.search(text):  # each of them holds one
+        return text
+    return _LABELLED_ID.sub(r"\1<>", _VOLATILE.sub("<>", text))
 
 
 def segments(text: str) -> Iterator[Segment]:
-    """Joined with line breaks, they give `text`."""
-    lines, at = text.split("\n"), 0
+    """Yield each environment or git block of a text, and each line outside them. Line breaks join them again."""
+    lines = text.split("\n")
     unclosed: set[str] = set()
+    at = 0
     while at < len(lines):
         end = _block_end(lines, at, unclosed)
-        yield Segment("\n".join(lines[at:end]), is_block=True) if end else Segment(lines[at])
-        at = end or at + 1
+        if end:
+            yield Segment("\n".join(lines[at:end]), is_block=True)
+            at = end
+        else:
+            yield Segment(lines[at])
+            at += 1
 
 
 def _block_end(lines: list[str], at: int, unclosed: set[str]) -> int | None:
-    line = lines[at]
-    following = range(at + 1, min(len(lines), at + _LONGEST_BLOCK_LINES))
-    if (tag := _OPENING_TAG.match(line)) and tag[1] not in unclosed:
+    """Return the index after the block that begins at line `at`, or None if none begins there.
+
+    `unclosed` collects the tags that were found to have no end, so that each is searched for only once.
+    """
+    limit = min(len(lines), at + _LONGEST_BLOCK_LINES)
+    tag = _OPENING_TAG.match(lines[at])
+    if tag and tag[1] not in unclosed:
         closing = f"</{tag[1]}>"
-        close = next((end for end in range(at, following.stop) if closing in lines[end]), None)
+        close = next((end for end in range(at, limit) if closing in lines[end]), None)
         if close is not None and lines[close].rstrip().endswith(closing):
             return close + 1
         unclosed.add(tag[1])
         return None
-    # Without a closing tag, a block ends at the first line that is not of its kind: that may be an instruction.
-    pattern = GIT_LINE if line.startswith("gitStatus:") else _FACT_LINE if _HEADING.match(line) else None
-    if pattern is None:
+    if lines[at].startswith("gitStatus:"):
+        own_line = GIT_LINE
+    elif _HEADING.match(lines[at]):
+        own_line = _FACT_LINE
+    else:
         return None
-    return next((end for end in following if not pattern.match(lines[end])), following.stop)
+    # Without a closing tag, a block ends at the first line that is not of its kind: that may be an instruction.
+    return next((end for end in range(at + 1, limit) if not own_line.match(lines[end])), limit)
 
 
 def working_directories(text: str) -> Iterator[str]:
@@ -113,5 +129,6 @@ def is_absolute(path: str) -> bool:
 
 
 def describe_environment(text: str) -> Environment:
-    fields = {name: found[1].strip() for name, rule in _FIELDS.items() if (found := re.search(rule, text))}
+    matches = {name: re.search(pattern, text) for name, pattern in _FIELDS.items()}
+    fields = {name: found[1].strip() for name, found in matches.items() if found}
     return Environment(folder=next(working_directories(text), ""), **fields)

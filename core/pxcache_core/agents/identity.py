@@ -52,6 +52,7 @@ class Details(NamedTuple):
 
 
 def details_of(parts: Iterable[Segment]) -> Details:
+    """Sort what these segments of a system prompt say into personal details, readings and the state of the work."""
     details = Details([], [], [])
     for part in parts:
         for line, is_work in _lines(part):
@@ -64,8 +65,10 @@ def details_of(parts: Iterable[Segment]) -> Details:
             is_environment = part.is_block and not _PUBLIC_MODEL.match(line)
             if is_work:
                 details.work.append(steady)
-            elif (is_environment or _MENTIONS_DIRECTORY.search(line)) and (rest := after_moment(steady).strip()):
-                details.personal.append(rest)
+            elif is_environment or _MENTIONS_DIRECTORY.search(line):
+                rest = after_moment(steady).strip()
+                if rest:
+                    details.personal.append(rest)
     return details
 
 

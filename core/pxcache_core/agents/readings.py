@@ -111,10 +111,13 @@ def _is_soon_after(moment: str, earlier: str) -> bool:
 
 def _days(moment: str) -> list[date]:
     """Return each day that a moment may mean: two for `1/2/2026`, and none for a time alone."""
-    if seconds := re.match(_UNIX_SECONDS, moment):
+    seconds = re.match(_UNIX_SECONDS, moment)
+    if seconds:
         return [datetime.fromtimestamp(int(seconds[0]), UTC).date()]
     found = re.search(_DAY, moment)
-    parts = re.findall(rf"\d+|{MONTH}", found[0]) if found else []
+    if not found:
+        return []
+    parts = re.findall(rf"\d+|{MONTH}", found[0])
     plain = " ".join(part if part.isdigit() else part[:3] for part in parts)
     days = []
     for order in _DATE_ORDERS:
@@ -135,7 +138,8 @@ def readings_in(line: str) -> Iterator[Reading]:
 def zones_in(line: str) -> list[str]:
     """Return the time zones of the clocks in `line`, and of a moment with which it begins."""
     moments = [reading.value for reading in readings_in(line) if reading.is_clock]
-    if bare := _BARE_MOMENT.match(line):
+    bare = _BARE_MOMENT.match(line)
+    if bare:
         moments.append(bare["moment"])
     return [zone for moment in moments for zone in re.findall(_ZONE, moment)]
 
@@ -143,7 +147,9 @@ def zones_in(line: str) -> list[str]:
 def after_moment(line: str) -> str:
     """Return `line` without a moment with which it begins, as the line under a heading `Current Time` does."""
     bare = _BARE_MOMENT.match(line)
-    return line[bare.end() :] if bare else line
+    if bare:
+        return line[bare.end() :]
+    return line
 
 
 def without_readings(line: str) -> str:
@@ -153,7 +159,8 @@ def without_readings(line: str) -> str:
 
 def instructions_in(block: str) -> Iterator[str]:
     """Yield the lines of an environment or git block that are not certainly data, and so may be instructions."""
-    is_git, in_list = block.lstrip().startswith(("gitStatus:", "<git_status>")), False
+    is_git = block.lstrip().startswith(("gitStatus:", "<git_status>"))
+    in_list = False
     for line in block.split("\n"):
         bare = ENVIRONMENT_TAG.sub("", line)
         if len(line) > _LONGEST_FACT:
@@ -172,6 +179,5 @@ def _is_fact(line: str) -> bool:
 
 def _is_git_status(line: str) -> bool:
     """Return whether `line` is a changed file, a commit or a heading. A labelled line must pass as a fact."""
-    return bool(GIT_LINE.match(line.rstrip("\r"))) and not line.startswith(
-        ("Current branch", "Main branch", "Git user")
-    )
+    is_labelled = line.startswith(("Current branch", "Main branch", "Git user"))
+    return not is_labelled and bool(GIT_LINE.match(line.rstrip("\r")))

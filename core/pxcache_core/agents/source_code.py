@@ -3,15 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 
-from pxcache_core.rendering.cells import without_colours
+from pxcache_core.typeset.cells import without_colours
 
 _HUNK = re.compile(r"@@+ -\d+(?:,\d+)? (?:-\S+ )*+\+\d+(?:,\d+)? @@|\*\*\* (?:Update|Add) File: ")
 _PATCH_HEADER = re.compile(r"diff -|index [0-9a-f]|commit [0-9a-f]{7}|Author: |Date: |@@| {4}")
 _GUTTER = re.compile(r"\s*+L?\d{1,7}(?:\t|→| ?[|│:] ?|$| )")
 _LINE_CHARS = 200  # that are read of a line's start
 _FEWEST_LINES = 5
+_LONGEST_READ_WHOLE = 200_000  # characters; a longer text is judged by samples
+_SAMPLES = 8
+_SAMPLE_CHARS = 16_000
 _OUTPUT_SHARE = 25  # one line of output among this many lines of code makes a text a report with excerpts
 
 _OUTPUT = re.compile(
@@ -44,7 +47,7 @@ _COMMENT = re.compile(r"//|/\*|\*(?: |/|$)|#(?: |$)|-- |;;")
 _DATA = re.compile(r"""["'{\[]|[}\]],?$""")  # as much at home in JSON as in code
 
 
-class _Line(Enum):
+class _Line(IntEnum):
     CODE = auto()
     OUTPUT = auto()  # of a compiler, a test runner or a logger
     NEUTRAL = auto()  # blank, a comment or a literal
@@ -58,34 +61,64 @@ def is_source(text: str) -> bool:
     An agent edits such text by quoting it, so it must stay exact. Logs, JSON, prose and reports that quote a few
     lines of code do not count.
     """
-    lines = _without_gutter(without_colours(text).splitlines())
-    return _is_patch(lines) or _is_code(lines)
+    if len(text) <= _LONGEST_READ_WHOLE:
+        lines = _lines(text)
+        return (_may_be_patch(text) and _is_patch(lines)) or _is_code(lines)
+    if _may_be_patch(text) and _is_patch(_lines(text)):  # a sample could lack the header of its hunk
+        return True
+    starts = (len(text) * number // _SAMPLES for number in range(_SAMPLES))
+    samples = (text[start : start + _SAMPLE_CHARS].partition("\n")[2] for start in starts)
+    return 2 * sum(_is_code(_lines(sample)) for sample in samples) >= _SAMPLES
 
 
-def _without_gutter(lines: list[str]) -> list[str]:
-    gutters = [_GUTTER.match(line) for line in lines]
-    if 4 * sum(map(bool, gutters)) < 3 * sum(map(bool, lines)):
+def _lines(text: str) -> list[str]:
+    """Return a text's lines without colours and, if most of them have a line number, without those."""
+    lines = without_colours(text).splitlines()
+    gutters = list(map(_GUTTER.match, lines))
+    numbers = [gutter[0] for gutter in gutters if gutter]
+    if 4 * len(numbers) < 3 * sum(map(bool, lines)):
         return lines
     # The hour of a log's timestamp looks like a line number, but is the same on many lines.
-    if 2 * len({gutter[0] for gutter in gutters if gutter}) < sum(map(bool, gutters)) // 4:
+    if 2 * len(set(numbers)) < len(numbers) // 4:
         return lines
     return [line[gutter.end() :] if gutter else line for line, gutter in zip(lines, gutters, strict=True)]
 
 
+def _may_be_patch(text: str) -> bool:
+    return ("@" in text and "@@" in text) or " File: " in text
+
+
 def _is_patch(lines: list[str]) -> bool:
-    in_hunk, changed, other = False, 0, 0
+    """Return whether more of the lines are in hunks than are neither in one nor a patch's headers."""
+    in_hunk = False
+    hunk_lines = 0
+    other_lines = 0
     for line in filter(None, lines):
         in_hunk = bool(_HUNK.match(line)) or (in_hunk and line.startswith((" ", "+", "-", "\\", "@@")))
-        changed += in_hunk
-        other += not (in_hunk or _PATCH_HEADER.match(line))
-    return changed > other
+        if in_hunk:
+            hunk_lines += 1
+        elif not _PATCH_HEADER.match(line):
+            other_lines += 1
+    return hunk_lines > other_lines
 
 
 def _is_code(lines: list[str]) -> bool:
-    kinds = Counter(map(_kind, _outside_long_strings(lines)))
+    if len(lines) < _FEWEST_LINES:
+        return False
+    outweighs_any_code: dict[_Line | str, int] = {
+        _Line.OUTPUT: len(lines) // _OUTPUT_SHARE,
+        _Line.TEXT: len(lines) // 2,
+    }
+    kinds: Counter[_Line | str] = Counter()
+    for kind in map(_kind, _outside_long_strings(lines)):
+        kinds[kind] += 1
+        if kinds[kind] > outweighs_any_code.get(kind, len(lines)):
+            return False
+    code = kinds[_Line.CODE]
     # A log may begin each of its lines with a word such as `import`; a program uses more than one.
     keywords = [count for kind, count in kinds.items() if isinstance(kind, str)]
-    code = kinds[_Line.CODE] + (sum(keywords) if len(keywords) > 1 or kinds[_Line.CODE] >= _FEWEST_LINES else 0)
+    if len(keywords) > 1 or code >= _FEWEST_LINES:
+        code += sum(keywords)
     doubtful = kinds[_Line.TEXT] + kinds[_Line.INDENTED_TEXT] // 4
     return code >= max(_FEWEST_LINES, doubtful, _OUTPUT_SHARE * kinds[_Line.OUTPUT], len(lines) // 10)
 
@@ -99,9 +132,12 @@ def _kind(line: str) -> _Line | str:
         return _Line.NEUTRAL
     if _CODE_START.match(bare[:_LINE_CHARS]) or _CODE_END.search(bare[-_LINE_CHARS:]):
         return _Line.CODE
-    if keyword := _KEYWORD.match(bare):
+    keyword = _KEYWORD.match(bare)
+    if keyword:
         return keyword[0]
-    return _Line.INDENTED_TEXT if line[0].isspace() else _Line.TEXT
+    if line[0].isspace():
+        return _Line.INDENTED_TEXT
+    return _Line.TEXT
 
 
 def _outside_long_strings(lines: list[str]) -> Iterator[str]:

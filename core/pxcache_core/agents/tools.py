@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pxcache_core.agents import commands, shell
 from pxcache_core.agents.content import is_only_notices, unwrap
@@ -28,6 +28,7 @@ _RULE_FILE = re.compile(
     )(?![\w-])""",
     re.IGNORECASE | re.VERBOSE,
 )
+_RULE_FILE_CUES = (".md", "rules", ".goosehints", "memor")  # the name of each such file holds one
 _PATTERN_ARGUMENTS = ("pattern", "regex")
 _PLACE_WORDS = frozenset({"path", "dir", "file", "glob", "include", "type", "mode", "url", "uri", "server"})
 _FETCHING_WORDS = frozenset({"get", "fetch", "query", "lookup", "show", "describe"})
@@ -41,13 +42,15 @@ _LABEL_ARGUMENTS = 3
 
 
 class Action(StrEnum):
+    """What a tool does. The tool table names one of these for each tool."""
+
     READ = "read"
     SEARCH = "search"
     WRITE = "write"
     EDIT = "edit"
     SHELL = "shell"
     SCRIPT = "script"
-    WORDS = "words"
+    WORDS = "words"  # returns instructions, a report or a person's answer
     OTHER = "other"
 
     @property
@@ -65,6 +68,8 @@ _NAME_HINTS = {
 
 
 class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    """An entry of the tool table."""
+
     does: Action
     target: str = ""
     part: tuple[str, ...] = _USUAL_PARTS
@@ -75,9 +80,8 @@ class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
     runs_shell: bool = False
 
 
-@dataclass(frozen=True)
-class Use:
-    """One call, understood."""
+class Use(Struct, frozen=True):
+    """What one tool call does, as far as the steps need to know."""
 
     name: str
     action: Action
@@ -88,8 +92,8 @@ class Use:
     prints_files: bool = False
     whole_file: bool = False  # reads or writes all of its one file
     harmless: bool = False  # may be made again
-    output_if: str = ""  # as in the table
-    is_listed: bool = False  # in the table
+    output_if: str = ""  # text near the start of its result that makes that ordinary output
+    is_listed: bool = False  # its tool is in the tool table
     numbers_lines: bool = False  # puts a number before each line of a file that it shows
     command: str = ""  # all that it runs in a shell
     started: str = ""  # the id of that command, if it goes on in the background
@@ -119,7 +123,8 @@ class Use:
         use = self
         if self.output_if and self.output_if in result[:_OPENING_CHARS]:
             use = replace(self, action=Action.OTHER)
-        if self.command and (background := _BACKGROUND_ID.search(result, 0, _OPENING_CHARS)):
+        background = self.command and _BACKGROUND_ID.search(result, 0, _OPENING_CHARS)
+        if background:
             use = replace(use, started=background[1])
         if is_only_notices(result):
             return replace(use, action=Action.WORDS)
@@ -130,28 +135,26 @@ class Use:
 
 
 class ToolCatalog:
+    """The tools of known agents, from tools.toml and the user's `overrides`. A user's entry is tried first."""
+
     def __init__(self, overrides: str = "") -> None:
         agents = tables.typed_entries(tables.load("tools.toml", overrides)["agents"], Json, "agents")
         shipped = tables.load("tools.toml")["agents"]
         self._tools: defaultdict[str, list[_Tool]] = defaultdict(list)
         for agent, tools in agents.items():
             for name, tool in tables.typed_entries(tools, _Tool, f"agents.{agent}").items():
-                is_users = tools[name] != shipped.get(agent, {}).get(name)
-                self._tools[name].insert(0 if is_users else len(self._tools[name]), tool)
+                if tools[name] == shipped.get(agent, {}).get(name):
+                    self._tools[name].append(tool)
+                else:
+                    self._tools[name].insert(0, tool)
 
     def use(self, call: Call) -> Use:
         """Return what `call` does. Showing an agent's rule file or memory counts as receiving instructions."""
-        tool = self._find(call.name, call.arguments)
-        use, is_listed = self._use(call, tool), call.name in self._tools
-        use = replace(
-            use,
-            output_if=tool.output_if,
-            is_listed=is_listed,
-            numbers_lines=tool.numbers_lines,
-            polled=_polled(tool, call.arguments),
-        )
+        arguments = call.arguments
+        tool = self._find(call.name, arguments)
+        use = _read_use(call.name, tool, arguments, is_listed=call.name in self._tools)
         may_show_file = use.prints_files or use.action.is_open_ended
-        if may_show_file and _RULE_FILE.search(use.target or as_text(call.arguments)):
+        if may_show_file and _names_rule_file(use.target or as_text(arguments)):
             return replace(use, action=Action.WORDS)
         return use
 
@@ -166,50 +169,94 @@ class ToolCatalog:
         words = _name_words(name.rpartition("__")[2]) - _RUNNING_WORDS  # without an MCP server's name
         return bool(words) and words <= _SHELL_WORDS
 
-    def _use(self, call: Call, tool: _Tool) -> Use:
-        given = call.arguments
-        arguments = {name: value for name, value in given.items() if name not in _UNNAMED or name == tool.target}
-        key = tool.target if tool.target in arguments else next((k for k in _USUAL_TARGETS if k in arguments), "")
-        target = _plain(arguments[key]) if key else ""
-        action = next((m[v] for k, m in tool.modes.items() if (v := str(arguments.get(k))) in m), tool.does)
-        identity = hash((call.name, dumps(arguments, sort_keys=True)))
-        if action in (Action.SHELL, Action.SCRIPT):
-            lines = _commands(key, arguments) if action is Action.SHELL else _scripted_commands(target)
-            command = "\n".join(lines)
-            does = shell.effects(command)
-            # A script that cannot be read may print a file, and is protected as if it did.
-            unread = action is Action.SCRIPT and len(lines) < max(target.count("exec_command("), 1)
-            prints, harmless = does.prints_files or unread, does.harmless and action is Action.SHELL
-            if action is Action.SCRIPT or key == "commands":
-                target = "; ".join(lines) or target
-            label = _label(call.name, {key: target})
-            return Use(
-                call.name, action, target, label, identity, does.paths, prints, harmless=harmless, command=command
-            )
-        on_file = action in (Action.READ, Action.WRITE, Action.EDIT) and bool(target)
-        several = _paths(arguments[key]) if on_file and isinstance(arguments[key], list) else ()
-        part = {name: arguments[name] for name in tool.part if arguments.get(name) is not None}
-        return Use(
-            call.name,
-            action,
-            target,
-            _label(call.name, {key: arguments[key]} | part if key else arguments),
-            identity,
-            paths=several or ((target,) if on_file else ()),
-            prints_files=action is Action.READ,
-            whole_file=on_file and action is not Action.EDIT and not part and not several,
-            harmless=action in (Action.READ, Action.SEARCH) and call.name in self._tools,
-            sought=_sought(call.name, arguments),
-        )
-
     def _find(self, name: str, arguments: Json) -> _Tool:
-        if known := self._tools.get(name):
+        """Return the table's entry for a call, or one that is guessed from the tool's name and the arguments."""
+        known = self._tools.get(name)
+        if known:  # several agents may have a tool of this name, with different arguments
             return next((tool for tool in known if not tool.target or tool.target in arguments), known[0])
-        if action := _hinted_action(name):
-            # Any further argument of an unknown reader may pick a part of the file.
+        action = _hinted_action(name)
+        if action is Action.READ:  # any further argument of an unknown reader may pick a part of the file
             others = tuple(key for key in arguments if key not in _USUAL_TARGETS and key not in _UNNAMED)
-            return _Tool(action, part=others) if action is Action.READ else _Tool(action)
-        return _Tool(Action.OTHER if arguments.keys().isdisjoint(("command", "cmd", "commands")) else Action.SHELL)
+            return _Tool(action, part=others)
+        if action:
+            return _Tool(action)
+        if arguments.keys().isdisjoint(("command", "cmd", "commands")):
+            return _Tool(Action.OTHER)
+        return _Tool(Action.SHELL)
+
+
+def _read_use(name: str, tool: _Tool, given: Json, *, is_listed: bool) -> Use:
+    arguments = {key: value for key, value in given.items() if key not in _UNNAMED or key == tool.target}
+    key = next((key for key in (tool.target, *_USUAL_TARGETS) if key in arguments), "")
+    use = Use(
+        name,
+        _action(tool, arguments),
+        target=_plain(arguments[key]) if key else "",
+        label="",
+        identity=hash((name, dumps(arguments, sort_keys=True))),
+        output_if=tool.output_if,
+        is_listed=is_listed,
+        numbers_lines=tool.numbers_lines,
+        polled=_polled(tool, given),
+    )
+    if use.action in (Action.SHELL, Action.SCRIPT):
+        return _with_command(use, key, arguments)
+    return _with_files(use, key, arguments, tool)
+
+
+def _action(tool: _Tool, arguments: Json) -> Action:
+    for argument, actions in tool.modes.items():
+        mode = str(arguments.get(argument))
+        if mode in actions:
+            return actions[mode]
+    return tool.does
+
+
+def _with_command(use: Use, key: str, arguments: Json) -> Use:
+    """Complete the use of a shell or of a script. `key` names the argument that holds its target."""
+    is_script = use.action is Action.SCRIPT
+    lines = _scripted_commands(use.target) if is_script else _commands(key, arguments)
+    command = "\n".join(lines)
+    effects = shell.effects(command)
+    # A script that cannot be read may print a file, and is protected as if it did.
+    is_unread = is_script and len(lines) < max(use.target.count("exec_command("), 1)
+    target = use.target
+    if is_script or key == "commands":
+        target = "; ".join(lines) or target
+    return replace(
+        use,
+        target=target,
+        label=_label(use.name, {key: target}),
+        paths=effects.paths,
+        prints_files=effects.prints_files or is_unread,
+        harmless=effects.harmless and not is_script,
+        command=command,
+    )
+
+
+def _with_files(use: Use, key: str, arguments: Json, tool: _Tool) -> Use:
+    """Complete the use of any other tool. `key` names the argument that holds its target, if one does."""
+    part = {name: arguments[name] for name in tool.part if arguments.get(name) is not None}
+    shown = arguments
+    if key:
+        shown = {key: arguments[key]} | part
+    use = replace(
+        use,
+        label=_label(use.name, shown),
+        prints_files=use.action is Action.READ,
+        harmless=use.is_listed and use.action in (Action.READ, Action.SEARCH),
+        sought=_sought(use.name, arguments),
+    )
+    if not use.target or use.action not in (Action.READ, Action.WRITE, Action.EDIT):
+        return use
+    if isinstance(arguments[key], list):
+        return replace(use, paths=tuple(map(_path, arguments[key])))
+    return replace(use, paths=(use.target,), whole_file=use.action is not Action.EDIT and not part)
+
+
+def _names_rule_file(text: str) -> bool:
+    lowered = text.lower()
+    return any(cue in lowered for cue in _RULE_FILE_CUES) and bool(_RULE_FILE.search(text))
 
 
 def _name_words(name: str) -> set[str]:
@@ -236,7 +283,9 @@ def _sought(tool: str, arguments: Json) -> tuple[str, ...]:
 def _polled(tool: _Tool, arguments: Json) -> str:
     """Return the id of the background command that a call only waits for. One that types into it does more."""
     types = tool.target != tool.polls and arguments.get(tool.target)
-    return spelled(arguments[tool.polls]) if tool.polls in arguments and not types else ""
+    if types or tool.polls not in arguments:
+        return ""
+    return spelled(arguments[tool.polls])
 
 
 def _commands(key: str, arguments: Json) -> list[str]:
@@ -244,29 +293,42 @@ def _commands(key: str, arguments: Json) -> list[str]:
     value = arguments.get(key, "")
     if key == "commands" and isinstance(value, list):
         return [_command(entry) for entry in value]
-    return [_command(arguments if key == "command" else value)]
+    if key == "command":  # its `args` may stand beside it
+        return [_command(arguments)]
+    return [_command(value)]
 
 
 def _command(entry: Any) -> str:
     """Return a command that is given as text, as a list of words, or as a record of a program and its `args`."""
+    if isinstance(entry, dict) and isinstance(entry.get("args"), list):
+        entry = [entry.get("command", ""), *entry["args"]]
+    elif isinstance(entry, dict):
+        entry = entry.get("command", "")
+    if isinstance(entry, list):
+        return shell.command_line(list(map(spelled, entry)))
+    return spelled(entry)
+
+
+def _path(entry: Any) -> str:
     if isinstance(entry, dict):
-        words = entry.get("args")
-        entry = [entry.get("command", ""), *words] if isinstance(words, list) else entry.get("command", "")
-    return shell.command_line(list(map(spelled, entry))) if isinstance(entry, list) else spelled(entry)
-
-
-def _paths(entries: list[Any]) -> tuple[str, ...]:
-    return tuple(spelled(entry.get("path", "") if isinstance(entry, dict) else entry) for entry in entries)
+        return spelled(entry.get("path", ""))
+    return spelled(entry)
 
 
 def _texts(output: str) -> list[str]:
     """Return `output`, or if it is JSON the strings that each make up a large part of it, such as a file's content."""
-    value = try_parse(output) if output.lstrip().startswith(("{", "[")) else None
-    pending, texts = [output if value is None else value], []
+    if not output.lstrip().startswith(("{", "[")):
+        return [output]
+    pending = [try_parse(output)]
+    if pending == [None]:
+        return [output]
+    texts = []
     while pending:
         value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
         elif isinstance(value, str) and 4 * len(value) >= len(output):
             texts.append(value)
     return texts
@@ -288,6 +350,8 @@ def _label(name: str, arguments: Json) -> str:
 
 
 def shorten(text: str) -> str:
-    """One short line that keeps both ends: a path's end and a command's start say the most."""
-    half = _LABEL_CHARS // 2
-    return (text if len(text) <= _LABEL_CHARS else f"{text[:half]}…{text[-half:]}").replace("\n", " ")
+    """Return a text as one short line that keeps both ends: a path's end and a command's start say the most."""
+    if len(text) > _LABEL_CHARS:
+        half = _LABEL_CHARS // 2
+        text = f"{text[:half]}…{text[-half:]}"
+    return text.replace("\n", " ")

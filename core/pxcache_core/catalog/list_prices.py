@@ -18,6 +18,8 @@ TABLE_DATE = datetime(2026, 12, 23, 12, tzinfo=UTC)  # the model table's prices 
 
 
 class Listing(NamedTuple):
+    """What the package says of one model."""
+
     id: str  # the model's usual id, of which the one asked for may be a variant
     prices: Json  # as fields of an entry in the model table
     is_hosts_own: bool  # and not merely that of the model's maker
@@ -34,8 +36,10 @@ def find_listing(host: str, ids: list[str], lifetime: str) -> Listing | None:
     sellers = [one for one in providers if re.match(one.api_pattern, f"https://{host}/")]
     offers = [(one, name, not one.model_match) for one in sellers for name in ids]
     # A tag, as in `deepseek-r1:8b`, names a local copy or a free route, to which the maker's price does not apply.
-    for name in ids if ":" not in ids[-1] else ():
-        offers += [(one, name, False) for one in providers if one.model_match and one.model_match.is_match(name)]
+    if ":" not in ids[-1]:
+        for name in ids:
+            makers = [one for one in providers if one.model_match and one.model_match.is_match(name)]
+            offers += [(maker, name, False) for maker in makers]
     for provider, name, is_reseller in offers:
         model = provider.find_model(name, all_providers=providers)
         if model and _base(model.get_prices(TABLE_DATE).input_mtok):
@@ -47,17 +51,23 @@ def _as_entry(model: "ModelInfo", lifetime: str) -> Json:
     prices = model.get_prices(TABLE_DATE)
     price = _base(prices.input_mtok)
     cache: Json = {"read": round(_base(prices.cache_read_mtok) / price, 9) or 1.0}
-    if written := _base(prices.cache_write_mtok):
+    written = _base(prices.cache_write_mtok)
+    if written:
         cache["write"] = {lifetime: max(written / price, 1.0)}  # a lower figure is a fee for storage
     entry = {"price": price, "output": _base(prices.output_mtok) / price, "cache": cache}
-    included = {REGIONAL: 1.0} if model.id.startswith("regional.") else {}  # Bedrock lists that tier as a model
-    tiers = _tiers(model, price) | included
+    tiers = _tiers(model, price)
+    if model.id.startswith("regional."):  # Bedrock lists that tier as a model, whose price includes it
+        tiers[REGIONAL] = 1.0
     return entry | {"surcharges": [*_long_context(prices), *_later_changes(model)], "tiers": tiers}
 
 
 def _long_context(prices: "ModelPrice") -> list[Json]:
+    """Return a surcharge for each size of request above which the price changes."""
+
     def factor(price: Any, start: int) -> float:
-        return _above(price, start + 1) / _above(price, start) if _above(price, start) else 1.0
+        if not _above(price, start):
+            return 1.0
+        return _above(price, start + 1) / _above(price, start)
 
     starts = (tier.start for tier in getattr(prices.input_mtok, "tiers", ()))
     return [
@@ -68,8 +78,10 @@ def _long_context(prices: "ModelPrice") -> list[Json]:
 
 def _later_changes(model: "ModelInfo") -> list[Json]:
     """Return a surcharge for each change of price that is announced for after the table's date."""
-    conditions = (one.constraint for one in model.prices) if isinstance(model.prices, list) else ()
-    days = sorted(day for one in conditions if (day := getattr(one, "start_date", None)) and day > TABLE_DATE.date())
+    if not isinstance(model.prices, list):
+        return []
+    starts = (getattr(one.constraint, "start_date", None) for one in model.prices)
+    days = sorted(day for day in starts if day and day > TABLE_DATE.date())
     prices = [model.get_prices(datetime.combine(day, time(12), UTC)) for day in (TABLE_DATE.date(), *days)]
     return [
         {
@@ -82,6 +94,7 @@ def _later_changes(model: "ModelInfo") -> list[Json]:
 
 
 def _tiers(model: "ModelInfo", price: float) -> dict[str, float]:
+    """Return the factor on `price` for each service tier."""
     variants = getattr(model, "price_variants", None) or ()  # the releases that install with mitmproxy 11 have none
     conditions = (variant.when for variant in variants if variant.when.keys() <= {"service_tier", "speed"})
     return {
@@ -98,4 +111,6 @@ def _base(price: Any) -> float:
 def _above(price: Any, tokens: int) -> float:
     """Return a price, which may be missing or depend on the request's size, for a request of that many tokens."""
     reached = [tier.price for tier in getattr(price, "tiers", ()) if tokens > tier.start]
-    return float(reached[-1] if reached else getattr(price, "base", price) or 0)
+    if reached:
+        return float(reached[-1])
+    return float(getattr(price, "base", price) or 0)

@@ -14,7 +14,7 @@ from pxcache_core.catalog.list_prices import Listing, find_listing
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import REGIONAL
-from pxcache_core.rendering.style import Font, PageStyle
+from pxcache_core.typeset.style import Font, PageStyle
 
 _Positive = Annotated[int, Meta(gt=0)]
 _Ratio = Annotated[float, Meta(ge=0, le=1e6)]
@@ -47,11 +47,15 @@ class CacheRules(_Entry, frozen=True):
     breakpoints: bool = False  # a `requests` cache that also keeps entries at OpenAI's explicit markers
 
     def write_price(self, lifetime: str = "") -> float:
+        """Return the price of writing an entry with this lifetime, or with the usual one."""
         return self.write.get(lifetime, self.write.get(self.lifetime, 1.0))
 
     def seconds(self, lifetime: str = "") -> int:
+        """Return the length of a lifetime such as `5m`, or of the usual one."""
         found = _LIFETIME.fullmatch(lifetime)
-        return int(found[1]) * _UNIT_SECONDS[found[2]] if found else self.seconds(self.lifetime)
+        if not found:
+            return self.seconds(self.lifetime)
+        return int(found[1]) * _UNIT_SECONDS[found[2]]
 
 
 class Vision(_Entry, frozen=True):
@@ -71,7 +75,7 @@ class Vision(_Entry, frozen=True):
     few_images: int = 20
 
     def __post_init__(self) -> None:
-        self.style()
+        self.style()  # raises for a page that cannot be drawn
 
     def style(
         self, *, columns: int = PageStyle.columns, reflow: bool = PageStyle.reflow, wrap: int = PageStyle.wrap
@@ -95,16 +99,21 @@ class Surcharge(_Entry, frozen=True):
     def applies(self, tokens: int, at: float) -> bool:
         if tokens <= self.above:
             return False
-        when, hours = datetime.fromtimestamp(at, UTC), self.weekday_hours
+        when = datetime.fromtimestamp(at, UTC)
+        hours = self.weekday_hours
         in_hours = hours is None or (when.weekday() < 5 and hours[0] <= when.hour < hours[1])
         return in_hours and when.date() >= self.since
 
     @property
     def on_output(self) -> float:
-        return self.factor if self.output_factor is None else self.output_factor
+        if self.output_factor is None:
+            return self.factor
+        return self.output_factor
 
 
 class Host(_Entry, frozen=True):
+    """What a provider or a gateway accepts, and how it names and bills its models."""
+
     trusts_model_id: bool = True  # false where a name may stand for some other model
     first_party: bool = False  # the maker's own API, which is known to keep to a request's limit on output
     takes_images: bool = True
@@ -132,6 +141,8 @@ class Host(_Entry, frozen=True):
 
 
 class Model(_Entry, frozen=True):
+    """A model as one host serves it. `price` is in USD for a million input tokens, or None if it is unknown."""
+
     name: str = ""
     price: _Ratio | None = None
     output: _Ratio = 5.0  # the price of an output token, as a multiple of `price`
@@ -146,22 +157,29 @@ class Model(_Entry, frozen=True):
 
     def dollars(self, units: float, prompt_tokens: int, at: float) -> float | None:
         """Return the price of `units` plain input tokens, in a request of that size at that time."""
+        if self.price is None:
+            return None
         for extra in self.surcharges:
-            units *= extra.factor if extra.applies(prompt_tokens, at) else 1
-        return None if self.price is None else units * self.price / 1e6
+            if extra.applies(prompt_tokens, at):
+                units *= extra.factor
+        return units * self.price / 1e6
 
     def output_dollars(self, tokens: float, prompt_tokens: int, at: float) -> float | None:
         """Return the price of output tokens, in reply to a request of that size at that time."""
+        if self.price is None:
+            return None
         for extra in self.surcharges:
-            tokens *= extra.on_output if extra.applies(prompt_tokens, at) else 1
-        return None if self.price is None else tokens * self.output * self.price / 1e6
+            if extra.applies(prompt_tokens, at):
+                tokens *= extra.on_output
+        return tokens * self.output * self.price / 1e6
 
     def at_tiers(self, tiers: tuple[str, ...]) -> "Model":
         """Return the model as priced at these service tiers. One that is applied twice counts once."""
         if not tiers or self.price is None or self.tiers.keys().isdisjoint(tiers):
             return self
         price = self.price * math.prod(factor for name, factor in self.tiers.items() if name in tiers)
-        return structs.replace(self, price=price, tiers={k: v for k, v in self.tiers.items() if k not in tiers})
+        unused = {name: factor for name, factor in self.tiers.items() if name not in tiers}
+        return structs.replace(self, price=price, tiers=unused)
 
     def with_lifetime(self, lifetime: str) -> "Model":
         """Return the model as it caches for a request that sets another lifetime than the usual one."""
@@ -178,50 +196,54 @@ _LEAST_UNTRUSTED_WINDOW = 128_000
 
 
 class ModelTable:
+    """The models and hosts of models.toml, with the user's `overrides` merged over them. Raises TableError."""
+
     def __init__(self, overrides: str = "") -> None:
         table = tables.load("models.toml", overrides)
-        shipped = tables.load("models.toml")["models"]
-        entries: dict[str, Json] = {}
-        for name, entry in tables.typed_entries(table["models"], Json, "models").items():
-            # A user's new entry changes what its id meant so far. From nothing, it would forget that thinking is bound.
-            name = plain_id(name)
-            others = (other for other in map(plain_id, table["models"]) if other != name)
-            family = None if name in shipped else _best_match(others, name)
-            entries[name] = tables.merge(entries.get(name, {"like": family} if family else {}), entry)
+        entries = _by_plain_id(tables.typed_entries(table["models"], Json, "models"))
         whole = {name: _with_lifetime(_with_font(_inherit(entries, name))) for name in entries}
-        self._models = {name: tables.typed(entry, Model, f"models.{name}") for name, entry in whole.items()}
-        # What the user has said of each entry or of its ancestors, which stands above any listed price.
-        said = {plain_id(name): entry for name, entry in tables.parse(overrides).get("models", {}).items()}
-        said = {n: said.get(n, {}) | ({"like": e["like"]} if "like" in e else {}) for n, e in entries.items()}
-        self._overrides = {name: _inherit(said, name) for name in entries}
+        self._models = tables.typed_entries(whole, Model, "models")
+        self._overrides = _users_fields(entries, overrides)
         hosts = tables.typed_entries(table["hosts"], Host, "hosts")
         self._hosts = {name.lower(): host for name, host in hosts.items()}
-        self._found: Lru[tuple[str, str], Model] = Lru(256)
+        self._found_hosts: Lru[str, Host] = Lru(256)
+        self._found_models: Lru[tuple[str, str], Model] = Lru(256)
 
     def knows_host(self, host: str) -> bool:
         return self._host(host.lower()) is not _UNLISTED_HOST
 
-    def _host(self, name: str) -> Host:
-        admitted = (pattern for pattern, host in self._hosts.items() if host.admits(pattern, name))
-        return self._hosts.get(_best_match(admitted, name) or "", _UNLISTED_HOST)
-
     def find(self, host: str, model_id: str) -> Model:
-        if model := self._found.get((host, model_id)):
-            return model
-        rules = self._host(host.lower())
-        name, aliases = plain_id(model_id), {plain_id(alias): plain_id(real) for alias, real in rules.aliases.items()}
-        alias = aliases.get(_best_match(aliases, name) or "")
-        name = alias or name
+        """Return a model as this host serves it. The first call for one that the table does not price is slow."""
+        model = self._found_models.get((host, model_id))
+        if model is None:
+            model = self._look_up(host.lower(), model_id)
+            self._found_models.put((host, model_id), model)
+        return model
+
+    def _host(self, name: str) -> Host:
+        host = self._found_hosts.get(name)
+        if host is None:
+            admitted = (pattern for pattern, entry in self._hosts.items() if entry.admits(pattern, name))
+            host = self._hosts.get(_best_match(admitted, name) or "", _UNLISTED_HOST)
+            self._found_hosts.put(name, host)
+        return host
+
+    def _look_up(self, host_name: str, model_id: str) -> Model:
+        host = self._host(host_name)
+        aliases = {plain_id(alias): plain_id(real) for alias, real in host.aliases.items()}
+        real_name = aliases.get(_best_match(aliases, plain_id(model_id)) or "")
+        name = real_name or plain_id(model_id)
         entry = _best_match(self._models, name) or ""
         model = self._models.get(entry, _UNLISTED_MODEL)
         if model.price is None and name:
-            model = self._with_listing(model, host.lower(), alias or model_id, self._overrides.get(entry, {}))
-        model = structs.replace(model, name=name, host=rules, vision=model.vision if rules.takes_images else None)
-        if name in rules.cache_minimums:
-            model = structs.replace(model, cache=structs.replace(model.cache, minimum=rules.cache_minimums[name]))
-        if _best_match(rules.regional, model_id.lower().rpartition("/")[2]):
+            model = self._with_listing(model, host_name, real_name or model_id, self._overrides.get(entry, {}))
+        model = structs.replace(model, name=name, host=host)
+        if not host.takes_images:
+            model = structs.replace(model, vision=None)
+        if name in host.cache_minimums:
+            model = structs.replace(model, cache=structs.replace(model.cache, minimum=host.cache_minimums[name]))
+        if _best_match(host.regional, model_id.lower().rpartition("/")[2]):
             model = model.at_tiers((REGIONAL,))
-        self._found.put((host, model_id), model)
         return model
 
     def _with_listing(self, model: Model, host: str, model_id: str, overrides: Json) -> Model:
@@ -231,7 +253,8 @@ class ModelTable:
         """
         sent = model_id.lower()
         bare = _RELEASE.sub("", _VENDOR.sub("", sent))
-        if (listing := find_listing(host, [sent, _VENDOR.sub("", sent), bare], model.cache.lifetime)) is None:
+        listing = find_listing(host, [sent, _VENDOR.sub("", sent), bare], model.cache.lifetime)
+        if listing is None:
             return model
         usual = self._models.get(_best_match(self._models, plain_id(listing.id)) or "")
         if usual and usual.price is not None:
@@ -240,6 +263,34 @@ class ModelTable:
             listed = listing.prices | {"window": _listed_window(model, listing, self._host(host))}
         fields = tables.merge(tables.merge(to_builtins(model), to_builtins(listed)), overrides)
         return structs.replace(tables.typed(fields | {"vision": None}, Model, model_id), vision=model.vision)
+
+
+def _by_plain_id(written: dict[str, Json]) -> dict[str, Json]:
+    """Return the table's entries by their bare names. Entries for several spellings of one id are merged.
+
+    A user's new entry inherits from the one that its id matched without it. If it began from nothing, it would forget,
+    for one, that the model binds its thinking.
+    """
+    shipped = tables.load("models.toml")["models"]
+    names = list(map(plain_id, written))
+    entries: dict[str, Json] = {}
+    for name, entry in zip(names, written.values(), strict=True):
+        if name not in entries and name not in shipped:
+            family = _best_match((other for other in names if other != name), name)
+            if family:
+                entries[name] = {"like": family}
+        entries[name] = tables.merge(entries.get(name, {}), entry)
+    return entries
+
+
+def _users_fields(entries: dict[str, Json], overrides: str) -> dict[str, Json]:
+    """Return the fields that the user has set on each entry or on its ancestors. They stand above any listed price."""
+    written = {plain_id(name): entry for name, entry in tables.parse(overrides).get("models", {}).items()}
+    own = {name: dict(written.get(name, {})) for name in entries}
+    for name, entry in entries.items():
+        if "like" in entry:
+            own[name]["like"] = entry["like"]
+    return {name: _inherit(own, name) for name in entries}
 
 
 def _as_other_name(model: Model, usual: Model, listing: Listing) -> Json:
@@ -270,6 +321,7 @@ def plain_id(model_id: str) -> str:
 
 
 def _best_match(patterns: Iterable[str], name: str) -> str | None:
+    """Return the pattern that fits a name best: an exact one, or else the longest."""
     matching = (pattern for pattern in patterns if fnmatchcase(name, pattern))
     return max(matching, key=lambda pattern: (pattern == name, "*" not in pattern, len(pattern)), default=None)
 
@@ -291,6 +343,7 @@ def _with_lifetime(entry: Json) -> Json:
 
 
 def _inherit(entries: dict[str, Json], name: str, heirs: tuple[str, ...] = ()) -> Json:
+    """Return an entry merged over the one that its `like` names, and so on up. `heirs` led here, to find loops."""
     if name not in entries or name in heirs:
         raise tables.TableError(f"models.{heirs[-1]}: `like` must name another entry and form no loop, not {name!r}")
     own = dict(entries[name])

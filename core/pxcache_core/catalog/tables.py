@@ -1,6 +1,7 @@
 """Reads the TOML tables that ship with the core, with a user's own merged over them."""
 
 import tomllib
+from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -17,11 +18,18 @@ class TableError(BadInput):
 
 
 def load(name: str, overrides: str = "") -> Json:
-    shipped = tomllib.loads(files("pxcache_core").joinpath("data", name).read_text(encoding="utf-8"))
+    """Return a shipped table with the user's TOML merged over it. Its parts are shared, so do not change them."""
+    shipped = _shipped(name)
     table = merge(shipped, parse(overrides))
-    if unknown := table.keys() - shipped.keys():
+    unknown = table.keys() - shipped.keys()
+    if unknown:
         raise TableError(f"unknown section {min(unknown)!r}; the sections are {', '.join(shipped)}")
     return table
+
+
+@cache
+def _shipped(name: str) -> Json:
+    return tomllib.loads(files("pxcache_core").joinpath("data", name).read_text(encoding="utf-8"))
 
 
 def parse(text: str) -> Json:
@@ -32,8 +40,12 @@ def parse(text: str) -> Json:
 
 
 def merge(below: Json, above: Json) -> Json:
-    both = {k: merge(below[k], v) for k, v in above.items() if isinstance(v, dict) and isinstance(below.get(k), dict)}
-    return below | above | both
+    """Return `below` with the values of `above`. Where both have a table, those are merged too."""
+    merged = below | above
+    for key, value in above.items():
+        if isinstance(value, dict) and isinstance(below.get(key), dict):
+            merged[key] = merge(below[key], value)
+    return merged
 
 
 def typed(entry: Any, kind: type[T], where: str) -> T:

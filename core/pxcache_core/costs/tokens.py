@@ -24,10 +24,10 @@ from msgspec import Struct
 
 from pxcache_core.agents.content import Bucket, bucket_of
 from pxcache_core.catalog.models import Model
+from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Image, Kind
 from pxcache_core.prompt.layers import BlockFingerprint
 from pxcache_core.prompt.lru import Lru
-from pxcache_core.store.session import Table
 
 if TYPE_CHECKING:
     import tiktoken

@@ -169,6 +169,8 @@ def _read_message_event(event: Json, reply: Reply) -> None:
         reply.stop = word(holder.get("stop_reason")) or reply.stop
         reply.diagnosis = word(dig(holder, "diagnostics", "cache_miss_reason", "type")) or reply.diagnosis
     reply.refused = reply.stop == "refusal"
+    if isinstance(event.get("delta"), dict):  # it may be a part's delta that does not name its type
+        _add_delta(event, reply)
     for part in objects(message.get("content")):
         _note_part(part, reply)
         reply.add_part(part, _reply_blocks)

@@ -242,6 +242,11 @@ class Prompt(Struct):
         return list(takewhile(lambda block: block.turn == self.blocks[-1].turn, reversed(self.blocks)))[::-1]
 
     @property
+    def has_tools(self) -> bool:
+        static = takewhile(attrgetter("static"), self.blocks)
+        return any(block.kind is Kind.TOOL and not block.hidden for block in static)
+
+    @property
     def tools(self) -> list[Block]:
         return [block for block in self.static if block.kind is Kind.TOOL and not block.hidden]
 

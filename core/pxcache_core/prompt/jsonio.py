@@ -18,6 +18,7 @@ MAX_DEPTH = 512
 
 _STAND_IN_OFFSET = 0x10F800 - 0xD800
 _STAND_IN = re.compile("[\U0010f800-\U0010ffff]")
+_STAND_IN_LEAD = b"\xf4"  # their first byte in UTF-8
 _ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|\\u((?i:d[89a-f][0-9a-f]{2}))")
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
@@ -37,7 +38,7 @@ class Document:
     def encode(self, value: Any) -> bytes:
         """Return the bytes of `value`, which is an edited copy of this document."""
         data = dumps(value)
-        if self.has_stand_ins:
+        if self.has_stand_ins and _STAND_IN_LEAD in data:
             return _STAND_IN.sub(lambda found: f"\\u{ord(found[0]) - _STAND_IN_OFFSET:04x}", data.decode()).encode()
         return data
 

@@ -61,3 +61,13 @@ def test_what_real_tools_print_is_not_source(tool):
 )
 def test_logs_reports_prose_and_json_are_not_source(text):
     assert not is_source(text * 40)
+
+
+def test_a_text_of_megabytes_is_judged_like_a_short_one():
+    code = inspect.getsource(argparse) * 12
+    log = "".join(f"tests/test_a.py::test_{number} PASSED\n" for number in range(40_000))
+    one_hunk = "@@ -0,0 +1,40000 @@\n" + "+some added words\n" * 40_000
+    assert is_source(code)
+    assert is_source(one_hunk)
+    assert not is_source(log)
+    assert not is_source(code[:50_000] + log)

@@ -25,7 +25,7 @@ POINT = {"cachePoint": {"type": "default"}}
 FRAMES = [frame(*next(iter(event.items()))) for event in STREAMS["converse"]]
 
 
-def heard(data, size=2**30):
+def reply_of(data, size=2**30):
     reader = ReplyReader(CONVERSE)
     for at in range(0, len(data), size):
         reader.feed(data[at : at + size])
@@ -125,23 +125,25 @@ def test_a_shadow_check_reads_the_calls_and_spares_the_provider_s_own_tools():
 
 @pytest.mark.parametrize("size", [1, 7, 2**30])
 def test_the_event_stream_gives_the_usage_however_it_is_split(size):
-    reply = heard(b"".join(FRAMES), size)
+    reply = reply_of(b"".join(FRAMES), size)
     assert (reply.text, reply.idents, reply.stop) == (["héllo 🙂"], ["c2ln", "a"], "tool_use")
     assert reply.usage == Usage(1000, 10, 900, 90, {"5m": 30, "1h": 60}, 7)
 
 
 def test_an_exception_in_the_stream_is_named_without_its_message():
-    assert heard(FRAMES[0] + frame("throttlingException", {"message": "x"}, "exception")).error == "throttlingException"
-    assert heard(b'{"message": "Your prompt says ..."}').error == "error"
+    assert (
+        reply_of(FRAMES[0] + frame("throttlingException", {"message": "x"}, "exception")).error == "throttlingException"
+    )
+    assert reply_of(b'{"message": "Your prompt says ..."}').error == "error"
 
 
 def test_nothing_is_believed_after_a_damaged_frame():
-    reply = heard(b"".join(FRAMES).replace(b'"outputTokens": 7', b'"outputTokens": 8'))
+    reply = reply_of(b"".join(FRAMES).replace(b'"outputTokens": 7', b'"outputTokens": 8'))
     assert (reply.stop, reply.usage) == ("tool_use", Usage())
 
 
 def test_the_reply_names_its_service_tier():
-    assert heard(frame("metadata", {"usage": {"inputTokens": 1}, "serviceTier": {"type": "flex"}})).usage.tiers == (
+    assert reply_of(frame("metadata", {"usage": {"inputTokens": 1}, "serviceTier": {"type": "flex"}})).usage.tiers == (
         "flex",
     )
 

@@ -6,6 +6,7 @@ import pytest
 from pxcache_core import formats
 from pxcache_core.formats import Purpose
 from pxcache_core.formats.linking import link
+from pxcache_core.formats.parts import forget_tools
 from pxcache_core.prompt.blocks import Block, Image, Kind, Marker
 from pxcache_core.prompt.jsonio import Unreadable
 from tests.core.formats.samples import CHAT, CLAUDE_CODE, CODEX, CODEX_OUTPUT, GEMINI, MARK, PIXEL, REQUESTS
@@ -273,3 +274,25 @@ def test_a_warm_up_leaves_out_the_fields_that_would_be_refused(format_, body, go
 
 def test_a_streaming_path_has_an_unstreamed_twin():
     assert formats.unstreamed("/m:streamGenerateContent?alt=sse&key=k") == "/m:generateContent?key=k"
+
+
+def test_a_tool_list_that_was_read_before_gives_blocks_of_the_new_request():
+    first, second = ({"tools": [{"name": "a", "input_schema": {"default": 1}}], "messages": []} for _ in range(2))
+    [earlier] = read("/v1/messages", first).blocks
+    earlier.marker = MARKER
+    [later] = read("/v1/messages", second).blocks
+    assert later.node is second["tools"][0]
+    assert (later.digest, later.marker) == (earlier.digest, None)
+    second["tools"][0]["input_schema"]["default"] = True  # which Python takes for equal
+    assert read("/v1/messages", second).blocks[0].digest != earlier.digest
+
+
+def test_tools_stay_in_memory_only_without_credentials_and_until_they_are_forgotten():
+    def text(**more):
+        return read("/v1/responses", {"tools": [{"type": "mcp", "server_label": "a"} | more]}).blocks[0].text
+
+    remembered = text()
+    assert text() is remembered
+    assert text(authorization="secret") is not text(authorization="secret")
+    forget_tools()
+    assert text() is not remembered

@@ -9,6 +9,7 @@ from pxcache_core.prompt.blocks import Call
 from pxcache_core.prompt.usage import Usage
 from scripts.fuzz import WIRES, as_events
 from tests.core.formats.samples import STREAMS
+from tests.fakes import conversation, script
 from tests.fakes.conversation import ALL_FORMATS, FORMATS, Conversation, render
 from tests.fakes.formats.converse import chunk
 from tests.fakes.judge import Judge
@@ -44,7 +45,7 @@ def reader_of(format_, data, size=2**30):
     return reader
 
 
-def heard(format_, *events):
+def reply_of(format_, *events):
     return reader_of(format_, as_events(events)).close()
 
 
@@ -115,7 +116,7 @@ def test_the_usage_is_what_the_provider_billed(name, streams):
     ],
 )
 def test_usage_is_normalised_and_what_is_missing_is_unknown(format_, event, usage):
-    assert heard(format_, event).usage == usage
+    assert reply_of(format_, event).usage == usage
     assert reader_of(format_, json.dumps(event).encode()).close().usage == usage
 
 
@@ -137,7 +138,7 @@ def test_usage_is_normalised_and_what_is_missing_is_unknown(format_, event, usag
     ],
 )
 def test_an_error_is_known_by_its_name_never_its_message(format_, event, error):
-    assert heard(format_, event).error == error
+    assert reply_of(format_, event).error == error
 
 
 @pytest.mark.parametrize(
@@ -153,28 +154,29 @@ def test_an_error_is_known_by_its_name_never_its_message(format_, event, error):
     ],
 )
 def test_a_refusal_with_status_200_is_noticed(format_, event):
-    assert heard(format_, event).refused
-    assert not heard(format_, *STREAMS[format_.name]).refused
+    assert reply_of(format_, event).refused
+    assert not reply_of(format_, *STREAMS[format_.name]).refused
 
 
 def test_the_providers_own_reason_for_a_miss_is_kept():
     anthropic = {"message": {"diagnostics": {"cache_miss_reason": {"type": "tools_changed"}}}}
-    assert heard(formats.ANTHROPIC, anthropic).diagnosis == "tools_changed"
+    assert reply_of(formats.ANTHROPIC, anthropic).diagnosis == "tools_changed"
     assert (
-        heard(formats.RESPONSES, {"prompt_cache_diagnostics": {"reason": "input_changed"}}).diagnosis == "input_changed"
+        reply_of(formats.RESPONSES, {"prompt_cache_diagnostics": {"reason": "input_changed"}}).diagnosis
+        == "input_changed"
     )
 
 
 def test_a_streamed_call_is_spelled_as_a_later_request_will_spell_it():
-    assert heard(formats.ANTHROPIC, *STREAMS["anthropic"]).calls == {"a": Call("read", '{"n":1}')}
-    assert heard(formats.ANTHROPIC, *STREAMS["anthropic"][:4]).calls == {"a": Call("read", "{}")}
-    assert heard(formats.RESPONSES, *STREAMS["responses"]).calls == {"a": Call("read", '{"n": 1}')}
+    assert reply_of(formats.ANTHROPIC, *STREAMS["anthropic"]).calls == {"a": Call("read", '{"n":1}')}
+    assert reply_of(formats.ANTHROPIC, *STREAMS["anthropic"][:4]).calls == {"a": Call("read", "{}")}
+    assert reply_of(formats.RESPONSES, *STREAMS["responses"]).calls == {"a": Call("read", '{"n": 1}')}
 
 
 def test_a_gateways_long_response_id_can_be_continued():
     ident = "resp_" + "bGl0+/" * 80 + "=="
     assert (
-        heard(formats.RESPONSES, {"id": ident}).id
+        reply_of(formats.RESPONSES, {"id": ident}).id
         == formats.RESPONSES.read({"previous_response_id": ident}).continues
         != ""
     )
@@ -183,7 +185,7 @@ def test_a_gateways_long_response_id_can_be_continued():
 def test_an_odd_event_does_not_cost_the_usage():
     deep = json.loads("[" * 600 + "]" * 600)
     odd = [{"content_block": {"type": "tool_use", "id": "b", "input": deep}}, {"message": 3}, 7]
-    assert heard(formats.ANTHROPIC, *odd, *STREAMS["anthropic"]).usage == USAGES["anthropic"]
+    assert reply_of(formats.ANTHROPIC, *odd, *STREAMS["anthropic"]).usage == USAGES["anthropic"]
 
 
 @pytest.mark.parametrize("framing", ["events", "data on several lines", "json array", "aws frames"])
@@ -196,4 +198,32 @@ def test_past_the_limit_on_an_event_the_rest_is_unread_however_it_is_split(monke
 
 def test_the_limit_is_on_one_event_not_the_whole_stream(monkeypatch):
     monkeypatch.setattr(stream, "MAX_EVENT_BYTES", 1000)
-    assert heard(formats.CHAT, *STREAMS["chat"] * 50).usage == USAGES["chat"]
+    assert reply_of(formats.CHAT, *STREAMS["chat"] * 50).usage == USAGES["chat"]
+
+
+def test_an_event_that_is_not_admitted_is_passed_over_alone():
+    reader = ReplyReader(formats.ANTHROPIC, admits=lambda data: b"text_delta" not in data)
+    reader.feed(as_events(STREAMS["anthropic"]))
+    assert (reader.close().text, reader.reply.usage) == ([], USAGES["anthropic"])
+
+
+@pytest.mark.parametrize("name", ["anthropic", "responses"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_replys_blocks_are_those_that_a_resend_holds(name, streams):
+    judge = Judge([script.Reply("Reading it", (conversation.Call("call_9", "Read", {"path": "é.py"}),), "Where?")])
+    talk = Conversation().user("Hi")
+    request = render(talk, name, stream=streams)
+    seen = judge.ask(request.path, request.raw)
+    route = formats.route(request.path)
+    data = b"".join(seen.format.frames(seen.events)) if streams else json.dumps(seen.response).encode()
+    blocks = reader_of(route.wire, data).close().blocks
+    messages = seen.response.get("output") or [{"role": "assistant", "content": seen.response["content"]}]
+    resent = [block.seal() for block in route.read({route.wire.messages_key: messages}).blocks]
+    assert [block.kind for block in blocks] == ["thinking", "reply", "call"]
+    assert blocks == resent
+
+
+def test_a_call_of_the_providers_own_is_pending_until_its_result():
+    calls = [{"type": "server_tool_use", "id": ident, "name": "web_search"} for ident in "ab"]
+    result = {"type": "web_search_tool_result", "tool_use_id": "a"}
+    assert reply_of(formats.ANTHROPIC, {"content": [*calls, result]}).pending == {"b"}

@@ -14,7 +14,7 @@ BOTH = Usage(1000, 10, 900, 90, {}, 7)
 STOP = {"candidates": [{"finishReason": "STOP"}]}
 
 
-def heard(wire, *events):
+def reply_of(wire, *events):
     """The usage of a stream. One event must read the same as a whole reply."""
     usages = []
     for data in [as_events(events), *[json.dumps(events[0]).encode()] * (len(events) == 1)]:
@@ -58,7 +58,7 @@ def gemini(total, read, output, **more):
     ],
 )
 def test_zeros_in_either_of_anthropics_events_erase_nothing(start, delta, usage):
-    assert heard(ANTHROPIC, {"message": {"usage": start}}, {"type": "message_delta", "usage": delta}) == usage
+    assert reply_of(ANTHROPIC, {"message": {"usage": start}}, {"type": "message_delta", "usage": delta}) == usage
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_zeros_in_either_of_anthropics_events_erase_nothing(start, delta, usage)
     ],
 )
 def test_zeros_before_or_after_the_usage_erase_nothing_and_alone_say_nothing(wire, real, zeros):
-    assert (heard(wire, real, zeros), heard(wire, zeros, real), heard(wire, zeros)) == (HIT, HIT, Usage())
+    assert (reply_of(wire, real, zeros), reply_of(wire, zeros, real), reply_of(wire, zeros)) == (HIT, HIT, Usage())
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_zeros_before_or_after_the_usage_erase_nothing_and_alone_say_nothing(wir
     ],
 )
 def test_usage_is_found_in_a_vendors_own_fields(event, usage):
-    assert heard(CHAT, event) == usage
+    assert reply_of(CHAT, event) == usage
 
 
 @pytest.mark.parametrize(("wire", "report"), [(CHAT, chat), (RESPONSES, responses)])
@@ -109,18 +109,18 @@ def test_usage_is_found_in_a_vendors_own_fields(event, usage):
     ("cached", "written", "usage"), [(900, 90, BOTH), (990, 90, BOTH), (990, 990, Usage(1000, 10, 0, 990, {}, 7))]
 )
 def test_tokens_listed_as_read_and_as_written_count_once(wire, report, cached, written, usage):
-    assert heard(wire, {"usage": report(1000, cached, 7, cache_write_tokens=written)}) == usage
+    assert reply_of(wire, {"usage": report(1000, cached, 7, cache_write_tokens=written)}) == usage
 
 
 def test_gemini_reads_nothing_if_it_names_no_read_by_the_end_of_its_reply():
     unfinished = gemini(1000, None, 7) | {"candidates": [{"content": {"parts": [{"text": "So"}]}}]}
-    assert heard(GEMINI, unfinished).read is None
-    assert heard(GEMINI, unfinished, STOP) == heard(GEMINI, gemini(1000, None, 7) | STOP)
-    assert heard(GEMINI, unfinished, STOP) == Usage(1000, 1000, 0, None, {}, 7)
+    assert reply_of(GEMINI, unfinished).read is None
+    assert reply_of(GEMINI, unfinished, STOP) == reply_of(GEMINI, gemini(1000, None, 7) | STOP)
+    assert reply_of(GEMINI, unfinished, STOP) == Usage(1000, 1000, 0, None, {}, 7)
 
 
 def test_the_input_of_geminis_own_tools_is_a_pass_beside_the_request():
-    usage = heard(GEMINI, gemini(1000, 900, 7, toolUsePromptTokenCount=5000) | STOP)
+    usage = reply_of(GEMINI, gemini(1000, 900, 7, toolUsePromptTokenCount=5000) | STOP)
     assert (usage.input, usage.read, usage.output) == (1000, 900, 7)
     assert [(one.kind, one.fresh) for one in usage.passes] == [("message", 100), ("tool_use", 5000)]
 
@@ -130,14 +130,14 @@ def test_of_several_passes_the_first_message_is_the_request():
     passes += [claude(3000, 0, 0, 50, type="advisor_message", model="big"), claude(60, 990, 0, 3, type="message")]
     hour = {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 90}
     start = {"message": {"usage": claude(10, 900, 90, 1, cache_creation=hour)}}
-    usage = heard(ANTHROPIC, start, {"usage": claude(70, 1890, 90, 10, iterations=passes)})
+    usage = reply_of(ANTHROPIC, start, {"usage": claude(70, 1890, 90, 10, iterations=passes)})
     assert (usage.input, usage.hit_rate, usage.written_by_lifetime, usage.output) == (1000, 0.9, {"1h": 90}, 860)
     assert usage.passes[2] == Pass(3000, 3000, 0, 0, {}, 50, "advisor_message", "big")
 
 
 def test_a_single_pass_is_not_listed():
     only = claude(10, 900, 90, 7)
-    assert heard(ANTHROPIC, {"usage": only | {"iterations": [only | {"type": "message"}]}}) == BOTH
+    assert reply_of(ANTHROPIC, {"usage": only | {"iterations": [only | {"type": "message"}]}}) == BOTH
 
 
 @pytest.mark.parametrize(
@@ -153,10 +153,10 @@ def test_a_single_pass_is_not_listed():
     ],
 )
 def test_the_reply_names_its_tiers(wire, event, tiers):
-    assert heard(wire, event).tiers == tiers
+    assert reply_of(wire, event).tiers == tiers
 
 
 def test_the_tier_is_the_last_that_a_stream_names():
     asked, served = {"service_tier": "priority"}, {"service_tier": "default", "usage": responses(1, 0, 1)}
-    assert heard(RESPONSES, {"response": asked}, {"response": served}).tiers == ()
-    assert heard(CHAT, asked, {"usage": chat(1, 0, 1)}).tiers == ("priority",)
+    assert reply_of(RESPONSES, {"response": asked}, {"response": served}).tiers == ()
+    assert reply_of(CHAT, asked, {"usage": chat(1, 0, 1)}).tiers == ("priority",)

@@ -1,6 +1,6 @@
 import pytest
 
-from pxcache_core.prompt.jsonio import MAX_DEPTH, Unreadable, dumps, parse, try_parse
+from pxcache_core.prompt.jsonio import MAX_DEPTH, Unreadable, as_bytes, dumps, parse, try_parse
 
 
 def nested(depth):
@@ -72,3 +72,22 @@ def test_keys_are_sorted_at_any_depth():
 @pytest.mark.parametrize(("text", "value"), [("[1]", [1]), (b"\xef\xbb\xbf[1]", [1]), ("[1", None), ('"\ud83d"', None)])
 def test_looking_at_text_never_raises(text, value):
     assert try_parse(text) == value
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (b'{"a": 1}', b'{"a": 1}'),
+        ('{"a": "\ud83d"}', rb'{"a": "\ud83d"}'),
+        ({"a": "é"}, '{"a":"é"}'.encode()),
+        ({"a": "é\ud83d", "b": 10**20}, r'{"a":"é\ud83d","b":100000000000000000000}'.encode()),
+    ],
+    ids=["bytes", "text", "value", "value that orjson refuses"],
+)
+def test_a_body_becomes_the_bytes_that_a_client_would_send(body, expected):
+    assert as_bytes(body) == expected
+
+
+def test_a_value_that_json_cannot_express_is_unreadable():
+    with pytest.raises(Unreadable, match="cannot express"):
+        as_bytes({"a": object()})
