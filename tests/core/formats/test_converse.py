@@ -10,7 +10,6 @@ from pxcache_core.formats import CONVERSE, sampling
 from pxcache_core.formats.aws_counts import counted_request
 from pxcache_core.formats.inertness import possible_action
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.synthetic import renewal
 from pxcache_core.prompt.blocks import Call, Kind, Marker
 from pxcache_core.prompt.usage import Usage
 from tests.core.formats.samples import REQUESTS, STREAMS
@@ -18,6 +17,7 @@ from tests.core.formats.test_formats import read, written
 from tests.fakes.conversation import render
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.formats.converse import frame
+from tests.fakes.renewing import renewal
 from tests.fakes.work import WORDY, busy, long_talk
 
 PATH, BODY = REQUESTS["converse"]
@@ -102,7 +102,10 @@ def test_a_renewal_reads_the_cache_and_none_is_sent_with_a_thinking_budget():
     driver = Driver("converse", markers=True)
     sent = driver.play(busy(WORDY, 1))[-1]
     offer = renewal(sent.exchange)
-    assert (driver.judge.ask(offer.request.path, offer.request.body).usage.read, offer.output) == (
+    assert (
+        driver.judge.ask(offer.request.path, offer.request.body).usage.read,
+        sampling.output_limit(json.loads(offer.request.body)),
+    ) == (
         sent.seen.usage.total,
         1,
     )
