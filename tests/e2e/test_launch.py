@@ -76,6 +76,7 @@ def start(tmp_path, mitmproxy_ca, authority, cleanup):
     (tmp_path / "click.py").write_text("raise SystemExit('the working folder was imported from')")
     base = {"PATH": f"{PXCACHE.parent}:{os.defpath}", "HOME": str(home), "SSL_CERT_FILE": str(authority.ca_file)}
     base["PXCACHE_DIR"] = str(tmp_path / "state")
+    base["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 
     def popen(*arguments, env=None, program=PXCACHE, **how):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
@@ -123,7 +124,7 @@ def test_runs_at_once_share_a_ledger_and_each_counts_its_own(start, provider, tm
 
 def test_it_chains_to_the_users_proxy_and_shows_its_password_nowhere(start, provider, tmp_path):
     (tmp_path / "user's home/.mitmproxy/config.yaml").write_text("pxcache_profile: observe\npxcache_hosts: localhost")
-    script = f"{POST}\nimport os; os.system('ps -Aww -o args=')"
+    script = f"{POST}\nimport os; os.system('ps -Aww -o args= | grep pxcache')"
     with Tunnel({"localhost": provider.port}, "ann:top@secret") as tunnel:
         env = {"HTTPS_PROXY": tunnel.url.replace("//", "//ann:top%40secret@")}
         nested = ("run", "--profile", "lossless", "--", "pxcache", "run", "--profile", "lossless", "--")

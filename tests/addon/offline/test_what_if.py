@@ -179,3 +179,11 @@ def test_replay_takes_a_reported_hit_on_a_few_logged_words_for_a_hit(replay):
     save("a", claude_code([Billed(0, written=20_000), Billed(9, 20_000, 20), Billed(19, 20_020, 20)]))
     direct = replay("a", "--profile", "observe")["profiles"]["observe"]
     assert (direct["misses"], direct["hit_rate"]) == ({}, pytest.approx(40_020 / 60_060))
+
+
+def test_filler_makes_the_first_request_as_large_as_the_provider_counted_it(replay):
+    entries = claude_code([Billed(0, written=20_000)])
+    entries[0]["message"]["content"] = [{"type": "text", "text": text} for text in ("Read this.", prose("task", 600))]
+    # Another model's name sets the recorded usage aside, so the rebuilt request is counted.
+    direct = replay(save("a", entries), "--profile", "observe", "--model", "claude-sonnet-4-5")["profiles"]["observe"]
+    assert direct["billed"]["tokens"] == pytest.approx(20_000, rel=0.02)

@@ -18,6 +18,7 @@ from pxcache_addon.offline.recordings.recorded import Recorded
 from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.tokens import SEALED_CHARS_PER_TOKEN, Calibration, Estimator, estimate
 from pxcache_core.formats import RESPONSES, SHAPE_ERRORS, Route
+from pxcache_core.formats.linking import link
 from pxcache_core.prompt.jsonio import Json, Unreadable, as_bytes, parse
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import Reply
@@ -194,6 +195,7 @@ def _unlogged_tokens(logged: Logged, history: _EncodedHistory, model: Model) -> 
         blocks = Route(logged.wire).read(parse(_body(logged, history, "")).value).blocks
     except Unreadable:
         return 0
+    link(blocks)  # The estimator knows a block by the digest that this gives it.
     held = sum(Estimator(model, Calibration(), Lru(len(blocks) + 1)).blocks(blocks))
     return ((logged.sent.usage.input or 0) - held) / model.tokenizer
 
