@@ -47,6 +47,7 @@ _READING = re.compile(
     rf"|(?:{_OWN_ID}){_IS}(?P<id>(?=[\w-]{{0,99}}\d)[\w-]{{1,100}}))",
     re.IGNORECASE,
 )
+_DIGIT = re.compile(r"\d")
 
 _NAME = r"[\w(][\w.()+#/-]*(?: [\w(#][\w.()+#/-]*){0,3}"
 _FACTS = {  # label: value
@@ -154,6 +155,8 @@ def after_moment(line: str) -> str:
 
 def without_readings(line: str) -> str:
     """Return `line` without the values of the clocks, counters and session ids that it labels as such."""
+    if not _DIGIT.search(line):  # each of them holds one, and most lines do not
+        return line
     return _READING.sub(lambda found: f"{line[found.start() : found.start(found.lastgroup or 0)]}<>", line)
 
 
