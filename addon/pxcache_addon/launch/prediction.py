@@ -7,11 +7,11 @@ from itertools import islice
 
 from msgspec import structs
 
-from pxcache_addon.replay.provider import Provider, shape_of
+from pxcache_addon.offline.provider import Provider
 from pxcache_core.costs.cache import Shape
+from pxcache_core.diagnostics.diff import first_difference
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.pipeline.exchange import Exchange, Role
-from pxcache_core.prompt.memo import common_length
 from pxcache_core.prompt.usage import Usage
 
 PREDICTED = "the usage is predicted; the server's own figures were set aside"
@@ -24,10 +24,12 @@ class Prediction:
 
     def __init__(self) -> None:
         self._provider = Provider()
-        self._following: dict[tuple[str, bytes], dict[str, float]] = defaultdict(dict)  # each text, and its expiry
+        # The texts that have followed each prefix of each model, with the time at which they expire.
+        self._following: dict[tuple[str, bytes], dict[str, float]] = defaultdict(dict)
         self._lock = threading.Lock()
 
     def amend(self, exchange: Exchange, outcome: Outcome) -> Outcome:
+        """Return the outcome with the predicted usage."""
         usage = Usage()  # of a request that continues a stored response, diagnosis has the better forecast
         if outcome.outcome == "ok" and not (exchange.prompt.continues or exchange.role is Role.COUNT):
             with self._lock:
@@ -36,23 +38,24 @@ class Prediction:
         return replace(outcome, reply=structs.replace(outcome.reply, usage=usage))
 
     def _usage(self, exchange: Exchange) -> Usage:
-        usage = self._provider.answer(exchange, Usage()).usage
-        if exchange.model.cache.kind != "automatic":
-            return usage
-        shape = shape_of(exchange, "sent")
-        shared = self._shared_tokens(exchange, shape)
-        return shape.usage(shared) if shared >= max(shape.rules.minimum, usage.read or 0) else usage
+        answer = self._provider.answer(exchange, Usage())
+        shape = answer.played.shape
+        if shape.rules.kind == "automatic":
+            shared = self._shared_tokens(exchange, shape)
+            if shared >= max(shape.rules.minimum, answer.usage.read or 0):
+                return shape.usage(shared)
+        return answer.usage
 
     def _shared_tokens(self, exchange: Exchange, shape: Shape) -> int:
         """Return the tokens that repeat a recent request. An automatic cache reads into a block, up to its change."""
-        shared, now = 0, exchange.request.at
-        for at, layer in enumerate(shape.layers):
-            text = exchange.blocks[layer.origin].text if layer.origin >= 0 else ""
-            earlier = self._following[exchange.model.name, shape.prefixes[at]]
+        now = exchange.request.at
+        shared = 0
+        texts = (block.text for block in exchange.blocks if not block.hidden)
+        for length, text in enumerate(texts):
+            earlier = self._following[exchange.model.name, shape.key(length)]
             live = [other for other in islice(reversed(earlier), _TEXTS_COMPARED) if now <= earlier[other]]
             if text and live:
-                common = max(common_length(text, other) for other in live)
-                shared = shape.sums[at] + (shape.sums[at + 1] - shape.sums[at]) * common // len(text)
+                shared = shape.tokens_up_to(length, max(first_difference(text, other) for other in live))
             earlier.pop(text, None)
             earlier[text] = now + shape.rules.seconds()
         return shared

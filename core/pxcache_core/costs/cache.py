@@ -1,28 +1,36 @@
-"""A provider's prompt cache, as far as it can be known from outside: what is warm, and what a request would cost."""
+"""A provider's prompt cache, as far as it can be known from outside: what is warm, and what a request would cost.
 
-from collections.abc import Iterator, Sequence
+A `Shape` is a request as the cache sees it, and `CacheModel` holds the entries and the rules by which a request reads
+and writes them. Diagnosis gives the model one conversation's entries, which the ledger keeps as a `CacheState`. Replay,
+prediction and holds give it those of a whole account.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from operator import attrgetter
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from pxcache_core.catalog.models import CacheRules
-from pxcache_core.costs.waits import Mover
-from pxcache_core.formats.base import dig
+from pxcache_core.costs.measured import MeasuredLayers, TokenSums
+from pxcache_core.costs.waits import WaitingFor
+from pxcache_core.formats.fields import dig
+from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Kind, Marker, Prompt
-from pxcache_core.prompt.layers import BlockFingerprint, prefix_hashes
-from pxcache_core.prompt.memo import PrefixMemo
+from pxcache_core.prompt.layers import Layers
 from pxcache_core.prompt.usage import Usage
-from pxcache_core.store.session import Table
 
 LOOKBACK = 20
 MOST_MARKERS = 4
 HORIZON = 70  # the requests that follow on average in recorded agent conversations, at any age
 TOLERATED_LOSS = 0.01  # of what a conversation would have cost without pxcache
 
-_MOST_ENTRIES = 96
+_MOST_ENTRIES = 96  # that are kept for a conversation
 _ENTRY_KEY_BYTES = 12
+
+Entries = dict[bytes, tuple[float, int]]  # by the start of a prefix's hash: its last use, and its lifetime in seconds
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,8 @@ class Pricing:
     turns: int
 
     def cost(self, tokens: float, *, warm: bool = False) -> float:
-        return tokens * ((self.read if warm else self.write) + self.read * self.turns)
+        first_use = self.read if warm else self.write
+        return tokens * (first_use + self.read * self.turns)
 
     def least_removal(self, tokens: int) -> int:
         """Return how many of these warm tokens must go for writing the rest again to pay."""
@@ -42,37 +51,40 @@ class Pricing:
 
 
 class CacheState(Struct, frozen=True):
-    """The entries that one conversation has left in the cache."""
+    """The entries that one conversation has left in the cache, and how the conversation has fared."""
 
     model: str = ""
-    entries: dict[bytes, tuple[float, int]] = {}  # prefix hash -> last use, lifetime in seconds
+    entries: Entries = {}  # prefixes of its last request, shortest first
     outlived: float = 0.0  # the longest idle time that an entry was seen to survive
-    missed: bool = False  # the last predicted hit did
-    distrusted: bool = False  # and nothing shows that the cache has recovered
-    cushion: float = 0.0  # what could be lost now, with the conversation still about as cheap as without pxcache
+    missed: bool = False  # the last request was predicted to hit, and missed
+    distrusted: bool = False  # it missed, and nothing shows that the cache has recovered
+    # What could be lost now, with the conversation still about as cheap as without pxcache.
+    saved_so_far: float = field(default=0.0, name="cushion")
     branch: bytes = b""  # the key under which diagnosis keeps the request
     direct: float = 0.0  # what the conversation would have cost so far without pxcache
-    mover: Mover | None = None  # None unless another request is expected
+    waiting_for: WaitingFor | None = field(default=None, name="mover")  # None unless another request is expected
 
-    saved_so_far = property(lambda self: self.cushion)
-    waiting_for = property(lambda self: self.mover)
+    cushion = property(lambda self: self.saved_so_far)  # forwards
+    mover = property(lambda self: self.waiting_for)  # forwards
 
     def holds_for(self, model: str) -> bool:
+        """Return whether a request to this model can rely on the entries."""
         return self.model == model and not self.distrusted
 
-    def live(self, now: float) -> set[bytes]:
-        """The keys of the entries that have not expired."""
-        return {key for key, (used, lifetime) in self.entries.items() if now - used <= max(lifetime, self.outlived)}
+    def live(self, now: float) -> Entries:
+        """Return the entries that have not expired."""
+        return CacheModel(self.entries, self.outlived).live(now)
 
     def renewed(self, now: float, cost: float = 0) -> "CacheState":
         """Return the state after the same request was sent once more, at this cost."""
-        last = self.last_used
-        entries = {key: (now if used == last else used, lifetime) for key, (used, lifetime) in self.entries.items()}
-        return structs.replace(self, entries=entries, cushion=self.cushion - cost)
+        last_used = self.last_used
+        entries = dict(self.entries)
+        CacheModel(entries).renew([key for key, (used, _) in self.entries.items() if used == last_used], now)
+        return structs.replace(self, entries=entries, saved_so_far=self.saved_so_far - cost)
 
     @property
     def last_used(self) -> float:
-        return max((used for used, _ in self.entries.values()), default=0.0)
+        return max(self.entries.values(), default=(0.0, 0))[0]
 
     @property
     def lifetime(self) -> int:
@@ -90,102 +102,183 @@ CACHE_STATES = Table(b"w", CacheState)  # by turn: stored once the provider has 
 
 
 class Shape:
-    """A request as one model's cache sees it. Positions are prefix lengths, in layers."""
+    """A request as one model's cache sees it. A prefix is given by its length, in layers."""
 
     def __init__(
         self,
-        layers: Sequence[BlockFingerprint],
+        layers: Layers,
         sizes: Sequence[int],
         rules: CacheRules,
         prompt: Prompt | None = None,
-        memo: tuple[PrefixMemo | None, str] = (None, ""),
+        memo: object = None,  # forwards
     ) -> None:
-        """`sizes` are the layers' tokens. `prompt` gives what the request says of its cache outside its blocks."""
-        self.layers, self.sizes, self.rules, self._memo = layers, sizes, rules, memo
+        """`sizes` are the layers' tokens, or their `TokenSums`. `prompt` has the request's own cache settings."""
+        self.layers = layers if isinstance(layers, MeasuredLayers) else MeasuredLayers(layers)
+        self.rules = rules
         self.needs_markers = rules.kind == "explicit" or bool(prompt and declines_automatic_marker(prompt))
-        self.sums = [0, *accumulate(sizes)]
-        marks = {at: layer.marker for at, layer in enumerate(layers, 1) if layer.marker is not None}
+        self.marks = {length: layers[length - 1].marker or "" for length in self.layers.marked}  # with their lifetimes
         if prompt and prompt.marker:
-            marks.setdefault(len(layers), prompt.marker.lifetime)
+            self.marks.setdefault(len(layers), prompt.marker.lifetime)
         elif not self.needs_markers:
-            marks.setdefault(len(layers), "")
-        self.marks = marks
+            self.marks.setdefault(len(layers), "")
+        self._set_sums(sizes if isinstance(sizes, TokenSums) else [0, *accumulate(sizes)])
+
+    def _set_sums(self, sums: Sequence[int]) -> None:
+        self.sums = sums
+        self.tokens = sums[-1]
+        # The marks that leave an entry, shortest first.
+        self.writes = {length: name for length, name in self.marks.items() if sums[length] >= self.rules.minimum}
 
     @property
-    def writes(self) -> dict[int, str]:
-        """The marks that leave an entry, with their lifetimes."""
-        return {at: lifetime for at, lifetime in self.marks.items() if self.sums[at] >= self.rules.minimum}
+    def sizes(self) -> list[int]:
+        """The tokens of each layer."""
+        return [end - start for start, end in pairwise(self.sums)]
 
-    @cached_property
-    def prefixes(self) -> list[bytes]:
-        return prefix_hashes(self.layers, *self._memo)
+    def key(self, length: int) -> bytes:
+        """Return the key of a prefix's entry."""
+        return self.layers.hashes[length][:_ENTRY_KEY_BYTES]
 
-    @property
-    def tokens(self) -> int:
-        return self.sums[-1]
+    def tokens_up_to(self, length: int, chars: int) -> int:
+        """Return the tokens of a prefix and of the first `chars` characters of the layer that follows it."""
+        tokens = self.sums[length]
+        if chars and length < len(self.layers):
+            tokens += (self.sums[length + 1] - tokens) * chars // max(self.layers[length].chars, 1)
+        return tokens
 
     def scale_to(self, total: int, cacheable: int | None = None) -> None:
         """Stretch the estimates to a known total, and to a known count up to the last marker."""
-        last = len(self.layers) if cacheable is None else max(self.marks, default=0)
-        known = total if cacheable is None else min(cacheable, total) * bool(last)
-        base, rest = self.sums[last], self.tokens - self.sums[last]
-        head, tail = known / max(base, 1), (total - known) / max(rest, 1)
-        self.sums = [round(size * head) for size in self.sums[: last + 1]] + [
-            round(known + (size - base) * tail) for size in self.sums[last + 1 :]
-        ]
+        sums = self.sums
+        edge = len(self.layers)
+        known = total
+        if cacheable is not None:
+            edge = max(self.marks, default=0)
+            known = min(cacheable, total) if edge else 0
+        estimated = sums[edge]
+        factor_ahead = known / max(estimated, 1)
+        factor_behind = (total - known) / max(self.tokens - estimated, 1)
 
-    def live_entries(self, warmth: CacheState, now: float) -> list[int]:
-        live = warmth.live(now)
-        return [at for at, prefix in enumerate(self.prefixes) if prefix[:_ENTRY_KEY_BYTES] in live]
+        def scaled(length: int) -> int:
+            if length <= edge:
+                return round(sums[length] * factor_ahead)
+            return round(known + (sums[length] - estimated) * factor_behind)
 
-    def hit(self, warmth: CacheState, now: float, shared: int) -> int:
-        """How much would be read, where `shared` layers are common with the conversation's last request."""
-        if not self.marks:
-            return 0
-        if self.rules.kind == "automatic":
-            hit = shared if now <= warmth.expires else 0
-            return hit if self.sums[hit] >= self.rules.minimum else 0
-        readable = set(self.live_entries(warmth, now))
+        self._set_sums(TokenSums(len(self.layers), scaled))
+
+    def start(self, length: int) -> "Shape":
+        """Return the request that would have ended after `length` layers, with its later markers at that end."""
+        shape = Shape(MeasuredLayers(self.layers[:length], self.layers), self.sizes[:length], self.rules)
+        shape.marks = {min(mark, length): lifetime for mark, lifetime in self.marks.items()}
+        shape._set_sums(shape.sums)
+        return shape
+
+    def live_entries(self, state: CacheState, now: float) -> list[int]:
+        """Return the prefixes of this request that are warm, shortest first."""
+        return sorted(self.layers.hashes.find(state.live(now)).values())
+
+    def readable(self) -> Iterator[int]:
+        """Yield the prefixes at which the provider looks for an entry, longest first."""
         if self.rules.kind == "explicit":
-            readable &= {at for mark in self.writes for at in self.lookback(mark)}
-        return max(readable, default=0)
+            for mark in reversed(self.writes):
+                yield from self._lookback(mark)
+        elif self.marks:
+            yield from range(len(self.layers), 0, -1)
 
-    def lookback(self, mark: int) -> Iterator[int]:
-        """The positions at which a marker finds entries. A run of calls, or of results, counts once."""
+    def _lookback(self, mark: int) -> Iterator[int]:
+        """Yield the prefixes that a marker reaches. A run of calls, or of results, counts as one step."""
         steps = 0
-        while mark and steps < LOOKBACK:
-            yield mark
-            mark -= 1
-            kind = self.layers[mark].kind
-            steps += not (mark and kind in (Kind.CALL, Kind.RESULT) and self.layers[mark - 1].kind is kind)
+        for length in range(mark, 0, -1):
+            if steps == LOOKBACK:
+                return
+            yield length
+            kind = self.layers[length - 1].kind
+            is_in_run = length > 1 and kind in (Kind.CALL, Kind.RESULT) and self.layers[length - 2].kind is kind
+            if not is_in_run:
+                steps += 1
 
     def usage(self, read: int) -> Usage:
-        """The bill, had `read` tokens been read."""
+        """Return the usage that the provider would report, had `read` tokens been read."""
         written: dict[str, int] = {}
         covered = read
-        for at, lifetime in sorted(self.writes.items()):
+        for length, lifetime in self.writes.items():
             name = lifetime or self.rules.lifetime
-            if self.sums[at] > covered and (self.rules.kind == "explicit" or self.rules.write_price(name) > 1):
-                written[name] = written.get(name, 0) + self.sums[at] - covered
-                covered = self.sums[at]
+            tokens = self.sums[length]
+            if tokens > covered and (self.rules.kind == "explicit" or self.rules.write_price(name) > 1):
+                written[name] = written.get(name, 0) + tokens - covered
+                covered = tokens
         return Usage(self.tokens, max(self.tokens - covered, 0), read, covered - read, written)
 
-    def left_behind(self, before: CacheState, now: float, hit: int) -> dict[bytes, tuple[float, int]]:
-        """The entries along this request once it has been answered, shortest first."""
-        entries, writes = {}, self.writes
-        for at in sorted({*writes, *self.live_entries(before, now)})[-_MOST_ENTRIES:]:
-            key = self.prefixes[at][:_ENTRY_KEY_BYTES]
-            if at in writes:
-                entries[key] = (now, self.rules.seconds(writes[at]))
-            else:
-                entries[key] = (now, before.entries[key][1]) if at == hit else before.entries[key]
-        return entries
+
+class CacheModel:
+    """The entries in one cache, and how requests read and write them. No entry is evicted before its time."""
+
+    def __init__(self, entries: MutableMapping[bytes, tuple[float, int]] | None = None, outlived: float = 0.0) -> None:
+        """Entries are taken to last for `outlived` seconds, if that is longer than their lifetime."""
+        self.entries = {} if entries is None else entries
+        self._outlived = outlived
+
+    def live(self, now: float) -> Entries:
+        """Return the entries that have not expired."""
+        least_use = now - self._outlived
+        return {
+            key: entry for key, entry in self.entries.items() if now - entry[0] <= entry[1] or entry[0] >= least_use
+        }
+
+    def read(self, shape: Shape, now: float) -> int:
+        """Return the longest prefix that a request finds in the cache."""
+        for length in shape.readable():
+            entry = self.entries.get(shape.key(length))
+            if entry and now - entry[0] <= max(entry[1], self._outlived):
+                return length
+        return 0
+
+    def play(self, shape: Shape, now: float) -> dict[bytes, int]:
+        """Answer a request, and return the keys and lengths of the entries that it read or wrote.
+
+        An automatic cache keeps every prefix that is long enough, and any other only those that end at a marker.
+        """
+        writes = shape.writes
+        if shape.rules.kind == "automatic":
+            lengths = range(1, len(shape.layers) + 1)
+            writes = dict.fromkeys(lengths[bisect_left(shape.sums, shape.rules.minimum, 1) - 1 :], "")
+        return self._write(shape, now, self.read(shape, now), writes)
+
+    def renew(self, keys: Iterable[bytes], now: float) -> None:
+        """Start the lifetime of these entries again."""
+        for key in keys:
+            self.entries[key] = (now, self.entries[key][1])
+
+    def left_behind(self, shape: Shape, now: float, read: int) -> Entries:
+        """Return what a conversation keeps after a request that read this prefix: the live entries along it.
+
+        For an automatic cache, the entry at the request's end stands for all shorter ones.
+        """
+        live = self.live(now)
+        lengths = shape.layers.hashes.find(live)
+        lengths |= CacheModel(live)._write(shape, now, read, shape.writes)
+        return {key: live[key] for key in sorted(lengths, key=lengths.__getitem__)[-_MOST_ENTRIES:]}
+
+    def _write(self, shape: Shape, now: float, read: int, writes: dict[int, str]) -> dict[bytes, int]:
+        used = {}
+        if read and shape.key(read) in self.entries:
+            used[shape.key(read)] = read
+            self.renew(used, now)
+        entries = {lifetime: (now, shape.rules.seconds(lifetime)) for lifetime in set(writes.values())}
+        for length, lifetime in writes.items():
+            key = shape.key(length)
+            used[key] = length
+            self.entries[key] = entries[lifetime]
+        return used
 
 
 def free_slots(blocks: Sequence[Block], request_marker: Marker | None) -> int:
-    taken = [marker for block in blocks if block.marker or block.inner_markers for marker in block.markers]
-    return MOST_MARKERS - len(taken) - (request_marker is not None)
+    """Return how many more cache markers a request may have."""
+    taken = len(list(filter(attrgetter("marker"), blocks)))
+    taken += sum(len(block.inner_markers) for block in filter(attrgetter("inner_markers"), blocks))
+    if request_marker:
+        taken += 1
+    return MOST_MARKERS - taken
 
 
 def declines_automatic_marker(prompt: Prompt) -> bool:
+    """Return whether the request asks OpenAI to keep entries only at its own markers."""
     return bool(dig(prompt.body, "prompt_cache_options", "mode") == "explicit")

@@ -27,12 +27,17 @@ def cost_of(usage: Usage, model: Model, at: float, find: FindModel | None = None
     """Return the cost of a reply from `model` at that time. `find` looks up the model of a pass that names its own."""
     if not usage.passes:
         return _of_pass(usage, model.at_tiers(usage.tiers), at)
-    passes = [(one, find(one.model) if find and one.model else model) for one in usage.passes]
-    costs = [_of_pass(counts, by.at_tiers(usage.tiers), at) for counts, by in passes]
-    weights = [by.price / model.price if by.price and model.price else 1.0 for _, by in passes]
+    costs = []
+    weighted = []
+    for counts in usage.passes:
+        worker = find(counts.model) if find and counts.model else model
+        cost = _of_pass(counts, worker.at_tiers(usage.tiers), at)
+        costs.append(cost)
+        weight = worker.price / model.price if worker.price and model.price else 1.0
+        weighted.append(cost.units * weight)
     return Cost(
         sum(cost.tokens for cost in costs),
-        sum(cost.units * weight for cost, weight in zip(costs, weights, strict=True)),
+        sum(weighted),
         _total(cost.input_usd for cost in costs),
         _total(cost.output_usd for cost in costs),
     )
@@ -40,18 +45,28 @@ def cost_of(usage: Usage, model: Model, at: float, find: FindModel | None = None
 
 def units(usage: Counts, rules: CacheRules) -> float:
     """Return what one pass's input cost, in plain input tokens. Input that is not said to be cached costs in full."""
-    read, written, split = usage.read or 0, usage.written or 0, 0.0
-    fresh = max((usage.input or 0) - read - written, 0) if usage.fresh is None else usage.fresh
+    read = usage.read or 0
+    written = usage.written or 0
+    fresh = usage.fresh
+    if fresh is None:
+        fresh = max((usage.input or 0) - read - written, 0)
+    cost = fresh + read * rules.read
     for lifetime, tokens in usage.written_by_lifetime.items():
-        written, split = written - tokens, split + tokens * rules.write_price(lifetime)
-    return fresh + read * rules.read + split + (written * rules.write_price() if written > 0 else 0)
+        cost += tokens * rules.write_price(lifetime)
+        written -= tokens
+    if written > 0:  # for a lifetime that the reply does not name
+        cost += written * rules.write_price()
+    return cost
 
 
 def _of_pass(usage: Counts, model: Model, at: float) -> Cost:
-    size, weighted = usage.input or 0, units(usage, model.cache)
+    size = usage.input or 0
+    weighted = units(usage, model.cache)
     return Cost(size, weighted, model.dollars(weighted, size, at), model.output_dollars(usage.output or 0, size, at))
 
 
 def _total(amounts: Iterable[float | None]) -> float | None:
     known = list(amounts)
-    return None if None in known else sum(filter(None, known), 0.0)
+    if None in known:
+        return None
+    return sum(filter(None, known), 0.0)

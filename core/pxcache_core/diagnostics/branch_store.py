@@ -1,34 +1,37 @@
 """What the ledger keeps of answered requests, to compare later ones with.
 
-A request repeats nearly all of the one before it, so its layers are stored in runs, and only new runs are written.
+A conversation is one line of requests until it forks, and each such branch has one record: that of its newest request.
+The `CacheState` under any request's turn key names its branch. A request repeats nearly all of the one before it, so
+layers are stored in runs, each of which names the run before it, and only new runs are written.
 """
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
-from pxcache_core.costs.cache import CACHE_STATES, CacheState
+from pxcache_core.costs.cache import CACHE_STATES, CacheState, Entries
+from pxcache_core.ledger.chain import digest
+from pxcache_core.ledger.table import Table
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.prompt.memo import common_length
-from pxcache_core.store.chain import digest
-from pxcache_core.store.session import Session, Table
+from pxcache_core.prompt.memo import PrefixMemo, common_length
 
-_RUN = 16
+_RUN = 16  # layers
 _MOST_PARKED = 3
 
 
 class Parked(Struct, frozen=True):
     """The cache entries that a conversation left under a model or settings that it has since changed."""
 
-    client: dict[bytes, tuple[float, int]] = {}
-    sent: dict[bytes, tuple[float, int]] = {}
+    client: Entries = {}
+    sent: Entries = {}
 
 
 class Branch(Struct, frozen=True):
-    """The newest answered request on one line of a conversation."""
+    """The newest answered request on one line of a conversation, as the client sent it and as it went out."""
 
     key: bytes
     conversation: str
@@ -38,12 +41,12 @@ class Branch(Struct, frozen=True):
     settings: dict[str, bytes]  # digests: a setting may hold prompt text
     client: list[BlockFingerprint]
     sent: list[BlockFingerprint]
-    client_warmth: CacheState
-    sent_warmth: CacheState
-    reported: int | None  # its input tokens
-    billing_line: bytes
-    tags: dict[str, bytes]
-    rewritten: bool  # whether any request of the conversation was
+    client_cache: CacheState = field(name="client_warmth")  # as it would be without pxcache
+    sent_cache: CacheState = field(name="sent_warmth")
+    reported: int | None = None  # its input tokens
+    billing_line: bytes = b""
+    tags: dict[str, bytes] = {}
+    rewritten: bool = False  # whether any request of the conversation was
     epochs: int = 0
     counted: int | None = None  # the client's request up to its last marker, if the provider counted it
     context: int | None = None  # what the last of several passes left in the cache; an estimate if `reported` is None
@@ -54,18 +57,28 @@ class Branch(Struct, frozen=True):
     client_runs: list[bytes] = []
     sent_runs: list[bytes] = []
 
+    sent_warmth = property(lambda self: self.sent_cache)  # forwards
+
+    @property
+    def turns(self) -> int:
+        """The `turn` of its event."""
+        return self.client[-1].turn + 1 if self.client else 0
+
     def left_for(self, size: int) -> int | None:
         """Return the reported tokens that a request of this size should read, if it extends this one."""
-        is_kept = (
-            self.reported and self.context is not None and self.context <= size
-        )  # a client may drop search results
-        return self.context if is_kept else self.reported
+        if self.reported and self.context is not None and self.context <= size:  # a client may drop search results
+            return self.context
+        return self.reported
 
     def parked_beside(self, key: bytes, now: float) -> dict[bytes, Parked]:
         """Return the live entries, this request's among them, that lie under another `cache_key` than `key`."""
-        own = {cache_key(self.model, self.settings): Parked(self.client_warmth.entries, self.sent_warmth.entries)}
-        others = (item for item in (self.parked | own).items() if item[0] != key)
-        return dict([(at, one) for at, one in others if CacheState(entries=one.client).live(now)][-_MOST_PARKED:])
+        own = {cache_key(self.model, self.settings): Parked(self.client_cache.entries, self.sent_cache.entries)}
+        live = [
+            (other, parked)
+            for other, parked in (self.parked | own).items()
+            if other != key and CacheState(entries=parked.client).live(now)
+        ]
+        return dict(live[-_MOST_PARKED:])
 
 
 def cache_key(model: str, settings: dict[str, bytes]) -> bytes:
@@ -73,92 +86,118 @@ def cache_key(model: str, settings: dict[str, bytes]) -> bytes:
     return digest(model, *(name.encode() + value for name, value in sorted(settings.items())))[:8]
 
 
-class Run(Struct, frozen=True, array_like=True):
+class LayerRun(Struct, frozen=True, array_like=True):
     previous: bytes
     layers: list[BlockFingerprint]
 
 
-class StoredResponse(Struct, frozen=True):
-    """A response that the provider keeps for later requests: the request that it answered, and its own layers."""
-
-    branch: bytes
-    client_length: int  # in layers that the provider holds
-    sent_length: int
-    reply: list[BlockFingerprint]
-
-
 BRANCHES = Table(b"b", Branch)
-ANCHORS = Table(b"a", bytes)  # something that a later request would share -> the branch
-STORED_RESPONSES = Table(b"z", StoredResponse)  # by response id
-RUNS = Table(b"l", Run, immutable=True)  # by conversation and content
+RUNS = Table(b"l", LayerRun, immutable=True)  # by conversation and content
 
 
-def caller_of(session: Session, key: bytes) -> bytes:
+class _WholeLayers(NamedTuple):
+    layers: list[BlockFingerprint]
+    runs: list[bytes]  # the keys of the runs that hold all but the last few
+
+
+class BranchStore:
+    """Reads and writes branches with all their layers. The conversation's `memo` has those that were last written."""
+
+    def __init__(self, view: LedgerView, memo: PrefixMemo) -> None:
+        self._view = view
+        self._memo = memo
+        self._last: Branch | None = memo.kept.get("branch")
+        if self._last:
+            view.expect(BRANCHES, self._last.key)
+
+    def load(self, keys: Iterable[bytes]) -> list[Branch]:
+        """Return those of the branches that the ledger has whole."""
+        stored = self._view.get_many(BRANCHES, dict.fromkeys(keys))
+        return list(filter(None, map(self._whole, stored.values())))
+
+    def of_turn(self, turn_key: bytes) -> Branch | None:
+        """Return the branch on which the request with this key lies, if it was answered."""
+        state = self._view.get(CACHE_STATES, turn_key)
+        return next(iter(self.load([state.branch])), None) if state else None
+
+    def records(self, branch: Branch, earlier: Branch | None) -> dict[bytes, Any]:
+        """Return the records that store `branch`, given that those of `earlier` are there."""
+        client_before = _WholeLayers([], [])
+        sent_before = client_before
+        if earlier:
+            client_before = _WholeLayers(earlier.client, earlier.client_runs)
+            sent_before = _WholeLayers(earlier.sent, earlier.sent_runs)
+        runs: dict[bytes, LayerRun] = {}
+        client = _split_into_runs(branch.conversation, branch.client, client_before, runs)
+        sent = _split_into_runs(branch.conversation, branch.sent, sent_before, runs)
+        self._memo.kept["branch"] = structs.replace(branch, client_runs=client, sent_runs=sent)
+        stored = structs.replace(
+            branch,
+            client=branch.client[len(client) * _RUN :],
+            sent=branch.sent[len(sent) * _RUN :],
+            client_runs=client[-1:],
+            sent_runs=sent[-1:],
+        )
+        return RUNS.records(runs) | BRANCHES.record(branch.key, stored)
+
+    def _whole(self, stored: Branch) -> Branch | None:
+        last = self._last
+        if last and (last.key, last.event, last.at) == (stored.key, stored.event, stored.at):
+            return structs.replace(last, sent_cache=stored.sent_cache)  # a renewal may have changed that
+        client = self._read_runs(stored.client_runs, stored.client)
+        sent = self._read_runs(stored.sent_runs, stored.sent)
+        if client is None or sent is None:
+            return None
+        return structs.replace(
+            stored, client=client.layers, sent=sent.layers, client_runs=client.runs, sent_runs=sent.runs
+        )
+
+    def _read_runs(self, last: list[bytes], rest: list[BlockFingerprint]) -> _WholeLayers | None:
+        """Return the layers of the runs that lead to `last`, followed by `rest`; None if a run is lost."""
+        runs = {}
+        key = last[-1] if last else b""
+        while key:
+            run = self._view.get(RUNS, key)
+            if run is None:
+                return None
+            runs[key] = run.layers
+            key = run.previous
+        return _WholeLayers([*chain.from_iterable(reversed(runs.values())), *rest], list(reversed(runs)))
+
+
+def _split_into_runs(
+    conversation: str, layers: list[BlockFingerprint], earlier: _WholeLayers, new_runs: dict[bytes, LayerRun]
+) -> list[bytes]:
+    """Return the keys of the full runs in `layers`, and add to `new_runs` those that `earlier` does not have."""
+    keys = earlier.runs[: common_length(earlier.layers, layers) // _RUN]
+    for start in range(len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
+        run = LayerRun(keys[-1] if keys else b"", layers[start : start + _RUN])
+        key = digest(conversation, msgspec.msgpack.encode(run))[:16]
+        keys.append(key)
+        new_runs[key] = run
+    return keys
+
+
+def caller_of(view: LedgerView, key: bytes) -> bytes:
     """Return the `Request.caller` of a branch's newest request; empty if that is not known."""
-    branch = session.get(BRANCHES, key)
+    branch = view.get(BRANCHES, key)
     return branch.caller if branch else b""
 
 
-def is_latest(view: Session, key: bytes, event_id: str) -> bool:
+def is_latest(view: LedgerView, key: bytes, event_id: str) -> bool:
     """Return whether a request is known to be still the newest of its branch."""
     branch = view.get(BRANCHES, key)
     return branch is not None and branch.event == event_id
 
 
 def note_renewal(
-    view: Session, key: bytes, event_id: str, scope: bytes, turn_key: bytes, at: float, units: float
+    view: LedgerView, key: bytes, event_id: str, scope: bytes, turn_key: bytes, at: float, units: float
 ) -> float | None:
     """Store that a request's entry was renewed, and return when it expires; None if the conversation has gone on."""
     branch = view.get(BRANCHES, key)
     if branch is None or branch.event != event_id:
         return None
-    cache = branch.sent_warmth.renewed(at, units)
-    renewed = BRANCHES.record(key, structs.replace(branch, sent_warmth=cache))
+    cache = branch.sent_cache.renewed(at, units)
+    renewed = BRANCHES.record(key, structs.replace(branch, sent_cache=cache))
     view.put(scope, renewed | CACHE_STATES.record(turn_key, cache))
     return cache.expires
-
-
-def load_branches(session: Session, keys: Iterable[bytes]) -> list[Branch]:
-    """Return the branches that are there, with all their layers."""
-    whole = []
-    for branch in session.get_many(BRANCHES, keys).values():
-        client, sent = _runs_up_to(session, branch.client_runs), _runs_up_to(session, branch.sent_runs)
-        if client is not None and sent is not None:
-            layers = {
-                "client": [*chain.from_iterable(client.values()), *branch.client],
-                "sent": [*chain.from_iterable(sent.values()), *branch.sent],
-            }
-            whole.append(structs.replace(branch, client_runs=list(client), sent_runs=list(sent), **layers))
-    return whole
-
-
-def _runs_up_to(session: Session, last: list[bytes]) -> dict[bytes, list[BlockFingerprint]] | None:
-    """Return the runs that lead to the last of these keys, oldest first; None if one is lost."""
-    runs, key = [], last[-1] if last else b""
-    while key:
-        if (run := session.get(RUNS, key)) is None:
-            return None
-        runs.append((key, run.layers))
-        key = run.previous
-    return dict(reversed(runs))
-
-
-def branch_records(branch: Branch, earlier: Branch | None) -> dict[bytes, Any]:
-    """Return the records that store `branch`, given that those of `earlier` are there."""
-    runs: dict[bytes, Run] = {}
-
-    def keys_of(layers: list[BlockFingerprint], before: list[BlockFingerprint], known: list[bytes]) -> list[bytes]:
-        keys = known[: common_length(before, layers) // _RUN]
-        for at in range(len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
-            run = Run(keys[-1] if keys else b"", layers[at : at + _RUN])
-            keys.append(digest(branch.conversation, msgspec.msgpack.encode(run))[:16])
-            runs[keys[-1]] = run
-        return keys
-
-    client = keys_of(branch.client, earlier.client, earlier.client_runs) if earlier else keys_of(branch.client, [], [])
-    sent = keys_of(branch.sent, earlier.sent, earlier.sent_runs) if earlier else keys_of(branch.sent, [], [])
-    for key in chain(earlier.client_runs, earlier.sent_runs) if earlier and runs else ():
-        runs.pop(key, None)
-    rest = {"client": branch.client[len(client) * _RUN :], "sent": branch.sent[len(sent) * _RUN :]}
-    stored = structs.replace(branch, client_runs=client[-1:], sent_runs=sent[-1:], **rest)
-    return RUNS.records(runs) | BRANCHES.record(branch.key, stored)

@@ -1,182 +1,188 @@
-"""Finds the earlier request to compare with, among all the conversations that pass through at once."""
+"""Chooses the earlier request to compare with, among all the conversations that pass through at once.
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
-from hashlib import sha256
-from typing import Any
+That is nearly always the parent that the exact match found. If the request does not simply add to it, the loose search
+of `conversation.similar` proposes branches, and the one that has most in common with the request is taken.
+"""
 
-from pxcache_core.diagnostics import reminders
-from pxcache_core.diagnostics.branch_store import ANCHORS, Branch, load_branches
-from pxcache_core.prompt.layers import (
-    BlockFingerprint,
-    fingerprints,
-    messages_of,
-    same_layers,
-    shared_length,
-    static_length,
-)
-from pxcache_core.store.session import Session
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-_LEAST_OVERLAP = 2
-_MOST_CANDIDATES = 4
-_MOST_ADDED_TURNS = 6
+from pxcache_core.conversation import similar
+from pxcache_core.costs.measured import MeasuredLayers
+from pxcache_core.diagnostics import landmarks
+from pxcache_core.diagnostics.branch_store import BRANCHES, Branch, BranchStore
+from pxcache_core.diagnostics.event import Relation as Relation  # forwards
+from pxcache_core.diagnostics.traces import Traces
+from pxcache_core.ledger.table import Table
+from pxcache_core.ledger.view import LedgerView
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.prompt.layers import Layers, messages_of, same_layers, shared_length, static_length, turn_start
 
+ANCHORS = Table(b"a", bytes)  # a branch's key, by the keys of the parts of its requests
 
-class Relation(StrEnum):
-    NEW = "new"
-    EXTENDS = "extends"
-    RETRY = "retry"
-    FORK = "fork"
-    DIVERGES = "diverges"
-    CONTINUES = "continues"  # a stored response
+_LEAST_OVERLAP = 2  # layers
+_MOST_CANDIDATES = 4  # for each kind of key, so that chance matches of one kind crowd out none of another
 
 
-@dataclass(frozen=True)
-class ParentMatch:
+class EarlierRequest(NamedTuple):
     relation: Relation
     branch: Branch | None = None
-    summarised: bool = False
+    summarised: bool = False  # the request has a summary in place of the branch's history
 
 
-class Anchors:
-    """The keys under which a request can be found again."""
+class BranchSearch:
+    """Finds the earlier request for one request, and leaves the keys by which later ones find this one."""
 
-    def __init__(self, layers: Sequence[BlockFingerprint], credential: str = "", first_line: str = "") -> None:
-        """`first_line` is that of the first message."""
-        static = static_length(layers)
-        self._credential, self._first_line = credential.encode(), first_line.encode()
-        self.layers, self.messages = layers, layers[static:]
-        self.head = _key(b"head", *fingerprints(layers[:static]))
-        self._fingerprints = fingerprints(self.messages)
-        self._shared: dict[str, tuple[int, int]] = {}
-        # The lengths at which a request may have ended, longest first: it would have done so on the user's side.
-        self.ends = [at for at, layer in enumerate(self.messages, 1) if layer.role != "assistant"][::-1]
+    def __init__(
+        self, view: LedgerView, store: BranchStore, exchange: Exchange, layers: MeasuredLayers, blocks: list[Block]
+    ) -> None:
+        """`layers` are the client's, and `blocks` those of its blocks that are cached."""
+        self._view = view
+        self._store = store
+        self._exchange = exchange
+        self._layers = layers
+        self._blocks = blocks
+        self._head = static_length(layers)
+        self._seed = exchange.request.credential.encode()
 
-    def at(self, ends: Sequence[int]) -> Iterator[tuple[bytes, bytes, bytes]]:
-        """Yield three keys for a request of each length: with its head, without, and of its last exchange alone."""
-        so_far, start = sha256(b"messages"), 0
-        for end in sorted(ends):
-            so_far.update(b"".join(self._fingerprints[start:end]))
-            messages, start = so_far.digest(), end
-            yield _key(self.head, messages), messages, _key(b"last", *self._fingerprints[max(end - 2, 0) : end])
+    def latest_with_head(self) -> Branch | None:
+        """Return the last branch that had the request's tools and system prompt, without its layers."""
+        key = self._view.get(ANCHORS, self._layers.hashes[self._head])
+        return self._view.get(BRANCHES, key) if key else None
 
-    def ahead_of_reminder(self, turn: int) -> list[bytes]:
-        """Return keys for a request that ended in this turn, which leave out the text that it may have ended with."""
-        if turn == 0:
-            return [_key(b"opens", self._credential, start) for start in (self._fingerprints[0], self._first_line)]
-        replies = (at for at in reversed(range(len(self.messages))) if self.messages[at].role == "assistant")
-        end = next((at + 1 for at in replies if self.messages[at].turn <= turn), 0)
-        return [_key(b"reminds", self._credential, *self._fingerprints[max(end - 2, 0) : end])]
-
-    def shared_with(self, branch: Branch) -> tuple[int, int]:
-        """Return how many layers open both requests, and how many open the messages of both."""
-        if branch.event not in self._shared:
-            theirs, whole = static_length(branch.client), shared_length(branch.client, self.layers)
-            same_head = whole >= theirs == len(self.layers) - len(self.messages)
-            messages = whole - theirs if same_head else shared_length(branch.client[theirs:], self.messages)
-            self._shared[branch.event] = whole, messages
-        return self._shared[branch.event]
+    def find(self, traces: Traces, summary: bytes | None) -> EarlierRequest:
+        """Return the closest earlier request. `summary` is the digest of a message that stands for a history."""
+        match = self._exchange.match
+        parent = self._store.of_turn(match.parent.key) if match.parent else None
+        if parent and shared_length(parent.client, self._layers) == len(parent.client) < len(self._layers):
+            return EarlierRequest(Relation.EXTENDS, parent)
+        closest = next(filter(None, map(self._closest, self._candidates(parent))), None)
+        if closest:
+            if self._was_summarised(closest, summary):
+                return EarlierRequest(Relation.DIVERGES, closest, summarised=True)
+            relation = self._relation(closest)
+            # Two conversations may open with the same words. Only one agent's opening, sent again soon, is the same.
+            if self._layers[-1].turn > 0 or relation is not Relation.DIVERGES or self._reopens(closest, traces):
+                return EarlierRequest(relation, closest)
+        if summary:
+            for branch in self._search([self._layers.hashes[self._head]]):
+                if self._was_summarised(branch, summary):
+                    return EarlierRequest(Relation.DIVERGES, branch, summarised=True)
+        return EarlierRequest(Relation.NEW)
 
     def records(self, branch: bytes) -> dict[bytes, Any]:
-        keys = [self.head, *next(self.at(self.ends[:1]), ())]
-        if self.messages and self.messages[-1].kind in reminders.KINDS:
-            keys += self.ahead_of_reminder(self.messages[-1].turn)
-        return {name: value for key in keys for name, value in ANCHORS.record(key, branch).items()}
+        """Return the records by which the loose search finds this request, which is stored as `branch`."""
+        layers = self._layers
+        keys = [layers.hashes[self._head]]
+        end = next(self._ends(self._head, len(layers)), None)
+        if end:
+            keys += [layers.hashes[end], similar.ending_key(layers, end, self._head)]
+        if end and layers[-1].kind in similar.REMINDER_KINDS and not self._exchange.match.resumed:
+            keys += self._keys_without_reminder(layers[-1].turn)
+        return ANCHORS.records(dict.fromkeys(keys, branch))
 
+    def _candidates(self, parent: Branch | None) -> Iterator[list[Branch]]:
+        """Yield groups of branches, the likeliest first. A group is looked up only if those before it did not fit."""
+        newest = self._layers[-1].turn
+        recent = max(turn_start(self._layers, newest - 1), self._head)
+        turns = similar.earlier_turns(newest)
+        yield self._ending_within(recent, len(self._layers)) + self._reminded(turns[:1])
+        yield self._ending_within(self._head, recent) + list(filter(None, [parent]))
+        # The last reply may now stand elsewhere. One in the part that both begin with may be a common example, though.
+        yield [
+            branch
+            for branch in self._reminded(turns[1:])
+            if shared_messages(branch.client, self._layers) < len(messages_of(branch.client)) - 2
+        ]
 
-def _key(*parts: bytes) -> bytes:
-    return sha256(b"".join(parts)).digest()
+    def _ends(self, start: int, stop: int) -> Iterator[int]:
+        """Yield the lengths at which a request may have ended, which is on the user's side. The longest is first."""
+        return (length for length in range(stop, start, -1) if self._layers[length - 1].role != "assistant")
 
+    def _ending_within(self, start: int, stop: int) -> list[Branch]:
+        """Return the branches of requests that this one begins with, or that ended as one of its prefixes does."""
+        ends = list(self._ends(start, stop))
+        whole = [self._layers.hashes[end] for end in ends]
+        endings = [similar.ending_key(self._layers, end, self._head) for end in ends]
+        return self._search(whole, endings)
 
-def find_match(
-    session: Session, anchors: Anchors, now: float, summary: bytes | None, same_agent: Callable[[Branch], bool]
-) -> ParentMatch:
-    """Return the closest earlier request, however loose the match. `summary` digests a compacted history's message."""
-    newest = anchors.messages[-1].turn
-    recent = bisect_left(anchors.ends, True, key=lambda end: anchors.messages[end - 1].turn < newest - 1)
-    searches: list[Callable[[], list[Branch]]] = [
-        lambda: [*_candidates(session, anchors, anchors.ends[:recent]), *_reminded(session, anchors)],
-        lambda: _candidates(session, anchors, anchors.ends[recent:]),
-        lambda: _rearranged(session, anchors),
-    ]
-    for search in searches:
-        if best := _closest(search(), anchors):
-            if _was_summarised(best, anchors, summary):
-                return ParentMatch(Relation.DIVERGES, best, summarised=True)
-            relation = _relation(best, anchors)
-            # Two conversations may open with the same words. Only one agent's opening, sent again soon, is the same.
-            if newest > 0 or relation is not Relation.DIVERGES or _reopens(best, anchors, now, same_agent):
-                return ParentMatch(relation, best)
-            break
-    key = session.get(ANCHORS, anchors.head) if summary else None
-    for branch in load_branches(session, [key] if key else []):
-        if _was_summarised(branch, anchors, summary):
-            return ParentMatch(Relation.DIVERGES, branch, summarised=True)
-    return ParentMatch(Relation.NEW)
+    def _reminded(self, turns: list[int]) -> list[Branch]:
+        """Return requests that ended in these turns with a reminder, and so at no place that this request has."""
+        found = self._search(*(self._keys_without_reminder(turn) for turn in turns))
+        if turns != [0]:
+            return found
+        # Many conversations open alike, so an opening must fit exactly.
+        return [branch for branch in found if self._drops_reminder_of(branch)]
 
+    def _keys_without_reminder(self, turn: int) -> list[bytes]:
+        keys = [similar.reply_key(self._seed, self._blocks, turn)]
+        if turn == 0:
+            keys.append(similar.first_line_key(self._seed, self._blocks[self._head]))
+        return keys
 
-def _candidates(session: Session, anchors: Anchors, ends: list[int]) -> list[Branch]:
-    """Return a few branches for each kind of anchor, so that chance matches of one kind crowd out none of another."""
-    by_kind = list(zip(*reversed([*anchors.at(ends)]), strict=True))
-    found = session.get_many(ANCHORS, (key for kind in by_kind for key in kind))
-    names = (list(dict.fromkeys(found[key] for key in kind if key in found))[:_MOST_CANDIDATES] for kind in by_kind)
-    return load_branches(session, dict.fromkeys(name for kind in names for name in kind))
+    def _search(self, *kinds: list[bytes]) -> list[Branch]:
+        for keys in kinds:
+            self._view.expect(ANCHORS, *keys)
+        names: list[bytes] = []
+        for keys in kinds:
+            names += list(dict.fromkeys(similar.search(self._view, ANCHORS, keys)))[:_MOST_CANDIDATES]
+        return self._store.load(names)
 
+    def _closest(self, branches: Iterable[Branch]) -> Branch | None:
+        ranked = []
+        for branch in branches:
+            whole = shared_length(branch.client, self._layers)
+            shared = shared_messages(branch.client, self._layers)
+            overlap = shared
+            if shared < len(messages_of(branch.client)) and not self._drops_reminder_of(branch):
+                mine = {layer.identity for layer in messages_of(self._layers)}
+                theirs = {layer.identity for layer in messages_of(branch.client)}
+                overlap = len(mine & theirs)
+                if not shared and overlap < max(_LEAST_OVERLAP, min(len(mine), len(theirs)) / 2):
+                    continue
+            rank = (whole == len(branch.client), shared, overlap, whole, branch.at)
+            ranked.append((rank, branch))
+        if not ranked:
+            return None
+        return max(ranked, key=lambda entry: entry[0])[1]
 
-def _reminded(session: Session, anchors: Anchors) -> list[Branch]:
-    """Return requests of the turn before that ended with a reminder, and so at no place that this request has."""
-    turn = anchors.messages[-1].turn - 1
-    names = session.get_many(ANCHORS, anchors.ahead_of_reminder(turn) if turn >= 0 else [])
-    found = load_branches(session, names.values())
-    # Many conversations open alike, so an opening must fit exactly.
-    return [branch for branch in found if turn or reminders.lost_tail(messages_of(branch.client), anchors.messages)]
+    def _drops_reminder_of(self, branch: Branch) -> bool:
+        return bool(similar.dropped_reminder(messages_of(branch.client), messages_of(self._layers)))
 
+    def _was_summarised(self, branch: Branch, summary: bytes | None) -> bool:
+        if summary is None or len(messages_of(self._layers)) >= len(messages_of(branch.client)):
+            return False
+        return all(layer.digest != summary for layer in branch.client)
 
-def _rearranged(session: Session, anchors: Anchors) -> list[Branch]:
-    """Return requests with a reminder whose last reply now stands elsewhere, as it does after Aider edits a file."""
-    newest = anchors.messages[-1].turn
-    turns = range(max(newest - _MOST_ADDED_TURNS, 1), newest - 1)
-    names = session.get_many(ANCHORS, (key for turn in turns for key in anchors.ahead_of_reminder(turn)))
-    found = load_branches(session, names.values())
-    # A reply in the part that both begin with may be an example, which many conversations have.
-    return [one for one in found if anchors.shared_with(one)[1] < len(messages_of(one.client)) - 2]
+    def _reopens(self, branch: Branch, traces: Traces) -> bool:
+        """Return whether the same agent sends the branch's opening again under another head, while that is cached."""
+        if self._exchange.request.at > branch.sent_cache.expires:
+            return False
+        if not same_layers(messages_of(branch.client), messages_of(self._layers)):
+            return False
+        system = (layer for layer in branch.client if layer.section == "system")
+        theirs = "\n".join(traces.text(self._view, layer.digest) or "" for layer in system)
+        mine = "\n".join(block.text for block in self._exchange.prompt.system)
+        return landmarks.same_agent(_tool_names(branch.client), theirs, _tool_names(self._layers), mine)
 
-
-def _closest(branches: list[Branch], anchors: Anchors) -> Branch | None:
-    ranked = []
-    for branch in branches:
-        theirs = messages_of(branch.client)
-        whole, shared = anchors.shared_with(branch)
-        overlap = shared
-        if shared < len(theirs) and not reminders.lost_tail(theirs, anchors.messages):
-            mine, others = ({layer.identity for layer in layers} for layers in (anchors.messages, theirs))
-            overlap = len(mine & others)
-            if not shared and overlap < max(_LEAST_OVERLAP, min(len(mine), len(others)) / 2):
-                continue
-        ranked.append(((whole == len(branch.client), shared, overlap, whole, branch.at), branch))
-    return max(ranked, key=lambda entry: entry[0])[1] if ranked else None
-
-
-def _was_summarised(branch: Branch, anchors: Anchors, summary: bytes | None) -> bool:
-    if summary is None or any(layer.digest == summary for layer in branch.client):
-        return False
-    return len(anchors.messages) < len(messages_of(branch.client))
-
-
-def _reopens(branch: Branch, anchors: Anchors, now: float, same_agent: Callable[[Branch], bool]) -> bool:
-    soon = now <= branch.sent_warmth.expires
-    return soon and same_layers(messages_of(branch.client), anchors.messages) and same_agent(branch)
-
-
-def _relation(branch: Branch, anchors: Anchors) -> Relation:
-    layers, earlier = anchors.layers, branch.client
-    shared, _ = anchors.shared_with(branch)
-    if shared == len(earlier):
-        return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
-    if layers[-1].turn <= 0 or reminders.lost_tail(messages_of(earlier), anchors.messages):
+    def _relation(self, branch: Branch) -> Relation:
+        layers = self._layers
+        shared = shared_length(branch.client, layers)
+        if shared == len(branch.client):
+            return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
+        if layers[-1].turn <= 0 or self._drops_reminder_of(branch):
+            return Relation.DIVERGES
+        completes_prefill = all(layer.role == "assistant" for layer in branch.client[shared:])
+        if shared == len(layers) or layers[shared].turn == layers[-1].turn or completes_prefill:
+            return Relation.FORK
         return Relation.DIVERGES
-    completes_prefill = all(layer.role == "assistant" for layer in earlier[shared:])
-    forks = shared == len(layers) or layers[shared].turn == layers[-1].turn or completes_prefill
-    return Relation.FORK if forks else Relation.DIVERGES
+
+
+def shared_messages(earlier: Layers, later: Layers) -> int:
+    """Return how many layers open the messages of both requests, whatever their heads."""
+    return shared_length(messages_of(earlier), messages_of(later))
+
+
+def _tool_names(layers: Layers) -> list[str]:
+    return [layer.name for layer in layers if layer.kind is Kind.TOOL]

@@ -7,17 +7,15 @@ can, and the first of the `RULES` that applies gives the cause. The manual's tab
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
-from pxcache_core.catalog.models import CacheRules, Model
-from pxcache_core.diagnostics.billing import Account  # forwards
-from pxcache_core.diagnostics.branch_store import Branch  # forwards
-from pxcache_core.diagnostics.diff import Break, ToolChanges, split_from, tool_changes
-from pxcache_core.diagnostics.traces import Change  # forwards
-from pxcache_core.prompt.layers import messages_of, same_layers, static_length  # forwards
+from pxcache_core.diagnostics.diff import Break, ToolChanges
 from pxcache_core.prompt.usage import Counts
+
+if TYPE_CHECKING:  # reports import this module, and need no model table
+    from pxcache_core.catalog.models import CacheRules, Model
 
 RECOUNT_ERROR = 0.01  # the share by which two counts of the same prefix may differ
 
@@ -410,14 +408,14 @@ def find_cause(facts: MissFacts) -> Verdict:
     return Verdict(rule.cause, rule.detail(facts), rule.place(facts))
 
 
-def price_miss(verdict: Verdict, lost: int, billed: Counts, model: Model, at: float, *, is_reported: bool) -> Miss:
+def price_miss(verdict: Verdict, lost: int, billed: Counts, model: "Model", at: float, *, is_reported: bool) -> Miss:
     """Return the miss of `lost` tokens in a request that was billed so. `is_reported` tells whether its read was."""
-    usd = model.dollars(_surcharge(lost, billed, model.cache), billed.input or 0, at)
+    usd = model.dollars(surcharge(lost, billed, model.cache), billed.input or 0, at)
     basis = "reported" if is_reported else "estimated"
     return Miss(verdict.cause, verdict.detail, lost, usd, basis, ADVICE[verdict.cause], verdict.place)
 
 
-def _surcharge(lost: int, billed: Counts, rules: CacheRules) -> float:
+def surcharge(lost: int, billed: Counts, rules: "CacheRules") -> float:
     """Return what the first `lost` tokens after the hit cost above reading them, in plain input tokens.
 
     In a request, the tokens that are written for the longest lifetime come first, and those that are not written last.
@@ -427,189 +425,9 @@ def _surcharge(lost: int, billed: Counts, rules: CacheRules) -> float:
     written_otherwise = max((billed.written or 0) - sum(by_lifetime.values()), 0)
     parts.append((rules.write_price(), written_otherwise))
     parts.append((1.0, lost))
-    surcharge = 0.0
+    extra = 0.0
     for price, size in parts:
         taken = min(size, lost)
-        surcharge += taken * (price - rules.read)
+        extra += taken * (price - rules.read)
         lost -= taken
-    return surcharge
-
-
-# forwards: all that follows gathers the proxy's facts, and belongs with the diagnoser.
-
-_LEAST_LOSS = 128  # tokens
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """All that `explain` knows of a request and of the earlier one that it was compared with."""
-
-    branch: Branch
-    account: Account
-    change_from: Callable[[str], Change | None]  # the client's change to blame, in a section or after it
-    settings: list[str]  # that changed
-    forks: bool
-    summarised: bool
-    repaired: bool  # what the client changed in its head was undone
-    other_epochs: bool
-    billing_line_changed: bool  # on a host where that line is part of the prompt
-    other_caller: bool  # the earlier request had another credential or host, and so perhaps another cache
-    repeats: bool  # it holds no reply to the earlier request, and may be somebody else's
-    drops_reminder: bool  # its messages differ only in that they lack the text which ended the earlier request
-
-
-def explain(compared: Comparison, model: Model, at: float) -> Miss | None:
-    """Return the request's cache miss with its cause and cost, or None if it read all that it could have."""
-    account = compared.account
-    resent, slack = _resent(compared)
-    lost = resent - account.read
-    if lost <= slack or _is_anothers(compared):
-        return None
-    verdict = find_cause(_facts(compared, resent, at))
-    if verdict.cause is Cause.UNEXPLAINED and compared.other_caller:
-        return None
-    return priced(verdict, lost, account, model, at)
-
-
-def priced(verdict: Verdict, lost: int, account: Account, model: Model, at: float) -> Miss:
-    return price_miss(verdict, lost, account.billed, model, at, is_reported=account.is_read_reported)
-
-
-def _is_anothers(compared: Comparison) -> bool:
-    """Return whether the request only repeats a prompt that was cached under another key, and so lost nothing."""
-    return compared.repeats and (compared.other_caller or "prompt_cache_key" in compared.settings)
-
-
-def _resent(compared: Comparison) -> tuple[int, float]:
-    """Return how many tokens repeat the earlier request, and how many may go unread with nothing wrong."""
-    account, branch, sent = compared.account, compared.branch, compared.account.sent
-    extends, left = sent.extends, branch.left_for(sent.shape.tokens)
-    is_comparable = extends and "model" not in compared.settings
-    if is_comparable and left is not None and account.usage.size:
-        resent = min(left, sent.shape.tokens)
-        slack = sent.shape.rules.step + RECOUNT_ERROR * resent if account.is_read_reported else sent.slack(resent)
-    else:
-        turns = _turns_resent(compared)
-        resent = sent.shape.sums[sum(layer.turn < turns for layer in sent.shape.layers)]
-        resent = min(resent, left or branch.context or resent) if is_comparable else resent
-        slack = sent.slack(resent)
-    if branch.context and branch.reported is None:  # how much its searches added to the history can only be guessed
-        slack = max(slack, resent / 2)
-    # A coarse cache may leave much unread, but a loss that the request itself makes certain counts at any size.
-    is_whole_block = compared.drops_reminder and sent.shape.rules.kind != "automatic"
-    readable = sent.shape.sums[sent.shared] if is_whole_block else sent.shared_tokens
-    certain = resent - readable if not extends else 0 if account.read or account.predicted else resent
-    return resent, _LEAST_LOSS if certain > _LEAST_LOSS else slack
-
-
-def _turns_resent(compared: Comparison) -> int:
-    client, earlier = compared.account.client, compared.branch.client
-    layers = client.shape.layers
-    newest = layers[-1].turn
-    if compared.summarised or same_layers(messages_of(earlier), messages_of(layers)):
-        return newest + 1
-    if compared.forks:
-        return layers[min(client.shared, len(layers) - 1)].turn
-    # Turns may have been put in or taken out, so look for where the earlier request's end is now.
-    moved = (layer.turn for layer in reversed(layers) if layer.identity == earlier[-1].identity and layer.turn < newest)
-    return min(next(moved, earlier[-1].turn) + 1, newest)
-
-
-def _facts(compared: Comparison, resent: int, now: float) -> MissFacts:
-    account = compared.account
-    branch = compared.branch
-    sent = account.sent
-    shape = sent.shape
-    split = split_from(sent.earlier, shape.layers)
-    broke = split.found if split else None
-    head = history = None
-    if broke:
-        head = _head_change(compared, broke)
-        change = compared.change_from("messages")
-        if change and compared.drops_reminder:
-            history = _dropped_reminder(compared, change)
-        elif change:
-            history = _history_change(compared, change)
-        if change and history is None:  # the cache could have done without the reminder, so the break is harmless
-            broke = None
-            if head and head.was_absorbed:
-                head = None
-    has_expired = branch.sent_warmth.entries and now > max(branch.sent_warmth.expires, sent.warmth.expires)
-    # Only a loss that the cache model foresaw can be put down to a missing entry.
-    is_foreseen = 2 * (resent - account.predicted) >= resent - account.read
-    is_explicit = shape.rules.kind == "explicit"
-    last_marker = max(shape.writes, default=0)
-    skips_entry = any(sent.hit < at <= last_marker for at in shape.live_entries(sent.warmth, sent.now))
-    had_entries = bool(branch.sent_warmth.entries) or not shape.needs_markers
-    marks_a_message = last_marker > 0 and shape.layers[last_marker - 1].turn >= 0
-    return MissFacts(
-        minimum=shape.rules.minimum,
-        earlier_model=branch.model if "model" in compared.settings else None,
-        expired_after=now - branch.at if has_expired else None,
-        settings=compared.settings,
-        head=head,
-        is_too_short=resent < shape.rules.minimum,
-        lacks_marker=is_foreseen and shape.needs_markers,
-        history=history,
-        sent_break=broke,
-        new_epoch=compared.other_epochs,
-        forks=compared.forks,
-        provider_compacted=account.usage.compacted,
-        provider_counted_fewer=(account.usage.input or 0) < (branch.reported or 0) * (1 - RECOUNT_ERROR),
-        shortened_by_pxcache=account.client.forecast > 0,
-        beyond_lookback=is_foreseen and is_explicit and skips_entry,
-        fork_has_no_entry=is_foreseen and compared.forks and had_entries and marks_a_message,
-        declines_automatic_marker=not is_explicit,
-        billing_line_changed=compared.billing_line_changed,
-    )
-
-
-def _head_change(compared: Comparison, broke: Break) -> HeadChange | None:
-    """Return what the client changed ahead of its messages. Tools count as changed or moved only if ours broke too."""
-    client = compared.account.client
-    sent = compared.account.sent
-    was_absorbed = compared.repaired or sent.shared > static_length(sent.earlier)
-    change = compared.change_from("tools")
-    if change and change.found.section == "tools":
-        tools = tool_changes(client.earlier, client.shape.layers)
-        if broke.section != "tools":
-            tools = ToolChanges(tools.added, tools.removed)
-        if tools != ToolChanges():
-            return HeadChange(place=change.found, tools=tools, was_absorbed=was_absorbed)
-        change = compared.change_from("system")
-    if change and change.found.section == "system":
-        return HeadChange(place=change.found, system=True, only_clock=change.only_clock, was_absorbed=was_absorbed)
-    return None
-
-
-def _history_change(compared: Comparison, change: Change) -> HistoryChange:
-    client = compared.account.client
-    before = messages_of(client.earlier)
-    now = messages_of(client.shape.layers)
-    remaining = (layer.identity for layer in now)
-    return HistoryChange(
-        place=change.found,
-        only_clock=change.only_clock,
-        keeps_all=all(layer.identity in remaining for layer in before),
-        drops_turns=compared.summarised or (len(now) < len(before) and now[-1].turn < before[-1].turn),
-    )
-
-
-def _dropped_reminder(compared: Comparison, change: Change) -> HistoryChange | None:
-    """Return how a reminder that is gone caused the miss, or None if the cache could have done without it."""
-    branch = compared.branch
-    sent = compared.account.sent
-    ahead = sent.shape.sums[sent.shared]
-    if ahead - sent.forecast <= sent.slack(ahead):
-        if sent.forecast - compared.account.read <= sent.slack(sent.forecast) and change.found.offset:
-            return HistoryChange(place=change.found, reminder_in_block=True)
-        return None
-    if len(sent.shape.live_entries(branch.sent_warmth, sent.now)) == len(branch.sent_warmth.live(sent.now)):
-        return None  # no entry ended behind it
-    if any(layer.marker is not None for layer in branch.client[change.found.layer :]):
-        whose = "the client's own marker"
-    elif branch.sent[-1].marker is not None:
-        whose = "pxcache's, which now moves it"
-    else:
-        whose = "the automatic marker"
-    return HistoryChange(place=change.found, reminder_marker=whose)
+    return extra

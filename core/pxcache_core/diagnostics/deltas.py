@@ -1,49 +1,134 @@
-"""Fills in what the provider holds for a request that only continues a stored response.
+"""Fills in what the provider holds for a delta: a request that only continues a stored response.
 
-Stored layers have no block in the request, which an origin of -1 says.
+The layers that the provider holds have no block in the request, which an origin of -1 says.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
+from pxcache_core.costs.measured import MeasuredLayers
+from pxcache_core.diagnostics.branch_store import Branch, BranchStore
+from pxcache_core.ledger.chain import digest
+from pxcache_core.ledger.table import Table
+from pxcache_core.ledger.view import LedgerView
+from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.store.chain import digest
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, layers_of, static_length
+from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.lineage import response_key
 
 
-def held_length(layers: Sequence[BlockFingerprint]) -> int:
-    return sum(layer.held for layer in layers)
+class StoredResponse(Struct, frozen=True):
+    """A response that the provider keeps for later requests: the request that it answered, and its own layers."""
+
+    branch: bytes
+    client_length: int  # in layers that the provider holds
+    sent_length: int
+    reply: list[BlockFingerprint]
 
 
-def continued(
-    earlier: Sequence[BlockFingerprint],
-    held: int,
-    reply: Sequence[BlockFingerprint],
-    own: Sequence[BlockFingerprint],
-    held_sections: Sequence[str],
-) -> list[BlockFingerprint]:
+STORED_RESPONSES = Table(b"z", StoredResponse)  # by `response_key`
+
+
+class WholeRequest(NamedTuple):
+    """A delta with all that the provider holds for it, and the branch that it continues, if that is known."""
+
+    branch: Branch | None
+    client: MeasuredLayers
+    sent: MeasuredLayers
+
+
+def fill_in(
+    view: LedgerView, store: BranchStore, exchange: Exchange, reply: Reply, client: Layers, sent: Layers
+) -> WholeRequest:
+    """Return a delta in full, given its own layers as the client sent them and as they went out."""
+    response = exchange.prompt.continues
+    sections = exchange.prompt.held_sections
+    stored = view.get(STORED_RESPONSES, _key(exchange, response))
+    if stored:
+        for branch in store.load([stored.branch]):
+            return WholeRequest(
+                branch,
+                _continued(branch.client, stored.client_length, stored.reply, client, sections),
+                _continued(branch.sent, stored.sent_length, stored.reply, sent, sections),
+            )
+    unseen = max((reply.usage.input or 0) - sum(exchange.context.estimator.sizes(sent)), 0)
+    return WholeRequest(None, _after_unknown(response, unseen, client), _after_unknown(response, unseen, sent))
+
+
+def records(exchange: Exchange, reply: Reply, branch: Branch) -> dict[bytes, Any]:
+    """Return the record by which a delta finds the request that is stored as `branch`, if the provider keeps it."""
+    if not (reply.id and exchange.wire.stores_responses(exchange.prompt.body)):
+        return {}
+    answer = layers_of(reply.blocks, exchange.context.estimator.measure)
+    response = StoredResponse(branch.key, _held_length(branch.client), _held_length(branch.sent), answer)
+    return STORED_RESPONSES.record(_key(exchange, reply.id), response)
+
+
+def _key(exchange: Exchange, response: str) -> bytes:
+    return response_key(response, exchange.request.host, exchange.request.credential)
+
+
+def _held_length(layers: Layers) -> int:
+    loose = [layer for layer in layers[: static_length(layers)] if not layer.held]
+    return len(layers) - len(loose)
+
+
+def _continued(
+    earlier: Layers, held: int, reply: Layers, own: Layers, held_sections: tuple[str, ...]
+) -> MeasuredLayers:
     """Return a delta's layers in full: its head, the first `held` stored layers, their reply, then its new items.
 
     The head has the earlier request's tools or system prompt, if `held_sections` names them.
     """
-    kept = (layer for layer in earlier if layer.section in held_sections and not layer.held)
-    head = [structs.replace(layer, origin=-1) for layer in kept] + [layer for layer in own if not layer.held]
-    head.sort(key=lambda layer: layer.section != "tools")
-    stored = [structs.replace(layer, origin=-1, marker=None) for layer in earlier if layer.held][:held]
-    first = max((layer.index + 1 for layer in stored if layer.turn >= 0), default=0)
-    turn = max((layer.turn for layer in stored), default=-1) + 1
-    said = [structs.replace(layer, index=first + layer.index, turn=turn, origin=-1) for layer in reply]
-    first = said[-1].index + 1 if said else first
-    items = (layer for layer in own if layer.held)
-    new = [layer if layer.turn < 0 else structs.replace(layer, index=first + layer.index) for layer in items]
-    return [*head, *stored, *said, *new]
+    earlier_head = earlier[: static_length(earlier)]
+    kept = [layer for layer in earlier_head if layer.section in held_sections and not layer.held]
+    layers = [layer if layer.origin < 0 else structs.replace(layer, origin=-1) for layer in kept]
+    layers += [layer for layer in own if not layer.held]
+    layers.sort(key=lambda layer: layer.section != "tools")
+    held_head = [_as_stored(layer) for layer in earlier_head if layer.held][:held]
+    layers += held_head
+
+    # Only the messages that the earlier request brought itself have yet to be turned into stored ones.
+    start = len(earlier_head)
+    stop = min(start + held - len(held_head), len(earlier))
+    first_own = bisect_left(earlier, 0, start, stop, key=attrgetter("origin"))
+    layers += earlier[start:first_own]
+    layers += map(_as_stored, earlier[first_own:stop])
+
+    latest = earlier[max(first_own - 1, start) : stop]
+    index = max((layer.index + 1 for layer in latest), default=0)
+    turn = max((layer.turn + 1 for layer in latest), default=0)
+    layers += [structs.replace(layer, index=index + layer.index, turn=turn, origin=-1) for layer in reply]
+    if reply:
+        index = layers[-1].index + 1
+    layers += [structs.replace(layer, index=index + layer.index) for layer in own if layer.held]
+    return MeasuredLayers(layers, earlier)
 
 
-def after_unknown(response: str, tokens: int, own: Sequence[BlockFingerprint]) -> list[BlockFingerprint]:
+def _as_stored(layer: BlockFingerprint) -> BlockFingerprint:
+    return structs.replace(layer, origin=-1, marker=None)
+
+
+def _after_unknown(response: str, tokens: int, own: Layers) -> MeasuredLayers:
     """Return a delta's layers, with one layer of `tokens` in place of a history that pxcache never saw."""
     head = [layer for layer in own if not layer.held]
     history = BlockFingerprint(
-        "messages", 0, "assistant", Kind.OPAQUE, "", digest(response), 0, 0, tokens, 0, -1, None, True
+        section="messages",
+        index=0,
+        role="assistant",
+        kind=Kind.OPAQUE,
+        name="",
+        digest=digest(response),
+        ident=0,
+        chars=0,
+        tokens=tokens,
+        turn=0,
+        origin=-1,
+        marker=None,
+        held=True,
     )
-    return [*head, history, *own[len(head) :]]
+    return MeasuredLayers([*head, history, *own[len(head) :]])

@@ -1,132 +1,231 @@
-"""The parts of an event that say what pxcache did to a request."""
+"""The parts of an event that say what pxcache did to a request, and to each of its layers."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
-from msgspec import structs
-
-from pxcache_core.agents.content import Bucket
-from pxcache_core.costs.cache import Shape
-from pxcache_core.diagnostics.event import EpochReport, Event, LayerReport, Pages, Prefixes, Removed
+from pxcache_core.costs.prefixes import end_of_turn
+from pxcache_core.diagnostics.analysis import RequestAnalysis
+from pxcache_core.diagnostics.event import EpochReport, Event, FormKeys, LayerReport, Pages, Removed
+from pxcache_core.ledger import records
+from pxcache_core.ledger.records import Drawing, Epoch, Form, Head, HeadPart
 from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
-from pxcache_core.prompt.layers import BlockFingerprint, label, layers_of, static_length
-from pxcache_core.steps import collapse, compact_inputs, drop_thinking, move_environment, repair
+from pxcache_core.prompt.blocks import SIGNATURE, Block, Kind
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, messages_of, static_length, turn_start
+from pxcache_core.prompt.memo import common_length
+from pxcache_core.steps import collapse
+from pxcache_core.steps.apply import call_index
 from pxcache_core.steps.way_back import recovery_id
-from pxcache_core.store.records import IMAGE, Drawing, Epoch, Form, HeadPart
 
 _NEVER_EDITED = Form(reason="never edited")
-_COLLAPSED = Form((collapse.STEP.name,))
-_COMPACTED = Form((compact_inputs.STEP.name,))
-_DROPPED = Form((drop_thinking.STEP.name,))
+_COLLAPSED = Form((records.COLLAPSE,))
+_COMPACTED = Form((records.COMPACT_INPUT,))
+_DROPPED = Form((records.DROP_THINKING,))
 _NEARLY_FULL = 0.9
 
 
-def describe(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint]) -> None:
-    """Fill in what pxcache did to a request whose client sent the layers `own`."""
+class Description(NamedTuple):
+    """What was done to a request, as far as that is mostly the same for the conversation's next one."""
+
+    given: object  # all but the layers on which the reports depend
+    head: Head | None
+    client: Layers
+    sent: Layers
+    reports: list[LayerReport]  # one for each of the client's layers
+    rereads: dict[int, str]  # the results that fetch hidden text again, by block index, with the step that hid it
+    removed: Removed
+
+
+def describe(event: Event, exchange: Exchange, analysis: RequestAnalysis, client_tokens: int) -> Description:
+    """Fill in what pxcache did to a request, whose client's version is estimated at `client_tokens`."""
+    description = _description(exchange, analysis, exchange.memo.kept.get("description"))
+    exchange.memo.kept["description"] = description
     changes = exchange.changes
-    event.steps, event.no_epoch = sorted(changes.steps), changes.no_epoch
-    event.layers = _layers(exchange, own)
-    event.removed_in_conversation = _removed(exchange.forms.epochs)
-    if epoch := changes.epoch:
-        why = "no closed run of old rounds pays" if exchange.settings.is_on(collapse.STEP) else "switched off"
-        chunks = tuple(chunk.digest.hex() for chunk in epoch.chunks)
-        event.epoch = EpochReport(epoch.trigger, _removed([epoch]), chunks, "" if chunks else why)
-    pages = [image for block in exchange.blocks if block.images for image in block.images if image.size]
-    event.pages = _pages(pages) if pages else None
-    event.warnings = list(_copied_markers(exchange))
-
-
-def describe_sizes(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint], tokens: int) -> None:
-    """Fill in what depends on the model's calibration, by which the layers `own` come to `tokens`."""
-    estimator, chars, base = exchange.context.estimator, Counter[str](), Counter[str]()
-    hidden = [structs.replace(block, hidden=False) for block in exchange.prompt.static if block.hidden]
-    for layer in (*own, *layers_of(hidden, estimator.measure)):
-        chars[layer.bucket] += layer.chars
-        base[layer.bucket] += layer.text_tokens
-    event.chars_by_bucket = {bucket.value: chars[bucket] for bucket in Bucket if chars[bucket]}
+    event.steps = sorted(changes.steps)
+    event.no_epoch = changes.no_epoch
+    event.layers = description.reports.copy()
+    event.removed_in_conversation = description.removed
+    event.pages = analysis.sent.pages
+    if changes.epoch:
+        event.epoch = _epoch_report(changes.epoch, exchange)
+    if exchange.changed:
+        event.forms = _form_keys(exchange)
+    texts = analysis.text_by_bucket()
+    scales = exchange.context.estimator.scales
+    event.chars_by_bucket = {bucket.value: chars for bucket, (chars, _) in texts.items()}
     event.chars_per_token = {
-        b.value: round(chars[b] / base[b] / by, 2) for b, by in estimator.scales.items() if base[b] and chars[b]
+        bucket.value: round(chars / tokens / scales[bucket], 2) for bucket, (chars, tokens) in texts.items() if tokens
     }
-    if exchange.changed and tokens > _NEARLY_FULL * exchange.model.window:
-        event.warnings.append(
-            "the client's own history nearly fills the context window, and would not fit for long without pxcache"
-        )
+    event.warnings = [*exchange.warnings, *_warnings(exchange, client_tokens)]
+    return description
 
 
-def prefixes(shape: Shape, blocks: Sequence[Block], size: int) -> Prefixes:
-    static, full = shape.prefixes[static_length(shape.layers)], shape.prefixes[-1]
-    return Prefixes(static.hex(), full.hex(), sum([len(block.text) for block in blocks]), size)
+def _description(exchange: Exchange, analysis: RequestAnalysis, earlier: Description | None) -> Description:
+    """Return the description, with as much of the earlier one as still holds."""
+    forms = exchange.forms
+    client = analysis.client.layers
+    sent = analysis.sent.layers
+    given = (forms.epochs, len(exchange.applied.collapsed), exchange.applied.capabilities, exchange.role)
+    if earlier is None or earlier.given != given:
+        earlier = Description(given, None, [], [], [], {}, _removed(forms.epochs))
+    head = static_length(client)
+    earlier_head = static_length(earlier.client)
+    reporter = _Reporter(exchange, client[-1].turn if client else 0)
+    unchanged = _unchanged_history(client, sent, earlier)
+    reports = earlier.reports[: earlier_head + unchanged]
+    has_same_heads = _has_same_head(client, earlier.client) and _has_same_head(sent, earlier.sent)
+    if forms.head != earlier.head or not has_same_heads:
+        reports[:earlier_head] = reporter.head_reports(client[:head])
+    new = client[head + unchanged :]
+    reports += map(reporter.message_report, new)
+    last_unchanged = client[head + unchanged - 1].origin if unchanged else -1
+    rereads = {index: step for index, step in earlier.rereads.items() if index <= last_unchanged}
+    for layer in new:
+        form = forms.blocks.get(layer.origin)
+        if form and form.reread:
+            rereads[layer.origin] = form.reread
+    return Description(given, forms.head, client, sent, reports, rereads, earlier.removed)
 
 
-def _layers(exchange: Exchange, own: Sequence[BlockFingerprint]) -> list[LayerReport]:
-    blocks, applied = exchange.prompt.blocks, exchange.applied
-    sent = {block.index: block for block in exchange.blocks if block.node is not None}
-    newest, head_forms = own[-1].turn if own else 0, _head_forms(exchange, sent)
+def _has_same_head(layers: Layers, earlier: Layers) -> bool:
+    return layers[: static_length(layers)] == earlier[: static_length(earlier)]
 
-    def report(layer: BlockFingerprint, _: LayerReport | None = None) -> LayerReport:
-        index, out = layer.origin, sent.get(layer.origin)
-        form = applied.forms.get(index) or head_forms.get(index, _NEVER_EDITED)
+
+def _unchanged_history(client: Layers, sent: Layers, earlier: Description) -> int:
+    """Return how many of the client's message layers came and went as before, and lie before either newest turn."""
+    if not (client and earlier.client):
+        return 0
+    messages = messages_of(client)
+    unchanged = common_length(messages_of(earlier.client), messages)
+    sent_messages = messages_of(sent)
+    sent_alike = common_length(messages_of(earlier.sent), sent_messages)
+    last_origin = sent_messages[sent_alike - 1].origin if sent_alike else -1
+    newest = min(client[-1].turn, earlier.client[-1].turn)
+    return min(unchanged, bisect_right(messages, last_origin, key=attrgetter("origin")), turn_start(messages, newest))
+
+
+class _Reporter:
+    """Reports what became of single layers of one request."""
+
+    def __init__(self, exchange: Exchange, newest_turn: int) -> None:
+        self._exchange = exchange
+        self._blocks = exchange.prompt.blocks
+        self._applied = exchange.applied
+        self._newest_turn = newest_turn
+
+    def head_reports(self, layers: Layers) -> list[LayerReport]:
+        head = self._exchange.forms.head
+        forms = {}
+        if head:
+            prompt = self._exchange.prompt
+            forms = self._head_forms(head.tools, prompt.tools) | self._head_forms(head.system, prompt.system)
+        return [self._report(layer, "static", forms.get(layer.origin, _NEVER_EDITED), b"") for layer in layers]
+
+    def message_report(self, layer: BlockFingerprint) -> LayerReport:
+        stability = "dynamic" if layer.turn == self._newest_turn else "history"
+        form, key = self._form_of(layer.origin)
+        return self._report(layer, stability, form, key if form.steps else b"")
+
+    def _form_of(self, index: int) -> tuple[Form, bytes]:
+        """Return the form in which a message block went out, and the chain key under which that is stored."""
+        applied = self._applied
+        if index in applied.chunks:
+            _, chunk = applied.chunks[index]
+            return Form(_COLLAPSED.steps, drawing=chunk.drawing), chunk.last
         if index in applied.collapsed:
-            form = (
-                Form(_COLLAPSED.steps, drawing=chunk[1].drawing) if (chunk := applied.chunks.get(index)) else _COLLAPSED
-            )
-        elif index in applied.inputs:
-            form = _COMPACTED
-        elif applied.drops(blocks[index]):
-            form = _DROPPED
-        stability = "static" if layer.turn < 0 else "dynamic" if layer.turn == newest else "history"
+            return _COLLAPSED, b""
+        if index in applied.inputs:
+            return _COMPACTED, self._result_key(index)
+        if applied.drops(self._blocks[index]):
+            return _DROPPED, b""
+        return applied.forms.get(index) or _NEVER_EDITED, self._exchange.match.chain.keys.get(index, b"")
+
+    def _result_key(self, call: int) -> bytes:
+        """Return the chain key of a call's last result, under which its shortened arguments are stored."""
+        blocks = self._blocks
+        for block in reversed(blocks[call : end_of_turn(blocks[call].turn, blocks)]):
+            if block.kind is Kind.RESULT and call_index(blocks, block) == call:
+                return self._exchange.match.chain.keys.get(block.index, b"")
+        return b""
+
+    def _report(self, layer: BlockFingerprint, stability: str, form: Form, key: bytes) -> LayerReport:
         drawing = form.drawing
+        hidden_as = ""
+        if drawing:
+            hidden_as = drawing.id
+        elif form.is_cut:
+            hidden_as = recovery_id(self._blocks[layer.origin].text)
         return LayerReport(
-            *(layer.section, layer.index, layer.role, layer.kind, stability, layer.digest.hex(), layer.chars),
-            sent_chars=len(out.text) if out else 0,
+            section=layer.section,
+            index=layer.index,
+            role=layer.role,
+            kind=layer.kind,
+            stability=stability,
+            sha256=layer.digest.hex(),
+            chars=layer.chars,
+            sent_chars=len(self._sent_text(layer.origin)),
             name=layer.name,
             steps=form.steps,
             reason=form.reason,
-            id=drawing.id if drawing else recovery_id(blocks[index].text) if form.is_cut else "",
+            id=hidden_as,
             gate=drawing.gate if drawing else form.gate,
-            pages=_pages(drawing.pages, drawing) if drawing else None,
+            pages=_pages(drawing) if drawing else None,
+            form=key.hex(),
         )
 
-    first = static_length(own)
-    last = bisect_left(own, newest, first, key=attrgetter("turn"))
-    given = len(exchange.forms.epochs), len(applied.collapsed), applied.capabilities, exchange.role
-    history = exchange.memo.map("reports", own[first:last], report, given)
-    return [*map(report, own[:first]), *history, *map(report, own[last:])]
+    def _sent_text(self, index: int) -> str:
+        """Return the text that went out for one of the client's blocks; empty if it was left out."""
+        sent = self._exchange.blocks
+        for at in range(bisect_left(sent, index, key=attrgetter("index")), len(sent)):
+            if sent[at].index != index:
+                break
+            if sent[at].node is not None:  # the others are what pxcache added to it
+                return sent[at].text
+        return ""
 
-
-def _head_forms(exchange: Exchange, sent: dict[int, Block]) -> dict[int, Form]:
-    """Return a form to report for each static block. A drawing is reported on the first block that it changed."""
-    head, prompt = exchange.forms.head, exchange.prompt
-    forms = {}
-    for part, blocks in ((head.tools, prompt.tools), (head.system, prompt.system)) if head else ():
+    def _head_forms(self, part: HeadPart, blocks: Sequence[Block]) -> dict[int, Form]:
+        """Return a form to report for each block. A drawing is reported on the first block that it changed."""
+        forms = {}
         drawing = part.drawing
         for at, block in enumerate(blocks):
-            if sent[block.index].text == block.text:
+            if self._sent_text(block.index) == block.text:
                 forms[block.index] = Form(reason="as first seen", gate=part.gate if at == 0 else None)
-            else:
-                steps = _head_steps(part, at, block)
-                forms[block.index] = Form(steps, drawing=drawing if IMAGE in steps else None)
-                drawing = None if IMAGE in steps else drawing
-    return forms
+                continue
+            steps = _head_steps(part, at, block)
+            forms[block.index] = Form(steps)
+            if records.IMAGE in steps:
+                forms[block.index] = Form(steps, drawing=drawing)
+                drawing = None
+        return forms
 
 
 def _head_steps(part: HeadPart, at: int, block: Block) -> tuple[str, ...]:
     text = (part.text or part.seen)[at]
     done = {
-        repair.STEP.name: part.seen[at] != block.text,
-        move_environment.STEP.name: text != part.seen[at],
-        IMAGE: part.drawing is not None and part.stubs[at] != text,
+        records.REPAIR: part.seen[at] != block.text,
+        records.MOVE_ENVIRONMENT: text != part.seen[at],
+        records.IMAGE: part.drawing is not None and part.stubs[at] != text,
     }
     return tuple(step for step, applies in done.items() if applies)
 
 
-def _pages(pages: Sequence[Image], drawing: Drawing | None = None) -> Pages:
-    pixels = sum(page.size[0] * page.size[1] for page in pages if page.size)
-    size = sum(len(page.data) for page in pages) * 3 // 4
-    return Pages(len(pages), pixels, size, drawing.missing if drawing else {}, drawing.terse_removed if drawing else 0)
+def _pages(drawing: Drawing) -> Pages:
+    pixels = sum(page.size[0] * page.size[1] for page in drawing.pages if page.size)
+    size = sum(len(page.data) for page in drawing.pages) * 3 // 4
+    return Pages(len(drawing.pages), pixels, size, drawing.missing, drawing.terse_removed)
+
+
+def _epoch_report(epoch: Epoch, exchange: Exchange) -> EpochReport:
+    chunks = tuple(chunk.digest.hex() for chunk in epoch.chunks)
+    if chunks:
+        no_collapse = ""
+    elif exchange.settings.is_on(collapse.STEP):
+        no_collapse = "no closed run of old rounds pays"
+    else:
+        no_collapse = "switched off"
+    return EpochReport(epoch.trigger, _removed([epoch]), chunks, no_collapse)
 
 
 def _removed(epochs: Iterable[Epoch]) -> Removed:
@@ -146,11 +245,26 @@ def _removed(epochs: Iterable[Epoch]) -> Removed:
     return Removed(**totals)
 
 
-def _copied_markers(exchange: Exchange) -> Iterator[str]:
-    newest = exchange.prompt.newest_turn
-    for name in sorted({block.call.name for block in newest if block.call and _holds_marker(block.call.source)}):
+def _form_keys(exchange: Exchange) -> FormKeys | None:
+    """Return where the ledger has the text that pxcache wrote into the request beside its layers' own forms."""
+    match = exchange.match
+    forms = exchange.forms
+    head = forms.head
+    has_head = bool(head and (head.pack or head.tools.drawing or head.system.drawing))
+    if not (has_head or forms.notes or forms.epochs):
+        return None
+    turn = exchange.turn or match.turn or match.inherited
+    epochs = exchange.turn.epochs if exchange.turn else match.epoch_keys
+    return FormKeys(
+        head=turn.head.hex() if turn and has_head else "",
+        note=turn.note.hex() if turn and forms.notes else "",
+        epochs=tuple(key.hex() for key in epochs),
+    )
+
+
+def _warnings(exchange: Exchange, client_tokens: int) -> Iterator[str]:
+    calls = [block.call for block in exchange.prompt.newest_turn if block.call]
+    for name in sorted({call.name for call in calls if SIGNATURE in call.source or "_REF sha=" in call.source}):
         yield f"the model copied a pxcache marker into a call of {label(name)}: check what it wrote"
-
-
-def _holds_marker(text: str) -> bool:
-    return SIGNATURE in text or "_REF sha=" in text
+    if exchange.changed and client_tokens > _NEARLY_FULL * exchange.model.window:
+        yield "the client's own history nearly fills the context window, and would not fit for long without pxcache"

@@ -1,389 +1,335 @@
-"""Turns a finished exchange into an event, and remembers it for comparing with the next."""
+"""Turns a finished exchange into an event, and remembers it for comparing with the next.
 
-from collections.abc import Sequence
+The steps are: analyse the request (`analysis`), find the earlier one (`branches`, `deltas`), say what pxcache did
+(`describe`) and what the client changed (`comparison`), work out the bill (`billing`), and explain a miss (`misses`,
+`one_shots`). On an ordinary turn, each costs time only for what the request adds.
+"""
+
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace  # forwards
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from pxcache_core.agents.environment import Environment, describe_environment
+from pxcache_core.agents.environment import describe_environment
 from pxcache_core.catalog.models import Model, ModelTable
-from pxcache_core.costs.cache import CACHE_STATES, CacheState, Shape
+from pxcache_core.conversation.recurrence import WARMED, warm_up_key
+from pxcache_core.costs.cache import CACHE_STATES, CacheState
 from pxcache_core.costs.prices import FindModel
-from pxcache_core.costs.waits import HABITS
-from pxcache_core.diagnostics import deltas, habits, landmarks, reminders, rereads
-from pxcache_core.diagnostics.analysis import RequestAnalysis, analyse
-from pxcache_core.diagnostics.billing import Account, Bill, Counted
-from pxcache_core.diagnostics.branch_store import (
-    ANCHORS,
-    BRANCHES,
-    STORED_RESPONSES,
-    Branch,
-    Parked,
-    StoredResponse,
-    branch_records,
-    cache_key,
-    load_branches,
-)
-from pxcache_core.diagnostics.branches import Anchors, ParentMatch, Relation, find_match
-from pxcache_core.diagnostics.causes import Comparison, explain
-from pxcache_core.diagnostics.describe import describe_sizes, prefixes
-from pxcache_core.diagnostics.diff import Break, Excerpt, changed_settings, split_from
-from pxcache_core.diagnostics.event import Event
-from pxcache_core.diagnostics.one_shots import OneShot, Overlap
+from pxcache_core.costs.tokens import CALIBRATIONS
+from pxcache_core.costs.waits import USAGE_STATS
+from pxcache_core.diagnostics import deltas, habits, landmarks, rereads
+from pxcache_core.diagnostics.analysis import Contents, analyse
+from pxcache_core.diagnostics.billing import Account, Counted
+from pxcache_core.diagnostics.branch_store import Branch, BranchStore, Parked, cache_key
+from pxcache_core.diagnostics.branches import BranchSearch, EarlierRequest
+from pxcache_core.diagnostics.comparison import Comparison
+from pxcache_core.diagnostics.describe import describe
+from pxcache_core.diagnostics.details import DETAILS as DETAILS  # forwards
+from pxcache_core.diagnostics.details import Detail as Detail  # forwards
+from pxcache_core.diagnostics.diff import changed_settings
+from pxcache_core.diagnostics.event import Bill, Event, Relation
+from pxcache_core.diagnostics.misses import MissInquiry
+from pxcache_core.diagnostics.one_shots import OneShot
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
-from pxcache_core.diagnostics.tool_use import renamed_tools, tool_use
-from pxcache_core.diagnostics.traces import Change, Traces
-from pxcache_core.diagnostics.unrepaired import first_unrepaired
-from pxcache_core.formats.base import marker_of
+from pxcache_core.diagnostics.tool_use import tool_use
+from pxcache_core.diagnostics.traces import Traces
+from pxcache_core.ledger.chain import digest
+from pxcache_core.ledger.records import WARM_UPS
+from pxcache_core.ledger.table import SHARED_SCOPE
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.pipeline.exchange import Exchange, Role
-from pxcache_core.pipeline.recurrence import WARMED, warm_up_key
-from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import BlockFingerprint, layers_of, messages_of, same_layers, static_length
+from pxcache_core.prompt.layers import Layers, static_length
 from pxcache_core.prompt.usage import Usage
-from pxcache_core.steps import repair
-from pxcache_core.store.chain import digest
-from pxcache_core.store.lineage import response_key
-from pxcache_core.store.records import WARM_UPS
-from pxcache_core.store.session import Session, Table
+
+_NO_DETAIL = Detail()
 
 
-class Detail(Struct, frozen=True, omit_defaults=True):
-    """What a report shows only on request, because it is prompt text. It is kept in the ledger, not in the log."""
-
-    excerpt: Excerpt | None = None  # at the event's divergence
-    environment: Environment = Environment()
-    miss_excerpt: Excerpt | None = None  # at the place of its miss, if that is another
-
-
-DETAILS = Table(b"d", Detail)  # by event id
-
-
-@dataclass(frozen=True)
+@dataclass
 class Diagnosis:
+    """A request's event, with what only this process may know of it. The last three fields are of an answered turn."""
+
     event: Event
-    detail: Detail
-    earlier: Sequence[BlockFingerprint]  # of the request that it was compared with, as the client sent that
-    layers: Sequence[BlockFingerprint]
-    branch: bytes  # where it is remembered, if it was answered
-    cache: CacheState | None = None
-    tokens: int = 0
+    detail: Detail = _NO_DETAIL
+    earlier: Layers = ()  # of the request that it was compared with, as the client sent that
+    layers: Layers = ()  # forwards
+    branch: bytes = b""  # the key under which it is remembered
+    cache: CacheState | None = None  # what it left in the provider's cache
+    tokens: int = 0  # its input, or 0 if the provider did not say
 
 
-def expect_usual(session: Session, exchange: Exchange) -> None:
-    """Queue what the diagnosis reads for a request that extends its parent, so that it joins an earlier round trip."""
-    session.expect(HABITS, b"")
-    if exchange.cache:
-        session.expect(BRANCHES, exchange.cache.branch)
+def expect_usual(view: LedgerView, exchange: Exchange) -> None:  # forwards
+    view.expect(USAGE_STATS, b"")
+    BranchStore(view, exchange.memo)
+    if exchange.match.parent:
+        view.expect(CACHE_STATES, exchange.match.parent.key)
 
 
 class Diagnoser:
     def __init__(self, models: ModelTable) -> None:
         self._models = models
-        self._analyses: WeakKeyDictionary[Exchange, RequestAnalysis] = WeakKeyDictionary()
         self._traces = Traces()
 
-    def analysis(self, exchange: Exchange) -> RequestAnalysis:
-        """Return the part of the diagnosis that needs no reply. It is worked out once."""
-        return self._analyses.get(exchange) or self._analyses.setdefault(exchange, analyse(exchange))
+    def analysis(self, exchange: Exchange) -> Any:  # forwards
+        return SimpleNamespace(sent=[])
 
     def forget(self, prefix: bytes) -> None:
+        """Drop the text that is held of the tenant whose keys start with `prefix`."""
         self._traces.forget(prefix)
 
-    def diagnose(self, session: Session, exchange: Exchange, outcome: Outcome, stored: dict[bytes, Any]) -> Diagnosis:
-        """Return the request's event, and add to `stored` what the next request will be compared with."""
-        if exchange.request.bypass and session.get(WARM_UPS, digest(exchange.request.body)):
+    def diagnose(
+        self,
+        view: LedgerView,
+        exchange: Exchange,
+        outcome: Outcome,
+        stored: object = None,  # forwards
+    ) -> Diagnosis:
+        """Return the request's event, and stage in `view` what the next request will be compared with."""
+        if exchange.request.bypass and view.get(WARM_UPS, digest(exchange.request.body)):
             event = outcome.complete(begin_event(exchange, "skipped"))
-            event.skipped, event.usage, event.hit_rate = "a warm-up, which `pxcache warmup` logs itself", Usage(), None
-            return Diagnosis(event, Detail(), [], [], b"")
-        case = _Case(session, exchange, outcome, self.analysis(exchange), self._traces)
+            event.skipped = "a warm-up, which `pxcache warmup` logs itself"
+            event.usage = Usage()
+            event.hit_rate = None
+            return Diagnosis(event)
+        case = _Case(view, self._traces, exchange, outcome)
         if exchange.role is Role.TURN:
             case.compare()
         if exchange.role is not Role.COUNT and outcome.was_taken:
-            counted = outcome.counted and outcome.counted.completed(outcome.reply.usage.size)
-            stored |= case.settle(counted, partial(self._models.find, exchange.request.host))
-        earlier = case.compared.client if case.compared else []
-        return Diagnosis(case.event, case.detail, earlier, case.client.layers, case.stored_as, case.cache, case.tokens)
+            case.settle(partial(self._models.find, exchange.request.host))
+        return case.result
 
 
 class _Case:
     """The diagnosis of one request while it is made."""
 
-    def __init__(
-        self, session: Session, exchange: Exchange, outcome: Outcome, analysis: RequestAnalysis, traces: Traces
-    ) -> None:
-        self.session, self.exchange, self.reply, self.analysis = session, exchange, outcome.reply, analysis
-        self.traces, self.detail, self.stored_as = traces, Detail(), b""
-        self.cache: CacheState | None = None
-        self.tokens = 0
-        self._changes: dict[str, Change | None] = {}
-        self.match, client, sent = ParentMatch(Relation.NEW), analysis.client, analysis.sent
+    def __init__(self, view: LedgerView, traces: Traces, exchange: Exchange, outcome: Outcome) -> None:
+        self._view = view
+        self._traces = traces
+        self._exchange = exchange
+        self._reply = outcome.reply
+        self._counted: Counted | None = outcome.counted and outcome.counted.completed(outcome.reply.usage.size)
+        self._store = BranchStore(view, exchange.memo)
+        view.expect(USAGE_STATS, b"")
+        analysis = analyse(exchange)
+        self._analysis = analysis
+        if exchange.role is not Role.COUNT and outcome.was_taken:
+            _calibrate(view, exchange, analysis.sent, outcome.reply.usage)
+
+        client = analysis.client.layers
+        sent = analysis.sent.layers
+        self._earlier = EarlierRequest(Relation.NEW)
         if exchange.match.resumed:
-            self.match, client, sent = self._continue(client, sent)
-        self.client, self.sent = self._shape(client, "client"), self._shape(sent, "sent")
-        self.anchors = Anchors(client, exchange.request.credential, reminders.first_line(exchange.prompt))
-        if not exchange.match.resumed and self.anchors.messages and exchange.role is not Role.COUNT:
-            self.match = self._parent() or find_match(
-                session, self.anchors, exchange.request.at, analysis.summary, self._same_agent
-            )
-        event = self.event = outcome.complete(analysis.event)
-        opens = exchange.role is Role.TURN and outcome.was_taken
-        is_new = opens and self.match.relation is Relation.NEW and self.anchors.messages
-        self.one_shot = OneShot(session, traces, exchange, self.client) if is_new else None
-        self.compared = self.match.branch
-        event.conversation = self.match.branch.conversation if self.match.branch else event.id if opens else ""
-        event.client = prefixes(self.client, exchange.prompt.blocks, len(exchange.request.body))
-        event.sent = prefixes(self.sent, exchange.blocks, len(exchange.body))
-        event.warnings = [*exchange.warnings, *event.warnings]
-        describe_sizes(event, exchange, analysis.client, self.client.tokens)
+            branch, client, sent = deltas.fill_in(view, self._store, exchange, outcome.reply, client, sent)
+            self._earlier = EarlierRequest(Relation.CONTINUES, branch)
+        self._search = BranchSearch(view, self._store, exchange, client, analysis.client.cached.blocks)
+        self._has_messages = static_length(client) < len(client)
+        if self._has_messages and not exchange.match.resumed and exchange.role is not Role.COUNT:
+            self._earlier = self._search.find(traces, analysis.landmarks.summary)
+        relation, branch, _ = self._earlier
+        self._compared = Comparison(view, traces, exchange, client, branch, relation) if branch else None
 
-    def _shape(self, layers: list[BlockFingerprint], name: str) -> Shape:
-        exchange = self.exchange
-        sizes, prompt = exchange.context.estimator.sizes(layers), exchange.prompt
-        if summary := self.analysis.compacted_before:
-            sizes = [
-                size * (layer.turn < 0 or layer.origin >= summary) for layer, size in zip(layers, sizes, strict=True)
-            ]
-        if name == "sent":  # it may have gone out with a longer lifetime, or have declined the automatic marker
-            prompt = structs.replace(prompt, body=exchange.value, marker=prompt.marker and marker_of(exchange.value))
-        return Shape(layers, sizes, exchange.model.cache, prompt, (exchange.memo, name))
+        scales = exchange.context.estimator.scales
+        self._client = analysis.shape(exchange, client, scales, sent=False)
+        self._sent = analysis.shape(exchange, sent, scales, sent=True)
+        self._event = self._new_event(outcome)
+        self._description = describe(self._event, exchange, analysis, self._client.tokens)
+        self.result = Diagnosis(self._event, earlier=branch.client if branch else (), layers=client)
 
-    def _parent(self) -> ParentMatch | None:
-        """Return the lineage's parent, if that was answered and the request only adds to it."""
-        cache = self.exchange.cache
-        for branch in load_branches(self.session, [cache.branch] if cache else []):
-            if self.anchors.shared_with(branch)[0] == len(branch.client) < len(self.anchors.layers):
-                return ParentMatch(Relation.EXTENDS, branch)
-        return None
-
-    def _continue(
-        self, client: list[BlockFingerprint], sent: list[BlockFingerprint]
-    ) -> tuple[ParentMatch, list[BlockFingerprint], list[BlockFingerprint]]:
-        """Return a delta's parent, and its layers with those that the provider holds."""
-        response = self.exchange.prompt.continues
-        sections = self.exchange.prompt.held_sections
-        keys = self._response_key(response), response.encode()  # the second as ledger version 1 named it
-        for stored in self.session.get_many(STORED_RESPONSES, keys).values():
-            for branch in load_branches(self.session, [stored.branch]):
-                client = deltas.continued(branch.client, stored.client_length, stored.reply, client, sections)
-                sent = deltas.continued(branch.sent, stored.sent_length, stored.reply, sent, sections)
-                return ParentMatch(Relation.CONTINUES, branch), client, sent
-        unseen = max((self.reply.usage.input or 0) - sum(self.exchange.context.estimator.sizes(sent)), 0)
-        client, sent = (deltas.after_unknown(response, unseen, layers) for layers in (client, sent))
-        return ParentMatch(Relation.CONTINUES), client, sent
-
-    def _response_key(self, response: str) -> bytes:
-        return response_key(response, self.exchange.request.host, self.exchange.request.credential)
-
-    def _same_agent(self, branch: Branch) -> bool:
-        def tools(layers: Sequence[BlockFingerprint]) -> list[str]:
-            return [layer.name for layer in layers if layer.kind is Kind.TOOL]
-
-        system = (layer for layer in branch.client if layer.section == "system")
-        theirs = "\n".join(self.traces.text(self.session, layer.digest) or "" for layer in system)
-        mine = "\n".join(block.text for block in self.exchange.prompt.system)
-        return landmarks.same_agent(tools(branch.client), theirs, tools(self.anchors.layers), mine)
+    def _new_event(self, outcome: Outcome) -> Event:
+        exchange = self._exchange
+        analysis = self._analysis
+        event = outcome.complete(begin_event(exchange, exchange.role))
+        if self._earlier.branch:
+            event.conversation = self._earlier.branch.conversation
+        elif exchange.role is Role.TURN and outcome.was_taken:
+            event.conversation = event.id
+        if exchange.prompt.blocks:
+            event.turn = exchange.prompt.blocks[-1].turn + 1
+        event.client = analysis.client.prefixes(self._client.layers, exchange.request.body)
+        event.sent = analysis.sent.prefixes(self._sent.layers, exchange.body)
+        event.instructions_sha256 = analysis.landmarks.instructions_sha256
+        event.first_message_sha256 = analysis.landmarks.first_message_sha256
+        event.unknown_tags = list(analysis.landmarks.unknown_tags)
+        return event
 
     def compare(self) -> None:
-        event, branch, layers = self.event, self.match.branch, self.client.layers
-        event.relation = self.match.relation
-        if branch is None:
-            opening = "\n".join(block.text for block in self.analysis.opening)
-            self.detail = Detail(environment=describe_environment(opening))
-            event.static_prefix_held = True if self.session.get(ANCHORS, self.anchors.head) else None
+        """Note in the event how the request relates to the earlier one."""
+        event = self._event
+        compared = self._compared
+        event.relation = self._earlier.relation
+        if compared is None:
+            opening = "\n".join(block.text for block in landmarks.opening(self._exchange.prompt.blocks))
+            self.result.detail = Detail(environment=describe_environment(opening))
+            if self._search.latest_with_head():
+                event.static_prefix_held = True
             return
-        event.compared_with = branch.event
-        before = branch.client
-        event.static_prefix_held = same_layers(before[: static_length(before)], layers[: static_length(layers)])
-        event.changed_tags = landmarks.changed_tags(branch.tags, self.analysis.tags)
-        if change := self._change_from("tools"):
-            event.divergence, self.detail = change.found, Detail(change.excerpt)
+        event.compared_with = compared.branch.event
+        event.static_prefix_held = compared.has_same_head
+        event.changed_tags = landmarks.changed_tags(compared.branch.tags, self._analysis.landmarks.tags)
+        change = compared.change_from("tools")
+        if change:
+            event.divergence = change.found
+            self.result.detail = Detail(change.excerpt)
 
-    def _change_from(self, section: str) -> Change | None:
-        """Return the client's first divergence in `section` or after it."""
-        if section not in self._changes:
-            self._changes[section] = self._find_change(section)
-        return self._changes[section]
-
-    def _find_change(self, section: str) -> Change | None:
-        branch, continues = self.match.branch, self.match.relation is Relation.CONTINUES
-        if branch is None or not (continues or self.match.relation is Relation.DIVERGES):
-            return None
-        split = split_from(branch.client, self.client.layers, section)
-        if split is None or (continues and split.found.section == "messages"):
-            return None
-        if split.new.origin < 0:
-            return Change(split.found)
-        if split.found.section == "messages" and reminders.lost_tail(messages_of(branch.client), self.anchors.messages):
-            split = reminders.at_reminder(split)
-        return self.traces.locate(self.session, split, self.exchange.prompt.blocks[split.new.origin])
-
-    def _blame_from(self, section: str) -> Change | None:
-        """Return the client's first change from `section` on, passing over drift that alone would be repaired."""
-        change, branch, exchange = self._change_from(section), self.match.branch, self.exchange
-        repairs = exchange.settings[repair.RepairOptions].repair and exchange.match.inherited
-        if not (change and branch and repairs) or change.found.section == "messages":
-            return change
-
-        def text_of(layer: BlockFingerprint) -> str:
-            return own.get(layer.digest) or self.traces.text(self.session, layer.digest) or ""
-
-        own = {block.digest: block.text for block in exchange.prompt.blocks if block.static}
-        return first_unrepaired(change.found.section, branch.client, self.client.layers, text_of) or change
-
-    def _keep_excerpt(self, place: Break) -> None:
-        change = self._blame_from(place.section)
-        if change and change.found == place != self.event.divergence:
-            self.detail = structs.replace(self.detail, miss_excerpt=change.excerpt)
-
-    def settle(self, counted: Counted | None, find: FindModel) -> dict[bytes, Any]:
-        """Work out the bill and the miss of a request that the provider took, and return the records for the next."""
-        exchange, event, branch, at = self.exchange, self.event, self.match.branch, self.exchange.request.at
+    def settle(self, find_model: FindModel) -> None:
+        """Work out the bill and the miss of a request that the provider took, and stage the records for the next."""
+        exchange = self._exchange
+        event = self._event
+        earlier = self._earlier.branch
         settings = {name: digest(value)[:8] for name, value in exchange.prompt.settings.items()}
-        changes = changed_settings(branch.model, branch.settings, exchange.model.name, settings) if branch else []
-        changed = self.exchange.changed or bool(branch and branch.rewritten)
-        overlap = self.one_shot.overlap if self.one_shot else None
-        place = overlap.change.found if overlap else event.divergence
-        account = Account.of(
-            *(self.client, self.sent, overlap.entries if overlap else branch, self.reply.usage, at),
-            changed=changed,
-            counted=counted,
-            offset=(place.offset or 0) if place else 0,
-            switched_to=branch.parked.get(cache_key(exchange.model.name, settings), Parked())
-            if branch and changes
-            else None,
+        changes = changed_settings(earlier.model, earlier.settings, exchange.model.name, settings) if earlier else []
+        switched_to = None
+        if earlier and changes:
+            switched_to = earlier.parked.get(cache_key(exchange.model.name, settings), Parked())
+        one_shot = None
+        if event.relation is Relation.NEW and self._has_messages:
+            one_shot = OneShot(self._view, self._store, self._traces, exchange, self._client)
+        account = self._account(one_shot, switched_to)
+        bill = account.bill(exchange.model, event.time, find_model)
+        event.bill = bill
+        if exchange.role is Role.SIDE:
+            return
+
+        own = self._as_branch(account, bill, settings)
+        model = exchange.model.at_tiers(event.usage.tiers)
+        event.rereads = rereads.charges(exchange, bill, self._description.rereads)
+        event.holdout = rereads.holdout_of(exchange)
+        event.tools = tool_use(account, model, +self._analysis.client.namespaces, self._reply, own.renamed_tools)
+        event.cache_expires = own.sent_cache.expires or None
+        if self._compared:
+            self._explain(MissInquiry(self._compared, account, own, changes, self._earlier.summarised), model)
+        if one_shot:
+            self._explain_one_shot(one_shot, account, model)
+        if exchange.is_renewable:
+            habits.learn(self._view, exchange, event, account, earlier, own)
+        self._remember(own, one_shot)
+
+    @property
+    def _was_rewritten(self) -> bool:
+        """Whether pxcache has changed this request or an earlier one of its conversation."""
+        return self._exchange.changed or bool(self._earlier.branch and self._earlier.branch.rewritten)
+
+    def _account(self, one_shot: OneShot | None, switched_to: Parked | None) -> Account:
+        earlier = self._earlier.branch
+        place = self._event.divergence
+        if one_shot and one_shot.overlap:
+            earlier = one_shot.overlap.entries
+            place = one_shot.overlap.change.found
+        return Account(
+            self._client,
+            self._sent,
+            earlier,
+            self._reply.usage,
+            self._event.time,
+            changed=self._was_rewritten,
+            counted=self._counted,
+            offset=(place and place.offset) or 0,
+            switched_to=switched_to,
             head_is_shared=self._head_is_shared,
         )
-        event.bill = account.bill(exchange.model, at, find)
-        if self.exchange.role is Role.SIDE:
-            return {}
-        event.rereads, event.holdout = rereads.charges(exchange, event.bill), rereads.holdout_of(exchange)
-        mine, model = (
-            self._as_branch(account, event.bill, settings, changed, counted),
-            exchange.model.at_tiers(event.usage.tiers),
-        )
-        event.tools = tool_use(account, model, exchange.prompt, self.reply, mine.renamed_tools)
-        event.cache_expires = mine.sent_warmth.expires or None
-        if branch:
-            event.miss = explain(self._comparison(branch, mine, account, changes), model, at)
-        if event.miss and event.miss.place:
-            self._keep_excerpt(event.miss.place)
-        if overlap:
-            self._explain_one_shot(overlap, account, model)
-        if exchange.is_renewable:
-            habits.learn(self.session, exchange, event, account, branch, mine.sent_warmth.mover)
-        self.stored_as = mine.key
-        self.cache = mine.sent_warmth
-        self.tokens = mine.reported or mine.context or 0
-        return self._records(mine)
-
-    def _explain_one_shot(self, overlap: Overlap, account: Account, model: Model) -> None:
-        if miss := overlap.explain(account, model):
-            self.event.miss, self.event.compared_with, self.compared = miss, overlap.branch.event, overlap.branch
-            self.detail = structs.replace(self.detail, miss_excerpt=overlap.change.excerpt)
 
     def _head_is_shared(self) -> bool:
         """Return whether a warm-up or another conversation is known to keep this request's head in the cache."""
-        exchange, now = self.exchange, self.exchange.request.at
-        warmed = self.session.get(WARMED, warm_up_key(exchange.prompt, exchange.model))
+        exchange = self._exchange
+        now = exchange.request.at
+        warmed = self._view.get(WARMED, warm_up_key(exchange.prompt, exchange.model))
         if warmed is not None and now - warmed <= exchange.model.cache.seconds():
             return True
-        latest = self.session.get(BRANCHES, self.session.get(ANCHORS, self.anchors.head) or b"")
-        return latest is not None and now <= latest.sent_warmth.expires
+        latest = self._search.latest_with_head()
+        return latest is not None and now <= latest.sent_cache.expires
 
-    @property
-    def _has_other_caller(self) -> bool:
-        return self.match.branch is not None and self.match.branch.caller not in (b"", self.exchange.request.caller)
+    def _explain(self, inquiry: MissInquiry, model: Model) -> None:
+        miss = inquiry.miss(model)
+        self._event.miss = miss
+        if miss and miss.place and miss.place != self._event.divergence:
+            change = inquiry.compared.blame_from(miss.place.section)
+            if change and change.found == miss.place:
+                self.result.detail = structs.replace(self.result.detail, miss_excerpt=change.excerpt)
 
-    @property
-    def _repaired(self) -> bool:
-        return self.exchange.turn is not None and repair.STEP.name in self.exchange.turn.tried
+    def _explain_one_shot(self, one_shot: OneShot, account: Account, model: Model) -> None:
+        overlap = one_shot.overlap
+        self._event.miss = overlap.miss(account, model) if overlap else None
+        if overlap and self._event.miss:
+            self._event.compared_with = overlap.branch.event
+            self.result.earlier = overlap.branch.client
+            self.result.detail = structs.replace(self.result.detail, miss_excerpt=overlap.change.excerpt)
 
-    @property
-    def _drops_reminder(self) -> bool:
-        branch, change = self.match.branch, self._change_from("messages")
-        if branch is None or change is None:
-            return False
-        return reminders.is_reminder(messages_of(branch.client), self.anchors.messages, change.found)
-
-    def _holds_all_of(self, branch: Branch) -> bool:
-        return self.anchors.shared_with(branch)[1] == len(messages_of(branch.client))
-
-    def _succeeds(self, branch: Branch) -> bool:
-        """Return whether this request can take the branch's place. Under another head it may be another agent's."""
-        change = self._change_from("tools")
-        keeps_head = change is None or change.only_clock or change.found.section == "messages" or self._repaired
-        return keeps_head and (self._holds_all_of(branch) or self._drops_reminder)
-
-    def _as_branch(
-        self, account: Account, bill: Bill, settings: dict[str, bytes], changed: bool, counted: Counted | None
-    ) -> Branch:
-        event, earlier, model = self.event, self.match.branch, self.exchange.model.name
-        key = earlier.key if earlier and self._succeeds(earlier) else event.id.encode()
-        missed = account.missed_prediction and not self._has_other_caller
-        client_cache, cache = account.warmths_after(model, bill, missed=missed)
-        held_tools = earlier.renamed_tools if earlier and self.exchange.match.resumed else {}
-        mover = habits.mover_after(self.exchange, event, self.reply, earlier)
+    def _as_branch(self, account: Account, bill: Bill, settings: dict[str, bytes]) -> Branch:
+        exchange = self._exchange
+        event = self._event
+        compared = self._compared
+        model = exchange.model.name
+        key = event.id.encode()
+        missed = account.missed_prediction
+        parked = {}
+        renamed_tools = self._analysis.landmarks.renamed_tools
+        if compared:
+            if compared.succeeds:
+                key = compared.branch.key
+            missed = missed and not compared.has_other_caller
+            parked = compared.branch.parked_beside(cache_key(model, settings), event.time)
+            if exchange.match.resumed:  # the provider may hold the tools
+                renamed_tools = compared.branch.renamed_tools | renamed_tools
+        client_cache, sent_cache = account.caches_after(model, bill, missed=missed)
+        waiting_for = habits.waiting_for(exchange, event, self._reply, self._earlier.branch)
+        ends_hidden = any(block.hidden for block in exchange.prompt.blocks[-1:])
         return Branch(
             key=key,
             conversation=event.conversation,
             event=event.id,
-            at=self.exchange.request.at,
+            at=event.time,
             model=model,
             settings=settings,
-            client=list(self.client.layers),
-            sent=list(self.sent.layers),
-            client_warmth=client_cache,
-            sent_warmth=structs.replace(cache, branch=key, mover=mover),
-            reported=None if any(block.hidden for block in self.exchange.prompt.blocks[-1:]) else self.reply.usage.size,
-            billing_line=digest(*(block.text for block in self.analysis.opening if block.hidden)),
-            tags=self.analysis.tags,
-            rewritten=changed,
-            epochs=len(self.exchange.forms.epochs),
-            counted=counted.cacheable if counted else None,
+            client=self._client.layers,
+            sent=self._sent.layers,
+            client_cache=client_cache,
+            sent_cache=structs.replace(sent_cache, branch=key, waiting_for=waiting_for),
+            reported=None if ends_hidden else self._reply.usage.size,
+            billing_line=landmarks.billing_line(self._analysis.client.cached),
+            tags=self._analysis.landmarks.tags,
+            rewritten=self._was_rewritten,
+            epochs=len(exchange.forms.epochs),
+            counted=self._counted.cacheable if self._counted else None,
             context=account.context,
-            caller=self.exchange.request.caller,
-            parked=earlier.parked_beside(cache_key(model, settings), event.time) if earlier else {},
-            renamed_tools=held_tools | renamed_tools(self.exchange.prompt),
+            caller=exchange.request.caller,
+            parked=parked,
+            renamed_tools=renamed_tools,
         )
 
-    def _comparison(self, branch: Branch, mine: Branch, account: Account, settings: list[str]) -> Comparison:
-        relation, host = self.match.relation, self.exchange.model.host
-        return Comparison(
-            branch,
-            account,
-            self._blame_from,
-            settings,
-            forks=relation is Relation.FORK or (relation is Relation.CONTINUES and not self._holds_all_of(branch)),
-            summarised=self.match.summarised,
-            repaired=self._repaired,
-            other_epochs=mine.epochs != branch.epochs,
-            billing_line_changed=mine.billing_line != branch.billing_line and not host.strips_billing_line,
-            other_caller=self._has_other_caller,
-            repeats=relation is not Relation.CONTINUES and mine.client[-1].turn <= branch.client[-1].turn,
-            drops_reminder=self._drops_reminder,
-        )
+    def _remember(self, own: Branch, one_shot: OneShot | None) -> None:
+        exchange = self._exchange
+        new = own.client
+        known = set()
+        if self._compared:
+            new = own.client[self._compared.shared :]
+            known = {layer.digest for layer in self._compared.branch.client[self._compared.shared :]}
+        blocks = [
+            exchange.prompt.blocks[layer.origin] for layer in new if layer.origin >= 0 and layer.digest not in known
+        ]
+        stored = self._traces.remember(self._view, blocks)
+        stored |= self._store.records(own, self._earlier.branch)
+        stored |= self._search.records(own.key)
+        stored |= deltas.records(exchange, self._reply, own)
+        if one_shot:
+            stored |= one_shot.records(own.key)
+        if exchange.turn:
+            stored |= CACHE_STATES.record(exchange.match.key, own.sent_cache)
+        if self.result.detail != _NO_DETAIL:
+            stored |= DETAILS.record(own.event.encode(), self.result.detail)
+        self._view.stage(exchange.match.own_scope, stored)
+        self.result.branch = own.key
+        self.result.cache = own.sent_cache
+        self.result.tokens = own.reported or own.context or 0
 
-    def _records(self, mine: Branch) -> dict[bytes, Any]:
-        exchange, reply, earlier = self.exchange, self.reply, self.match.branch
-        blocks, shared = exchange.prompt.blocks, self.anchors.shared_with(earlier)[0] if earlier else 0
-        known = {layer.digest for layer in earlier.client[shared:]} if earlier else set()
-        new = (
-            blocks[layer.origin] for layer in mine.client[shared:] if layer.origin >= 0 and layer.digest not in known
-        )
-        stored = (
-            self.traces.remember(self.session, new) | branch_records(mine, earlier) | self.anchors.records(mine.key)
-        )
-        if self.one_shot:
-            stored |= self.one_shot.records(mine.key)
-        if self.exchange.turn:
-            stored |= CACHE_STATES.record(exchange.match.key, mine.sent_warmth)
-        if self.detail != Detail():
-            stored |= DETAILS.record(self.event.id.encode(), self.detail)
-        if reply.id and exchange.wire.stores_responses(exchange.prompt.body):
-            lengths = deltas.held_length(mine.client), deltas.held_length(mine.sent)
-            answer = layers_of(reply.blocks, exchange.context.estimator.measure)
-            stored |= STORED_RESPONSES.record(self._response_key(reply.id), StoredResponse(mine.key, *lengths, answer))
-        return stored
+
+def _calibrate(view: LedgerView, exchange: Exchange, sent: Contents, usage: Usage) -> None:
+    """Learn from the reported size of a request how its model counts each kind of text."""
+    is_whole = not (exchange.match.resumed or exchange.prompt.trimmed or usage.compacted)
+    if not (is_whole and usage.size) or sent.is_size_guessed:
+        return
+    estimator = exchange.context.estimator
+    better = estimator.calibrated(sent.layers.text_tokens, sent.layers.other_tokens, sent.sealed_chars, usage.size)
+    if better:
+        estimator.scales = better.scales
+        view.stage(SHARED_SCOPE, CALIBRATIONS.record(exchange.model.name.encode(), better))

@@ -9,10 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, structs
 
-from pxcache_core import formats
-from pxcache_core.formats import otel
-from pxcache_core.formats.linking import link
-from pxcache_core.formats.unknown_fields import count_unknown_fields
 from pxcache_core.prompt.blocks import Kind, Prompt
 from pxcache_core.prompt.jsonio import as_bytes, parse
 from pxcache_core.prompt.layers import BlockFingerprint, layers_of, shared_length
@@ -43,13 +39,15 @@ class Pair(Struct, frozen=True):
 class Break(Struct, frozen=True):
     """The first place at which the later request leaves the earlier one."""
 
-    layer: int  # counted from the first tool
-    section: str
-    index: int  # of the tool, system block or message
-    role: str
-    name: str
-    offset: int | None = None  # in characters, into that layer
-    exact: bool = True  # if not, the change lies shortly after `offset`
+    layer: int  # its position among the layers, from 0
+    section: str  # `tools`, `system` or `messages`
+    index: int  # of the tool, the system block or the message, from 0
+    role: str  # of that layer; `tool` for a definition, `user` for a result
+    name: str  # of the tool that it defines, calls or answers for
+    offset: int | None = None  # the first character that differs; 0 where another block stands in its place
+    # False if the earlier text was not in memory, as after a restart. The change then lies within the 64 characters
+    # from `offset`.
+    exact: bool = True
 
 
 class Split(NamedTuple):
@@ -115,6 +113,12 @@ def diff(a: Any, b: Any) -> Diff:
 
 def read_any(body: Any, path: str = "") -> Prompt:
     """Return a body as a linked Prompt. Without a `path`, the format is told from the body's shape."""
+    # Every report imports this module for its types, and would start more slowly with the formats.
+    from pxcache_core import formats
+    from pxcache_core.formats import otel
+    from pxcache_core.formats.linking import link
+    from pxcache_core.formats.unknown_fields import count_unknown_fields
+
     value = parse(as_bytes(body)).value
     if otel.is_trace(value):
         prompt = otel.read(value)

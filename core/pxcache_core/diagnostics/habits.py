@@ -1,16 +1,16 @@
 """Learns from each answered request how the user's conversations wait and grow, and what renewals recovered."""
 
-from pxcache_core.costs import allowance
-from pxcache_core.costs.waits import HABITS, Habits, Mover
+from pxcache_core.costs.budget import RENEWALS
+from pxcache_core.costs.lifetime import MOST_RENEWAL_OUTPUT
+from pxcache_core.costs.waits import USAGE_STATS, UsageStats, WaitingFor
 from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.branch_store import Branch
-from pxcache_core.diagnostics.branches import Relation
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats.sampling import output_limit
+from pxcache_core.ledger.table import SHARED_SCOPE
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.synthetic import LEAST_OUTPUT
 from pxcache_core.prompt.usage import Reply
-from pxcache_core.store.session import SHARED_SCOPE, Session
 
 
 def is_warming(exchange: Exchange, event: Event) -> bool:
@@ -18,42 +18,42 @@ def is_warming(exchange: Exchange, event: Event) -> bool:
     limit = output_limit(exchange.prompt.body)
     if limit is None:
         return False
-    return limit == 0 or (limit <= LEAST_OUTPUT and event.relation is Relation.RETRY)
+    return limit == 0 or (limit <= MOST_RENEWAL_OUTPUT and event.relation is Relation.RETRY)
 
 
-def mover_after(exchange: Exchange, event: Event, reply: Reply, earlier: Branch | None) -> Mover | None:
+def waiting_for(exchange: Exchange, event: Event, reply: Reply, earlier: Branch | None) -> WaitingFor | None:
     """Return who has the move after a reply; None for a finished sub-agent, or for what may be a one-shot call."""
-    if earlier is None or not (earlier.sent_warmth.mover or event.turn > _turn_of(earlier)):
+    if earlier is None or not (earlier.sent_cache.waiting_for or event.turn > earlier.turns):
         return None
     if is_warming(exchange, event):
-        return earlier.sent_warmth.mover
+        return earlier.sent_cache.waiting_for
     if reply.calls or reply.called:
-        return Mover.TOOL
-    return None if exchange.request.subagent else Mover.PERSON
+        return WaitingFor.TOOL
+    return None if exchange.request.subagent else WaitingFor.PERSON
 
 
 def learn(
-    session: Session, exchange: Exchange, event: Event, account: Account, earlier: Branch | None, mover: Mover | None
+    view: LedgerView, exchange: Exchange, event: Event, account: Account, earlier: Branch | None, own: Branch
 ) -> None:
+    """Add the request, which is stored as `own`, and the wait since the `earlier` one to the user's statistics."""
     request = exchange.request
     if is_warming(exchange, event):  # it ends no wait
         return
     if event.bill and event.bill.recovered_usd:
-        allowance.credit(session, event.bill.recovered_usd, request.at)
+        RENEWALS.credit(view, event.bill.recovered_usd, request.at)
     if request.subagent:  # its short life says nothing of how long the user's own conversations last
         return
-    habits, sent, client = session.get(HABITS, b"") or Habits(), account.sent, account.client
-    # A request that has little in common with the last one would have had no use for its entry.
-    if (
-        earlier
-        and earlier.sent_warmth.mover
-        and 2 * client.shared_tokens >= min(client.shape.tokens, earlier.reported or 0)
-    ):
-        habits = habits.with_wait(earlier.sent_warmth.mover, request.at - earlier.at)
-    added = sent.shape.tokens - sent.shared_tokens if earlier else 0
-    turn = 1 if earlier is None else event.turn if event.turn > _turn_of(earlier) else 0
-    session.stage(SHARED_SCOPE, HABITS.record(b"", habits.with_request(mover, sent.shape.tokens, added, turn)))
-
-
-def _turn_of(branch: Branch) -> int:
-    return branch.client[-1].turn + 1 if branch.client else 0
+    stats = view.get(USAGE_STATS, b"") or UsageStats()
+    sent = account.sent
+    client = account.client
+    added = 0
+    turn = 1
+    if earlier:
+        added = sent.shape.tokens - sent.shared_tokens
+        turn = event.turn if event.turn > earlier.turns else 0
+        # A request that has little in common with the last one would have had no use for its entry.
+        needed_entry = 2 * client.shared_tokens >= min(client.shape.tokens, earlier.reported or 0)
+        if earlier.sent_cache.waiting_for and needed_entry:
+            stats = stats.with_wait(earlier.sent_cache.waiting_for, request.at - earlier.at)
+    stats = stats.with_request(own.sent_cache.waiting_for, sent.shape.tokens, added, turn)
+    view.stage(SHARED_SCOPE, USAGE_STATS.record(b"", stats))

@@ -1,15 +1,19 @@
 """The parts of a prompt that reports name, and those that tell one conversation from another."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import takewhile
+from operator import attrgetter
+from typing import NamedTuple
 
 from pxcache_core.agents.content import REMINDER
 from pxcache_core.agents.environment import ENVIRONMENT_TAGS, describe_environment, steady
+from pxcache_core.formats.parts import definition
+from pxcache_core.ledger.chain import digest
 from pxcache_core.prompt.blocks import Block, Kind
-from pxcache_core.prompt.layers import masked
+from pxcache_core.prompt.layers import CachedBlocks, label, masked
 
 _INSTRUCTION_FILES = ("CLAUDE.md", "AGENTS.md", "GEMINI.md")
 _INSTRUCTIONS = re.compile(
@@ -37,35 +41,96 @@ _SUMMARY = re.compile(
     re.IGNORECASE,
 )
 _SUMMARY_CHARS = 600
+_NOT_TYPED = (REMINDER, "<environment_context>", "<session_context>", "# AGENTS.md")
+_CALLED_BY_NAME = (None, "function", "custom", "namespace")  # the types of the tools whose calls can be told
+
+
+class Landmarks(NamedTuple):
+    """What is read from a request's head and first turn. These are long, and seldom change."""
+
+    first_turn: list[bytes] | None  # the digests of its messages; None for a request that lacks its opening
+    tags: dict[str, bytes]  # a digest of each tagged block in the system prompt
+    unknown_tags: list[str]  # pxcache would not repair a block of theirs that changed every turn
+    instructions_sha256: str | None
+    first_message_sha256: str | None
+    summary: bytes | None  # the digest of the message that stands for a compacted history
+    renamed_tools: dict[str, str]
+
+    @classmethod
+    def of(cls, cached: CachedBlocks, earlier: "Landmarks | None") -> "Landmarks":
+        """Return the landmarks of a request. `earlier` are those of the request that `cached` was made from."""
+        head = cached.blocks[: cached.head]
+        blocks = opening(cached.blocks)
+        first_turn = [block.digest for block in blocks if not block.static] if blocks else None
+        if earlier and cached.has_same_head and first_turn == earlier.first_turn:
+            return earlier
+        tags = _tagged_blocks([block for block in head if block.kind is Kind.SYSTEM])
+        return cls(
+            first_turn=first_turn,
+            tags=tags,
+            unknown_tags=_reported([tag for tag in tags if tag.lower() not in _KNOWN_TAGS]),
+            instructions_sha256=_instructions_hash(blocks),
+            first_message_sha256=_first_message_hash(blocks),
+            summary=_summary_hash(blocks),
+            renamed_tools=_renamed_tools([block for block in head if block.kind is Kind.TOOL]),
+        )
 
 
 def opening(blocks: Sequence[Block]) -> list[Block]:
-    return [block for block in takewhile(lambda block: block.turn == 0, blocks) if block.kind is not Kind.TOOL]
+    """Return the system prompt and the messages ahead of the first reply."""
+    first_turn = blocks[: bisect_right(blocks, 0, key=attrgetter("turn"))]
+    return [block for block in first_turn if block.kind is not Kind.TOOL]
 
 
-def instructions_hash(blocks: Sequence[Block]) -> str | None:
+def billing_line(cached: CachedBlocks) -> bytes:
+    """Return a digest of the hidden text in a request's opening, which is where Claude Code has its billing line."""
+    return digest(*(block.text for block in opening(cached.hidden)))
+
+
+def _instructions_hash(blocks: Sequence[Block]) -> str | None:
     for block in blocks:
-        if any(name in block.text for name in _INSTRUCTION_FILES) and (start := _INSTRUCTIONS.search(block.text)):
+        if not any(name in block.text for name in _INSTRUCTION_FILES):
+            continue
+        start = _INSTRUCTIONS.search(block.text)
+        if start:
             end = _INSTRUCTIONS_END.search(block.text, start.end())
-            return sha256(block.text[start.start() : end.start() if end else None].encode()).hexdigest()
+            stop = end.start() if end else None
+            return sha256(block.text[start.start() : stop].encode()).hexdigest()
     return None
 
 
-def first_message_hash(blocks: Sequence[Block]) -> str | None:
+def _first_message_hash(blocks: Sequence[Block]) -> str | None:
     """Return the hash of the first text that the user typed, skipping what the client put around it."""
     texts = [block for block in blocks if block.kind is Kind.TEXT]
-    typed = [
-        block
-        for block in texts
-        if not block.text.lstrip().startswith((REMINDER, "<environment_context>", "<session_context>", "# AGENTS.md"))
-    ]
-    return (typed or texts)[0].digest.hex() if texts else None
+    if not texts:
+        return None
+    typed = (block for block in texts if not block.text.lstrip().startswith(_NOT_TYPED))
+    return next(typed, texts[0]).digest.hex()
 
 
-def summary_hash(blocks: Sequence[Block]) -> bytes | None:
-    """Return the digest of the message that stands for a compacted history, if there is one."""
+def _summary_hash(blocks: Sequence[Block]) -> bytes | None:
     texts = (block for block in blocks if block.kind is Kind.TEXT)
     return next((block.digest for block in texts if _SUMMARY.search(block.text, 0, _SUMMARY_CHARS)), None)
+
+
+def _renamed_tools(tools: Sequence[Block]) -> dict[str, str]:
+    """Return the tools that are reported under another name than their own.
+
+    A member of an MCP server's namespace gets the server's name in front. The name is empty for a tool whose calls
+    cannot be told, so that it is never said to be unused: one built into the provider, or a namespace's heading.
+    """
+    renamed = {}
+    namespace = ""
+    for block in tools:
+        fields = definition(block.node)
+        if fields.get("type") == "namespace" and "tools" not in fields:
+            namespace = block.name
+            renamed[label(block.name)] = ""
+        elif "name" not in fields or fields.get("type") not in _CALLED_BY_NAME:
+            renamed[label(block.name)] = ""
+        elif namespace.startswith("mcp__"):
+            renamed[label(block.name)] = label(f"{namespace.rstrip('_')}__{block.name}")
+    return renamed
 
 
 def same_agent(tools: Sequence[str], system: str, other_tools: Sequence[str], other_system: str) -> bool:
@@ -81,13 +146,14 @@ def _mostly_same(one: Sequence[str], other: Sequence[str]) -> bool:
     return 2 * (Counter(one) & Counter(other)).total() >= max(len(one), len(other))
 
 
-def tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:
+def _tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:
     """Return a digest of each outermost tagged block, by tag."""
     tags: dict[str, bytes] = {}
     for block in system:
         at = 0
         for _ in range(_MOST_TAGS):
-            if not (tag := _TAG.search(block.text, at)):
+            tag = _TAG.search(block.text, at)
+            if tag is None:
                 break
             end = block.text.find(f"</{tag[1]}>", tag.end())
             at = max(end, tag.end())
@@ -96,12 +162,8 @@ def tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:
     return tags
 
 
-def unknown_tags(tags: dict[str, bytes]) -> list[str]:
-    """Return the tags that pxcache does not know. It would not repair a block of theirs that changed every turn."""
-    return _reported([tag for tag in tags if tag.lower() not in _KNOWN_TAGS])
-
-
 def changed_tags(before: dict[str, bytes], now: dict[str, bytes]) -> list[str]:
+    """Return the tags that both system prompts have, with other content."""
     return _reported([tag for tag, value in now.items() if before.get(tag, value) != value])
 
 

@@ -12,6 +12,8 @@ from pxcache_core.prompt.usage import Reply
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an exchange ended."""
+
     id: str  # for its event; unique in the ledger
     reply: Reply
     status: int | None = 200  # None if no reply began
@@ -23,15 +25,19 @@ class Outcome:
     def outcome(self) -> str:
         if self.status is not None and self.status >= 300:
             return "rejected"
-        return "aborted" if self.aborted or self.status is None else "error" if self.reply.error else "ok"
+        if self.aborted or self.status is None:
+            return "aborted"
+        return "error" if self.reply.error else "ok"
 
     @property
     def was_taken(self) -> bool:
-        """Return whether the provider worked on the request, even if its reply then broke off."""
+        """Whether the provider worked on the request, even if its reply then broke off."""
         return self.outcome == "ok" or self.reply.usage.input is not None
 
     def complete(self, event: Event) -> Event:
+        """Return the event with what the reply said."""
         reply = self.reply
+        hit_rate = reply.usage.hit_rate
         return structs.replace(
             event,
             id=self.id,
@@ -41,7 +47,7 @@ class Outcome:
             stop=reply.stop,
             error=reply.error,
             usage=reply.usage,
-            hit_rate=None if reply.usage.hit_rate is None else round(reply.usage.hit_rate, 4),
+            hit_rate=None if hit_rate is None else round(hit_rate, 4),
             provider_diagnosis=reply.diagnosis,
             quota=reply.quota,
         )

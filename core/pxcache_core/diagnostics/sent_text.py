@@ -4,19 +4,16 @@ An event holds no prompt text, but the ledger holds every form as it was sent. S
 request's forms, and a command that may show text reads them from the ledger.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from pxcache_core.diagnostics.event import Event, FormKeys, LayerReport
-from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.ledger import records
+from pxcache_core.ledger.records import COLLAPSE, Epoch, Form, HeadPart
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.store import records
-from pxcache_core.store.assemble import call_index
-from pxcache_core.store.records import COLLAPSE, Epoch, Form, Head, HeadPart
-from pxcache_core.store.session import Session
 
 
 class SentText(Struct, frozen=True):
@@ -28,51 +25,15 @@ class SentText(Struct, frozen=True):
     pages: int = 0  # how many images follow it
 
 
-def add_form_keys(event: Event, exchange: Exchange, own: Sequence[BlockFingerprint]) -> None:
-    """Note in an event where the ledger has its request's forms. `own` are the layers that the event reports."""
-    lineage = exchange.match
-    turn = exchange.turn or lineage.turn or lineage.inherited
-    forms = exchange.forms
-    keys = _chain_keys(exchange)
-    for place, layer in enumerate(event.layers):
-        if layer.steps and own[place].origin in keys:
-            event.layers[place] = structs.replace(layer, form=keys[own[place].origin].hex())
-    head = forms.head or Head()
-    has_head = bool(head.pack or head.tools.drawing or head.system.drawing)
-    epochs = exchange.turn.epochs if exchange.turn else lineage.epoch_keys
-    if has_head or forms.notes or forms.epochs:
-        event.forms = FormKeys(
-            head=turn.head.hex() if turn and has_head else "",
-            note=turn.note.hex() if turn and forms.notes else "",
-            epochs=tuple(key.hex() for key in epochs),
-        )
-
-
-def _chain_keys(exchange: Exchange) -> dict[int, bytes]:
-    """Return the chain key under which each block's form is stored, by block index."""
-    applied = exchange.applied
-    keys = exchange.match.chain.keys
-    if not (applied.inputs or applied.collapsed):
-        return keys
-    blocks = exchange.prompt.blocks
-    found = {index: key for index, key in keys.items() if index not in applied.collapsed}
-    found |= {first: chunk.last for first, (_, chunk) in applied.chunks.items()}
-    for index, key in keys.items() if applied.inputs else ():  # a call's arguments are stored under its result's key
-        call = call_index(blocks, blocks[index]) if blocks[index].kind is Kind.RESULT else None
-        if call is not None and call in applied.inputs and call not in applied.collapsed:
-            found[call] = key
-    return found
-
-
-def sent_texts(session: Session, event: Event) -> list[SentText]:
+def sent_texts(view: LedgerView, event: Event) -> list[SentText]:
     """Return what pxcache wrote into an event's request: in its head, in place of its blocks, and as notes."""
     keys = event.forms or FormKeys()
-    stored = session.get_many(records.EPOCHS, map(bytes.fromhex, keys.epochs))
+    stored = view.get_many(records.EPOCHS, map(bytes.fromhex, keys.epochs))
     epochs = [stored[key] for key in map(bytes.fromhex, keys.epochs) if key in stored]
     changed = [layer for layer in event.layers if layer.form]
-    forms = session.get_many(records.FORMS, (bytes.fromhex(layer.form) for layer in changed))
+    forms = view.get_many(records.FORMS, (bytes.fromhex(layer.form) for layer in changed))
     blocks = [_of_layer(layer, forms, epochs) for layer in changed]
-    return [*_of_head(session, event, keys.head), *filter(None, blocks), *_notes(session, keys.note)]
+    return [*_of_head(view, event, keys.head), *filter(None, blocks), *_notes(view, keys.note)]
 
 
 class _Candidate(NamedTuple):
@@ -109,10 +70,10 @@ def _candidates(layer: LayerReport, key: bytes, first: Form | None, epochs: list
             yield _Candidate(form.text)
 
 
-def _of_head(session: Session, event: Event, key: str) -> Iterator[SentText]:
+def _of_head(view: LedgerView, event: Event, key: str) -> Iterator[SentText]:
     if not key:
         return
-    head = session.get(records.HEADS, bytes.fromhex(key))
+    head = view.get(records.HEADS, bytes.fromhex(key))
     if head is None:
         yield SentText("system", (), None)
         return
@@ -121,7 +82,7 @@ def _of_head(session: Session, event: Event, key: str) -> Iterator[SentText]:
         if section in drawn:
             yield from _of_drawn_part(section, part)
     if head.pack:
-        yield SentText("system", ("context_pack",), head.pack)
+        yield SentText("system", (records.CONTEXT_PACK,), head.pack)
 
 
 def _of_drawn_part(section: str, part: HeadPart) -> Iterator[SentText]:
@@ -133,12 +94,12 @@ def _of_drawn_part(section: str, part: HeadPart) -> Iterator[SentText]:
     yield SentText(section, (records.IMAGE,), part.drawing.caption, len(part.drawing.pages))
 
 
-def _notes(session: Session, newest: str) -> list[SentText]:
+def _notes(view: LedgerView, newest: str) -> list[SentText]:
     """Return the notes up to the one under this key, oldest first."""
     notes = []
     key = bytes.fromhex(newest)
     while key:
-        note = session.get(records.NOTES, key)
-        notes.append(SentText("note", ("repair",), note.text if note else None))
+        note = view.get(records.NOTES, key)
+        notes.append(SentText("note", (records.REPAIR,), note.text if note else None))
         key = note.earlier if note else b""
     return notes[::-1]

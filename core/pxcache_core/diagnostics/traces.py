@@ -4,6 +4,7 @@ Recent text is held in memory. The ledger keeps only checksums of a message's pi
 within one piece; for the tools and the system prompt, which it holds anyway, it keeps the text.
 """
 
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -12,23 +13,30 @@ from msgspec import Struct, structs
 
 from pxcache_core.agents.environment import steady
 from pxcache_core.diagnostics.diff import Break, Excerpt, Split, excerpt_at, first_difference
+from pxcache_core.ledger.table import Table
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.prompt.memo import common_length
 from pxcache_core.steps.repair import drift
-from pxcache_core.store.session import Session, Table
 
 PIECE_CHARS = 64
+
+_CHECKSUM_BYTES = 4
 _TEXTS_IN_MEMORY = 8_000_000  # characters
+_TEXT_OVERHEAD = 400  # what Python needs to hold even the shortest text in the cache
 _LONGEST_DATED = 50_000
 
 
 class Trace(Struct, frozen=True, omit_defaults=True):
+    """What the ledger keeps of a block's text."""
+
     text: str | None = None
-    pieces: bytes = b""
+    pieces: bytes = b""  # a checksum of each
     steady: int = 0  # a checksum of the text without its dates, times and ids
 
 
-class Change(NamedTuple):
+class LocatedChange(NamedTuple):
     found: Break
     excerpt: Excerpt | None = None
     only_clock: bool = False  # nothing but a date, time or id changed in that layer
@@ -38,44 +46,55 @@ TRACES = Table(b"p", Trace)  # by layer digest
 
 
 class Traces:
+    """The text of recent blocks, of all tenants."""
+
     def __init__(self) -> None:
         self._texts: Lru[bytes, str] = Lru(_TEXTS_IN_MEMORY)
 
-    def remember(self, session: Session, blocks: Iterable[Block]) -> dict[bytes, Any]:
+    def remember(self, view: LedgerView, blocks: Iterable[Block]) -> dict[bytes, Any]:
         """Keep the blocks' text in memory, and return the records to store."""
-        stored: dict[bytes, Any] = {}
+        traces = {}
         for block in blocks:
-            self._texts.put(session.prefix + block.digest, block.text, len(block.text) + PIECE_CHARS)
-            trace = Trace(block.text) if block.static else Trace(None, _pieces(block.text), _steady(block))
-            stored |= TRACES.record(block.digest, trace)
-        return stored
+            self._texts.put(view.prefix + block.digest, block.text, len(block.text) + _TEXT_OVERHEAD)
+            if block.static:
+                traces[block.digest] = Trace(block.text)
+            else:
+                traces[block.digest] = Trace(None, _pieces(block.text), _steady(block))
+        return TRACES.records(traces)
 
     def forget(self, prefix: bytes) -> None:
         self._texts.drop_where(lambda key: key.startswith(prefix))
 
-    def text(self, session: Session, digest: bytes) -> str | None:
-        text = self._texts.get(session.prefix + digest)
-        return (session.get(TRACES, digest) or Trace()).text if text is None else text
+    def text(self, view: LedgerView, digest: bytes) -> str | None:
+        """Return the text of an earlier block, if it is still known."""
+        text = self._texts.get(view.prefix + digest)
+        if text is None:
+            return (view.get(TRACES, digest) or Trace()).text
+        return text
 
-    def locate(self, session: Session, split: Split, block: Block) -> Change:
+    def locate(self, view: LedgerView, split: Split, block: Block) -> LocatedChange:
         """Return where the layer changed. `block` is the one that the later request has at the split."""
-        found, earlier = split.found, split.old.digest
-        text = self.text(session, earlier) if split.old.section == split.new.section else None
-        if found.offset is not None:
-            return Change(found, None if text is None else excerpt_at(text, block.text, found.offset))
+        found = split.found
+        text = self.text(view, split.old.digest) if split.old.section == split.new.section else None
+        if text is not None and found.offset is not None:
+            return LocatedChange(found, excerpt_at(text, block.text, found.offset))
         if text is not None:
             offset = first_difference(text, block.text)
             only_clock = _may_be_dated(block) and text != block.text and drift([text], [block.text]) is not None
-            return Change(structs.replace(found, offset=offset), excerpt_at(text, block.text, offset), only_clock)
-        if (trace := session.get(TRACES, earlier)) is None:
-            return Change(found)
-        same = first_difference(trace.pieces.decode("latin-1"), _pieces(block.text).decode("latin-1")) // 4
-        offset = min(same * PIECE_CHARS, len(block.text))
-        return Change(structs.replace(found, offset=offset, exact=False), None, 0 != trace.steady == _steady(block))
+            excerpt = excerpt_at(text, block.text, offset)
+            return LocatedChange(structs.replace(found, offset=offset), excerpt, only_clock)
+        trace = view.get(TRACES, split.old.digest) if found.offset is None else None
+        if trace is None:
+            return LocatedChange(found)
+        same_pieces = common_length(trace.pieces, _pieces(block.text)) // _CHECKSUM_BYTES
+        offset = min(same_pieces * PIECE_CHARS, len(block.text))
+        only_clock = trace.steady != 0 and trace.steady == _steady(block)
+        return LocatedChange(structs.replace(found, offset=offset, exact=False), None, only_clock)
 
 
 def _pieces(text: str) -> bytes:
-    return b"".join(crc32(text[at : at + PIECE_CHARS].encode()).to_bytes(4) for at in range(0, len(text), PIECE_CHARS))
+    checksums = [crc32(text[at : at + PIECE_CHARS].encode()) for at in range(0, len(text), PIECE_CHARS)]
+    return struct.pack(f">{len(checksums)}I", *checksums)
 
 
 def _may_be_dated(block: Block) -> bool:
@@ -84,4 +103,6 @@ def _may_be_dated(block: Block) -> bool:
 
 
 def _steady(block: Block) -> int:
-    return crc32(steady(block.text).encode()) if _may_be_dated(block) and len(block.text) <= _LONGEST_DATED else 0
+    if _may_be_dated(block) and len(block.text) <= _LONGEST_DATED:
+        return crc32(steady(block.text).encode())
+    return 0

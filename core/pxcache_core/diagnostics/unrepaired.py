@@ -4,27 +4,28 @@ A clock line or a new tool order costs nothing by itself, since it is repaired. 
 client's own head goes out and the prefix breaks at the clock, yet the real change is what cost the money.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import zip_longest
 
 from pxcache_core.agents.environment import Segment, segments
 from pxcache_core.diagnostics.diff import Break, excerpt_at, first_difference
-from pxcache_core.diagnostics.traces import Change
-from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.diagnostics.traces import LocatedChange
+from pxcache_core.prompt.layers import BlockFingerprint, Layers
 from pxcache_core.steps.repair import is_repairable, same_tools
 
-Layers = Sequence[BlockFingerprint]
 TextOf = Callable[[BlockFingerprint], str]
 
 
-def first_unrepaired(section: str, earlier: Layers, layers: Layers, text_of: TextOf) -> Change | None:
+def first_unrepaired(section: str, earlier: Layers, layers: Layers, text_of: TextOf) -> LocatedChange | None:
     """Return the first change in the tools or the system prompt that repair cannot undo, or None if it can undo all."""
     old = [layer for layer in earlier if layer.section == section]
     new = {at: layer for at, layer in enumerate(layers) if layer.section == section}
-    return (_in_tools if section == "tools" else _in_system)(old, new, text_of)
+    if section == "tools":
+        return _in_tools(old, new, text_of)
+    return _in_system(old, new, text_of)
 
 
-def _in_tools(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) -> Change | None:
+def _in_tools(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) -> LocatedChange | None:
     for at, tool in new.items():
         namesakes = [text_of(one) for one in old if one.name == tool.name]
         if not any(same_tools([text], [text_of(tool)]) for text in namesakes if text):
@@ -34,11 +35,12 @@ def _in_tools(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) ->
     return next(removed, None)
 
 
-def _in_system(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) -> Change | None:
+def _in_system(old: Layers, new: dict[int, BlockFingerprint], text_of: TextOf) -> LocatedChange | None:
     for at, (was, now) in enumerate(zip_longest(old, new.values()), min(new, default=0)):
-        one, other = (text_of(layer) if layer else "" for layer in (was, now))
-        if not is_repairable(one, other):
-            return _change(at, now or was, _with_drift_of(other, one), other)
+        old_text = text_of(was) if was else ""
+        new_text = text_of(now) if now else ""
+        if not is_repairable(old_text, new_text):
+            return _change(at, now or was, _with_drift_of(new_text, old_text), new_text)
     return None
 
 
@@ -53,6 +55,7 @@ def _with_drift_of(now: str, was: str) -> str:
     return "\n".join([*paired, *(segment.text for segment in old[len(paired) :])])
 
 
-def _change(at: int, layer: BlockFingerprint, was: str, now: str) -> Change:
+def _change(at: int, layer: BlockFingerprint, was: str, now: str) -> LocatedChange:
     offset = first_difference(was, now)
-    return Change(Break(at, layer.section, layer.index, layer.role, layer.name, offset), excerpt_at(was, now, offset))
+    found = Break(at, layer.section, layer.index, layer.role, layer.name, offset)
+    return LocatedChange(found, excerpt_at(was, now, offset))

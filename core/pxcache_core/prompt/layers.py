@@ -1,9 +1,15 @@
-"""A prompt without its text: what caches key on, and all that is kept to compare one request with the next."""
+"""A prompt as a cache sees it: the blocks that count, a fingerprint of each, and a hash of each prefix.
+
+A request repeats nearly all of the one before it. So each value here can be made from that of an earlier request, and
+then costs time only for the blocks that differ. No value is changed once it is made, so any thread may read it.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Reversible, Sequence
 from hashlib import sha256
-from itertools import count, takewhile
+from itertools import takewhile
 from operator import attrgetter
 from zlib import crc32
 
@@ -13,8 +19,12 @@ from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.memo import PrefixMemo, common_length
 
 _LONGEST_NAME = 128  # the most that any provider allows a tool
-_NOTHING = sha256().digest()
 _NAME = re.compile(r"[\w.:/-]*", re.ASCII)
+_HASH_BYTES = 32
+_EMPTY_HASH = sha256().digest()
+
+# Returns a block's tokens apart from its text, the unscaled tokens of its text, and the kind of that text.
+MeasureBlock = Callable[[Block], tuple[int, int, str]]
 
 
 class BlockFingerprint(Struct, frozen=True, array_like=True, gc=False):
@@ -37,81 +47,214 @@ class BlockFingerprint(Struct, frozen=True, array_like=True, gc=False):
     bucket: str = "prose"  # which scale applies
 
     @property
-    def identity(self) -> tuple[bytes, int]:
-        return self.digest, self.ident
+    def identity(self) -> bytes:
+        """All that a cache keys the block on."""
+        return self.digest + self.ident.to_bytes(4)
+
+
+Layers = Sequence[BlockFingerprint]
+
+
+class PrefixHashes:
+    """The hash of a request's first n layers, for each n from none to all. They are packed, to be cheap to copy."""
+
+    def __init__(self, packed: bytes = _EMPTY_HASH) -> None:
+        self._packed = packed
+
+    def __getitem__(self, length: int) -> bytes:
+        start = length * _HASH_BYTES
+        return self._packed[start : start + _HASH_BYTES]
+
+    def extended(self, length: int, identities: Iterable[bytes]) -> "PrefixHashes":
+        """Return the hashes of the first `length` layers, followed by layers with these identities."""
+        parts: list[bytes | memoryview] = [memoryview(self._packed)[: (length + 1) * _HASH_BYTES]]
+        latest = self[length]
+        for identity in identities:
+            latest = sha256(latest + identity).digest()
+            parts.append(latest)
+        return PrefixHashes(b"".join(parts))
+
+    def find(self, starts: Reversible[bytes]) -> dict[bytes, int]:
+        """Return the length of the prefix whose hash starts with each of `starts`, which are ordered shortest first."""
+        lengths = {}
+        end = len(self._packed)
+        for start in reversed(starts):
+            offset = self._packed.rfind(start, 0, end)
+            if offset >= 0:
+                lengths[start] = offset // _HASH_BYTES
+                end = offset
+        return lengths
+
+    def shared_with(self, other: "PrefixHashes") -> int:
+        """Return how many layers open both requests."""
+        lengths = range(1, min(len(self._packed), len(other._packed)) // _HASH_BYTES)
+        return bisect_left(lengths, True, key=lambda length: self[length] != other[length])
+
+
+class CachedBlocks:
+    """The blocks of a request that the provider caches, and how they differ from those of an `earlier` request.
+
+    The head, which is the tools and the system prompt, is compared apart from the messages. So a changed head, or a
+    billing line that changes with every request, does not make the messages count as new.
+    """
+
+    def __init__(self, source: Sequence[Block], earlier: "CachedBlocks | None" = None) -> None:
+        self.static = list(takewhile(attrgetter("static"), source))  # the head, with its hidden blocks
+        self._messages = source[len(self.static) :]
+        self._hidden_at: list[int] = []  # places in `_messages`
+        head = [block for block in self.static if not block.hidden]
+        self.head = len(head)
+        self.has_same_head = False
+        self.same_messages = 0  # how many of the cached message blocks are as in the earlier request
+        self.dropped: list[Block] = []  # the earlier request's blocks that this one lacks
+        self.blocks: list[Block] = head
+        unchanged = self._take_over(earlier) if earlier else 0
+        for at, block in enumerate(self._messages[unchanged:], unchanged):
+            if block.hidden:
+                self._hidden_at.append(at)
+            else:
+                self.blocks.append(block)
+        self.added = self.blocks[self.head + self.same_messages :]
+        if not self.has_same_head:
+            self.added[:0] = self.blocks[: self.head]
+
+    def _take_over(self, earlier: "CachedBlocks") -> int:
+        """Take the messages that are unchanged from the earlier request, and return their number with hidden ones."""
+        head = self.blocks
+        earlier_head = earlier.blocks[: earlier.head]
+        unchanged = common_length(earlier._messages, self._messages)
+        self._hidden_at = earlier._hidden_at[: bisect_left(earlier._hidden_at, unchanged)]
+        self.same_messages = unchanged - len(self._hidden_at)
+        self.has_same_head = head == earlier_head
+        self.blocks = earlier.blocks[: earlier.head + self.same_messages]
+        self.blocks[: earlier.head] = head
+        self.dropped = earlier.blocks[earlier.head + self.same_messages :]
+        if not self.has_same_head:
+            self.dropped += earlier_head
+        return unchanged
+
+    @property
+    def shared(self) -> int:
+        """How many blocks open both this request and the earlier one."""
+        return self.head + self.same_messages if self.has_same_head else 0
+
+    @property
+    def hidden(self) -> list[Block]:
+        """The blocks that are in the body, but not in the prompt that the provider caches."""
+        return [block for block in self.static if block.hidden] + [self._messages[at] for at in self._hidden_at]
+
+
+def fingerprints(cached: CachedBlocks, measure: MeasureBlock, earlier: Layers = ()) -> list[BlockFingerprint]:
+    """Return a layer for each cached block. `earlier` are the layers of the request that `cached` was made from."""
+    earlier_head = bisect_left(earlier, True, key=lambda layer: layer.section == "messages")
+    layers = list(earlier[: earlier_head + cached.same_messages])
+    if not cached.has_same_head:
+        layers[:earlier_head] = _head_layers(cached.static, measure)
+    index = layers[-1].index if cached.same_messages else 0
+    for block in cached.blocks[len(layers) :]:
+        if block.message is not None:
+            index = block.message
+        layers.append(_layer(block, index, measure))
+    return layers
 
 
 def layers_of(
     blocks: Sequence[Block],
-    measure: Callable[[Block], tuple[int, int, str]] = lambda _: (0, 0, "prose"),
+    measure: MeasureBlock = lambda _: (0, 0, "prose"),
     memo: PrefixMemo | None = None,
     name: str = "",
     model: str = "",
 ) -> list[BlockFingerprint]:
-    """Return a layer for each block that is cached. `measure` gives its `tokens`, `text_tokens` and `bucket`."""
+    """Return a layer for each block that is cached. A `memo` keeps them under `name` and `model`, for the next call."""
+    kept = memo.kept if memo else {}
+    key = f"{name} layers for {model}"
+    earlier_blocks, earlier_layers = kept.get(key, (None, ()))
+    cached = CachedBlocks(blocks, earlier_blocks)
+    layers = fingerprints(cached, measure, earlier_layers)
+    kept[key] = (cached, layers)
+    return layers.copy()
 
-    def layer(block: Block, index: int) -> BlockFingerprint:
-        tool = block.call.name if block.call else block.name if block.kind is Kind.TOOL else ""
-        ident = f"{block.role} {block.ident}{block.signature} {tool if block.kind is Kind.CALL else ''}"
-        tokens, text_tokens, bucket = measure(block)
-        return BlockFingerprint(
-            *(block.section, index, label(block.role), block.kind, label(tool), block.digest, crc32(ident.encode())),
-            *(len(block.text), tokens, -1 if block.static else block.turn, block.index),
-            marker=block.marker.lifetime if block.marker else None,
-            held=block.message is not None or not block.static,
-            text_tokens=text_tokens,
-            bucket=bucket,
-        )
 
-    def in_message(block: Block, previous: BlockFingerprint | None) -> BlockFingerprint:
-        return layer(block, (previous.index if previous else 0) if block.message is None else block.message)
+def _head_layers(static: Sequence[Block], measure: MeasureBlock) -> list[BlockFingerprint]:
+    layers = []
+    counts: Counter[str] = Counter()
+    for block in static:
+        if not block.hidden:
+            layers.append(_layer(block, counts[block.section], measure))
+        counts[block.section] += 1
+    return layers
 
-    static, counts = list(takewhile(attrgetter("static"), blocks)), {"tools": count(), "system": count()}
-    numbered = [(block, next(counts[block.section])) for block in static]
-    history = [block for block in blocks[len(static) :] if not block.hidden]
-    head = [layer(block, index) for block, index in numbered if not block.hidden]
-    return head + (memo or PrefixMemo()).map(f"{name} layers", history, in_message, model)
+
+def _layer(block: Block, index: int, measure: MeasureBlock) -> BlockFingerprint:
+    tokens, text_tokens, bucket = measure(block)
+    return BlockFingerprint(
+        section=block.section,
+        index=index,
+        role=label(block.role),
+        kind=block.kind,
+        name=label(_tool_name(block)),
+        digest=block.digest,
+        ident=_ident(block),
+        chars=len(block.text),
+        tokens=tokens,
+        turn=-1 if block.static else block.turn,
+        origin=block.index,
+        marker=block.marker.lifetime if block.marker else None,
+        held=block.message is not None or not block.static,
+        text_tokens=text_tokens,
+        bucket=bucket,
+    )
+
+
+def _tool_name(block: Block) -> str:
+    if block.call:
+        return block.call.name
+    return block.name if block.kind is Kind.TOOL else ""
+
+
+def _ident(block: Block) -> int:
+    called = _tool_name(block) if block.kind is Kind.CALL else ""
+    return crc32(f"{block.role} {block.ident}{block.signature} {called}".encode())
+
+
+def identity_of(block: Block) -> bytes:
+    """Return what the block's layer would have as its `identity`."""
+    return block.digest + _ident(block).to_bytes(4)
 
 
 def label(name: str) -> str:
     """Return a name from a request, fit for a log. One that could be prose gives way to its hash."""
-    return name if len(name) <= _LONGEST_NAME and _NAME.fullmatch(name) else masked(name)
+    if len(name) <= _LONGEST_NAME and _NAME.fullmatch(name):
+        return name
+    return masked(name)
 
 
 def masked(name: str) -> str:
     return f"#{sha256(name.encode()).hexdigest()[:8]}"
 
 
-def fingerprints(layers: Iterable[BlockFingerprint]) -> list[bytes]:
-    """Return each layer's identity as bytes, all of one length."""
-    return [layer.digest + layer.ident.to_bytes(4) for layer in layers]
+def turn_start(layers: Layers, turn: int) -> int:
+    """Return how many layers come before this turn."""
+    return bisect_left(layers, turn, key=attrgetter("turn"))
 
 
-def prefix_hashes(layers: Sequence[BlockFingerprint], memo: PrefixMemo | None = None, name: str = "") -> list[bytes]:
-    """Return the hash of the first n layers, for each n from none to all."""
-
-    def extended(layer: BlockFingerprint, earlier: bytes | None) -> bytes:
-        return sha256((earlier or _NOTHING) + layer.digest + layer.ident.to_bytes(4)).digest()
-
-    return [_NOTHING, *(memo or PrefixMemo()).map(f"{name} hashes", layers, extended)]
+def static_length(layers: Layers) -> int:
+    """Return how many layers are the tools, the system prompt and what stands in for them."""
+    return turn_start(layers, 0)
 
 
-def static_length(layers: Sequence[BlockFingerprint]) -> int:
-    return next((at for at, layer in enumerate(layers) if layer.turn >= 0), len(layers))
-
-
-def messages_of(layers: Sequence[BlockFingerprint]) -> Sequence[BlockFingerprint]:
+def messages_of(layers: Layers) -> Layers:
     return layers[static_length(layers) :]
 
 
-def shared_length(earlier: Sequence[BlockFingerprint], later: Sequence[BlockFingerprint]) -> int:
+def shared_length(earlier: Layers, later: Layers) -> int:
     """Return how many layers open both lists, as a cache sees them."""
-    start = common_length(earlier, later)
-    for at, (one, other) in enumerate(zip(earlier[start:], later[start:], strict=False), start):
-        if one.digest != other.digest or one.ident != other.ident:
+    shortest = min(len(earlier), len(later))
+    for at in range(common_length(earlier, later), shortest):
+        if earlier[at].digest != later[at].digest or earlier[at].ident != later[at].ident:
             return at
-    return min(len(earlier), len(later))
+    return shortest
 
 
-def same_layers(one: Sequence[BlockFingerprint], other: Sequence[BlockFingerprint]) -> bool:
+def same_layers(one: Layers, other: Layers) -> bool:
     return len(one) == len(other) == shared_length(one, other)

@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from pxcache_core.catalog.models import ModelTable
-from pxcache_core.costs.cache import CacheState, Shape
+from pxcache_core.costs.cache import CacheModel, CacheState, Shape
 from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.diagnostics.branch_store import Branch, Parked
 from pxcache_core.prompt.blocks import Block, Kind, Marker
@@ -35,9 +35,9 @@ def shape(layers, model):
 
 
 def earlier(client, sent, model=FABLE, **fields):
-    warmths = [CacheState(model.name, shape(side, model).left_behind(CacheState(), 0, 0)) for side in (client, sent)]
+    caches = [CacheState(model.name, CacheModel().left_behind(shape(side, model), 0, 0)) for side in (client, sent)]
     total = sum(layer.tokens for layer in sent)
-    branch = Branch(b"", "", "", 0, model.name, {}, client, sent, *warmths, total, b"", {}, rewritten=True)
+    branch = Branch(b"", "", "", 0, model.name, {}, client, sent, *caches, total, b"", {}, rewritten=True)
     return structs.replace(branch, **fields)
 
 
@@ -48,7 +48,7 @@ def used(fresh=0, read=0, written=0, lifetime="5m"):
 def bill(client, sent, usage, branch=None, model=FABLE, now=10, counted=None, **how):
     shapes = shape(client, model), shape(sent, model)
     changed = client != sent
-    account = Account.of(*shapes, branch, usage, now, changed=changed, counted=counted, **how)
+    account = Account(*shapes, branch, usage, now, changed=changed, counted=counted, **how)
     return account.bill(model, now)
 
 
@@ -144,7 +144,7 @@ def test_an_automatic_cache_would_have_read_the_client_s_request_up_to_the_chang
 def test_a_cache_that_was_kept_alive_saves_the_write_after_the_pause():
     old, new = request(10_000, 2000), request(10_000, 2000, 400)
     before = earlier(old, old)
-    before = structs.replace(before, sent_warmth=before.sent_warmth.renewed(280))
+    before = structs.replace(before, sent_cache=before.sent_cache.renewed(280))
 
     assert units(bill(new, new, used(read=12_000, written=400), before, now=500)) == (1700, 15_500)
 

@@ -12,9 +12,9 @@ import pytest
 from msgspec import structs
 
 from pxcache_addon.storage.events import find_event, read_events
-from pxcache_core.diagnostics.branches import Relation
+from pxcache_core.costs import tokens
 from pxcache_core.diagnostics.causes import ADVICE
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.prompt.blocks import SIGNATURE
 from tests.core.diagnostics.talks import RULES, answered, opened, prose, with_result, worked
 from tests.fakes.conversation import FORMATS, TOOLS, Tool
@@ -116,7 +116,8 @@ def after_a_pause(profile, **options):
     return driver.send(worked(talk)), driver.send(worked(talk, 2))
 
 
-def test_an_epoch_says_what_it_masked_and_the_conversation_keeps_the_totals():
+def test_an_epoch_says_what_it_masked_and_the_conversation_keeps_the_totals(monkeypatch):
+    monkeypatch.setattr(tokens, "estimate", tokens.count)  # so that the sums can be held to the provider's
     began, later = after_a_pause("lossless", mask=True, mask_window=6, expected_turns=1)
     epoch = began.event.epoch
 

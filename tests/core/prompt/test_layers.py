@@ -1,20 +1,29 @@
 import pytest
 
-from pxcache_core.prompt.layers import label, layers_of, prefix_hashes
+from pxcache_core.agents.content import Bucket
+from pxcache_core.costs.measured import MeasuredLayers
+from pxcache_core.prompt.layers import label, layers_of
 from pxcache_core.prompt.memo import PrefixMemo
 from tests.core.diagnostics.talks import opened, worked
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import Driver
 
 
+def known_of(layers):
+    hashes = [layers.hashes[length] for length in range(len(layers) + 1)]
+    return hashes, layers.marked, layers.chars, layers.calls, list(layers.sums(dict.fromkeys(Bucket, 1.3)))
+
+
 @pytest.mark.parametrize("wire_format", FORMATS)
 def test_a_memo_of_other_requests_gives_the_same_as_starting_afresh(wire_format):
     talk, memo = worked(worked(worked(opened(), tokens=20), tokens=2000), tokens=20), PrefixMemo()
+    like = MeasuredLayers()
     for sent in Driver(wire_format, "max", markers=True).play(talk):
         for blocks in (sent.exchange.prompt.blocks, sent.exchange.blocks):
             afresh = layers_of(blocks, sent.exchange.context.estimator.measure)
             assert layers_of(blocks, sent.exchange.context.estimator.measure, memo) == afresh
-            assert prefix_hashes(afresh, memo) == prefix_hashes(afresh)
+            like = MeasuredLayers(afresh, like)
+            assert known_of(like) == known_of(MeasuredLayers(afresh))
 
 
 @pytest.mark.parametrize("name", ["", "Read", "mcp__github__create_issue", "functions.exec", "a" * 128])

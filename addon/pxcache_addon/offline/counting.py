@@ -1,12 +1,11 @@
 """Learns from recorded usage how a provider counts tool results, which are most of what pxcache takes out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from pxcache_core.agents.content import Bucket
 from pxcache_core.catalog.models import Model
-from pxcache_core.costs.tokens import Calibration
 from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.prompt.layers import Layers
 from pxcache_core.prompt.usage import Usage
 
 _PRIOR_TOKENS = 500  # the model table's own scale weighs as much as one result of this size
@@ -22,20 +21,23 @@ class Counting:
 
     def __init__(self, model: Model) -> None:
         self._prior = model.tokenizer
-        self._products, self._squares = model.tokenizer * _PRIOR_TOKENS**2, _PRIOR_TOKENS**2
+        self._products = model.tokenizer * _PRIOR_TOKENS**2
+        self._squares = _PRIOR_TOKENS**2
         self._totals: dict[Hashable, int] = {}  # of each request with its reply, by where the request ends
 
-    def learn(self, layers: Sequence[BlockFingerprint], usage: Usage) -> None:
+    def learn(self, layers: Layers, usage: Usage) -> None:
         """Take in a client's request and its recorded usage."""
         if not (layers and usage.size) or usage.passes:
             return
         self._totals[_end_of(layers)] = usage.size + (usage.output or 0)
-        earlier, results = list(layers), []
+        earlier = list(layers)
+        results = []
         while earlier and earlier[-1].kind is Kind.RESULT:
             results.append(earlier.pop())
         while earlier and earlier[-1].role == "assistant":
             earlier.pop()
-        if earlier and (before := self._totals.get(_end_of(earlier))):
+        before = self._totals.get(_end_of(earlier)) if earlier else None
+        if before:
             estimate = sum(result.text_tokens for result in results)
             counted = usage.size - before - sum(result.tokens for result in results)
             if estimate / _MOST_ERROR < counted / self._prior < estimate * _MOST_ERROR:
@@ -43,11 +45,11 @@ class Counting:
                 self._squares += estimate**2
 
     @property
-    def calibration(self) -> Calibration:
+    def scales(self) -> dict[Bucket, float]:
         """The scales so far. The head and the thinking were sized from the usage already, and keep the table's."""
-        scale = self._products / self._squares
-        return Calibration({bucket: scale for bucket in Bucket if bucket not in (Bucket.STATIC, Bucket.THINKING)})
+        learnt = dict.fromkeys(Bucket, self._products / self._squares)
+        return learnt | dict.fromkeys((Bucket.STATIC, Bucket.THINKING), self._prior)
 
 
-def _end_of(layers: Sequence[BlockFingerprint]) -> Hashable:
+def _end_of(layers: Layers) -> Hashable:
     return len(layers), layers[-1].identity

@@ -1,0 +1,147 @@
+"""A simulated provider that bills a request as pxcache would send it.
+
+Where the recording has the provider's own usage, that is the answer for the client's request, and only the difference
+is simulated: both requests are played to a model of the cache, and what the model gets wrong about the client's is
+taken to hold for pxcache's too.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from msgspec import structs
+
+from pxcache_addon.offline.counting import Counting
+from pxcache_core.agents.content import Bucket
+from pxcache_core.catalog.models import CacheRules
+from pxcache_core.costs.cache import CacheModel, Shape
+from pxcache_core.diagnostics.analysis import analyse
+from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.prompt.layers import shared_length
+from pxcache_core.prompt.usage import Usage
+
+_MODEL_ERROR = 0.02  # by how much a read may differ from its forecast with nothing else going on
+
+
+class _Played(NamedTuple):
+    """A request that was played to a cache."""
+
+    shape: Shape
+    live: int  # the tokens that it found
+    ever: int  # those that it would have found if no entry expired
+    cache: CacheModel
+    entries: list[bytes]  # the keys of those that it read or wrote
+    cached: int  # the tokens in the longest of them
+
+
+class _SizedCache:
+    """A cache that remembers the size with which each entry was first written, since later estimates differ."""
+
+    def __init__(self) -> None:
+        self._cache = CacheModel()
+        self._tokens: dict[bytes, int] = {}
+
+    def play(self, shape: Shape, now: float) -> _Played:
+        live = self._size(shape, self._cache.read(shape, now))
+        ever = self._size(shape, self._cache.read(shape, -math.inf))
+        lengths = self._cache.play(shape, now)
+        for key in lengths.keys() - self._tokens.keys():
+            self._tokens[key] = shape.sums[lengths[key]]
+        cached = self._size(shape, max(lengths.values(), default=0))
+        return _Played(shape, min(live, shape.tokens), min(ever, shape.tokens), self._cache, list(lengths), cached)
+
+    def _size(self, shape: Shape, length: int) -> int:
+        return self._tokens[shape.key(length)] if length else 0
+
+
+class Answer(NamedTuple):
+    usage: Usage
+    played: _Played  # pxcache's request
+
+    def renew(self, now: float) -> Usage:
+        """Return the usage of the same request sent again while its entries are warm, which keeps them so."""
+        self.played.cache.renew(self.played.entries, now)
+        total = self.usage.input or 0
+        read = min(self.played.cached, total)
+        return Usage(total, total - read, read, 0, output=0, tiers=self.usage.tiers)
+
+
+class Provider:
+    """Models one account's cache, shared by its conversations, with no early eviction.
+
+    It counts tokens without the engine's calibration, which learns from this provider.
+    """
+
+    def __init__(self) -> None:
+        self._caches: dict[tuple[str, ...], _SizedCache] = defaultdict(_SizedCache)
+        self._countings: dict[str, Counting] = {}  # by model
+
+    def answer(self, exchange: Exchange, recorded: Usage) -> Answer:
+        """Return the usage of the request as pxcache sends it. `recorded` is that of the client's, and may be empty."""
+        analysis = analyse(exchange)
+        if not recorded.input:
+            scales = dict.fromkeys(Bucket, exchange.model.tokenizer)
+            played = self._play(exchange, "sent", analysis.shape(exchange, analysis.sent.layers, scales, sent=True))
+            return Answer(played.shape.usage(played.live), played)
+        counting = self._countings.setdefault(exchange.model.name, Counting(exchange.model))
+        counting.learn(analysis.client.layers, recorded)
+        client = analysis.shape(exchange, analysis.client.layers, counting.scales, sent=False)
+        sent = analysis.shape(exchange, analysis.sent.layers, counting.scales, sent=True)
+        # What the estimate leaves unexplained is in both requests. If it is too high, so is that of the difference.
+        left_out = (client.tokens - sent.tokens) * min(recorded.input / max(client.tokens, 1), 1)
+        sent.scale_to(max(round(recorded.input - left_out), 1))
+        client.scale_to(recorded.input)
+        foreseen = self._play(exchange, "client", client)
+        played = self._play(exchange, "sent", sent)
+        if recorded.fresh is None and not recorded.passes:  # the provider does not tell what it cached
+            return Answer(
+                structs.replace(sent.usage(played.live), output=recorded.output, tiers=recorded.tiers), played
+            )
+        real = recorded.read or 0
+        read = min(max(round(_read(real, foreseen, played)), 0), sent.tokens)
+        return Answer(_usage(recorded, client.usage(real), sent.usage(read), sent.rules), played)
+
+    def _play(self, exchange: Exchange, side: str, shape: Shape) -> _Played:
+        request = exchange.request
+        cache = self._caches[side, request.host, exchange.model.name, *exchange.prompt.settings.values()]
+        return cache.play(shape, request.at)
+
+
+def _read(real: int, client: _Played, sent: _Played) -> float:
+    """Return the tokens that pxcache's request reads, given that the client's read `real` and not what was foreseen."""
+    slack = client.shape.rules.step + _MODEL_ERROR * client.live
+    if abs(real - client.live) <= slack:
+        return sent.live + real - client.live
+    if real > client.ever:  # Another conversation had sent more of it.
+        share = min((sent.shape.tokens - sent.ever) / max(client.shape.tokens - client.ever, 1), 1)
+        return max(sent.live, sent.ever + (real - client.ever) * share)
+    common = min(client.shape.sums[shared_length(client.shape.layers, sent.shape.layers)], sent.ever)
+    same_place: float = real
+    if real > common:
+        same_place = common + (real - common) * (sent.ever - common) / (client.ever - common)
+    if real > client.live:  # An entry outlived its time.
+        return max(sent.live, same_place)
+    # The provider lost an entry, or the client changed what the recording does not show.
+    return min(sent.live, same_place)
+
+
+def _usage(recorded: Usage, own: Usage, sent: Usage, rules: CacheRules) -> Usage:
+    """Return the recorded usage, moved by the difference between the modelled ones of the client's request and ours."""
+    if sent == own:
+        return recorded
+    total = sent.input or 0
+    read = sent.read or 0
+    uncached = (recorded.input or 0) - (recorded.read or 0) - (recorded.written or 0)
+    fresh = uncached + (sent.fresh or 0) - (own.fresh or 0)
+    written = max(total - read - max(fresh, 0), 0)
+    if rules.kind != "explicit" and own.written and not recorded.written:  # some hosts never bill a write
+        written = 0
+    lifetimes = sent.written_by_lifetime or recorded.written_by_lifetime
+    split = {name: round(written * tokens / sum(lifetimes.values())) for name, tokens in lifetimes.items()}
+    counts = {"input": total, "fresh": total - read - written, "read": read, "written": written}
+    passes = list(recorded.passes)
+    for at, one in enumerate(passes):
+        if one.kind == "message":  # the first is the request as it was sent
+            passes[at] = structs.replace(one, **counts, written_by_lifetime=split)
+            break
+    return structs.replace(recorded, **counts, written_by_lifetime=split, passes=tuple(passes))

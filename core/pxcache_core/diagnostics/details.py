@@ -1,0 +1,16 @@
+"""The part of a diagnosis that is prompt text. It is kept in the ledger, not in the log, and shown only on request."""
+
+from msgspec import Struct
+
+from pxcache_core.agents.environment import Environment
+from pxcache_core.diagnostics.diff import Excerpt
+from pxcache_core.ledger.table import Table
+
+
+class Detail(Struct, frozen=True, omit_defaults=True):
+    excerpt: Excerpt | None = None  # at the event's divergence
+    environment: Environment = Environment()
+    miss_excerpt: Excerpt | None = None  # at the place of its miss, if that is another
+
+
+DETAILS = Table(b"d", Detail)  # by event id
