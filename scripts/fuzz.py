@@ -23,23 +23,22 @@ from msgspec.structs import asdict
 
 from pxcache_core import formats
 from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.conversation import reading
+from pxcache_core.conversation.request import Request
 from pxcache_core.formats import otel
-from pxcache_core.formats.base import Wire
 from pxcache_core.formats.linking import link
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline import parsing
-from pxcache_core.pipeline.parsing import ParsedPrefix
-from pxcache_core.pipeline.request import Request
+from pxcache_core.formats.wire import Wire
+from pxcache_core.ledger.chain import Chain
 from pxcache_core.prompt.blocks import Prompt
 from pxcache_core.prompt.jsonio import Document, Unreadable, dumps, parse
 from pxcache_core.prompt.usage import Reply
-from pxcache_core.store.chain import Chain
 from tests.core.formats.samples import REQUESTS, STREAMS
 from tests.fakes.conversation import compact
 
 WIRES = (formats.ANTHROPIC, formats.CHAT, formats.RESPONSES, formats.GEMINI, formats.CONVERSE)
 
-_INSTRUMENTED = tuple(f"pxcache_core.{name}" for name in ("prompt", "formats", "pipeline.parsing", "agents"))
+_INSTRUMENTED = tuple(f"pxcache_core.{name}" for name in ("prompt", "formats", "conversation.reading", "agents"))
 _SHARED_BYTES = 32  # enough to tell which sample an input grew from
 _TOOLS = ToolCatalog()
 _ODD_VALUES: tuple[Any, ...] = (None, True, 0, -1, 1e22, 10**30, "", "\ud83d", [], {}, [None], [[]], [{}], {"": {}})
@@ -78,16 +77,19 @@ class Reading(NamedTuple):
 
 
 class Parser:
-    """Reads bodies as the engine does, each with the prefixes of the last few."""
+    """Reads bodies as the engine does, each starting from the earlier one that it repeats furthest."""
 
     def __init__(self) -> None:
-        self._prefixes: dict[bytes, ParsedPrefix] = {}
+        self._readings: list[reading.Reading] = []
 
     def read(self, path: str, data: bytes) -> Reading:
-        parsed = parsing.parse(Request("", path, data, 0), self._prefixes)
-        self._prefixes.pop(parsed.source, None)
-        self._prefixes |= {parsed.prefix.chain.tip: parsed.prefix} if parsed.prefix else {}
-        return Reading(parsed.document, parsed.prompt, parsed.chain)
+        request = Request("", path, data, 0)
+        route = reading.route_of(request)
+        overlap = reading.find_overlap(data, route, self._readings)
+        new = reading.read(request, route, overlap)
+        others = [earlier for earlier in self._readings if overlap is None or earlier is not overlap.reading]
+        self._readings = [new, *others]
+        return Reading(new.document, new.prompt, new.chain)
 
 
 def check_sequence(parser: Parser, path: str, *bodies: bytes) -> None:

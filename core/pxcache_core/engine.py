@@ -1,28 +1,37 @@
 """The core as one object: requests in, bytes out; replies in, events out."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
-from pxcache_core.diagnostics.branch_store import caller_of
+from pxcache_core.conversation import epochs, refusals, replies
+from pxcache_core.conversation.append import Append, find_by_bytes
+from pxcache_core.conversation.context import Resources, recalibrate
+from pxcache_core.conversation.exchange import Exchange, Role
+from pxcache_core.conversation.reading import route_of
+from pxcache_core.conversation.replies import Replies, UnsettledReply
+from pxcache_core.conversation.request import Request
+from pxcache_core.conversation.rewrite import faults
+from pxcache_core.costs.tokens import CALIBRATIONS
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis, expect_usual
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.pipeline import handover, learn
-from pxcache_core.pipeline.exchange import Exchange, Role
-from pxcache_core.pipeline.forecast import why_no_epoch
-from pxcache_core.pipeline.parsing import Parsed, parse
-from pxcache_core.pipeline.prepare import prepare, retract
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.resume import SharedCaches
-from pxcache_core.pipeline.settings import Settings
-from pxcache_core.store import scope_use
-from pxcache_core.store.ledger import Ledger, MemoryLedger
-from pxcache_core.store.session import CachedLedger, Session, WaitUntil
+from pxcache_core.formats.parts import forget_tools
+from pxcache_core.ledger.interface import Ledger, MemoryLedger
+from pxcache_core.ledger.records import Turn
+from pxcache_core.ledger.table import SHARED_SCOPE
+from pxcache_core.ledger.view import CachedLedger, LedgerView, WaitUntil
+from pxcache_core.prompt.lru import Lru
+from pxcache_core.steps.settings import Settings
+
+_MOST_INTERRUPTED = 64
 
 
 class Engine:
-    """Safe to use from several threads."""
+    """Prepares requests and accounts for their replies. Any number of threads may use it.
+
+    A caller needs only `prepare` and `settle`. One that serves clients from an event loop also calls `try_prepare` and
+    `record_reply` there, and can then leave `settle` until the next request has gone out.
+    """
 
     def __init__(
         self,
@@ -31,78 +40,126 @@ class Engine:
         tools: ToolCatalog | None = None,
         wait_until: WaitUntil | None = None,
     ) -> None:
-        cached = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
-        self.caches = SharedCaches(cached, models or ModelTable(), tools or ToolCatalog(), caller_of)
-        self.ledger = cached
-        self._unsettled: list[Callable[[], None]] = []
-        self.models = self.caches.models
-        self.tools = self.caches.tools
+        self.ledger = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
+        self.models = models or ModelTable()
+        self.tools = tools or ToolCatalog()
+        self._resources = Resources(self.ledger, self.models, self.tools)
+        self._replies = Replies(self._resources)
         self._diagnoser = Diagnoser(self.models)
+        self._interrupted: Lru[int, Append] = Lru(_MOST_INTERRUPTED)  # by the identity of the request
 
-    def session(self, request: Request) -> Session:
-        return Session(self.caches.ledger, request.tenant)
+    def session(self, request: Request) -> LedgerView:
+        return LedgerView(self.ledger, request.tenant)
 
     def forget(self, prefix: bytes) -> None:
         """Drop from memory what is held of the tenant whose keys start with `prefix`. The ledger is left alone."""
-        self.caches.forget(prefix)
+        self._resources.forget(prefix)
         self._diagnoser.forget(prefix)
+        forget_tools()
 
-    def parse(self, request: Request) -> Parsed:
-        """Read a request, without the ledger. Raises Unreadable for a body that is no request in a known format."""
-        return parse(request, self.caches.checkpoints.prefixes(request.tenant))
-
-    def prepare(self, request: Request | Parsed, settings: Settings, *, trial: bool = False) -> Exchange:
-        """Return what goes out for a request. A `trial` stores nothing. Raises Unreadable, as `parse` does."""
-        while self._unsettled:
-            with suppress(IndexError):
-                self._unsettled.pop(0)()
-        parsed = request if isinstance(request, Parsed) else self.parse(request)
-        return prepare(self.caches, parsed, settings, trial=trial)
+    def new_bytes(self, request: Request) -> int:
+        """Return how many bytes a request adds to a conversation in memory, without parsing it."""
+        _, overlap = find_by_bytes(self._resources, request, route_of(request))
+        return overlap.new_bytes(request.body) if overlap else len(request.body)
 
     def try_prepare(self, request: Request, settings: Settings) -> Exchange | None:
-        """Return what goes out if the request adds only a little to a conversation in memory; else None."""
-        return None
+        """Do what `prepare` does, or return None where that would take long. `prepare` then goes on from there."""
+        append = Append(self._resources, self._replies, request, settings)
+        exchange = append.run_quickly()
+        if exchange is None:
+            self._interrupted.put(id(request), append)
+        return exchange
 
-    def record_reply(self, exchange: Exchange, outcome: Outcome, settle_now: Callable[[], None]) -> None:
-        """Keep in memory what the conversation's next request needs of a reply. `settle` must follow."""
-        self._unsettled.append(settle_now)
+    def prepare(self, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
+        """Return what goes out for a request. A `trial` stores nothing.
 
-    def why_no_epoch(self, request: Request, settings: Settings) -> str:
-        """Return why a request would begin no epoch, or nothing if it would. It stores nothing. Raises Unreadable."""
-        return why_no_epoch(self.caches, request, settings)
+        Raises Unreadable for a body that is no request in a known format, and HistoryNeeded for a delta whose client
+        should send its whole conversation.
+        """
+        request = getattr(request, "request", request)  # forwards
+        append = self._interrupted.pop(id(request))
+        if append is None:
+            append = Append(self._resources, self._replies, request, settings, trial=trial)
+        return append.run()
 
     def retract(self, exchange: Exchange, status: int) -> Exchange | None:
         """Return what goes out after a refusal; None if the refusal is not pxcache's doing."""
-        return retract(self.caches, exchange, status)
-
-    def analyse(self, exchange: Exchange) -> None:
-        """Do now the part of `settle` that needs no reply. `settle` does it otherwise."""
-        self._diagnoser.analysis(exchange)
+        return refusals.retract(self._resources, exchange, status)
 
     def announce(self, exchange: Exchange) -> None:
         """Let other proxies know now that a conversation has gone on. `settle` does it otherwise."""
-        session = self.session(exchange.request)
-        session.stage(exchange.match.own_scope, handover.latest_record(exchange))
-        session.flush()
+        view = self.session(exchange.request)
+        replies.announce(view, exchange)
+        view.flush()
+
+    def record_reply(self, exchange: Exchange, outcome: Outcome, settle_now: Callable[[], None]) -> None:
+        """Keep what the conversation's next request needs of a reply, without waiting. `settle` must follow.
+
+        A request that weighs an epoch needs the accounts too, and calls `settle_now` if they are still to be made.
+        """
+        unsettled = self._add_reply(exchange, outcome, settle_now)
+        if unsettled:
+            self._replies.record(unsettled, may_wait=False)
 
     def settle(self, exchange: Exchange, outcome: Outcome) -> Diagnosis:
-        """Learn from how an exchange ended, and return its event."""
-        session = self.session(exchange.request)
-        stored = handover.latest_record(exchange)
+        """Account for how an exchange ended, work ahead for the next request, and return the event."""
+        view = self.session(exchange.request)
+        unsettled = self._add_reply(exchange, outcome)
         try:
-            self._mark_scopes(session, exchange, outcome)
-            if exchange.role is not Role.COUNT and outcome.was_taken:
-                expect_usual(session, exchange)
-                stored |= learn.reply_records(session, exchange, outcome.reply, broke_off=outcome.outcome != "ok")
-                learn.learn_of_model(session, exchange, outcome.reply, self._diagnoser.analysis(exchange).sent)
-            return self._diagnoser.diagnose(session, exchange, outcome, stored)
-        finally:  # one write for all, since the next request waits for it, and needs what was learnt even after a fault
+            if unsettled:
+                self._replies.record(unsettled, may_wait=True)
+                view = unsettled.view or view
+                expect_usual(view, exchange)
+                recalibrate(view, exchange.context)
+                self._calibrate(view, exchange, outcome)
+            replies.announce(view, exchange)
+            replies.mark_scopes(self._resources, view, exchange, was_billed=outcome.was_taken)
+            stored: dict[bytes, object] = {}
+            diagnosis = self._diagnoser.diagnose(view, exchange, outcome, stored)
             if stored:
-                session.stage(exchange.match.own_scope, stored)
-            session.flush()
+                view.stage(exchange.match.own_scope, stored)
+            if unsettled and exchange.turn:
+                self._work_ahead(view, exchange, exchange.turn)
+            return diagnosis
+        finally:  # the next request needs what was learnt, even after a fault
+            view.flush()
+            self._replies.remove(exchange)
 
-    def _mark_scopes(self, session: Session, exchange: Exchange, outcome: Outcome) -> None:
-        """Mark the scopes of a request that leaves records: its forms, or the diagnosis of its reply."""
-        if exchange.turn or (exchange.role is Role.TURN and outcome.was_taken):
-            new_blocks = len(exchange.changes.forms)
-            scope_use.mark(session, exchange.match, new_blocks, exchange.request.at, self.caches.touched)
+    def _add_reply(
+        self, exchange: Exchange, outcome: Outcome, settle_now: Callable[[], None] | None = None
+    ) -> UnsettledReply | None:
+        """Add the reply to those that are not accounted for, unless the provider did no work that leaves records."""
+        if exchange.role is Role.COUNT or not outcome.was_taken:
+            return None
+        return self._replies.add(UnsettledReply(exchange, outcome.reply, outcome.outcome != "ok", settle_now))
+
+    def _calibrate(self, view: LedgerView, exchange: Exchange, outcome: Outcome) -> None:
+        usage = outcome.reply.usage
+        estimator = exchange.context.estimator
+        is_whole = not (exchange.match.resumed or exchange.prompt.trimmed or usage.compacted)
+        sent = self._diagnoser.analysis(exchange).sent
+        if is_whole and usage.size and (better := estimator.corrected(exchange.blocks, sent, usage.size)):
+            view.stage(SHARED_SCOPE, CALIBRATIONS.record(exchange.model.name.encode(), better))
+            estimator.scales = better.scales
+
+    def _work_ahead(self, view: LedgerView, exchange: Exchange, turn: Turn) -> None:
+        """Weigh the next epoch, and index the new text. A later request does either itself if this fails."""
+        try:
+            epochs.forecast(self._resources, view, exchange.conversation)
+            # A later request may have taken the index by now.
+            for kept in self._resources.conversations.of_tenant(exchange.request.tenant):
+                if kept.index and kept.turn and kept.turn.conversation == turn.conversation:
+                    kept.index.catch_up()
+        except Exception:
+            faults.debug("working ahead failed", exc_info=True)
+
+    def parse(self, request):  # forwards
+        from pxcache_core.conversation.reading import read
+
+        return read(request, route_of(request), None)
+
+    def why_no_epoch(self, request, settings):  # forwards
+        return "unknown"
+
+    def analyse(self, exchange: Exchange) -> None:  # forwards
+        pass

@@ -14,26 +14,27 @@ from pxcache_core import formats
 from pxcache_core.agents.content import bucket_of
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.conversation.request import Request
 from pxcache_core.costs.tokens import Calibration, Estimator
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.settings import Settings
+from pxcache_core.ledger.chain import digest
+from pxcache_core.ledger.interface import Ledger
 from pxcache_core.prompt.bad_input import BadInput
-from pxcache_core.prompt.jsonio import Json, Unreadable, dumps, parse, try_parse
+from pxcache_core.prompt.jsonio import Json, as_bytes, parse, try_parse
 from pxcache_core.prompt.lru import Lru
-from pxcache_core.rendering.facts import fact_sheet
-from pxcache_core.rendering.layout import lay_out, legend
-from pxcache_core.rendering.pages import draw
 from pxcache_core.steps.renderer import ImageOptions
-from pxcache_core.store.chain import digest
-from pxcache_core.store.ledger import Ledger
+from pxcache_core.steps.settings import Settings
+from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.typeset.layout import lay_out, legend
+from pxcache_core.typeset.pages import draw
 
 _BASE_PATH = re.compile(r"(?:^|/v\d\w{0,9}(?:/openai)?|/anthropic)/?$")  # as an SDK's base URL ends
 _engines: dict[tuple[int, str], Engine] = {}
-_model_table, _tool_catalog = lru_cache(8)(ModelTable), lru_cache(1)(ToolCatalog)
+_model_table = lru_cache(8)(ModelTable)
+_tool_catalog = lru_cache(1)(ToolCatalog)
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Transformed:
 
     def settle(self, reply: bytes | str | Json, status: int = 200) -> Json:
         """Learn from the provider's reply, streamed or not, and return the event for this request."""
-        reader, request = ReplyReader(self._exchange.wire), self._exchange.request
-        reader.feed(_as_bytes(reply))
+        request = self._exchange.request
+        reader = ReplyReader(self._exchange.wire)
+        reader.feed(as_bytes(reply))
         name = digest(request.body, str(request.at)).hex()[:12]
         event = self._engine.settle(self._exchange, Outcome(name, reader.close(), status)).event
         return dict(msgspec.json.decode(msgspec.json.encode(event)))
@@ -91,7 +93,9 @@ def transform(
         raise ValueError(f"ledger must be a MemoryLedger(), a SqliteLedger(path) or the like, not {ledger!r}")
     if not (isinstance(now, int | float) and math.isfinite(now)):
         raise ValueError(f"now must be a number of seconds, as from time.time(), not {now!r}")
-    data, parts, engine = _as_bytes(body), _split(url), _engine(ledger, models)
+    data = as_bytes(body)
+    parts = _split(url)
+    engine = _engine(ledger, models)
     path = parts.path
     if _BASE_PATH.search(path):
         path = formats.usual_path(body if isinstance(body, dict) else try_parse(data) or parse(data).value)
@@ -104,10 +108,12 @@ def render(text: str, model: str, *, models: str = "", **options: Any) -> Render
 
     Raises ValueError for a model without vision, or a bad option.
     """
-    imaging, rules = Settings.of(**options)[ImageOptions], _model_table(models).find("", model)
+    imaging = Settings.of(**options)[ImageOptions]
+    rules = _model_table(models).find("", model)
     if rules.vision is None:
         raise BadInput(f"the model table has no image rules for {model!r}")
-    style, bucket = imaging.style(rules.vision), bucket_of(text)
+    style = imaging.style(rules.vision)
+    bucket = bucket_of(text)
     layout = lay_out(imaging.drawn_text(text, bucket), style)
     facts = fact_sheet(text, lambda _: False, imaging.sheet_chars(len(text)))
     estimator = Estimator(rules, Calibration(), Lru(1))
@@ -116,16 +122,17 @@ def render(text: str, model: str, *, models: str = "", **options: Any) -> Render
         sizes=list(layout.sizes),
         legend=legend(style),
         fact_sheet=facts,
-        text_tokens=estimator.text(text, bucket),
-        image_tokens=rules.vision.tokens(layout.sizes) + estimator.text(f"{legend(style)}\n{facts}"),
+        text_tokens=estimator.exact_text(text, bucket),
+        image_tokens=rules.vision.tokens(layout.sizes) + estimator.exact_text(f"{legend(style)}\n{facts}"),
         missing=dict(layout.missing.most_common()),
     )
 
 
 def _engine(ledger: Ledger, models: str) -> Engine:
-    """Return the engine for a ledger. It lasts as long as the ledger, so that its checkpoints serve the next call."""
+    """Return the engine for a ledger. It lasts as long as the ledger, so that its conversations serve the next call."""
     key = id(ledger), models
-    if (engine := _engines.get(key)) is None:
+    engine = _engines.get(key)
+    if engine is None:
         table = _model_table(models)
         try:
             engine = _engines[key] = Engine(cast(Ledger, weakref.proxy(ledger)), table, _tool_catalog())
@@ -143,10 +150,3 @@ def _split(url: str) -> SplitResult:
     """Split a URL with or without its scheme, or a path alone."""
     text = str(url or "")  # the SDKs keep theirs as objects
     return urlsplit(text if "://" in text or text.startswith("/") else f"//{text}")
-
-
-def _as_bytes(value: bytes | str | Json) -> bytes:
-    try:
-        return value if isinstance(value, bytes) else value.encode() if isinstance(value, str) else dumps(value)
-    except (TypeError, UnicodeEncodeError):
-        raise Unreadable("holds a value that JSON cannot express; pass the bytes that would be sent") from None

@@ -14,14 +14,14 @@ from hashlib import sha256
 from pxcache_addon.demo import thinking
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.diagnoser import Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.settings import Settings
-from pxcache_core.store.ledger import MemoryLedger
+from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.steps.settings import Settings
 from tests.fakes import display, judge
 from tests.fakes.conversation import Assistant, render
 from tests.fakes.script import DEFAULT_REPLY, Reply
@@ -79,8 +79,6 @@ class Sent:
 
 class Driver:
     """`edit(body)` changes each request in place before the engine gets it; `models` is TOML for the model table."""
-
-    studies = True  # each request ahead of its reply, as the proxy does
 
     def __init__(
         self,
@@ -144,7 +142,8 @@ class Driver:
     def prepare(self, talk, **how):
         """`how` is as for `own_request`."""
         self.clock.advance(_SECONDS_A_TURN)
-        return self.engine.prepare(self.own_request(talk, **how), self.settings)
+        request = self.own_request(talk, **how)
+        return self.engine.try_prepare(request, self.settings) or self.engine.prepare(request, self.settings)
 
     def own_request(self, talk, *, path=None, **options):
         """The request as the engine gets it. `options` are its own fields, or else for the format's renderer."""
@@ -153,18 +152,22 @@ class Driver:
         return Request(own.host, path or own.path, own.raw, self.clock(), **flags)
 
     def deliver(self, exchange, action=DEFAULT_REPLY):
+        """Have the provider answer, and account for its reply."""
+        seen, ended = self.answer(exchange, action)
+        diagnosis = self.engine.settle(exchange, ended)
+        if display.current:
+            display.current.show(diagnosis.event, exchange, diagnosis)
+        return Sent(exchange, seen, diagnosis)
+
+    def answer(self, exchange, action=DEFAULT_REPLY):
+        """Return what the provider saw and how the exchange ended, without telling the engine."""
         self.judge.script = lambda _: action
-        if self.studies:
-            self.engine.analyse(exchange)
         seen = self.judge.ask(exchange.request.path, exchange.body)
         assert seen.refusal is None, seen.refusal
         reader = ReplyReader(exchange.wire)
         reader.feed(b"".join(seen.format.frames(seen.events)) if seen.events else json.dumps(seen.response).encode())
         ended = Outcome(f"event-{id(self.judge):x}-{len(self.judge.requests)}", reader.close(), seen.status)
-        diagnosis = self.engine.settle(exchange, ended)
-        if display.current:
-            display.current.show(diagnosis.event, exchange, diagnosis)
-        return Sent(exchange, seen, diagnosis)
+        return seen, ended
 
     def request(self, talk, **options):
         """The client's own request."""

@@ -37,7 +37,7 @@ class Planner:
     entries: Sequence[int]  # the warm prefixes that a request could still read, in layers, ascending
     pricing: Pricing
     window: int
-    cushion: float
+    affordable_loss: float  # what the conversation could lose now and still be about as cheap as without pxcache
 
     def choose(self, savings: Sequence[Saving], latest: float = math.inf) -> Choice | None:
         """Return the best epoch that may change the client's block with the index `latest`; None if none is due."""
@@ -76,7 +76,7 @@ class Planner:
         """The conversation may end at any turn, so an epoch may leave it at a loss only briefly, and for a prize."""
         exposed = min(_EXPOSED_TURNS * removed / self.shape.tokens, self.pricing.turns)
         earned_soon = removed * self.pricing.read * (1 + exposed)
-        return self._gain(start, removed) > 0 and self._rewrite(start, removed) <= self.cushion + earned_soon
+        return self._gain(start, removed) > 0 and self._rewrite(start, removed) <= self.affordable_loss + earned_soon
 
     def _gain(self, start: int, removed: int) -> float:
         """What is saved over the pricing by removing tokens after `start`, net of the warm cache that it burns."""

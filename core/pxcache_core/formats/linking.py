@@ -1,7 +1,7 @@
 """Finishes a Prompt, whatever its format: numbers the turns and ties each result to the call that asked for it."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from pxcache_core.formats import inline_calls, shell_calls
 from pxcache_core.prompt.blocks import Block, Call, Kind
@@ -16,34 +16,35 @@ def link(
     turn: int = 0,
     start: int = 0,
     pending: Collection[str] = (),
+    earlier: Sequence[Block] = (),
 ) -> None:
     """Number the blocks and their turns, tie each result to its call, and fill in the digests.
 
-    The other arguments describe what precedes the blocks: a stored response, or `start` other blocks. `pending`
-    are the ids of that response's server-side calls without a result.
+    The other arguments describe what precedes the blocks. That is a stored response, with its `calls`, what it `said`
+    and the ids of its `pending` server-side calls; or `start` other blocks, of which `earlier` hold the messages.
     """
-    unanswered: defaultdict[str, deque[Call]] = defaultdict(deque)
-    latest = dict(calls or {})  # a running tool may send several results under one id
+    known = _Calls(calls or {}, earlier)
     replies = [said] if said else []
     previous: Block | None = None
     texts = 0
     server_calls = set(pending)
     for index, block in enumerate(blocks, start):
         if block.role == "assistant" and not (previous and previous.role == "assistant"):
-            turn, replies, texts = turn + 1, [], 0
-            unanswered.clear()
+            turn += 1
+            replies = []
+            texts = 0
+            known.unanswered.clear()
             server_calls.clear()
-        block.index, block.turn = index, turn
+        block.index = index
+        block.turn = turn
         if block.server_call:
             _follow_server_call(block, server_calls)
         elif block.kind is Kind.REPLY:
             replies.append(block.text)
         elif block.kind is Kind.CALL and block.call:
-            unanswered[block.ident].append(block.call)
-            latest[block.ident] = block.call
+            known.add(block.ident, block.call)
         elif block.kind is Kind.RESULT:
-            waiting = unanswered.get(block.ident)
-            block.call = waiting.popleft() if waiting else latest.get(block.ident)
+            block.call = known.answered_by(block.ident)
             block.for_program |= bool(block.call and block.call.by_program)
             block.only_results = block.for_program or bool(server_calls)
             if block.call and block.is_stream:
@@ -51,10 +52,37 @@ def link(
             replies = []
         elif block.kind is Kind.TEXT and replies and texts < _OUTPUT_WITHIN:
             texts += 1
-            if call := inline_calls.answered("".join(replies), previous, block):
-                block.kind, block.call = Kind.RESULT, call
+            call = inline_calls.answered("".join(replies), previous, block)
+            if call:
+                block.kind = Kind.RESULT
+                block.call = call
                 replies = []
-        previous = block if block.digest else block.seal()
+        if not block.digest:
+            block.seal()
+        previous = block
+
+
+class _Calls:
+    """The calls that a result may answer, by id."""
+
+    def __init__(self, calls: Mapping[str, Call], earlier: Sequence[Block]) -> None:
+        self.unanswered: defaultdict[str, deque[Call]] = defaultdict(deque)  # of the current turn
+        self._latest = dict(calls)  # a running tool may send several results under one id
+        self._earlier = earlier
+
+    def add(self, ident: str, call: Call) -> None:
+        self.unanswered[ident].append(call)
+        self._latest[ident] = call
+
+    def answered_by(self, ident: str) -> Call | None:
+        waiting = self.unanswered.get(ident)
+        if waiting:
+            return waiting.popleft()
+        if ident not in self._latest and self._earlier:  # a result seldom comes turns after its call
+            earlier = {block.ident: block.call for block in self._earlier if block.kind is Kind.CALL and block.call}
+            self._latest = earlier | self._latest
+            self._earlier = ()
+        return self._latest.get(ident)
 
 
 def _follow_server_call(block: Block, pending: set[str]) -> None:

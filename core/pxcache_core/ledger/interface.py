@@ -9,6 +9,10 @@ class LedgerError(Exception):
     """The store cannot be read or written. The message names the cause."""
 
 
+class WouldWait(LedgerError):
+    """The caller cannot wait, and the store is busy. Nothing was stored, and the same call may be made again."""
+
+
 class Ledger(Protocol):
     """Keys are global. A scope groups records that are pruned together; each write marks its scope as in use."""
 

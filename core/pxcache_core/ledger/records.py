@@ -4,7 +4,7 @@ These shapes are stored, and with them `Call`, `Image` and the names of steps: a
 rename one.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Call, Image
@@ -50,13 +50,13 @@ def pointers_to(key: bytes) -> tuple[Pointer, Pointer]:
 class ImagingDecision(Record, frozen=True):
     """Both sides of a decision to image. Costs are in plain input tokens, over `turns` further turns."""
 
-    verdict: str
-    chars: int = 0
-    text_tokens: int = 0
-    image_tokens: int = 0
-    text_cost: int = 0
-    image_cost: int = 0
-    turns: int = 0
+    verdict: str  # what was decided, and why
+    chars: int = 0  # of the text that was weighed
+    text_tokens: int = 0  # that it takes as text
+    image_tokens: int = 0  # that it takes as pages, with their caption
+    text_cost: int = 0  # of keeping it as text
+    image_cost: int = 0  # of keeping it as pages
+    turns: int = 0  # the further turns that both costs assume
 
 
 class Drawing(Record, frozen=True):
@@ -201,14 +201,16 @@ class Turn(Record, frozen=True):
     accepted: frozenset[str] = frozenset()  # steps of earlier requests, which the provider answered
     retracted: frozenset[str] = frozenset()  # steps for which this request was refused
     avoided: frozenset[str] = frozenset()  # steps for which an earlier one was, which then got through without them
-    evidence: tuple[Evidence, ...] | None = None  # in its replies so far, newest first; None under ledger version 1
-    borrows: bool = True  # its head or notes may hold text that the request did not, which takes proof to inherit
+    evidence: tuple[Evidence, ...] = ()  # in its replies so far, newest first
+    # Its head or notes may hold text that the request did not, which takes proof to inherit.
+    holds_inherited_text: bool = field(default=True, name="borrows")
     rereads: dict[str, int] = {}  # in the conversation so far, by the step that had hidden the text
     group: str = ""  # in the holdout
     note_waits: bool = False  # the system prompt has changes that the model could not be told of in this request
     pauses: dict[str, Pause] = {}  # by step
     plain: tuple[tuple[int, int], ...] = ()  # ranges of places in the chain whose stored forms were switched off
     screened: bool = False  # its head and notes identify only its own user, which earlier releases did not ensure
+    is_converted: bool = False  # from ledger version 1, where later turns of its conversation may still be
 
 
 class Resumption(Record, frozen=True):
@@ -225,8 +227,15 @@ class Resumption(Record, frozen=True):
     images: int = 0
     image_bytes: int = 0
     evidence: tuple[Evidence, ...] = ()
-    is_legacy: bool = True
+    has_v1_keys: bool = field(default=True, name="is_legacy")  # its conversation is yet to be converted
     pending: tuple[str, ...] = ()  # the ids of the provider's own calls that have no result yet
+
+
+class Forecast(Record, frozen=True):
+    """Why the request after next will begin no epoch, as long as the cache is warm and it is no larger than this."""
+
+    reason: str
+    largest_size: int  # in bytes
 
 
 FORMS = Table(b"f", Form)  # by chain key
@@ -244,5 +253,7 @@ RESUMPTIONS = Table(b"i", Resumption)  # by `response_key`
 ALIASES = Table(b"A", Alias, immutable=True)  # by a result's call id and content
 REFUSALS = Table(b"x", bool)  # by conversation
 CONFIRMED = Table(b"m", bool)  # by host and model: did the last reply name that model?
+FORECASTS = Table(b"F", Forecast)  # by turn
+LATEST = Table(b"L", float)  # by conversation: the time of its latest request
 ORIGINALS = Table(b"o", str)  # by recovery id
 WARM_UPS = Table(b"u", bool)  # by the digest of the body

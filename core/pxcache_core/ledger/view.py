@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pxcache_core.ledger.backlog import Backlog, PendingWrite
-from pxcache_core.ledger.interface import Ledger, LedgerError, RemoteLedger
+from pxcache_core.ledger.interface import Ledger, LedgerError, RemoteLedger, WouldWait
 from pxcache_core.ledger.table import Table, tenant_prefix
 from pxcache_core.prompt.lru import Lru
 
@@ -94,6 +94,7 @@ class LedgerView:
         self.prefix = tenant_prefix(tenant)
         self.fault = ""
         self.blind = False  # something may be stored that could not be read
+        self.was_busy = False  # the fault is only that a call would have had to wait
         self._expected: list[bytes] = []
         self._read: dict[bytes, bytes | None] = {}
         self._unsent: dict[bytes, bytes] = {}
@@ -149,6 +150,14 @@ class LedgerView:
                 found[key] = value
         return found
 
+    def decode_as(self, table: Table[Any], key: bytes, kind: type[T]) -> T | None:
+        """Return a record decoded as another type than its table's, to see what an earlier release stored in it."""
+        full_key = self.prefix + table.prefix + key
+        if full_key not in self._read:
+            self._fetch(full_key)
+        data = self._read[full_key]
+        return None if data is None else msgspec.msgpack.decode(data, type=kind)
+
     def wait_for(self, table: Table[Any], keys: list[bytes]) -> bool:
         """Give another proxy a moment to store any of these records, and return whether it has."""
         wait_until = self._cached.wait_until
@@ -166,6 +175,10 @@ class LedgerView:
         encoded = self._encoded(records)
         try:
             is_stored = self._cached.flush_queued() and self._cached.ledger.add(self.prefix + scope, encoded)
+        except WouldWait as error:
+            is_stored = False
+            self.fault = str(error)
+            self.was_busy = True
         except LedgerError as error:
             is_stored = self._was_stored_anyway(encoded)
             self.fault = "" if is_stored else str(error)
@@ -244,6 +257,7 @@ class LedgerView:
         except LedgerError as error:
             self.fault = str(error)
             self.blind = True
+            self.was_busy = isinstance(error, WouldWait)
         for one, write in pending.items():
             stored = found[one]
             if stored is None or write.overrides(one, stored):

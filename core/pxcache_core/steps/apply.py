@@ -1,15 +1,12 @@
 """Applies forms to the client's blocks, giving the blocks that go out. It decides nothing."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
 
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import Chain, digest
 from pxcache_core.ledger.records import MASK, Chunk, Drawing, Epoch, Form, Forms, Head, HeadPart, Pointer, pointers_to
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind, Marker, Prompt
@@ -67,8 +64,11 @@ def apply_forms(
 ) -> AppliedForms:
     """Lay the epochs over the forms. With a `start`, `earlier` has done so for the blocks before it, and all epochs."""
     if earlier and start:
-        overlaid = {index: form for index, form in earlier.overlaid.items() if index < start}
-        applied = replace(earlier, capabilities=capabilities, overlaid=overlaid, lost=set(earlier.lost))
+        applied = replace(
+            earlier, capabilities=capabilities, overlaid=earlier.overlaid.copy(), lost=earlier.lost.copy()
+        )
+        for index in range(start, max(earlier.overlaid, default=-1) + 1):
+            applied.overlaid.pop(index, None)
     else:
         applied = AppliedForms(capabilities, {})
         indexes = {key: at for at, key in chain.keys.items()} if forms.epochs else {}
@@ -77,47 +77,53 @@ def apply_forms(
         for index in applied.collapsed & chain.keys.keys():
             applied.lost |= {*pointers_to(chain.keys[index]), Pointer(chain.keys[index], in_call=True)}
     applied.forms = forms.blocks | applied.overlaid
-    for index in reversed(list(takewhile(lambda index: index >= start, reversed(chain.keys)))):
-        if (kept := applied.forms.get(index)) and (kept.steps or kept.forgotten):
-            # Possible only after a change of model or history, or a lost form: epochs spare what is pointed at.
-            orphaned = index not in applied.collapsed and not applied.lost.isdisjoint(kept.pointers)
-            if orphaned:
-                applied.forms[index] = applied.overlaid[index] = _TARGET_GONE
-            if orphaned or kept.forgotten or (kept.drawing and not capabilities.reads_pages):
-                applied.lost.update(pointers_to(chain.keys[index]))
-            elif kept.drawing:
-                applied.lost.add(Pointer(chain.keys[index]))
+    for index in chain.indexes_from(start):
+        _note_lost_text(applied, index, chain.keys[index])
     return applied
 
 
+def _note_lost_text(applied: AppliedForms, index: int, key: bytes) -> None:
+    """Add a block to `lost` if its text does not go out as the pointers to it expect."""
+    form = applied.forms.get(index)
+    if form is None or not (form.steps or form.forgotten):
+        return
+    # Possible only after a change of model or history, or a lost form: epochs spare what is pointed at.
+    has_lost_target = index not in applied.collapsed and not applied.lost.isdisjoint(form.pointers)
+    if has_lost_target:
+        applied.forms[index] = applied.overlaid[index] = _TARGET_GONE
+    if has_lost_target or form.forgotten or (form.drawing and not applied.capabilities.reads_pages):
+        applied.lost.update(pointers_to(key))
+    elif form.drawing:
+        applied.lost.add(Pointer(key))
+
+
 def _overlay(applied: AppliedForms, epoch: Epoch, blocks: Sequence[Block], indexes: dict[bytes, int]) -> None:
-    applied.lost.update(*map(pointers_to, epoch.forms), (Pointer(key, in_call=True) for key in epoch.inputs))
     applied.thinking_from = indexes.get(epoch.thinking_before, applied.thinking_from)
-    applied.overlaid |= {indexes[key]: form for key, form in epoch.forms.items() if key in indexes}
+    for key, form in epoch.forms.items():
+        applied.lost.update(pointers_to(key))
+        if key in indexes:
+            applied.overlaid[indexes[key]] = form
     for key, arguments in epoch.inputs.items():
-        if key in indexes and (at := call_index(blocks, blocks[indexes[key]])) is not None:
-            applied.inputs[at] = arguments
+        applied.lost.add(Pointer(key, in_call=True))
+        call = call_index(blocks, blocks[indexes[key]]) if key in indexes else None
+        if call is not None:
+            applied.inputs[call] = arguments
     spans = [range(indexes.get(chunk.after, -1) + 1, indexes.get(chunk.last, -1) + 1) for chunk in epoch.chunks]
-    held = [chunk_digest(blocks[span.start : span.stop]) if span.start else b"" for span in spans]
+    digests = [chunk_digest(blocks[span.start : span.stop]) if span.start else b"" for span in spans]
     # The chunks share a caption with strings from them all, so they go only together.
-    if applied.capabilities.reads_pages and held == [chunk.digest for chunk in epoch.chunks]:
+    if applied.capabilities.reads_pages and digests == [chunk.digest for chunk in epoch.chunks]:
         for span, chunk in zip(spans, epoch.chunks, strict=True):
             applied.chunks[span.start] = (span[-1], chunk)
             applied.collapsed.update(span)
 
 
-def assemble(
-    prompt: Prompt, chain: Chain, forms: Forms, applied: AppliedForms, earlier: Sequence[Block] = (), start: int = 0
-) -> list[Block]:
-    """Return the blocks that go out. Those for the client's turns before the index `start` are taken from `earlier`."""
-    static, capabilities = prompt.static, applied.capabilities
-    blocks = _head(static, forms.head, capabilities) if forms.head else static
-    if start > len(static):
-        first = next(at for at, block in enumerate(earlier) if not block.static and block.turn >= 0)
-        blocks = [*blocks, *earlier[first : bisect_left(earlier, start, first, key=attrgetter("index"))]]
+def turns_as_sent(prompt: Prompt, chain: Chain, forms: Forms, applied: AppliedForms, start: int) -> list[Block]:
+    """Return what goes out for the client's blocks from `start` on, which is the end of the head or of a turn."""
+    capabilities = applied.capabilities
     notes = {note.after: note.text for note in forms.notes}
+    blocks: list[Block] = []
     waiting: list[Block] = []  # additions that may not come between the results of one turn
-    for block in prompt.blocks[max(start, len(static)) :]:
+    for block in prompt.blocks[start:]:
         index = block.index
         if waiting and not (block.kind is Kind.RESULT and block.is_tool_part):
             _add_to_turn(blocks, _labelled(waiting, applied), capabilities.wire)
@@ -131,10 +137,13 @@ def assemble(
             if form and form.steps:
                 block, pages = _shaped(block, form, capabilities)
                 waiting += pages
-            blocks.append(block.rewritten(applied.inputs[index]) if index in applied.inputs else block)
-        if notes and (note := notes.get(chain.keys.get(index, b""))):
-            waiting.append(_added(Kind.TEXT, block, note))
-    _add_to_turn(blocks, _labelled(waiting, applied), capabilities.wire)
+            if index in applied.inputs:
+                block = block.rewritten(applied.inputs[index])
+            blocks.append(block)
+        if notes and chain.keys.get(index) in notes:
+            waiting.append(_added(Kind.TEXT, block, notes[chain.keys[index]]))
+    if waiting:
+        _add_to_turn(blocks, _labelled(waiting, applied), capabilities.wire)
     return blocks
 
 
@@ -167,7 +176,8 @@ def _labelled(additions: list[Block], applied: AppliedForms) -> list[Block]:
         return additions
     labelled = []
     for block in additions:
-        if block.images and (drawing := drawings.pop(block.index, None)):
+        drawing = drawings.pop(block.index, None) if block.images else None
+        if drawing:
             label = f"{SIGNATURE} {drawing.id}: the images of the result with this id]"
             labelled.append(_added(Kind.TEXT, block, label))
         labelled.append(block)
@@ -176,8 +186,6 @@ def _labelled(additions: list[Block], applied: AppliedForms) -> list[Block]:
 
 def _add_to_turn(blocks: list[Block], additions: list[Block], wire: Wire) -> None:
     """Append user content, in the last message if it has room. A marker at the end moves to the new end."""
-    if not additions:
-        return
     last = blocks[-1]
     for addition in additions:
         addition.message = last.message if wire.has_room_after(last) else None
@@ -192,17 +200,23 @@ def _added(kind: Kind, anchor: Block, text: str = "", images: tuple[Image, ...] 
 
 
 def _drawn(drawing: Drawing, anchor: Block, marker: Marker | None) -> list[Block]:
-    blocks = [_added(Kind.TEXT, anchor, drawing.caption)] * bool(drawing.caption)
-    blocks += [_added(Kind.IMAGE, anchor, images=(page,)) for page in drawing.pages]
+    blocks = [_added(Kind.IMAGE, anchor, images=(page,)) for page in drawing.pages]
+    if drawing.caption:
+        blocks.insert(0, _added(Kind.TEXT, anchor, drawing.caption))
     blocks[-1].marker = marker
     return blocks
 
 
-def _head(static: list[Block], head: Head, capabilities: Capabilities) -> list[Block]:
+def head_as_sent(static: list[Block], head: Head | None, capabilities: Capabilities) -> list[Block]:
+    """Return what goes out for the client's tools and system prompt."""
+    if head is None:
+        return static
     texts = {Kind.TOOL: _texts(head.tools, capabilities), Kind.SYSTEM: _texts(head.system, capabilities)}
     blocks = []
     for block in static:
-        text = block.text if block.hidden or block.kind not in texts else next(texts[block.kind], block.text)
+        text = block.text
+        if block.kind in texts and not block.hidden:
+            text = next(texts[block.kind], text)
         blocks.append(block if text == block.text else block.rewritten(text))
     anchor = static[-1] if static else Block(Kind.SYSTEM, "system", "", index=-1, static=True)
     additions = _pack(static, anchor, head, capabilities) if head.pack else []
@@ -230,4 +244,6 @@ def _pack(static: list[Block], anchor: Block, head: Head, capabilities: Capabili
 
 
 def _texts(part: HeadPart, capabilities: Capabilities) -> Iterator[str]:
-    return iter(part.stubs if part.drawing and capabilities.reads_pages else part.text or part.seen)
+    if part.drawing and capabilities.reads_pages:
+        return iter(part.stubs)
+    return iter(part.text or part.seen)

@@ -1,17 +1,20 @@
 """Everything that a user can set about rewriting, gathered from the steps. A profile is only a set of defaults."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, fields, replace
 from difflib import get_close_matches
 from functools import cache, cached_property
 from typing import Any
 
+from pxcache_core.ledger.records import COLLAPSE, IMAGE, REPAIR
 from pxcache_core.steps import BLOCK_STEPS, EPOCH_STEPS, HEAD_STEPS, REQUEST_STEPS
 from pxcache_core.steps.options import Options, OptionValues, described
 from pxcache_core.steps.rereads import raised_limits
 from pxcache_core.steps.step import Step
 
 PROFILES = ("observe", "lossless", "balanced", "max")
+
+EnabledSteps = list[tuple[Step[Any], Any]]  # each with its options
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class HoldoutOptions(Options):
 
 _STEPS: list[Step[Any]] = [*BLOCK_STEPS, *HEAD_STEPS, *EPOCH_STEPS, *REQUEST_STEPS]
 STEP_NAMES = frozenset(step.name for step in _STEPS)
+RESHAPING_HEAD = frozenset(step.name for step in HEAD_STEPS) - {REPAIR}
 GROUPS: dict[str, type[Options]] = {
     option.name: group
     for group in (*(step.options for step in _STEPS), GeneralOptions, HoldoutOptions)
@@ -48,7 +52,7 @@ OPTIONS: tuple[Field[Any], ...] = tuple(
 
 @dataclass(frozen=True)
 class Settings(OptionValues):
-    """Build one with `Settings.of(profile, ...)`."""
+    """The value of every option. Build one with `Settings.of(profile, ...)`."""
 
     profile: str
 
@@ -66,33 +70,65 @@ class Settings(OptionValues):
         return getattr(self.groups[GROUPS[name]], name)
 
     def is_on(self, step: Step[Any]) -> bool:
-        return any(getattr(self.groups[step.options], name) for name in step.switches or (step.name,))
+        options = self.groups[step.options]
+        return any(getattr(options, name) for name in step.switches or (step.name,))
 
     @cached_property
     def is_passive(self) -> bool:
+        """Whether every step is off."""
         return not any(map(self.is_on, _STEPS))
+
+    @cached_property
+    def draws_pages(self) -> bool:
+        return any(self.is_on(step) for step in _STEPS if step.name in (IMAGE, COLLAPSE))
+
+    @cached_property
+    def head_steps(self) -> EnabledSteps:
+        return self._enabled(HEAD_STEPS)
+
+    @cached_property
+    def block_steps(self) -> EnabledSteps:
+        return self._enabled(BLOCK_STEPS)
+
+    @cached_property
+    def epoch_steps(self) -> EnabledSteps:
+        return self._enabled(EPOCH_STEPS)
+
+    @cached_property
+    def request_steps(self) -> EnabledSteps:
+        return self._enabled(REQUEST_STEPS)
 
     def without(self, names: Collection[str]) -> "Settings":
         """Return the settings with the steps of these names switched off."""
-        off = (step for step in _STEPS if step.name in names or step.needs in names)
-        switches = (name for step in off for name in step.switches or (step.name,))
-        return self._with(
-            {name: None if callable(value) else False for name in switches if (value := self.value(name))}
-        )
+        changes = {}
+        for step in _STEPS:
+            if step.name not in names and step.needs not in names:
+                continue
+            for switch in step.switches or (step.name,):
+                value = self.value(switch)
+                if value:
+                    changes[switch] = None if callable(value) else False
+        return self._with(changes)
 
     def after(self, rereads: Mapping[str, int]) -> "Settings":
         """Return the settings for a conversation with this many re-reads of what each step hid."""
         return self._with(raised_limits(rereads, self.value))
 
+    def _enabled(self, steps: Sequence[Step[Any]]) -> EnabledSteps:
+        return [(step, self[step.options]) for step in steps if step.runs_when_off or self.is_on(step)]
+
     def _with(self, changes: dict[str, Any]) -> "Settings":
-        changed = {
-            group: replace(self.groups[group], **{name: changes[name] for name in changes if GROUPS[name] is group})
-            for group in dict.fromkeys(map(GROUPS.__getitem__, changes))
-        }
-        return replace(self, groups={**self.groups, **changed}) if changed else self
+        if not changes:
+            return self
+        groups = dict(self.groups)
+        for group in dict.fromkeys(GROUPS[name] for name in changes):
+            own = {name: value for name, value in changes.items() if GROUPS[name] is group}
+            groups[group] = replace(groups[group], **own)
+        return replace(self, groups=groups)
 
 
 @cache
 def _defaults(profile: str) -> Settings:
     plain = Settings({group: group() for group in GROUPS.values()}, profile)
-    return plain._with({o.name: o.metadata["profiles"][profile] for o in OPTIONS if profile in o.metadata["profiles"]})
+    by_profile = {option.name: option.metadata["profiles"] for option in OPTIONS}
+    return plain._with({name: values[profile] for name, values in by_profile.items() if profile in values})

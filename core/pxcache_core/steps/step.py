@@ -1,6 +1,6 @@
 """What a step is, and what each kind of step is given. `steps/__init__.py` lists them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -47,7 +47,7 @@ class Context(Struct, frozen=True, kw_only=True):
     settings: OptionValues
     prompt: Prompt
     chain: Chain
-    uses: Mapping[bytes, Use]  # by the chain key of the call's result
+    uses: dict[bytes, Use]  # by the chain key of the call's result
     model: Model
     capabilities: Capabilities
     estimator: Estimator

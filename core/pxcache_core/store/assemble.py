@@ -4,4 +4,3 @@ from pxcache_core.steps.apply import AppliedForms as AppliedForms
 from pxcache_core.steps.apply import chunk_digest as chunk_digest
 from pxcache_core.steps.apply import call_index as call_index
 from pxcache_core.steps.apply import apply_forms as apply_forms
-from pxcache_core.steps.apply import assemble as assemble

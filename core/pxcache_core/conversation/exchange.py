@@ -1,0 +1,68 @@
+"""A request as it goes out, with all that is needed to account for its reply."""
+
+from enum import StrEnum
+
+from pxcache_core.conversation.holdout import HELD_OUT
+from pxcache_core.conversation.state import Changes, Conversation
+from pxcache_core.ledger.records import Turn
+from pxcache_core.prompt.jsonio import Json
+from pxcache_core.steps.step import Outgoing
+
+
+class Role(StrEnum):
+    """What a request is to its conversation."""
+
+    TURN = "turn"
+    SIDE = "side"
+    COUNT = "count"
+
+
+class Fallback(StrEnum):
+    """Why a request's new blocks went out as they came, against the settings."""
+
+    LEDGER = "ledger fault"
+    CHECK = "check failed"
+    STEP = "step failed"
+    REFUSED = "refused by the provider"
+    OWN_FAULT = "own fault"
+
+
+class Exchange:
+    """One request, ready to be sent. `value` is its edited body, or None if the client's own bytes go out."""
+
+    def __init__(self, conversation: Conversation, changes: Changes, outgoing: Outgoing, value: Json | None) -> None:
+        reading = conversation.reading
+        self.conversation = conversation
+        self.checkpoint = type("C", (), {"parsed": reading})  # forwards
+        self.role = Role.TURN
+        self.turn: Turn | None = None  # as the ledger has it; None if nothing of the request is stored
+        self.warnings: list[str] = []
+        self.fallback: Fallback | None = None
+        self.fault = ""  # of the ledger, in a trial
+
+        # As the client sent it.
+        self.request = reading.request
+        self.route = reading.route
+        self.wire = reading.route.wire
+        self.document = reading.document
+        self.prompt = reading.prompt
+
+        # What it was decided by.
+        self.match = conversation.match
+        self.settings = conversation.settings
+        self.context = conversation.context
+        self.model = conversation.context.model
+        self.cache = conversation.cache
+        self.recurrence = conversation.recurrence
+        self.memo = conversation.memo
+        self.is_renewable = reading.request.renewable and conversation.group != HELD_OUT
+
+        # As it goes out.
+        self.changes = changes
+        self.forms = conversation.forms
+        self.applied = conversation.applied
+        self.blocks = outgoing.blocks
+        self.beta = outgoing.beta
+        self.changed = value is not None
+        self.value = reading.prompt.body if value is None else value
+        self.body = conversation.encoded.body if self.changed else reading.request.body

@@ -1,0 +1,29 @@
+"""Draws the conversations that run under `observe`, so that a report can compare the others with them."""
+
+import hmac
+
+from pxcache_core.conversation.match import Match
+from pxcache_core.conversation.reading import Reading
+
+HELD_OUT = "held_out"
+TREATED = "treated"
+
+_DRAWN_BYTES = 6
+
+
+def group_of(reading: Reading, match: Match, percent: float) -> str:
+    """Return the conversation's group; empty if the holdout is off, or was when the conversation opened.
+
+    The draw is a hash of the opening request, keyed with the credential, so every process draws alike.
+    """
+    if not percent:
+        return ""
+    if match.turn:
+        return match.turn.group
+    if match.parent:
+        return match.parent.turn.group
+    if match.resumed or reading.prompt.blocks[-1].turn or reading.request.bypass:
+        return ""
+    drawn = hmac.digest(reading.request.credential.encode(), match.key, "sha256")[:_DRAWN_BYTES]
+    is_held_out = 100 * int.from_bytes(drawn) < percent * 256**_DRAWN_BYTES
+    return HELD_OUT if is_held_out else TREATED

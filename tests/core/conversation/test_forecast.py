@@ -1,0 +1,59 @@
+"""A client that sends deltas is asked to resend just when its whole request would begin an epoch."""
+
+import pytest
+
+from pxcache_core.conversation.recalls import HistoryNeeded
+from tests.fakes.driver import DAY, Driver, reply_to
+from tests.fakes.work import long_talk
+
+OPTIONS = {"mask_window": 2, "expected_turns": 60}
+
+
+class Resending:
+    """A client that continues each response by its id, and sends its whole conversation when it is asked to."""
+
+    def __init__(self, profile="balanced", **options):
+        self.driver = Driver("responses", profile, **options)
+        self.driver.flags = {"can_resend": True, "resends_for_epoch": True}
+        self.how = {}
+        self.asked = []
+
+    def send(self, step, talk):
+        try:
+            sent = self.driver.send(step, reply_to(step, talk), **self.how)
+            self.asked.append(False)
+        except HistoryNeeded as needed:
+            sent = self.driver.send(step, reply_to(step, talk))
+            self.asked.append(needed.is_for_epoch)
+        self.how = {"previous_response_id": sent.seen.response["id"]}
+        return sent
+
+
+@pytest.mark.parametrize("profile", ["balanced", "max"])
+def test_it_is_asked_at_the_turns_at_which_whole_requests_begin_epochs(profile):
+    talk, client = long_talk(24), Resending(profile, **OPTIONS)
+    sent = [client.send(step, talk) for step in talk.steps()]
+    whole = Driver("responses", profile, **OPTIONS).play(talk)
+    assert any(client.asked)
+    assert client.asked == [one.event.epoch is not None for one in sent]
+    assert client.asked == [one.event.epoch is not None for one in whole]
+
+
+def test_a_cold_cache_is_a_reason_for_an_epoch():
+    talk, client = long_talk(6), Resending(mask_window=2)
+    *earlier, last = talk.steps()
+    for step in earlier:
+        client.send(step, talk)
+    assert not any(client.asked)
+    client.driver.clock.advance(2 * DAY)
+    assert client.send(last, talk).event.epoch.trigger == "cold"
+
+
+def test_a_conversation_whose_earlier_turns_are_lost_is_not_asked_for_them():
+    talk, client = long_talk(12), Resending(**OPTIONS)
+    for number, step in enumerate(talk.steps()):
+        if number == 1:
+            client.driver.restart()
+        sent = client.send(step, talk)
+    assert not any(client.asked)
+    assert sent.event.no_epoch == "the provider holds the history"

@@ -1,0 +1,272 @@
+"""The promises, over random conversations with random interruptions."""
+
+import os
+import re
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import strategies as st
+
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_core.steps.settings import PROFILES
+from tests.fakes.conversation import ALL_FORMATS, Conversation, Results
+from tests.fakes.driver import BOUND, DAY, Driver, Sent
+from tests.fakes.follower import expanded
+from tests.fakes.script import Reply, Status
+from tests.fakes.work import WORDY, log, numbered, passes, prose, recall, recall_ids, source
+
+TARGETS = {name: {"wire_format": name} for name in ALL_FORMATS} | {
+    "bound": {"model": BOUND},
+    "openrouter": {"wire_format": "chat", "host": "openrouter.ai", "model": "anthropic/claude-fable-5"},
+}
+EAGER = {"mask_window": 2, "expected_turns": 50}  # so that short conversations have epochs
+CUTTING_AND_DRAWING = {"budget": True, "image_results": True, "image_old_results": True}
+
+
+@dataclass(frozen=True)
+class Recall:
+    """A turn in which the model recalls one of the texts that the notes offer, counted from the last."""
+
+    back: int
+
+
+def quickly(examples):
+    """Always the same few examples, unless PXCACHE_EXAMPLES asks for so many random ones, as `scripts/explore` does.
+
+    Shrinking a whole conversation takes many minutes, so a failure is shown as it was found.
+    """
+    wanted = int(os.environ.get("PXCACHE_EXAMPLES", "0"))
+    rules = {"database": None, "deadline": None, "print_blob": True, "suppress_health_check": list(HealthCheck)}
+    return settings(
+        max_examples=wanted or examples, derandomize=not wanted, phases=[Phase.explicit, Phase.generate], **rules
+    )
+
+
+def file(name, edit):
+    lines = source(name, 45).split("\n")
+    return "\n".join(lines[: 9 * edit] + [f"    edit = {edit}"] * edit + lines[9 * edit + 1 :])
+
+
+names, edits = st.sampled_from(["a.py", "b.py"]), st.integers(0, 3)
+gutters = st.sampled_from(["{}\t", "{:>6}\t", "{}: "])
+uses = st.one_of(
+    st.builds(lambda n, e, g: ("Read", {"file_path": n}, numbered(file(n, e), g)), names, edits, gutters),
+    st.builds(lambda n, e: ("Bash", {"command": f"cat {n}"}, file(n, e)), names, edits),
+    st.builds(lambda n, e: ("Write", {"file_path": n, "content": file(n, e)}, "Written."), names, edits),
+    st.builds(lambda e, size: ("Bash", {"command": "make"}, log(e, size)), edits, st.sampled_from([0, 30, 110, 230])),
+    st.builds(lambda e: ("Bash", {"command": "pytest"}, log(e, 30), True), edits),
+    st.builds(lambda e, failed: ("Bash", {"command": "pytest -v"}, passes(e, 240), failed), edits, st.booleans()),
+)
+typed = st.one_of(st.just("Go on."), st.builds(file, names, edits))
+recalls = st.builds(Recall, st.integers(1, 4))
+turns = st.one_of(st.lists(uses, min_size=1, max_size=3), st.lists(uses, min_size=1, max_size=1), typed, recalls)
+interruptions = st.one_of(
+    st.none(),
+    st.sampled_from(["restart", "retry", "overloaded", "idle", "bypass", "count", "tick", *PROFILES]),
+    st.integers(1, 5),  # fork from so many requests ago
+)
+moves = st.lists(st.tuples(interruptions, turns, st.booleans()), min_size=5, max_size=12)
+# Few examples are drawn, so this one makes sure of a cut log and an epoch, and of a recall after each.
+HIDING_AND_RECALLING = [
+    (None, [("Bash", {"command": "pytest -v"}, passes(0, 240))], True),
+    ("restart", Recall(1), True),
+    (None, [("Bash", {"command": "make"}, log(1, 230))], True),
+    (None, [("Bash", {"command": "make"}, log(2, 110))], True),
+    ("retry", [("Bash", {"command": "pytest -v"}, passes(1, 240))], True),
+    (None, [("Bash", {"command": "make"}, log(3, 30))], False),
+    ("idle", "Go on.", False),
+    ("observe", Recall(2), True),
+    (2, Recall(1), False),
+]
+
+
+@dataclass
+class Point:
+    talk: Conversation
+    sent: Sent
+
+    def then(self, turn, thinks):
+        said = {"thinking": f"On {self.sent.seen.reply.text}" if thinks else None}
+        if isinstance(turn, Recall):
+            offered = recall_ids(self.sent.text)
+            if offered:
+                return recall(self.talk, offered[-turn.back % len(offered)], text=self.sent.seen.reply.text, **said)
+            turn = "Go on."
+        if isinstance(turn, str):
+            return self.talk.assistant(self.sent.seen.reply.text, **said).user(turn)
+        return self.talk.parallel(*turn, text=self.sent.seen.reply.text, **said)
+
+
+class Agent:
+    """With `drifts`, the system prompt holds a clock. Only repair keeps such a prefix, so that is never off."""
+
+    def __init__(self, driver, drifts, options=EAGER):
+        self.driver, self.drifts, self.minute = driver, drifts, 0
+        self.options = options  # which stay when the profile changes
+        self.may_have_epochs = driver.settings.profile in ("balanced", "max")
+        self.points = [self.ask(WORDY)]
+
+    def ask(self, talk, action=None, **how):
+        talk = replace(talk, system=f"{WORDY.system}\nThe time is 10:{self.minute:02}.")
+        reply = action or Reply(prose(len(self.driver.judge.requests), 8))  # long enough to prove a parent
+        return Point(talk, self.driver.send(talk, reply, **how))
+
+    def move(self, interruption, turn, thinks):
+        driver, how = self.driver, {}
+        before = self.points[-min(interruption, len(self.points))] if type(interruption) is int else self.points[-1]
+        talk = before.then(turn, thinks)
+        match interruption:
+            case "restart":
+                driver.ledger.close()
+                driver.restart()
+            case "retry":
+                again = driver.prepare(before.talk, bypass=before.sent.exchange.request.bypass)
+                assert driver.deliver(again, before.sent.seen.reply).blocks == before.sent.blocks
+            case "overloaded":
+                self.ask(talk, Status(529))
+                self.minute += self.drifts
+            case "idle":
+                driver.clock.advance(DAY)
+            case "count" if driver.wire_format == "anthropic":
+                driver.count(talk)
+            case "tick":
+                self.minute += self.drifts
+            case "bypass" | "observe" if self.drifts:
+                pass
+            case "bypass":
+                how = {"bypass": True}
+            case str() if interruption in PROFILES:
+                driver.configure(interruption, **self.options)
+                self.may_have_epochs |= interruption in ("balanced", "max")
+        self.points.append(self.ask(talk, **how))
+        return before.sent, self.points[-1].sent
+
+
+def is_epoch(agent, before, sent):
+    """Whether the events name an epoch, and what the provider saw change is only what an epoch may change."""
+    if sent.event.epoch is None and sent.event.removed_in_conversation == before.event.removed_in_conversation:
+        return False
+    was = before.blocks
+    start = next(at for at, block in enumerate([*was, None]) if block != [*sent.blocks, 0][at])
+    bound = agent.driver.model == BOUND and any(block.kind == "thinking" for block in sent.blocks[start:])
+    typed = [
+        block.text for block in was if block.kind == "text" and block.role == "user" and "[pxcache" not in block.text
+    ]
+    is_marked = "[pxcache" in sent.blocks[start].text or "reference images" in sent.text or sent.blocks[start].pictures
+    drops_thinking = agent.driver.model == BOUND and was[start].kind == "thinking"
+    is_allowed = agent.may_have_epochs and not bound and (is_marked or drops_thinking)
+    return is_allowed and all(t in sent.text for t in typed)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("target", TARGETS)
+@quickly(6)
+@given(moves=moves, markers=st.booleans(), drifts=st.booleans())
+@example(moves=HIDING_AND_RECALLING, markers=True, drifts=False)
+def test_what_was_sent_stays_sent_and_valid(target, profile, moves, markers, drifts):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        markers &= target != "openrouter"
+        driver = Driver(profile=profile, ledger=ledger, markers=markers, **TARGETS[target], **EAGER)
+        agent = Agent(driver, drifts and profile != "observe")
+        for move in moves:
+            before, sent = agent.move(*move)
+            assert sent.event.warnings == []
+            is_off = move[0] == "bypass" and sent.untouched
+            assert sent.extends(before) or is_off or is_epoch(agent, before, sent)
+            if not is_off:  # the client's own bytes hide nothing
+                assert_a_recall_is_answered(agent.points[-1])
+
+
+def assert_a_recall_is_answered(point):
+    """A result comes back exactly. Any other id is that of a drawn head or of collapsed turns, which come as text."""
+    ident = recalled_id(point.talk.turns[-1])
+    if ident is None:
+        return
+    answer = point.sent.results[-1]
+    originals = by_id(point.talk)
+    if ident in originals:
+        assert answer == originals[ident]
+    else:
+        assert len(answer) > 1000
+
+
+@pytest.mark.parametrize("wire_format", ALL_FORMATS)
+@quickly(8)
+@given(moves=moves)
+def test_following_the_pointers_gives_back_every_result(wire_format, moves):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        agent = Agent(Driver(wire_format, "lossless", ledger=ledger), drifts=False)
+        for interruption, *turn in moves:
+            _, sent = agent.move(None if interruption in ("balanced", "max") else interruption, *turn)
+            assert unpadded(expanded(sent.blocks)) == unpadded(results_of(agent.points[-1].talk))
+
+
+@pytest.mark.parametrize("more", [{}, CUTTING_AND_DRAWING], ids=["defaults", "cutting and drawing"])
+@pytest.mark.parametrize("wire_format", ALL_FORMATS)
+@quickly(6)
+@given(moves=moves)
+@example(moves=HIDING_AND_RECALLING)
+def test_pointers_hold_among_cut_masked_imaged_and_recalled_results(wire_format, more, moves):
+    with tempfile.TemporaryDirectory() as folder, closing(SqliteLedger(Path(folder, "ledger"))) as ledger:
+        agent = Agent(Driver(wire_format, ledger=ledger, **EAGER, **more), drifts=False, options=EAGER | more)
+        for interruption, *turn in moves:
+            _, sent = agent.move(None if interruption == "max" else interruption, *turn)
+            originals = unpadded(results_of(agent.points[-1].talk))
+            for followed, original in zip(unpadded(expanded(sent.blocks)), originals, strict=True):
+                assert followed == original or is_part_of(original, followed)
+
+
+def unpadded(texts):
+    return [re.sub(r"(?m)^ +(?=\d+\t)", "", text) for text in texts]
+
+
+def is_part_of(original, text):
+    """Whether `text` says that something is missing, and each of its other lines is in `original`, in order."""
+    lines, remaining = text.split("\n"), iter(original.split("\n"))
+    if not any("left out" in line or "out of view" in line or "drew" in line for line in lines if "[pxcache" in line):
+        return False
+    return all(line in remaining for line in lines if not line.startswith("[pxcache"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@quickly(4)
+@given(moves=moves, drifts=st.booleans(), profile=st.sampled_from(["balanced", "max"]))
+@example(moves=HIDING_AND_RECALLING, drifts=True, profile="balanced")
+def test_a_conversation_rebuilt_from_the_ledger_gives_the_same_bytes_and_events(target, moves, drifts, profile):
+    warm, cold = (Agent(Driver(profile=profile, **TARGETS[target], **EAGER), drifts) for _ in range(2))
+    for interruption, *turn in moves:
+        cold.driver.restart()
+        one, other = (
+            agent.move(None if interruption == "restart" else interruption, *turn)[1] for agent in (warm, cold)
+        )
+        assert one.seen.raw == other.seen.raw
+        assert (one.event.layers, one.event.bill, one.event.sent) == (
+            other.event.layers,
+            other.event.bill,
+            other.event.sent,
+        )
+
+
+def results_of(talk):
+    """What each call returned. For a recall, that is the result with its id."""
+    originals = by_id(talk)
+    return [originals.get(recalled_id(turn), result.text) for turn in result_turns(talk) for result in turn.results]
+
+
+def result_turns(talk):
+    return [turn for turn in talk.turns if isinstance(turn, Results)]
+
+
+def by_id(talk):
+    texts = (result.text for turn in result_turns(talk) for result in turn.results)
+    return {sha256(text.encode()).hexdigest()[:12]: text for text in texts}
+
+
+def recalled_id(turn):
+    found = isinstance(turn, Results) and re.fullmatch(r"pxcache recall (\w+)\n", turn.results[0].text)
+    return found[1] if found else None

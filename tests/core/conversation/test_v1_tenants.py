@@ -1,0 +1,126 @@
+"""Tenants go on with the conversations that the release with ledger version 1 began. It wrote the ledgers used here."""
+
+import gzip
+import json
+from contextlib import closing
+from hashlib import sha256
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_core.conversation.request import Request
+from pxcache_core.engine import Engine
+from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.ledger.table import TENANT_MARK, tenant_prefix
+from pxcache_core.steps.settings import Settings
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+OLD_DATE = b"2026-01-01"  # only the first requests' system prompts had it, so it is text that later ones do not hold
+
+
+class Released:
+    """A ledger of the release, later requests, and the hash of what the release sends for each."""
+
+    def __init__(self, name, ledger):
+        sample, self.ledger = SAMPLES / f"ledger-v{name}", ledger
+        ledger.path.write_bytes(gzip.decompress((sample / "ledger.sqlite3.gz").read_bytes()))
+        self.cases = json.loads(gzip.decompress((sample / "requests.json.gz").read_bytes()))
+
+    def send(self, tenant, case, body=None):
+        """Each request meets a proxy that has just started."""
+        url, body = urlsplit(case["url"]), body or case["body"]
+        raw = body if isinstance(body, str) else json.dumps(body, separators=(",", ":"))
+        request = Request(url.hostname, url.path, raw.encode(), 10**6, tenant=tenant)
+        return Engine(self.ledger).prepare(request, Settings.of("observe"))
+
+    def goes_on(self, tenant, case):
+        return sha256(self.send(tenant, case).body).hexdigest() == case["sent_sha256"]
+
+    def drop_unowned(self):
+        for scope in {scope for scope, *_ in self.ledger.dump() if not scope.startswith(TENANT_MARK)}:
+            self.ledger.purge(scope)
+
+    def stored_for(self, tenant):
+        return b"".join(value for scope, _, _, value in self.ledger.dump() if scope.startswith(tenant_prefix(tenant)))
+
+
+@pytest.fixture
+def released(tmp_path):
+    with closing(SqliteLedger(tmp_path / "ledger")) as ledger:
+        yield lambda name: Released(name, ledger)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["forwards", "backwards"])
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        pytest.param("1-replies", [0, 1, 2], id="a fork, a retry and the next turn, with pages and an epoch"),
+        pytest.param("1-replies", [3, 4, 5], id="bound thinking"),
+        pytest.param("1-replies", [9, 10, 11], id="Gemini, with notes"),
+        pytest.param("1-replies", [12, 13, 14], id="a context pack"),
+        pytest.param("1-shell", [0, 1], id="shell calls"),
+        pytest.param("1-unowned", [0, 1, 2], id="no ids and a steady head, with pages on a gateway"),
+        pytest.param("1-unowned", [3, 4], id="a delta and a full resend"),
+    ],
+)
+def test_a_tenant_goes_on_byte_for_byte_from_copies_of_its_own(released, name, numbers, order):
+    sample = released(name)
+    cases = [sample.cases[number] for number in numbers[::order]]
+    assert [sample.goes_on("alice", case) for case in cases] == [True] * len(cases)
+    sample.drop_unowned()
+    assert [sample.goes_on("alice", case) for case in cases] == [True] * len(cases)
+    assert b"made-up" not in sample.stored_for("alice")  # an MCP server's credential, which the release stored
+
+
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [
+        pytest.param("1", 2, id="counted ids"),
+        pytest.param("1-replies", 8, id="long replies"),
+        pytest.param("1-replies", 15, id="a counted response id"),
+    ],
+)
+def test_without_a_random_id_a_tenant_gets_no_text_that_it_does_not_hold(released, name, number):
+    sample = released(name)
+    sent = sample.send("bob", case := sample.cases[number])
+    assert (sent.changed, OLD_DATE in sample.stored_for("bob")) == (False, False)
+    assert sample.goes_on("", case)
+
+
+def test_the_same_words_with_other_ids_prove_nothing(released):
+    sample = released("1-replies")
+    case = sample.cases[5]
+    assert not sample.send("bob", case, json.dumps(case["body"]).replace("call_", "call_0")).changed
+    assert sample.goes_on("alice", case)
+
+
+@pytest.mark.parametrize(("name", "first", "second"), [("1-replies", 5, 5), ("1-replies", 5, 3), ("1-unowned", 3, 3)])
+def test_a_proof_serves_only_the_first_tenant_to_show_it(released, name, first, second):
+    sample = released(name)
+    assert sample.goes_on("alice", sample.cases[first])
+    assert not sample.send("bob", sample.cases[second]).changed
+    assert OLD_DATE in sample.stored_for("alice")
+    assert OLD_DATE not in sample.stored_for("bob")
+
+
+def test_equal_conversations_that_hold_all_their_text_each_go_on(released):
+    sample = released("1-unowned")
+    assert [sample.goes_on(tenant, sample.cases[2]) for tenant in ("alice", "bob")] == [True, True]
+
+
+def test_a_fault_while_it_is_looked_up_does_not_lose_the_conversation(released, monkeypatch):
+    sample = released("1-replies")
+    read = sample.ledger.read
+
+    def read_only_tenants(keys):
+        if not all(key.startswith(TENANT_MARK) for key in keys):
+            raise LedgerError("the ledger is locked")
+        return read(keys)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sample.ledger, "read", read_only_tenants)
+        assert "the ledger is locked" in sample.send("alice", sample.cases[5]).warnings[0]
+    assert sample.stored_for("alice") == b""
+    assert sample.goes_on("alice", sample.cases[5])
