@@ -64,7 +64,9 @@ def _count(files: tuple[Path, ...], models: ModelTable) -> int | None:
     """Count the requests, which finds a bad file early. Return None for a pipe, which cannot be reread."""
     rereadable = [path for path in files if str(path) != "-" and (path.is_file() or path.is_dir() or not path.exists())]
     count = sum(1 for path in rereadable for _ in read_recording(path, models))
-    return count if len(rereadable) == len(files) else None
+    if len(rereadable) < len(files):
+        return None
+    return count
 
 
 def _print(replay: Replay) -> None:

@@ -44,10 +44,13 @@ def _parts(content: str | list[Json] | None) -> list[Json]:
     """Return content as blocks; a string is one text block."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
-    return [
-        part | {"content": _parts(part.get("content"))} if part["type"] == "tool_result" else part
-        for part in content or []
-    ]
+    parts = []
+    for part in content or []:
+        if part["type"] == "tool_result":
+            parts.append(part | {"content": _parts(part.get("content"))})
+        else:
+            parts.append(part)
+    return parts
 
 
 def _block(role: str, part: Json) -> Block:
@@ -100,6 +103,9 @@ def write(number: int, prompt: Prompt, reply: Reply, usage: Usage) -> Json:
     if reply.text:
         content.append({"type": "text", "text": reply.text})
     content += [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in reply.calls]
+    stop_reason = _STOP_REASONS[reply.stop]
+    if reply.calls and reply.stop == "done":
+        stop_reason = "tool_use"
     written = {
         f"ephemeral_{ttl}_input_tokens": usage.written_by_lifetime.get(seconds, 0) for ttl, seconds in LIFETIMES.items()
     }
@@ -109,7 +115,7 @@ def write(number: int, prompt: Prompt, reply: Reply, usage: Usage) -> Json:
         "role": "assistant",
         "model": prompt.model,
         "content": content,
-        "stop_reason": "tool_use" if reply.calls and reply.stop == "done" else _STOP_REASONS[reply.stop],
+        "stop_reason": stop_reason,
         "stop_sequence": None,
         "usage": {
             "input_tokens": usage.fresh,

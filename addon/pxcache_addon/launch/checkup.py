@@ -56,7 +56,9 @@ class Checkup:
     ) -> None:
         self._environ = environ
         self._named = Upstream.named_in(environ, ("https_proxy", "HTTPS_PROXY"))
-        named_port = self._named.port if self._named and is_loopback(self._named.host) else None
+        named_port = None
+        if self._named and is_loopback(self._named.host):
+            named_port = self._named.port
         self._port = port or named_port or DEFAULT_PORT
         self._status = status_at(self._port) or {}
         self._port_has_other_program = not self._status and is_listened_on(self._port)
@@ -102,7 +104,9 @@ class Checkup:
         except BadInput as error:
             return Finding("shell", "problem", str(error))
         if not self._shell_uses_proxy:
-            now = f"{self._named.variable} names {self._named.url}" if self._named else "HTTPS_PROXY is not set"
+            now = "HTTPS_PROXY is not set"
+            if self._named:
+                now = f"{self._named.variable} names {self._named.url}"
             return Finding("shell", "note", f"{now}, so programs started here bypass pxcache", (_HOW_TO_POINT,))
         exempted = exempted_hosts(self._environ)
         if exempted:

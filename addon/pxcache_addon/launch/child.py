@@ -51,7 +51,9 @@ def exit_like(status: int) -> None:
     if status == -signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    sys.exit(128 - status if status < 0 else status)
+    if status < 0:  # as a shell reports a signal
+        sys.exit(128 - status)
+    sys.exit(status)
 
 
 def _has_keyboard() -> bool:

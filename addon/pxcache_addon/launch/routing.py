@@ -94,7 +94,9 @@ def status_at(port: int) -> dict[str, Any] | None:
             status = json.loads(connection.getresponse().read(1 << 20))
     except (OSError, ValueError, http.client.HTTPException):
         return None
-    return status if isinstance(status, dict) and "mitmproxy_version" in status else None
+    if isinstance(status, dict) and "mitmproxy_version" in status:
+        return status
+    return None
 
 
 def is_listened_on(port: int, host: str = LOOPBACK) -> bool:
@@ -118,7 +120,9 @@ def proxy_variables(port: int, own_hosts: Sequence[str], environ: Mapping[str, s
         exempt = [name for name in exemptions(environ) if name not in _THIS_MACHINE]
     else:
         exempt = [*exemptions(environ), *_THIS_MACHINE]
-    variables["NO_PROXY"] = "*" if "*" in exempt else ",".join(dict.fromkeys(exempt))  # * counts only on its own
+    if "*" in exempt:  # which counts only on its own
+        exempt = ["*"]
+    variables["NO_PROXY"] = ",".join(dict.fromkeys(exempt))
     return variables | {name.lower(): value for name, value in variables.items()} | _SWITCHES
 
 

@@ -53,7 +53,9 @@ class Replay:
         """Return by how much a lane's input bill is below the direct one."""
         direct = self.direct.sums.total.billed
         billed = lane.sums.total.billed
-        usd = None if direct.usd is None or billed.usd is None else direct.usd - billed.usd
+        usd = None
+        if direct.usd is not None and billed.usd is not None:
+            usd = direct.usd - billed.usd
         return Amount(billed.requests, direct.tokens - billed.tokens, usd, billed.unpriced)
 
     def bill_ratio(self, lane: Lane) -> float | None:

@@ -104,7 +104,9 @@ class RereadEstimate:
 
 def _key(block: Block) -> Hashable:
     """Return what tells a block from others. Thinking may have no text, and so no digest of its own."""
-    return (block.ident, block.digest) if block.kind is Kind.THINKING else block.digest
+    if block.kind is Kind.THINKING:
+        return block.ident, block.digest
+    return block.digest
 
 
 def _quotable(value: Any) -> Iterator[str]:

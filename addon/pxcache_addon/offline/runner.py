@@ -29,7 +29,8 @@ from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.own_requests.abandoned import note_abandoned
 from pxcache_core.own_requests.pauses import plan_pause
-from pxcache_core.own_requests.renewing import OwnRequest, Renewing
+from pxcache_core.own_requests.renewing import Renewing
+from pxcache_core.own_requests.request import OwnRequest
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable, parse
 from pxcache_core.prompt.usage import Reply, Usage
@@ -95,8 +96,9 @@ def _as_request(recorded: Recorded, at: float) -> tuple[str, Request]:
         route = formats.route(path)
         if route is None or route.purpose is formats.Purpose.COUNT:
             raise Unreadable("not a call that generates a reply")
-        model_in_url = route.model if recorded.path else ""
-        model = model_in_url or str(body.get("model") or "")
+        model = str(body.get("model") or "")
+        if recorded.path and route.model:
+            model = route.model
     host = recorded.host or usual_host(model)
     return model, Request(host, path, recorded.body, at, subagent=recorded.subagent, renewable=recorded.renewable)
 
@@ -144,7 +146,9 @@ class Lane:
         if exchange.is_renewable and conversation and event.cache_expires:
             renewals = self._send_renewals(exchange, diagnosis, answer, is_counted)
             self._renewals[conversation] = next(renewals), renewals
-        reread_units = self._rereads[conversation].cost(exchange, reply) if exchange.changed else 0
+        reread_units = 0.0
+        if exchange.changed:
+            reread_units = self._rereads[conversation].cost(exchange, reply)
         if not is_counted:
             return
         self.sums.add(event)
@@ -168,7 +172,7 @@ class Lane:
         self, exchange: Exchange, diagnosis: Diagnosis, answer: Answer, is_counted: bool
     ) -> Iterator[float]:
         """Yield the time of each renewal of a request's entry, and send it when the next time is asked for."""
-        assert self._profile.renewal_limit
+        assert self._profile.renewal_limit and diagnosis.cache
         start = diagnosis.event.time
         step = interval(diagnosis.cache.lifetime)
         yield start + step  # Most conversations go on before this, and so need no plan.

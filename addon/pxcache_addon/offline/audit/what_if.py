@@ -102,7 +102,8 @@ def simulate(catalog: Catalog, job: Job, advance: Advance) -> BillChange:
         costs = played
         try:
             recorded = rebuilder.request(logged)
-            size += len(recorded.body) if is_counted else 0
+            if is_counted:
+                size += len(recorded.body)
             runner.play(recorded, at, is_counted=is_counted)
         except (Unreadable, UnicodeEncodeError):  # the second for half a character in an id
             costs = left_out
@@ -110,7 +111,9 @@ def simulate(catalog: Catalog, job: Job, advance: Advance) -> BillChange:
             _, cost = priced(logged, catalog.models, at)
             costs.append(cost.input_usd or 0)
             advance()
-    requests = len(played) + len(left_out) if size > job.most_bytes else pick.requests
+    requests = pick.requests
+    if size > job.most_bytes:
+        requests = len(played) + len(left_out)
     if requests == pick.share.requests:
         runner.finish()
     [lane] = runner.lanes.values()

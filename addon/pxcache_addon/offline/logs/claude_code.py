@@ -260,7 +260,9 @@ class ClaudeCode(Reader):
         return position
 
     def _blocks(self, content: Raw) -> list[Json]:
-        return as_blocks(self.text_of(content) or []) if self.keeps_text else []
+        if not self.keeps_text:
+            return []
+        return as_blocks(self.text_of(content) or [])
 
 
 def _message_of(entry: _ClaudeEntry) -> _ClaudeMessage:

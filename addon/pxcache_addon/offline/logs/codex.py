@@ -196,7 +196,9 @@ class Codex(Reader):
     def _request(self, reply_id: str, model: str | None, counts: list[int], entry: _CodexEntry, line: int) -> Logged:
         position = self._position
         session = self._session or _SessionMeta()
-        asked = self._reply_asked if self._reply else position.asked
+        asked = position.asked
+        if self._reply:
+            asked = self._reply_asked
         sent = Sent(
             at=asked or seconds(entry.timestamp),
             model=model or self._settings.get("model") or "",

@@ -40,7 +40,9 @@ def usual_folders(environ: Mapping[str, str], home: Path) -> list[Path]:
     """Return the folders in which the agents keep their logs, whether or not they exist."""
 
     def chosen(variable: str, default: Path) -> Path:
-        return Path(environ[variable]).expanduser() if environ.get(variable) else default
+        if environ.get(variable):
+            return Path(environ[variable]).expanduser()
+        return default
 
     claude = [home / ".claude", chosen("XDG_CONFIG_HOME", home / ".config") / "claude"]
     codex = chosen("CODEX_HOME", home / ".codex")

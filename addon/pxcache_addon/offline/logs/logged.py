@@ -159,7 +159,9 @@ def decode_entry(decoder: msgspec.json.Decoder[Any], line: str) -> Any:
 
 def unique_id(reply_id: str, detail: Any) -> str:
     """Return an id that copies of a reply share and other replies do not. A short one needs a detail of the reply."""
-    return reply_id if len(reply_id) >= _SHORTEST_UNIQUE_ID else f"{reply_id} {detail}"
+    if len(reply_id) >= _SHORTEST_UNIQUE_ID:
+        return reply_id
+    return f"{reply_id} {detail}"
 
 
 @lru_cache(maxsize=256)

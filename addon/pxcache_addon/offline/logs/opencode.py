@@ -187,7 +187,9 @@ def messages_under(folder: Path, *, with_parts: bool) -> Iterator[Json | None]:
     """Yield the messages of a folder `storage/message/ID`, with None for one that is not a JSON object."""
     for path in sorted(folder.glob("*.json")):
         try:
-            parts = sorted((folder.parents[1] / "part" / path.stem).glob("*.json")) if with_parts else []
+            parts = []
+            if with_parts:
+                parts = sorted((folder.parents[1] / "part" / path.stem).glob("*.json"))
             yield read_json(path) | {"parts": list(map(read_json, parts))}
         except (UnreadableFile, TypeError):
             yield None
@@ -216,5 +218,6 @@ def _columns(connection: sqlite3.Connection, table: str) -> set[str]:
 
 def _session_id(connection: sqlite3.Connection) -> str:
     """Return the SQL for a message's conversation."""
-    in_data = "coalesce(iif(json_valid(data), json_extract(data, '$.sessionID'), NULL), 'unknown')"
-    return "session_id" if "session_id" in _columns(connection, "message") else in_data
+    if "session_id" in _columns(connection, "message"):
+        return "session_id"
+    return "coalesce(iif(json_valid(data), json_extract(data, '$.sessionID'), NULL), 'unknown')"

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO, cast
 import msgspec
 
 from pxcache_addon.files.reading import JsonLines, UnreadableFile, decode_text, log_lines, open_binary, peek
-from pxcache_addon.offline.fields import Malformed
 from pxcache_addon.offline.logs import opencode
 from pxcache_addon.offline.logs.claude_code import ClaudeCode
 from pxcache_addon.offline.logs.codex import Codex
@@ -49,16 +48,9 @@ class LogReading:
         self._first_damage: tuple[int, str] | None = None  # the entry's number, and the cause
 
     def __iter__(self) -> Iterator[Logged]:
+        entries = self._messages() if self._log.is_opencodes else self._lines()
         try:
-            for number, entry in self._messages() if self._log.is_opencodes else self._lines():
-                self._is_empty = False
-                try:
-                    if isinstance(entry, msgspec.ValidationError):
-                        raise entry
-                    if self._reader:
-                        yield from self._reader.read(entry, number)
-                except (msgspec.DecodeError, RecursionError) as error:
-                    self._pass_over(number, str(error))
+            yield from self._requests(entries)
         except UnreadableFile as error:
             self._failure = str(error)
         except zstd.ZstdError as error:
@@ -83,6 +75,18 @@ class LogReading:
         others = f" with {self._damaged - 1:,} more" if self._damaged > 1 else ""
         return f"{self._log}, {unit} {number}: {cause}; it was passed over{others}, and the rest read"
 
+    def _requests(self, entries: Iterable[tuple[int, Any]]) -> Iterator[Logged]:
+        """Hand each numbered entry to the reader. One that could not be decoded comes as its error."""
+        for number, entry in entries:
+            self._is_empty = False
+            if isinstance(entry, msgspec.ValidationError):
+                self._pass_over(number, str(entry))
+            elif self._reader:
+                try:
+                    yield from self._reader.read(entry, number)
+                except (msgspec.DecodeError, RecursionError) as error:
+                    self._pass_over(number, str(error))
+
     def _pass_over(self, number: int, cause: str, count: int = 1) -> None:
         self._damaged += count
         if self._first_damage is None or number < self._first_damage[0]:
@@ -95,7 +99,10 @@ class LogReading:
         else:
             messages = opencode.messages_under(self._log.path, with_parts=self._keeps_text)
         for number, message in enumerate(messages, 1):
-            yield number, Malformed("not a JSON object") if message is None else message
+            if message is None:
+                self._pass_over(number, "not a JSON object")
+            else:
+                yield number, message
 
     def _lines(self) -> Iterator[tuple[int, Any]]:
         with open_binary(self._log.path) as stream:
@@ -117,6 +124,8 @@ class LogReading:
         try:
             if self._reader is None:
                 self._reader = reader_for(decode_entry(_ANY_OBJECT, line), keeps_text=self._keeps_text)
-            return decode_entry(self._reader.decoder, line) if self._reader else None
+            if self._reader is None:
+                return None
+            return decode_entry(self._reader.decoder, line)
         except msgspec.ValidationError as error:
             return error

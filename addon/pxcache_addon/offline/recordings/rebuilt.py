@@ -117,10 +117,12 @@ class _EncodedHistory:
 
     def _lead(self, role: str) -> bytes:
         """Return the JSON ahead of a new block. Blocks of one role in a row share a message."""
-        new_message = b'{"role":' + as_bytes([role])[1:-1] + b',"content":['
+        new_message = as_bytes({"role": role, "content": []}).removesuffix(b"]}")
+        if not self._has_messages:
+            return b"," if self._pieces else b""
         if not self._pieces:
-            return new_message if self._has_messages else b""
-        if self._has_messages and self._pieces[-1].role != role:
+            return new_message
+        if self._pieces[-1].role != role:
             return b"]}," + new_message
         return b","
 
