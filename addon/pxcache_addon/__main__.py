@@ -10,9 +10,10 @@ def main() -> None:
     """Run the command. The status line runs after every message, so its usual forms do not wait for click to load."""
     match sys.argv[1:]:
         case ["statusline"] | ["statusline", "--dir", _] if not os.environ.get(STORE_VARIABLE):
-            from pxcache_addon.history.statusline import status_line
+            from pxcache_addon.storage.statusline import status_line
 
-            line = status_line(next(iter(sys.argv[3:]), None))
+            folder = sys.argv[3] if sys.argv[2:] else None
+            line = status_line(folder)
             sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
         case _:
             from pxcache_addon import cli

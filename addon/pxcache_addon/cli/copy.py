@@ -1,3 +1,5 @@
+"""`pxcache copy`: moves a state folder's contents into a PostgreSQL store."""
+
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -10,11 +12,9 @@ from msgspec import structs
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, store_option
 from pxcache_addon.cli.output import console, note, say
-from pxcache_addon.history import opening
-from pxcache_addon.history.selection import Selection
-from pxcache_addon.history.store import EVENTS_PER_WRITE
-from pxcache_addon.reporting.summary import counted
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.reporting.numbers import counted
+from pxcache_addon.storage.history import EVENTS_PER_WRITE, History
+from pxcache_addon.storage.opening import history_of, open_history
 from pxcache_addon.storage.folder import state_folder
 from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_addon.storage.state import LEDGER_FILE, State
@@ -37,13 +37,13 @@ def command(folder: Path | None, store: StoreUrl | None, tenant: str) -> None:
     from pxcache_addon.storage.postgres.ledger import PostgresLedger
 
     folder = state_folder(folder)
-    if not ((folder / LEDGER_FILE).exists() or next(_events(folder), None)):
-        raise Failure(f"{folder} holds no ledger and no events")
-    with console(stderr=True).status("Copying"):
+    with console(stderr=True).status("Copying"), open_history(State(folder), warn=note) as source:
+        if not (folder / LEDGER_FILE).exists() and next(_events(source), None) is None:
+            raise Failure(f"{folder} holds no ledger and no events")
         with closing(PostgresLedger(store)) as ledger:
             records = ledger.restore(_records(folder, tenant))
-        with closing(opening.history_of(State(folder, store))) as history:
-            events = history.add(structs.replace(event, tenant=event.tenant or tenant) for event in _events(folder))
+        with closing(history_of(State(folder, store))) as target:
+            events = target.add(structs.replace(event, tenant=event.tenant or tenant) for event in _events(source))
     say(f"Copied {counted(records.added, 'record')} and {counted(events, 'event')} from {folder} to {store}.")
     if records.differing:
         note(f"The store had its own version of {counted(records.differing, 'record')}, and kept it.")
@@ -51,26 +51,21 @@ def command(folder: Path | None, store: StoreUrl | None, tenant: str) -> None:
 
 def _records(folder: Path, tenant: str) -> Iterator[tuple[bytes, float, bytes, bytes]]:
     """Yield the ledger's records, giving those that belong to no tenant to this one."""
+    if not (folder / LEDGER_FILE).exists():
+        return
     with closing(SqliteLedger(folder / LEDGER_FILE)) as ledger:
-        for scope, used, key, value in ledger.dump() if ledger.path.exists() else ():
+        for scope, used, key, value in ledger.dump():
             prefix = b"" if key.startswith(TENANT_MARK) else tenant_prefix(tenant)
             yield prefix + scope, used, prefix + key, value
 
 
-def _events(folder: Path) -> Iterator[Event]:
-    """Yield the events of the log, which are whole, and then those of the history, which may go back further."""
-    return chain(read_events(folder), _in_history(folder))
-
-
-def _in_history(folder: Path) -> Iterator[Event]:
-    """Yield a history's events, oldest first. Some come twice."""
-    rest, seen = Selection(), 0
-    with opening.of_folder(folder, warn=note) as history:
-        while True:
-            with history.reading(rest) as view:
-                events = view.events(EVENTS_PER_WRITE, seen, newest_first=False)
-            yield from events
-            if len(events) < EVENTS_PER_WRITE:
-                return
-            seen = seen + len(events) if events[-1].time == rest.since else 0
-            rest = replace(rest, since=events[-1].time)
+def _events(history: History) -> Iterator[Event]:
+    """Yield a history's events as they were logged, oldest first."""
+    last = None
+    while True:
+        with history.reading() as view:
+            events = view.as_logged(EVENTS_PER_WRITE, after=last)
+        if not events:
+            return
+        yield from events
+        last = events[-1]

@@ -1,3 +1,5 @@
+"""`pxcache purge`: empties the ledger, or erases one tenant."""
+
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -7,10 +9,9 @@ import click
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, store_option
 from pxcache_addon.cli.output import say
-from pxcache_addon.history.logs import LogFollower
-from pxcache_addon.history.opening import history_of
-from pxcache_addon.history.selection import Selection
-from pxcache_addon.reporting.summary import size
+from pxcache_addon.reporting.numbers import size
+from pxcache_addon.storage.history_view import Selection
+from pxcache_addon.storage.opening import history_of, import_folder
 from pxcache_addon.storage import purges
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
@@ -67,9 +68,8 @@ def _erase_tenant(state: State, tenant: str, yes: bool) -> None:
     if not (state.store or state.folder.is_dir()):
         raise Failure(f"there is no state folder at {state.folder}")
     with closing(history_of(state)) as history:
-        with suppress(UnreadableFile):  # erasing meets it too, and names it
-            if not state.store:  # which its proxies keep up to date
-                LogFollower(history, state.folder).catch_up()
+        if not state.store:  # which its proxies keep up to date
+            sum(import_folder(history, state.folder, warn=lambda _: None))  # erasing meets the same, and names it
         with history.reading(Selection(tenant=tenant)) as view:
             requests = view.count_events()
     click.echo(_MEANING_FOR_A_TENANT)

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli.options import dir_option, json_option, store_option
-from pxcache_addon.history.statusline import status_line
+from pxcache_addon.storage.statusline import status_line
 from pxcache_addon.storage.store_url import StoreUrl
 
 

@@ -6,11 +6,10 @@ guard, the metrics and the audit all get their sums this way, so they cannot dis
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import date
 from typing import Self
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause, Miss
@@ -18,8 +17,7 @@ from pxcache_core.diagnostics.event import Event
 from pxcache_core.prompt.jsonio import Json
 
 
-@dataclass(frozen=True, slots=True)
-class Amount:
+class Amount(Struct, frozen=True, gc=False):
     """The tokens and dollars of some requests.
 
     `usd` leaves out the `unpriced` requests, whose model has no known price. It is None if they are all unpriced.
@@ -44,12 +42,14 @@ class Amount:
         return cls(requests, tokens, usd, unpriced)
 
     def __add__(self, other: "Amount") -> "Amount":
-        return self.summed(
-            self.requests + other.requests,
-            self.tokens + other.tokens,
-            (self.usd or 0.0) + (other.usd or 0.0),
-            self.unpriced + other.unpriced,
-        )
+        if other is _NOTHING:
+            return self
+        requests = self.requests + other.requests
+        tokens = self.tokens + other.tokens
+        usd = (self.usd or 0.0) + (other.usd or 0.0)
+        if self.unpriced or other.unpriced:
+            return self.summed(requests, tokens, usd, self.unpriced + other.unpriced)
+        return Amount(requests, tokens, usd)
 
     @property
     def rank(self) -> tuple[float, int]:
@@ -103,21 +103,34 @@ class Figures(Struct):
         return total
 
     def __iadd__(self, other: "Figures") -> Self:
-        for name, value in zip(self.__struct_fields__, structs.astuple(other), strict=True):
-            if value is _NOTHING or value is None:
-                continue
-            own = getattr(self, name)
-            if own is _NOTHING or own is None:
-                setattr(self, name, value)
-            elif name == "first":
-                self.first = min(own, value)
-            elif name == "last":
-                self.last = max(own, value)
-            elif isinstance(value, dict):
-                for key, amount in value.items():
-                    own[key] = own.get(key, _NOTHING) + amount
-            else:
-                setattr(self, name, own + value)
+        self.requests += other.requests
+        self.failed += other.failed
+        self.skipped += other.skipped
+        self.input_tokens += other.input_tokens
+        self.read_tokens += other.read_tokens
+        self.written_tokens += other.written_tokens
+        self.billed_units += other.billed_units
+        self.direct_units += other.direct_units
+        self.billed_reported += other.billed_reported
+        self.billed_estimated += other.billed_estimated
+        self.saved_measured += other.saved_measured
+        self.saved_estimated += other.saved_estimated
+        self.direct += other.direct
+        self.output += other.output
+        self.direct_without_output += other.direct_without_output
+        self.saved_without_output += other.saved_without_output
+        self.epochs += other.epochs
+        self.renewals += other.renewals
+        self.recovered += other.recovered
+        self.shadow_checks += other.shadow_checks
+        for cause, lost in other.causes.items():
+            self.causes[cause] = self.causes.get(cause, _NOTHING) + lost
+        for step, charge in other.rereads.items():
+            self.rereads[step] = self.rereads.get(step, _NOTHING) + charge
+        if self.first is None or (other.first is not None and other.first < self.first):
+            self.first = other.first
+        if self.last is None or (other.last is not None and other.last > self.last):
+            self.last = other.last
         return self
 
     def __add__(self, other: "Figures") -> "Figures":
@@ -125,9 +138,6 @@ class Figures(Struct):
         total += self
         total += other
         return total
-
-    def cover(self, first: float, last: float) -> None:  # forwards
-        self += Figures(first=first, last=last)
 
     @property
     def lost(self) -> Amount:

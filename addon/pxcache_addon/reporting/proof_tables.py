@@ -1,10 +1,9 @@
-"""The holdout and the shadow check as tables of words, for the report and the page alike."""
-
-from typing import NamedTuple
+"""The holdout and the shadow check as tables, for the report and the page alike."""
 
 from pxcache_addon.reporting import holdout, shadow
 from pxcache_addon.reporting.intervals import Interval
-from pxcache_addon.reporting.summary import counted, percent
+from pxcache_addon.reporting.numbers import counted, percent
+from pxcache_addon.reporting.table import Row, Table
 
 _MEASURES = {
     "input_usd": ("input cost, $", ".4f"),
@@ -15,44 +14,46 @@ _MEASURES = {
 }
 
 
-class ProofTable(NamedTuple):
-    """Each row is a name, some figures and a verdict."""
-
-    title: str
-    headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    caveat: str  # why a verdict is lacking
-
-
-def holdout_table(report: holdout.HoldoutReport) -> ProofTable | None:
+def holdout_table(report: holdout.HoldoutReport) -> Table | None:
     """Return the comparison of both groups, or None if no conversation was drawn for either."""
     treated, held = report.conversations.values()
     if not (treated or held):
         return None
-    rows = [
-        (label, *(_shown(part, style) for part in (one.treated, one.held_out, one.difference)), one.verdict)
-        for name, one in report.comparisons.items()
-        for label, style in [_MEASURES[name]]
-    ]
+    rows: list[Row] = []
+    for name, comparison in report.comparisons.items():
+        label, style = _MEASURES[name]
+        intervals = (comparison.treated, comparison.held_out, comparison.difference)
+        rows.append((label, *(_shown(interval, style) for interval in intervals), comparison.verdict))
+    note = ""
+    if min(treated, held) < holdout.LEAST_CONVERSATIONS:
+        note = f"A verdict takes {holdout.LEAST_CONVERSATIONS} conversations in each group."
     title = f"Holdout, with 95% intervals: {counted(treated, 'conversation')} treated, {held:,} held out"
-    is_early = min(treated, held) < holdout.LEAST_CONVERSATIONS
-    caveat = f"A verdict takes {holdout.LEAST_CONVERSATIONS} conversations in each group." * is_early
-    return ProofTable(title, ("per typed turn", "treated", "held out", "difference", "verdict"), rows, caveat)
+    headings = ("per typed turn", "treated", "held out", "difference", "verdict")
+    return Table(title, rows, headings, right=(1, 2, 3), note=note)
 
 
-def shadow_table(report: shadow.ShadowReport) -> ProofTable | None:
+def shadow_table(report: shadow.ShadowReport) -> Table | None:
     """Return the checks by step, or None if there were none."""
-    if not (results := report.by_step):
+    results = report.by_step
+    if not results:
         return None
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (step, f"{one.checks:,}", percent(one.differs), percent(one.noise), _shown(one.excess, "+.1%"), one.verdict)
         for step, one in results.items()
     ]
+    note = ""
+    if any(result.excess is None for result in results.values()):
+        note = f"A verdict takes {shadow.LEAST_CHECKS} checks from {shadow.LEAST_CONVERSATIONS} conversations."
     headings = ("step", "checks", "differs", "noise", "excess", "verdict")
-    is_early = any(one.excess is None for one in results.values())
-    caveat = f"A verdict takes {shadow.LEAST_CHECKS} checks from {shadow.LEAST_CONVERSATIONS} conversations." * is_early
-    return ProofTable("Shadow check of the next action, with 95% intervals", headings, rows, caveat)
+    return Table("Shadow check of the next action, with 95% intervals", rows, headings, right=(1, 2, 3, 4), note=note)
+
+
+def unchecked_table(report: shadow.ShadowReport) -> Table:
+    rows = [(reason, counted(count, "request")) for reason, count in report.unchecked.most_common()]
+    return Table("Sampled for the shadow check, but not checked", rows)
 
 
 def _shown(interval: Interval | None, style: str) -> str:
-    return f"{interval.value:{style}} ({interval.low:{style}} to {interval.high:{style}})" if interval else "unknown"
+    if interval is None:
+        return "unknown"
+    return f"{interval.value:{style}} ({interval.low:{style}} to {interval.high:{style}})"

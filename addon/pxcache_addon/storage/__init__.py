@@ -1,1 +1,1 @@
-"""The state folder: the ledger and the event log."""
+"""What pxcache keeps on disk or in PostgreSQL: the ledger, the history of events, and the event log."""

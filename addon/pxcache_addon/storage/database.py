@@ -1,36 +1,33 @@
-"""A SQLite file of the state folder: opening it, sharing it between threads and processes, and naming its faults."""
+"""A SQLite file of the state folder: opening it, sharing it between threads and processes, and naming its faults.
 
+The file is in WAL mode. A commit appends to the write-ahead log without waiting for the disk, so it survives the death
+of the process, while a power cut may lose the last few. Only a checkpoint, which copies that log into the file, waits
+for the disk. It runs on a thread of its own.
+"""
+
+import logging
 import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pxcache_addon.storage.deletion import warn_of_deletion
-from pxcache_core.store.ledger import LedgerError
+from cachetools import TTLCache, cached
 
-FORMAT_VERSION = 3
+from pxcache_addon.storage import migrations
+from pxcache_addon.storage.sql import SQLITE
+from pxcache_addon.storage.waiting import WouldWait, may_wait
+from pxcache_core.ledger.interface import LedgerError
+
+FORMAT_VERSION = migrations.latest_version("ledger")
 PAUSE_S = 0.003
 
 _LOCK_WAIT_S = 1.0
 _BRIEF_LOCK_WAIT_S = 0.01
-
-# A large record's value is text: the digests of its parts, in hex.
-_PARTS = (
-    "CREATE TABLE parts (digest BLOB UNIQUE NOT NULL, stamp INTEGER NOT NULL, value BLOB NOT NULL)",
-    "CREATE INDEX records_in_parts ON records (scope) WHERE typeof(value) = 'text'",
-)
-_SCHEMA = (
-    "CREATE TABLE scopes (id INTEGER PRIMARY KEY, name BLOB UNIQUE, used REAL NOT NULL)",
-    "CREATE TABLE records (key BLOB PRIMARY KEY, scope INTEGER NOT NULL, size INTEGER NOT NULL, value BLOB NOT NULL)",
-    "CREATE INDEX records_by_scope ON records (scope, size)",
-    *_PARTS,
-)
-# Version 2 reads version 1's records as they are. Its number keeps the earlier release from missing the new keys.
-_MIGRATIONS = ((), _PARTS)
+_WAL_BYTES = 4 << 20  # a longer write-ahead log is due for a checkpoint
 
 _START_AFRESH = "move it and its -wal and -shm files away, and a new one is started"
 _LOCKED = "is locked by another process"
@@ -48,32 +45,37 @@ _CAUSES = {
 
 
 class FileFormat(NamedTuple):
-    """What one kind of file holds, and how it is known."""
+    """What one kind of file holds, and how it is recognised."""
 
-    name: str  # in messages
+    name: str  # in messages, and in the list of migrations
     application_id: int
-    version: int
-    schema: Sequence[str]
     error: type[LedgerError]
     loss: str  # what its deletion means, in whole sentences
-    migrations: Sequence[Sequence[str]] = ()  # the statements that lead from version 1 to 2, from 2 to 3, and so on
 
 
-_LEDGER_LOSS = (
-    "Conversations under way go on from memory. After a restart they are rewritten afresh, "
-    "and lose their cache and any bound thinking."
-)
-LEDGER = FileFormat("ledger", int.from_bytes(b"pxca"), FORMAT_VERSION, _SCHEMA, LedgerError, _LEDGER_LOSS, _MIGRATIONS)
+class UnusableFile(Exception):
+    """A fault that SQLite does not raise itself. The message completes "The ledger ..."."""
 
 
 class Database:
-    def __init__(self, path: Path, file_format: FileFormat = LEDGER) -> None:
-        self._path, self._format = path, file_format
+    """One connection to a file, which threads take turns to use. It opens on first use, and again after a fault.
+
+    Inside `waiting_at_most(0)` a call never waits for a thread, a process or the disk. It raises `WouldWait` instead.
+    """
+
+    def __init__(self, path: Path, file_format: FileFormat) -> None:
+        self._path = path
+        self._wal_path = f"{path}-wal"
+        self._format = file_format
+        self._version = migrations.latest_version(file_format.name)
         self._lock = threading.Lock()
+        self._checkpointing = threading.Lock()  # taken before `_lock` by whoever needs both
         self._db: sqlite3.Connection | None = None
         self._opened_inode: int | None = None
+        self._has_written = False
         self._damaged_file: _FileState | None = None
         self._lock_wait_s = _LOCK_WAIT_S
+        self._busy_timeout_s: float | None = None  # what the connection is set to
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
@@ -89,74 +91,115 @@ class Database:
             except (sqlite3.OperationalError, OSError) as error:
                 if _cause(error) == _LOCKED or not self._path.is_file():
                     raise
-                with closing(self._connect("mode=ro" if self._has_wal() else "immutable=1")) as db:
-                    yield db if _is_set_up(db, self._format) else None
+                access = "mode=ro" if self._wal_bytes() else "immutable=1"
+                with closing(self._connect(access)) as db:
+                    yield db if self._is_set_up(db) else None
             else:
                 yield db
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Yield a connection whose statements take effect together, on a file that is migrated to this version."""
+        # The first write to a new write-ahead log, or after a checkpoint, waits for the disk.
+        if not may_wait() and (self._checkpointing.locked() or not self._has_written):
+            raise WouldWait
         with self._guarded():
             if self._damaged_file and self._damaged_file == _file_state(self._path):
-                raise Unusable(DAMAGED)
+                raise UnusableFile(DAMAGED)
             with self._connection() as db:
                 db.execute("BEGIN IMMEDIATE")
-                _migrate(db, self._format)
+                self._migrate(db)
                 yield db
-            if self._lock_wait_s != _LOCK_WAIT_S:
-                self._set_lock_wait(_LOCK_WAIT_S)
+            self._has_written = self._has_written or self._wal_bytes() > 0
+            self._lock_wait_s = _LOCK_WAIT_S
+        if self._wal_bytes() > _WAL_BYTES and not self._checkpointing.locked():
+            with suppress(RuntimeError):  # an exiting Python starts no thread
+                threading.Thread(target=self._checkpoint_if_due, name="pxcache-checkpoint", daemon=True).start()
+
+    def checkpoint(self) -> None:
+        """Copy the write-ahead log into the file."""
+        with self._checkpointing:
+            self._checkpoint()
+
+    def vacuum(self) -> None:
+        """Rewrite the file, so that neither it nor its write-ahead log keeps a trace of deleted rows."""
+        with self._checkpointing, self.connection() as db:
+            db.execute("VACUUM")
+            is_blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            if is_blocked:
+                raise UnusableFile("was purged, but a process that is still reading it keeps old data; purge again")
 
     def close(self) -> None:
-        with self._lock:
+        with self._checkpointing, self._lock:
             self._disconnect()
+
+    def _checkpoint_if_due(self) -> None:
+        with self._checkpointing, suppress(LedgerError):  # the next write meets the same fault, and reports it
+            if self._db and self._wal_bytes() > _WAL_BYTES:
+                self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        # Most of the work is done on another connection, so that reads and writes go on meanwhile.
+        with suppress(sqlite3.Error), closing(self._connect("mode=rw")) as other:
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        with self.connection() as db:
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            # This changes nothing. It is the write that starts the log afresh, and has to wait for the disk.
+            db.execute(f"PRAGMA application_id = {self._format.application_id}")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Hold the connection for this thread, and turn any failure into the format's error."""
-        with self._lock:
-            try:
-                yield
-            except BrokenPipeError:  # of the caller's output, as under `pxcache report | head`
-                raise
-            except (sqlite3.Error, OSError, Unusable) as error:
-                cause = _cause(error)
-                if cause == _LOCKED:
-                    # Only the first call waits for a stuck lock; the rest give up quickly until a write succeeds.
-                    self._set_lock_wait(_BRIEF_LOCK_WAIT_S)
-                elif cause == DAMAGED:
-                    self._damaged_file = _file_state(self._path)
-                elif cause == _READ_ONLY:
-                    self._disconnect()  # SQLite looks at permissions only when it opens a file.
-                raise self._format.error(f"The {self._format.name} {self._path} {cause}.") from error
-
-    def _set_lock_wait(self, seconds: float) -> None:
-        self._lock_wait_s = seconds
-        if self._db:
-            self._db.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+        if not self._lock.acquire(blocking=may_wait()):
+            raise WouldWait
+        try:
+            yield
+        except BrokenPipeError:  # of the caller's output, as under `pxcache report | head`
+            raise
+        except (sqlite3.Error, OSError, UnusableFile) as error:
+            if not may_wait():  # the caller tries again where it may wait, and learns of a lasting fault there
+                raise WouldWait from error
+            cause = _cause(error)
+            if cause == _LOCKED:
+                # Only the first call waits for a stuck lock; the rest give up quickly until a write succeeds.
+                self._lock_wait_s = _BRIEF_LOCK_WAIT_S
+            elif cause == DAMAGED:
+                self._damaged_file = _file_state(self._path)
+            elif cause == _READ_ONLY:
+                self._disconnect()  # SQLite looks at permissions only when it opens a file
+            raise self._format.error(f"The {self._format.name} {self._path} {cause}.") from error
+        finally:
+            self._lock.release()
 
     def _connection(self) -> sqlite3.Connection:
         state = _file_state(self._path)
-        if self._db and (state is None or state.inode != self._opened_inode):
-            warn_of_deletion(self._format.name, self._path, self._format.loss)
-            self._disconnect()  # What is written to a moved or deleted file would be lost.
-        if self._db is None:
-            self._db = self._open()
-            self._opened_inode = self._path.stat().st_ino
+        if self._db is None or state is None or state.inode != self._opened_inode:
+            self._db = self._reopen()
+        busy_timeout_s = self._lock_wait_s if may_wait() else 0
+        if busy_timeout_s != self._busy_timeout_s:
+            self._db.execute(f"PRAGMA busy_timeout = {busy_timeout_s * 1000:.0f}")
+            self._busy_timeout_s = busy_timeout_s
         return self._db
 
-    def _open(self) -> sqlite3.Connection:
+    def _reopen(self) -> sqlite3.Connection:
+        if not may_wait():
+            raise WouldWait
+        if self._db:  # what is written to a moved or deleted file would be lost
+            warn_of_deletion(self._format.name, self._path, self._format.loss)
+            self._disconnect()
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            self._path.touch(mode=0o600, exist_ok=False)  # SQLite gives its side files the same mode.
+            self._path.touch(mode=0o600, exist_ok=False)  # SQLite gives its side files the same mode
         if not os.access(self._path, os.W_OK):
             raise PermissionError
-        if self._has_wal():
+        if self._wal_bytes():
             # Closing a writable connection folds the WAL into the file, so first make sure that the file is ours.
             with closing(self._connect("mode=ro")) as probe:
-                _is_set_up(probe, self._format)
+                self._is_set_up(probe)
         db = self._connect("mode=rw")
         try:
-            _set_up(db, self._format, self._lock_wait_s)
+            self._set_up(db)
+            self._opened_inode = self._path.stat().st_ino
         except BaseException:
             db.close()
             raise
@@ -169,15 +212,68 @@ class Database:
     def _disconnect(self) -> None:
         if self._db:
             self._db.close()
-            self._db = None
+        self._db = None
+        self._has_written = False
+        self._busy_timeout_s = None
 
-    def _has_wal(self) -> bool:
-        wal = _file_state(Path(f"{self._path}-wal"))
-        return wal is not None and wal.size > 0
+    def _wal_bytes(self) -> int:
+        wal = _file_state(self._wal_path)
+        return wal.size if wal else 0
+
+    def _set_up(self, db: sqlite3.Connection) -> None:
+        deadline = time.monotonic() + self._lock_wait_s
+        while not self._is_set_up(db):
+            try:
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                db.execute("PRAGMA journal_mode = WAL")
+                with db:
+                    db.execute("BEGIN IMMEDIATE")
+                    self._migrate(db)
+            except sqlite3.OperationalError as error:
+                # SQLite does not wait for the lock when two processes switch a new file to WAL at once.
+                if _cause(error) != _LOCKED or time.monotonic() > deadline:
+                    raise
+                time.sleep(PAUSE_S)
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA wal_autocheckpoint = 0")
+        db.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+        db.execute("PRAGMA cache_size = -2048")
+        db.execute("PRAGMA secure_delete = FAST")
+
+    def _is_set_up(self, db: sqlite3.Connection) -> bool:
+        """Tell a file of our format from an empty file, and refuse anything else."""
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        is_ours = application == self._format.application_id
+        if is_ours and version > self._version:
+            raise UnusableFile(
+                f"is from a newer pxcache (format {version}; this one reads {self._version}) and was left as it is; "
+                "upgrade pxcache, or set pxcache_dir to another folder"
+            )
+        if tables and not is_ours:
+            raise UnusableFile(f"is another program's database and was left as it is; {_START_AFRESH}")
+        return bool(tables)
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        """Bring an empty or older file up to date, inside a transaction. A newer one is refused."""
+        version = version_of(db)
+        if version == self._version and self._db:
+            return
+        migrations.migrate(db, SQLITE, self._format.name, version if self._is_set_up(db) else 0)
+        db.execute(f"PRAGMA application_id = {self._format.application_id}")
+        db.execute(f"PRAGMA user_version = {self._version}")
 
 
-class Unusable(Exception):
-    """A fault that SQLite does not raise itself. The message completes "The ledger ..."."""
+def version_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+@cached(TTLCache(maxsize=16, ttl=60), lock=threading.Lock())
+def warn_of_deletion(name: str, path: Path, loss: str) -> None:
+    """Warn that a file went away while in use. Each connection notices on its own, so a repeat is left out."""
+    logger = logging.getLogger("pxcache")
+    logger.warning("pxcache warning: The %s %s was deleted or replaced while in use. %s", name, path, loss)
 
 
 class _FileState(NamedTuple):
@@ -186,77 +282,18 @@ class _FileState(NamedTuple):
     modified_ns: int
 
 
-def _file_state(path: Path) -> _FileState | None:
+def _file_state(path: Path | str) -> _FileState | None:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116 (quicker, on the request path)
     except OSError:
         return None
     return _FileState(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, Unusable):
+    if isinstance(error, UnusableFile):
         return str(error)
     if isinstance(error, PermissionError):
         return _READ_ONLY
     primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     return _CAUSES.get(primary_code, f"cannot be used: {error}")
-
-
-def _is_set_up(db: sqlite3.Connection, ours: FileFormat) -> bool:
-    """Tell a file of our format from an empty file, and refuse anything else."""
-    application, version, tables = db.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if version > ours.version and application == ours.application_id:
-        raise Unusable(
-            f"is from a newer pxcache (format {version}; this one reads {ours.version}) and was left as it is; "
-            "upgrade pxcache, or set pxcache_dir to another folder"
-        )
-    if tables and application != ours.application_id:
-        raise Unusable(f"is another program's database and was left as it is; {_START_AFRESH}")
-    return bool(tables)
-
-
-def _migrate(db: sqlite3.Connection, ours: FileFormat) -> None:
-    """Bring a file of an earlier version up to date, inside a transaction. A newer version is refused."""
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version == ours.version:
-        return
-    _is_set_up(db, ours)
-    for migration in ours.migrations[version - 1 :]:
-        for statement in migration:
-            db.execute(statement)
-    db.execute(f"PRAGMA user_version = {ours.version}")
-
-
-def _set_up(db: sqlite3.Connection, ours: FileFormat, lock_wait_s: float) -> None:
-    deadline = time.monotonic() + lock_wait_s
-    while True:
-        try:
-            _create_if_empty(db, ours)
-            break
-        except sqlite3.OperationalError as error:
-            # SQLite does not wait for the lock when two processes switch a new file to WAL at once.
-            if _cause(error) != _LOCKED or time.monotonic() > deadline:
-                raise
-            time.sleep(PAUSE_S)
-    # A commit survives the death of the process without waiting for the disk; a power cut may lose the last few.
-    db.execute("PRAGMA synchronous = NORMAL")
-    db.execute("PRAGMA cache_size = -2048")
-    db.execute(f"PRAGMA journal_size_limit = {4 << 20}")
-    db.execute("PRAGMA secure_delete = FAST")
-
-
-def _create_if_empty(db: sqlite3.Connection, ours: FileFormat) -> None:
-    if _is_set_up(db, ours):
-        return
-    db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-    db.execute("PRAGMA journal_mode = WAL")
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        if not _is_set_up(db, ours):
-            for statement in ours.schema:
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id = {ours.application_id}")
-            db.execute(f"PRAGMA user_version = {ours.version}")

@@ -1,36 +1,37 @@
-"""The event log: `events.jsonl`, rotated to `events.N.jsonl` (the highest is newest) and later compressed."""
+"""The event log: `events.jsonl`, rotated to `events.N.jsonl` (the highest is newest) and later compressed.
+
+pxcache's commands read the history, not the log. The log is for users' own programs, and it holds the events that have
+not reached the history yet, during an outage or after a kill.
+"""
 
 import io
-import json
 import os
 import re
-import shutil
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
-from filelock import lock_descriptor, unlock_descriptor
 
-from pxcache_addon.storage.deletion import warn_of_deletion
+from pxcache_addon.files.reading import JsonLines, UnreadableFile, log_lines
+from pxcache_addon.reporting.numbers import counted
+from pxcache_addon.storage.database import warn_of_deletion
 from pxcache_addon.storage.zstd_binding import zstd
-from pxcache_addon.workspace.files import UnreadableFile, json_values
+from pxcache_core.diagnostics.event import EVENT_VERSION, Event
+from pxcache_core.diagnostics.layer_sharing import EventShortener
 
 LOG_NAME = "events.jsonl"
 
 _DRAFT_NAME = "events.compact.tmp"
 _ROTATED_NAME = re.compile(r"events\.([0-9]+)\.jsonl(\.zst)?")
-_LOCK_WAIT_S, _COMPACT_WAIT_S = 1.0, 10.0
+_APPEND_WAIT_S = 1.0
+_COMPACT_WAIT_S = 10.0
 _LOCK_POLL_S = 0.001
-_BLOCK_BYTES = 1 << 16
-_ZSTD: dict[int, int] = {
-    zstd.CompressionParameter.window_log: 25,  # a whole file, since a line repeats its conversation's last one
-    zstd.CompressionParameter.enable_long_distance_matching: 1,
-    zstd.CompressionParameter.checksum_flag: 1,
-}
+_LATEST_S = 1e11
 
 
 class EventLog:
@@ -38,20 +39,39 @@ class EventLog:
 
     def __init__(self, folder: Path, max_bytes: int = 32 << 20, keep_bytes: int = 256 << 20) -> None:
         self.path = folder / LOG_NAME
-        self._folder, self._max_bytes, self._keep_bytes = folder, max_bytes, keep_bytes
+        self.rotations = 0  # by this object
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._keep_bytes = keep_bytes
         self._compactor = ThreadPoolExecutor(1, "pxcache-compact")
-        self._has_appended = False
+        self._shortener = EventShortener()
+        self._writing = threading.Lock()
+        self._last_file: tuple[int, int] | None = None  # its inode and its size after the last append
+
+    def write(self, event: Event) -> Event:
+        """Log an event without the layers that it shares with an earlier one, and return it so. Raises OSError.
+
+        An event builds only on events of its own file, so that each file can be read alone.
+        """
+        with self._writing:
+            try:
+                logged = self._shortener.shorten(event)
+                line = msgspec.json.encode(logged)
+                with self._appending(len(line)) as (file, is_another_file):
+                    if is_another_file:
+                        self._shortener.clear()
+                        logged = self._shortener.shorten(event)
+                        line = msgspec.json.encode(logged)
+                    file.write(line + b"\n")
+            except BaseException:
+                self._shortener.clear()
+                raise
+        return logged
 
     def append(self, line: bytes) -> None:
-        """Add one line of JSON, given without its newline. Raises `OSError` if it cannot be written."""
-        with _locked(self._folder / "events.lock", _LOCK_WAIT_S):
-            if self._has_appended and not self.path.exists():  # a rotation makes the next file under this lock
-                warn_of_deletion("event log", self.path, "A new one is begun.")
-            self._rotate_if_full(len(line) + 1)
-            # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
-            with open(self.path, "a+b", opener=_open_owner_only) as file:
-                file.write((b"\n" if _ends_torn(file) else b"") + line + b"\n")
-            self._has_appended = True
+        """Add one line of JSON, given without its newline. Raises OSError."""
+        with self._appending(len(line)) as (file, _):
+            file.write(line + b"\n")
 
     def compact(self) -> None:
         """Compress all rotated files but the newest, then delete the oldest that do not fit. Appends do not wait."""
@@ -80,6 +100,8 @@ class EventLog:
                 faults.append(fault)
                 return 0
 
+        with self._writing:
+            self._shortener.clear()
         with _locked(self._folder / "events.compact.lock", _COMPACT_WAIT_S):
             (self._folder / _DRAFT_NAME).unlink(missing_ok=True)
             with _locked(self._folder / "events.lock", _COMPACT_WAIT_S):
@@ -89,144 +111,137 @@ class EventLog:
             raise faults[0]
         return erased
 
+    def close(self) -> None:
+        """Wait for the rotated files to be compressed."""
+        self._compactor.shutdown()
+
+    @contextmanager
+    def _appending(self, size: int) -> Iterator[tuple[BinaryIO, bool]]:
+        """Yield the file that has room for a line, and whether it is another file than at the last append."""
+        with _locked(self._folder / "events.lock", _APPEND_WAIT_S):
+            if self._last_file and not self.path.exists():  # a rotation makes the next file under this lock
+                warn_of_deletion("event log", self.path, "A new one is begun.")
+            self._rotate_if_full(size + 1)
+            # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
+            with open(self.path, "a+b", opener=_open_owner_only) as file:
+                status = os.fstat(file.fileno())
+                last_inode, last_size = self._last_file or (None, 0)
+                if status.st_size:
+                    file.seek(-1, os.SEEK_END)
+                    if file.read(1) != b"\n":  # a writer was killed in the middle of a line
+                        file.write(b"\n")
+                yield file, status.st_ino != last_inode or status.st_size < last_size
+                self._last_file = (status.st_ino, file.tell())
+
     def _rotate_if_full(self, needed: int) -> None:
         # On Windows a reader blocks renaming; a later append tries again. An exiting Python starts no thread.
         with suppress(FileNotFoundError, PermissionError, RuntimeError):
             size = self.path.stat().st_size
             if size and size + needed > self._max_bytes:
-                self.path.rename(self._folder / f"events.{_last_serial(self._folder) + 1}.jsonl")
+                self.path.rename(self._folder / f"events.{_last_serial(_rotated(self._folder)) + 1}.jsonl")
+                self.rotations += 1
                 self._compactor.submit(self.compact)  # if it fails, the next rotation does its work
 
 
-def read_log(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield every event, oldest first. Torn lines are skipped; other damage raises `UnreadableFile`."""
-    for file, name in _open_each(folder):
-        yield from records_in(file, name)
-
-
-def read_log_backwards(folder: Path, wanted: bytes = b"") -> Iterator[dict[str, Any]]:
-    """Yield events newest first, reading only as far as asked. Compressed files without `wanted` are not parsed."""
-    for file, name in _open_each(folder, backwards=True):
-        if not isinstance(file, io.BytesIO) or wanted in file.getvalue():
-            yield from _events_backwards(file, name)
-
-
-@contextmanager
-def _locked(path: Path, wait_s: float) -> Iterator[None]:
-    """Hold a lock on `path`, or raise TimeoutError. A `FileLock` would take longer than an append."""
-    try:
-        lock = _open_owner_only(path, os.O_RDWR | os.O_CREAT)
-    except FileNotFoundError:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = _open_owner_only(path, os.O_RDWR | os.O_CREAT)
-    with ExitStack() as cleanup:
-        cleanup.callback(os.close, lock)
-        deadline = time.monotonic() + wait_s
-        while not lock_descriptor(lock, blocking=False):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            time.sleep(_LOCK_POLL_S)
-        cleanup.callback(unlock_descriptor, lock)
-        yield
-
-
-def _compress(path: Path) -> Path:
-    """Replace a file by its compressed copy, in an order that leaves one of them whole after a crash."""
-    with path.open("rb") as plain:
-        _write_whole(compressed := Path(f"{path}.zst"), plain)
-    path.unlink()
-    return compressed
-
-
-def _write_whole(path: Path, plain: BinaryIO) -> None:
-    """Make or replace a file in one step, compressed if its name says so."""
-    draft = path.with_name(_DRAFT_NAME)
-    with open(draft, "wb", opener=_open_owner_only) as file:
-        with zstd.ZstdFile(file, "w", options=_ZSTD) if path.suffix == ".zst" else nullcontext(file) as target:
-            shutil.copyfileobj(plain, target)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-class _Whose(msgspec.Struct):
+class _Identity(msgspec.Struct):
+    id: str
+    time: float
     tenant: str = ""
-    time: float = 0
+    version: int = 1
 
 
-def _erase_in(path: Path, is_erased: Callable[[str, float], bool]) -> int:
-    """Rewrite one file without the erased events and without torn lines, whose tenant cannot be told."""
-    with open_log_file(path) as file:
-        lines, is_plain = file.readlines(), True
-    try:
-        owners = [msgspec.json.decode(line, type=_Whose) for line in lines]
-    except ValueError:  # a line is torn, or an editor has saved the file
-        lines = [json.dumps(record).encode() + b"\n" for record in records_in(io.BytesIO(b"".join(lines)), str(path))]
-        owners, is_plain = [_owner(line, path) for line in lines], False
-    kept = [line for line, owner in zip(lines, owners, strict=True) if not is_erased(owner.tenant, owner.time)]
-    if len(kept) < len(lines) or not is_plain:
-        _write_whole(path, io.BytesIO(b"".join(kept)))
-    return len(lines) - len(kept)
+class LogLine(msgspec.Struct):
+    """A line of the log, of which only what identifies its event has been decoded. That is much quicker."""
+
+    id: str
+    time: float
+    tenant: str
+    number: int
+    text: str
 
 
-def _owner(line: bytes, path: Path) -> _Whose:
-    try:
-        return msgspec.json.decode(line, type=_Whose)
-    except ValueError as error:
-        raise UnreadableFile(path, str(error)) from None
+_decode_identity = msgspec.json.Decoder(_Identity).decode
+_decode_event = msgspec.json.Decoder(Event).decode
 
 
-def _open_owner_only(path: str | Path, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+class LogReader:
+    """Reads one file of a log. It passes over the lines that hold no event, and `problem` then says so."""
+
+    def __init__(self, lines: Iterable[str], name: Path | str) -> None:
+        self._lines = JsonLines(lines, decode=str)
+        self._name = name
+        self._causes: dict[int, str] = {}  # by the number of the line
+        self.torn_lines = 0  # that a killed writer left unfinished, or that are being written
+
+    def __iter__(self) -> Iterator[LogLine]:
+        for number, text in self._lines:
+            try:
+                found = _decode_identity(text)
+            except (ValueError, RecursionError) as error:
+                if text.startswith("{") and not isinstance(error, msgspec.ValidationError):
+                    self.torn_lines += 1
+                else:
+                    self._causes[number] = f"not a pxcache event on one line of UTF-8 ({error})"
+                continue
+            if found.version > EVENT_VERSION:
+                self._causes[number] = f"event {found.id:.40} is from a newer pxcache; upgrade to read it"
+            elif not 0 <= found.time < _LATEST_S:
+                self._causes[number] = f"the time of event {found.id:.40} is not a date in seconds"
+            else:
+                yield LogLine(found.id, found.time, found.tenant, number, text)
+
+    def events(self, lines: Iterable[LogLine]) -> Iterator[Event]:
+        """Decode some of the file's lines whole."""
+        for line in lines:
+            try:
+                yield _decode_event(line.text)
+            except (ValueError, RecursionError) as error:
+                self._causes[line.number] = f"not a pxcache event ({error})"
+
+    @property
+    def problem(self) -> UnreadableFile | None:
+        """The first line that was passed over, if any was. A torn line is usual after a kill, and is no problem."""
+        if not self._causes:
+            return None
+        first = min(self._causes)
+        cause = f"{self._causes[first]}; {counted(len(self._causes), 'line')} could not be read"
+        return UnreadableFile(self._name, cause, f"line {first}")
 
 
-def _ends_torn(file: BinaryIO) -> bool:
-    if file.seek(0, os.SEEK_END) == 0:
-        return False
-    file.seek(-1, os.SEEK_END)
-    return file.read(1) != b"\n"
+class LogFile(NamedTuple):
+    path: Path
+    stamp: str | None  # tells a rotated file from any other, compressed or not; the current file has none
+    opened: BinaryIO | None = None
+
+    def lines(self) -> Iterator[str]:
+        """Yield the file's lines. Raises UnreadableFile."""
+        with _naming_faults(self.path), log_lines(self.opened or open_log_file(self.path)) as lines:
+            yield from lines
 
 
-def _serial(path: Path) -> int:
-    return int(path.name.split(".")[1])
-
-
-def _rotated(folder: Path) -> list[Path]:
-    """Return the rotated files, oldest first. Of a file that is there in both forms, return the plain one."""
-    found = [path for path in folder.iterdir() if _ROTATED_NAME.fullmatch(path.name)] if folder.exists() else []
-    return sorted({_serial(path): path for path in sorted(found, reverse=True)}.values(), key=_serial)
-
-
-def _last_serial(folder: Path) -> int:
-    return max(map(_serial, _rotated(folder)), default=0)
-
-
-def _open_each(folder: Path, *, backwards: bool = False) -> Iterator[tuple[BinaryIO, str]]:
-    """Yield the log's files with their names, one at a time. Rotation meanwhile loses and repeats nothing."""
-    with listed(folder) as (rotated, current):
-        if backwards:
-            yield current, str(folder / LOG_NAME)
-        for path in reversed(rotated) if backwards else rotated:
-            with open_log_file(path) as file:
-                yield file, str(path)
-        if not backwards:
-            yield current, str(folder / LOG_NAME)
-
-
-@contextmanager
-def listed(folder: Path) -> Iterator[tuple[list[Path], BinaryIO]]:
-    """Yield the rotated files, oldest first, and the open file that follows them."""
+def log_files(folder: Path) -> Iterator[LogFile]:
+    """Yield a folder's log files, oldest first. A rotation meanwhile loses nothing. Raises UnreadableFile."""
     with _naming_faults(folder):
         while True:  # until no rotation falls between the listing and the opening
             rotated = _rotated(folder)
             with open_log_file(folder / LOG_NAME) as current:
-                if _last_serial(folder) == max(map(_serial, rotated), default=0):
-                    yield rotated, current
-                    return
+                if _last_serial(_rotated(folder)) != _last_serial(rotated):
+                    continue
+                for path in rotated:
+                    yield LogFile(path, _stamp(path))
+                yield LogFile(folder / LOG_NAME, None, current)
+                return
+
+
+def read_events(folder: Path) -> Iterator[Event]:
+    """Yield the events of a folder's log as they were logged, oldest first. Raises UnreadableFile."""
+    for file in log_files(folder):
+        reader = LogReader(file.lines(), file.path)
+        yield from reader.events(reader)
 
 
 def open_log_file(path: Path) -> BinaryIO:
-    """Open a file of the log, which may have been compressed or deleted since it was listed."""
+    """Open a file of the log, which may have been compressed or deleted since it was listed. Raises UnreadableFile."""
     with _naming_faults(path):
         with suppress(FileNotFoundError):
             if path.suffix != ".zst":
@@ -246,44 +261,88 @@ def _naming_faults(path: Path) -> Iterator[None]:
         raise UnreadableFile(path, f"the zstd data is cut off or damaged ({error})") from error
 
 
-def records_in(stream: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
-    """Yield the events of one file, however an editor has saved it. Torn lines are skipped."""
-    for line, value in json_values(stream, name, skip_torn=True):
-        if not isinstance(value, dict):
-            raise UnreadableFile(name, "an event must be a JSON object", f"line {line}")
-        yield value
+@contextmanager
+def _locked(path: Path, wait_s: float) -> Iterator[None]:
+    """Hold a lock on `path`, or raise TimeoutError. A `FileLock` would take longer than an append."""
+    from filelock import lock_descriptor, unlock_descriptor  # slow to import, and readers take no lock
 
-
-def _events_backwards(file: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
-    for end, line in _lines_backwards(file):
-        events = _events_on_line(line, name)
-        if events is None:
-            # An editor has re-encoded or pretty-printed the file, or it is damaged: only reading forwards can tell.
-            file.seek(0)
-            yield from reversed(list(records_in(io.BytesIO(file.read(end)), name)))
-            return
-        yield from reversed(events)
-
-
-def _events_on_line(line: bytes, name: str) -> list[dict[str, Any]] | None:
-    """Return None if the line cannot be understood alone."""
-    if b"\0" in line:
-        return None
     try:
-        return list(records_in(io.BytesIO(line), name))
-    except UnreadableFile:
+        lock = _open_owner_only(path, os.O_RDWR | os.O_CREAT)
+    except FileNotFoundError:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = _open_owner_only(path, os.O_RDWR | os.O_CREAT)
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, lock)
+        deadline = time.monotonic() + wait_s
+        while not lock_descriptor(lock, blocking=False):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(_LOCK_POLL_S)
+        cleanup.callback(unlock_descriptor, lock)
+        yield
+
+
+def _compress(path: Path) -> Path:
+    """Replace a file by its compressed copy, in an order that leaves one of them whole after a crash."""
+    compressed = Path(f"{path}.zst")
+    status = path.stat()
+    _replace(compressed, path.read_bytes())
+    os.utime(compressed, ns=(status.st_atime_ns, status.st_mtime_ns))  # so that it keeps its stamp
+    path.unlink()
+    return compressed
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Make or replace a file in one step, compressed if its name says so."""
+    if path.suffix == ".zst":
+        content = zstd.compress(content, options={zstd.CompressionParameter.checksum_flag: 1})
+    draft = path.with_name(_DRAFT_NAME)
+    with open(draft, "wb", opener=_open_owner_only) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _erase_in(path: Path, is_erased: Callable[[str, float], bool]) -> int:
+    """Rewrite one file without the erased events and without torn lines, whose tenant cannot be told.
+
+    Raises UnreadableFile if the file holds anything else, since that may be a user's only copy, or the tenant's.
+    """
+    reader = LogReader(LogFile(path, None).lines(), path)
+    lines = list(reader)
+    if reader.problem:
+        raise reader.problem
+    kept = [line.text.encode() + b"\n" for line in lines if not is_erased(line.tenant, line.time)]
+    if len(kept) < len(lines) or reader.torn_lines:
+        _replace(path, b"".join(kept))
+    return len(lines) - len(kept)
+
+
+def _open_owner_only(path: str | Path, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _rotated(folder: Path) -> list[Path]:
+    """Return the rotated files, oldest first. Of a file that is there in both forms, return the plain one."""
+    if not folder.exists():
+        return []
+    found = [path for path in folder.iterdir() if _ROTATED_NAME.fullmatch(path.name)]
+    by_serial = {_serial(path): path for path in sorted(found, reverse=True)}
+    return sorted(by_serial.values(), key=_serial)
+
+
+def _serial(path: Path) -> int:
+    return int(path.name.split(".")[1])
+
+
+def _last_serial(rotated: list[Path]) -> int:
+    return max(map(_serial, rotated), default=0)
+
+
+def _stamp(path: Path) -> str | None:
+    """Return a rotated file's number and date. The number alone will not do, since a new folder counts from 1 again."""
+    try:
+        return f"{_serial(path)} {path.stat().st_mtime_ns}"
+    except FileNotFoundError:  # it was compressed or deleted since it was listed
         return None
-
-
-def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Yield each line, last first, with the offset of its end."""
-    start = end = file.seek(0, os.SEEK_END)
-    partial = b""
-    while start:
-        size = min(start, max(_BLOCK_BYTES, len(partial)))
-        start = file.seek(start - size)
-        lines = io.BytesIO(file.read(size) + partial).readlines()
-        partial = lines.pop(0) if start and lines else b""
-        for line in reversed(lines):
-            yield end, line
-            end -= len(line)

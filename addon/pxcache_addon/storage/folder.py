@@ -6,6 +6,7 @@ from pathlib import Path
 import platformdirs
 
 STORE_VARIABLE = "PXCACHE_STORE"
+HISTORY_FILE = "history.sqlite3"
 
 
 def state_folder(chosen: Path | str | None = None) -> Path:

@@ -13,8 +13,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-import numpy as np
-
 from pxcache_core.store.session import prefix_of_key
 
 DIGEST_BYTES = 16
@@ -23,9 +21,8 @@ DIGEST_BYTES = 16
 _LEAST_SPLIT_BYTES = 4096
 _LEAST_PART_BYTES = 4096
 _MOST_PART_BYTES = 32_768
-_WINDOW_BYTES = 8
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_CUT_BELOW = np.uint64(2**64 // 4096)  # so one offset in 4,096 is a place to cut
+_BIT_OF_BYTE = bytes(sha256(bytes([byte])).digest()[0] & 1 for byte in range(256))
+_CUT_BITS = bytes([1, 1, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0])  # so one offset in 4,096 is a place to cut
 
 
 @dataclass
@@ -69,17 +66,15 @@ def _parts_of(value: bytes) -> Iterator[bytes]:
 
 
 def _end_of_part(value: bytes, start: int) -> int:
-    """Return the first offset, within the sizes that a part may have, at which the next bytes have a small hash."""
+    """Return the first offset, within the sizes that a part may have, at which the bytes spell `_CUT_BITS`."""
     earliest = start + _LEAST_PART_BYTES
     latest = min(start + _MOST_PART_BYTES, len(value))
-    offsets = latest - earliest - _WINDOW_BYTES
-    if offsets <= 0:
-        return latest
-    windows = np.ndarray(shape=(offsets,), dtype="<u8", buffer=value, offset=earliest, strides=(1,))
-    hashes = windows * _MULTIPLIER
-    first = int(np.argmax(hashes < _CUT_BELOW))
-    if hashes[first] < _CUT_BELOW:
-        return earliest + first
-    if latest == len(value):
-        return latest
-    return earliest + int(np.argmin(hashes))  # text with few distinct words may have no hash that small
+    bits = value[earliest:latest].translate(_BIT_OF_BYTE)
+    # Text with few distinct words may lack the whole pattern. Then the longest start of it will do.
+    for length in range(len(_CUT_BITS), 0, -1):
+        offset = bits.find(_CUT_BITS[:length])
+        if offset >= 0:
+            return earliest + offset
+        if latest == len(value):
+            break
+    return latest

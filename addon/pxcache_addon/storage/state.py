@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pxcache_addon.storage.event_log import EventLog
 from pxcache_addon.storage.folder import state_folder
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import wait_until
 from pxcache_addon.workspace.files import UnreadableFile, read_text
-from pxcache_core.agents.tools import ToolCatalog
-from pxcache_core.catalog.models import ModelTable
-from pxcache_core.catalog.tables import TableError
-from pxcache_core.engine import Engine
 
 if TYPE_CHECKING:
     from pxcache_addon.storage.postgres.ledger import PostgresLedger
+    from pxcache_core.agents.tools import ToolCatalog
+    from pxcache_core.catalog.models import ModelTable
+    from pxcache_core.engine import Engine
 
 T = TypeVar("T")
 
@@ -27,10 +26,14 @@ TOOLS_FILE = "tools.toml"
 
 
 class State:
-    """Gives access to the state folder, opening files on first use. With a `store`, the ledger is there instead."""
+    """Gives access to the state folder, opening files on first use. With a `store`, the ledger is there instead.
+
+    The engine and its tables are imported on first use too, so that commands which only read the state start quickly.
+    """
 
     def __init__(self, folder: Path | str | None = None, store: StoreUrl | None = None) -> None:
-        self.folder, self.store = state_folder(folder), store
+        self.folder = state_folder(folder)
+        self.store = store
         self.ledger = _ledger_in(store) if store else SqliteLedger(self.folder / LEDGER_FILE)
         self.log = EventLog(self.folder)
 
@@ -44,14 +47,20 @@ class State:
         """Whether the ledger can be read without making a file."""
         return not isinstance(self.ledger, SqliteLedger) or self.ledger.path.exists()
 
-    def engine(self) -> Engine:
+    def engine(self) -> "Engine":
         """Build an engine. Raises UnreadableFile if one of the user's tables is invalid."""
+        from pxcache_core.engine import Engine
+
         return Engine(self.ledger, self.models(), self.tools(), wait_until if self.store else None)
 
-    def models(self) -> ModelTable:
+    def models(self) -> "ModelTable":
+        from pxcache_core.catalog.models import ModelTable
+
         return self._table(MODELS_FILE, ModelTable)
 
-    def tools(self) -> ToolCatalog:
+    def tools(self) -> "ToolCatalog":
+        from pxcache_core.agents.tools import ToolCatalog
+
         return self._table(TOOLS_FILE, ToolCatalog)
 
     def overrides(self, name: str) -> str:
@@ -59,6 +68,8 @@ class State:
         return read_text(path) if os.path.exists(path) else ""  # noqa: PTH110 (Path.exists raises on a closed folder)
 
     def _table(self, name: str, build: Callable[[str], T]) -> T:
+        from pxcache_core.catalog.tables import TableError
+
         try:
             return build(self.overrides(name))
         except TableError as error:

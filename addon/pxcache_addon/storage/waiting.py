@@ -1,4 +1,4 @@
-"""Bounds the time that requests wait for a store across a network."""
+"""Bounds the time that requests wait for the ledger."""
 
 import threading
 import time
@@ -14,6 +14,13 @@ STORE_WAIT_S = 3.0
 _PROBE_EVERY_S = 0.2
 _HANDOVER_S = 1.0  # for another proxy to store a reply; it never will if it was killed
 _FIRST_PAUSE_S = 0.002
+
+
+class WouldWait(LedgerError):
+    """A call inside `waiting_at_most(0)` did nothing, because it would have had to wait. This is no outage."""
+
+    def __init__(self) -> None:
+        super().__init__("The ledger cannot answer without waiting.")
 
 
 @dataclass
@@ -34,10 +41,17 @@ def waiting_at_most(seconds: float) -> Iterator[None]:
         _budget.reset(token)
 
 
+def may_wait() -> bool:
+    """Return False inside `waiting_at_most(0)`, as on the event loop."""
+    budget = _budget.get()
+    return budget is None or budget.seconds > 0
+
+
 @contextmanager
 def time_for_call() -> Iterator[float]:
     """Yield the seconds that one call may take, and charge what it took to the enclosing `waiting_at_most`."""
-    budget, start = _budget.get() or _Budget(STORE_WAIT_S), time.monotonic()
+    budget = _budget.get() or _Budget(STORE_WAIT_S)
+    start = time.monotonic()
     try:
         yield budget.seconds
     finally:
@@ -48,7 +62,7 @@ class CircuitBreaker:
     """Remembers that a store did not answer, so that later calls fail at once, until a background probe works."""
 
     def __init__(self, probe: Callable[[], object]) -> None:
-        self.fault = ""
+        self.fault: str | None = None
         self._probe = probe
         self._lock = threading.Lock()
 
@@ -59,7 +73,7 @@ class CircuitBreaker:
                 threading.Thread(target=self._probe_until_it_works, name="pxcache-store-probe", daemon=True).start()
 
     def reset(self) -> None:
-        self.fault = ""
+        self.fault = None
 
     def _probe_until_it_works(self) -> None:
         while self.fault:
@@ -74,7 +88,8 @@ class CircuitBreaker:
 
 def wait_until(condition: Callable[[], bool], seconds: float = _HANDOVER_S) -> bool:
     """Try a condition at growing intervals, and return whether it came true in time."""
-    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE_S
+    deadline = time.monotonic() + seconds
+    pause = _FIRST_PAUSE_S
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(pause, left))
         if condition():

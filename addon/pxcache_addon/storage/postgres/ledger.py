@@ -1,4 +1,4 @@
-"""The ledger's store in PostgreSQL, shared by any number of proxies. Each read and each write is one round trip."""
+"""The ledger in PostgreSQL, shared by any number of proxies. Each read and each write is one round trip."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,26 +9,11 @@ from typing import Any, NamedTuple
 import psycopg
 
 from pxcache_addon.storage.parts import DIGEST_BYTES, split
-from pxcache_addon.storage.postgres.pool import Connection, Cursor, NoAnswer, Pool
-from pxcache_addon.storage.postgres.schema import Tables
+from pxcache_addon.storage.postgres.pool import Cursor, NoAnswer, Pool, TimedConnection
 from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, PartListing, Scope, drop_unused, most_growth
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import STORE_WAIT_S, CircuitBreaker, time_for_call
 from pxcache_core.store.ledger import LedgerError
-
-_VERSION_1 = (
-    """CREATE TABLE scopes (
-        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name bytea UNIQUE NOT NULL, used double precision NOT NULL
-    )""",
-    "CREATE TABLE records (key bytea PRIMARY KEY, scope bigint NOT NULL, value bytea NOT NULL)",
-    "CREATE INDEX records_by_scope ON records (scope)",
-)
-# A large record has an empty value, and the digests of its parts.
-_VERSION_2 = (
-    "CREATE TABLE parts (digest bytea PRIMARY KEY, stamp bigint NOT NULL, value bytea NOT NULL)",
-    "ALTER TABLE records ADD COLUMN digests bytea",
-)
-TABLES = Tables("ledger", [_VERSION_1, _VERSION_2], LedgerError)
 
 _CONNECTIONS = 6
 _PROBE_S = 0.5  # a database that is slower than this stays out of the requests' way
@@ -159,15 +144,15 @@ class PostgresLedger:
     def __init__(self, url: StoreUrl, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self.bytes_written = 0  # by this object, since whoever prunes last reset it
-        self._pool = Pool(url, TABLES, size=_CONNECTIONS, statement_s=STORE_WAIT_S)
-        self._upkeep = Pool(url, TABLES, size=1, statement_s=_UPKEEP_S)
+        self._pool = Pool(url, "ledger", size=_CONNECTIONS, statement_s=STORE_WAIT_S)
+        self._upkeep = Pool(url, "ledger", size=1, statement_s=_UPKEEP_S)
         self._reading = CircuitBreaker(partial(self._probe, _TRY_READING))
         self._writing = CircuitBreaker(partial(self._probe, _TRY_WRITING))
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Return the records under `keys`, leaving out the absent ones."""
         with self._pool.naming_faults():
-            return dict(self._call([self._reading], _READ, list(keys)).fetchall())
+            return dict(self._call([self._reading], _READ, [list(keys)]).fetchall())
 
     def add(self, scope: bytes, records: Mapping[bytes, bytes]) -> bool:
         """Store all of `records`, or none of them if any key is taken."""
@@ -187,13 +172,14 @@ class PostgresLedger:
         """Do a `put` for each scope, visible at once. The next synced commit, of any proxy, takes it to the disk."""
         scopes = {key: scope for scope, records in by_scope.items() for key in records}
         parts, rows = self._columns({key: by_scope[scope][key] for key, scope in scopes.items()})
-        parameters = *parts, float(self._clock()), list(by_scope), list(scopes.values()), *rows
+        parameters = [*parts, float(self._clock()), list(by_scope), list(scopes.values()), *rows]
         with self._pool.naming_faults():
-            self._call([self._writing, self._reading], _PUT_UNSYNCED, *parameters)
+            self._call([self._writing, self._reading], _PUT_UNSYNCED, parameters)
 
     def check(self) -> None:
         """Raise LedgerError unless a write would work now. This takes half a second at most."""
-        if fault := self._reading.fault or self._writing.fault:
+        fault = self._reading.fault or self._writing.fault
+        if fault:
             raise LedgerError(fault)
         self._probe(_TRY_WRITING)
 
@@ -257,7 +243,7 @@ class PostgresLedger:
 
     def _write(self, statement: str, scope: bytes, records: Mapping[bytes, bytes]) -> None:
         parts, rows = self._columns(records)
-        self._call([self._writing, self._reading], statement, *parts, scope, float(self._clock()), *rows)
+        self._call([self._writing, self._reading], statement, [*parts, scope, float(self._clock()), *rows])
 
     def _columns(self, records: Mapping[bytes, bytes]) -> tuple[list[Any], list[Any]]:
         """Count a write, and return its parameters: those of `_KEEP_PARTS`, and the keys, values and digests."""
@@ -267,10 +253,11 @@ class PostgresLedger:
         digests = [stored.digests.get(key) for key in records]
         return [stored.stamp, list(stored.parts), list(stored.parts.values())], [list(records), values, digests]
 
-    def _call(self, breakers: Sequence[CircuitBreaker], statement: str, *parameters: Any) -> Cursor:
+    def _call(self, breakers: Sequence[CircuitBreaker], statement: str, parameters: Sequence[Any]) -> Cursor:
         """Run a statement unless one of `breakers` has tripped. If it gets no answer, the first of them trips."""
         for breaker in breakers:
-            if fault := breaker.fault:
+            fault = breaker.fault
+            if fault:
                 raise LedgerError(fault)
         with time_for_call() as seconds:
             try:
@@ -285,16 +272,16 @@ class PostgresLedger:
             self._pool.execute(statement, (), _PROBE_S)
 
 
-def _parts(db: Connection) -> PartListing:
+def _parts(db: TimedConnection) -> PartListing:
     parts = [Part(*row) for row in db.execute(_EVERY_PART)]
     return PartListing(parts, db.execute(_EVERY_LIST).fetchall())
 
 
-def _contents(db: Connection) -> Contents:
+def _contents(db: TimedConnection) -> Contents:
     return Contents(_parts(db), [Scope(*row) for row in db.execute(_SCOPES_BY_LAST_USE)])
 
 
-def _delete_unused_parts(db: Connection) -> None:
+def _delete_unused_parts(db: TimedConnection) -> None:
     unused = _parts(db).unused()
     db.execute(_DELETE_PARTS, [[part.digest for part in unused], [part.stamp for part in unused]])
 
@@ -306,5 +293,14 @@ def _incoming_rows(records: Iterable[tuple[bytes, float, bytes, bytes]]) -> Iter
         stored = split({key: value})
         new = {digest: part for digest, part in stored.parts.items() if digest not in seen}
         seen.update(new)
-        row = scope, used, key, sha256(value).digest(), stored.whole.get(key, b""), stored.digests.get(key)
-        yield *row, stored.stamp, list(new), list(new.values())
+        yield (
+            scope,
+            used,
+            key,
+            sha256(value).digest(),
+            stored.whole.get(key, b""),
+            stored.digests.get(key),
+            stored.stamp,
+            list(new),
+            list(new.values()),
+        )

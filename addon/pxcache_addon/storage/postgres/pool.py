@@ -1,9 +1,10 @@
 """Connections to PostgreSQL on which no call waits without a limit, and whose faults are put into words."""
 
 import logging
+import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -13,7 +14,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 from psycopg_pool import ConnectionPool, PoolTimeout
 
-from pxcache_addon.storage.postgres.schema import Tables, migrate
+from pxcache_addon.storage import migrations
+from pxcache_addon.storage.sql import POSTGRES
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.store.ledger import LedgerError
 
@@ -21,10 +23,13 @@ Cursor = psycopg.Cursor[TupleRow]
 
 # The URL's own parameters win. Without keep-alives a firewall may drop an idle connection in silence.
 _DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 60, "fallback_application_name": "pxcache"}
+_PLACEHOLDER = re.compile(r":(\w+)")
 _RECONNECT_EVERY_S = 0.1
-_SET_UP_S = 60  # for one statement of a migration
+_SET_UP_S = 60  # for one statement on a new connection
+_MIGRATION_S = 3600  # for one statement of a migration, which may rewrite millions of rows
 _STALLED_S = 30  # after which the server ends a transaction whose process has stopped, and frees its locks
-_PRUNING_LOCK = int.from_bytes(b"pxpr")
+_PRUNING_LOCK = int.from_bytes(b"pxpr")  # an advisory lock is named by a number
+_MIGRATION_LOCK = int.from_bytes(b"pxcache")
 _SETTINGS = """
     SELECT set_config('search_path', 'pxcache', false), set_config('jit', 'off', false),
         set_config('default_transaction_isolation', 'read committed', false),
@@ -34,7 +39,7 @@ _SETTINGS = """
 logging.getLogger("psycopg").setLevel(logging.CRITICAL)  # it would report each try to reconnect
 
 
-class Connection(psycopg.Connection[TupleRow]):
+class TimedConnection(psycopg.Connection[TupleRow]):
     """Stops waiting for an answer after `timeout_s`. The server's own limits do not help if it is frozen or cut off."""
 
     timeout_s: float = _SET_UP_S
@@ -42,7 +47,8 @@ class Connection(psycopg.Connection[TupleRow]):
     @classmethod
     def connect(cls, conninfo: str = "", **options: Any) -> Self:
         """Connect, and tell `on_fault` of a failure. A pool connects in the background, and hides the cause."""
-        on_fault, set_up = options.pop("on_fault"), options.pop("set_up")
+        on_fault = options.pop("on_fault")
+        set_up = options.pop("set_up")
         try:
             db = super().connect(conninfo, **options)
             try:
@@ -53,28 +59,56 @@ class Connection(psycopg.Connection[TupleRow]):
         except psycopg.Error as error:
             on_fault(_cause(error))
             raise
-        on_fault("")
+        on_fault(None)
         return db
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
             return super().wait(gen, interval, self.timeout_s if timeout is None else timeout)
-        except psycopg.errors._WaitTimeout:
-            self.close()  # its answer may still come
+        except psycopg.OperationalError:
+            if self.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+                self.close()  # the time ran out, and the answer may still come
             raise
+
+
+class NamedParameters:
+    """Lets a connection run the SQL that is shared with SQLite, whose placeholders are written `:name`."""
+
+    def __init__(self, db: TimedConnection) -> None:
+        self._db = db
+
+    def execute(self, statement: str, parameters: Any = None, /) -> Cursor:
+        # The best plan depends on the parameters, so the statement is not prepared.
+        return self._db.execute(_PLACEHOLDER.sub(r"%(\1)s", statement), parameters, prepare=False)
+
+    def executemany(self, statement: str, rows: Iterable[Any], /) -> None:
+        rows = list(rows)
+        if rows:
+            self._db.cursor().executemany(_PLACEHOLDER.sub(r"%(\1)s", statement), rows)
 
 
 class NoAnswer(psycopg.OperationalError):
     """The time for a call has run out."""
 
 
-class Pool:
-    """Connects on first use. A statement may take `statement_s`, unless its caller has less time."""
+class UnusableDatabase(psycopg.Error):
+    """The database answers, and is of no use to this pxcache."""
 
-    def __init__(self, url: StoreUrl, tables: Tables, *, size: int, statement_s: float) -> None:
-        self._url, self._tables, self._size, self._statement_s = url, tables, size, statement_s
-        self._pool: ConnectionPool[Connection] | None = None
-        self._connect_fault = ""
+
+class Pool:
+    """Connections to the "ledger" or "history" tables, which are made on first use and migrate those tables.
+
+    A statement may take `statement_s`, unless its caller has less time. Faults are raised as `error`.
+    """
+
+    def __init__(self, url: StoreUrl, tables: str, *, size: int, statement_s: float, error: type[LedgerError] = LedgerError) -> None:
+        self._url = url
+        self._tables = tables
+        self._size = size
+        self._statement_s = statement_s
+        self._error = error
+        self._pool: ConnectionPool[TimedConnection] | None = None
+        self._connect_fault: str | None = None
         self._lock = threading.Lock()
 
     def execute(self, statement: str, parameters: Sequence[Any], seconds: float) -> Cursor:
@@ -83,25 +117,25 @@ class Pool:
             return cursor
 
     @contextmanager
-    def connection(self, seconds: float) -> Iterator[Connection]:
+    def connection(self, seconds: float) -> Iterator[TimedConnection]:
         """Yield a connection that has just answered, within `seconds`. Each statement commits on its own."""
         with self.naming_faults(), self._started("SELECT", (), seconds) as (db, _):
             yield db
 
     @contextmanager
-    def transaction(self, seconds: float, mode: str = "") -> Iterator[Connection]:
+    def transaction(self, seconds: float, mode: str = "") -> Iterator[TimedConnection]:
         """Yield a connection in a transaction that has begun within `seconds`. The pool rolls back after an error."""
         with self.naming_faults(), self._started(f"BEGIN {mode}", (), seconds) as (db, _):
             yield db
             db.commit()
 
     @contextmanager
-    def turn_to_prune(self, seconds: float) -> Iterator[Connection | None]:
+    def turn_to_prune(self, seconds: float) -> Iterator[TimedConnection | None]:
         """Yield a connection, or None while another process prunes these tables. The turn ends with the connection."""
         with self.connection(seconds) as db:
             try:
                 taking = "SELECT WHERE pg_try_advisory_lock(%s, hashtext(%s))"
-                yield db if db.execute(taking, [_PRUNING_LOCK, self._tables.name]).rowcount else None
+                yield db if db.execute(taking, [_PRUNING_LOCK, self._tables]).rowcount else None
             finally:
                 with suppress(psycopg.OperationalError):
                     db.execute("SELECT pg_advisory_unlock_all()")
@@ -115,28 +149,31 @@ class Pool:
             raise self.fault(error) from None
 
     def fault(self, error: psycopg.Error) -> LedgerError:
-        return self._tables.error(f"The {self._tables.name} in {self._url} cannot be used: {_cause(error)}.")
+        return self._error(f"The {self._tables} in {self._url} cannot be used: {_cause(error)}.")
 
     def close(self) -> None:
         """Close the connections. A later call opens new ones."""
         with self._lock:
-            pool, self._pool = self._pool, None
+            pool = self._pool
+            self._pool = None
         if pool:
             pool.close(timeout=1)
 
     @contextmanager
     def _started(
         self, statement: str, parameters: Sequence[Any], seconds: float
-    ) -> Iterator[tuple[Connection, Cursor]]:
+    ) -> Iterator[tuple[TimedConnection, Cursor]]:
         """Lend a connection that has run a statement. Broken ones are replaced, so a short restart goes unnoticed."""
-        pool, deadline = self._opened(), time.monotonic() + seconds
+        pool = self._opened()
+        deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             try:
                 db = pool.getconn(min(left, _RECONNECT_EVERY_S))
             except PoolTimeout:
                 continue
             try:
-                if (cursor := _try(db, statement, parameters, deadline)) is not None:
+                cursor = _try(db, statement, parameters, deadline)
+                if cursor is not None:
                     db.timeout_s = self._statement_s + 1  # the server's own limit comes first, with a clearer message
                     yield db, cursor
                     return
@@ -146,7 +183,7 @@ class Pool:
                 pool.putconn(db)
         raise NoAnswer(self._connect_fault or "it did not answer in time")
 
-    def _opened(self) -> ConnectionPool[Connection]:
+    def _opened(self) -> ConnectionPool[TimedConnection]:
         with self._lock:
             if self._pool is None:
                 options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url.secret)
@@ -154,7 +191,7 @@ class Pool:
                 options |= {"set_up": self._set_up, "on_fault": partial(setattr, self, "_connect_fault")}
                 # The pool's own retries come ever more slowly, so they are off: each wait for a connection starts one.
                 self._pool = ConnectionPool(
-                    connection_class=Connection,
+                    connection_class=TimedConnection,
                     kwargs=options,
                     min_size=0,
                     max_size=self._size,
@@ -163,13 +200,51 @@ class Pool:
                 )
             return self._pool
 
-    def _set_up(self, db: Connection) -> None:
+    def _set_up(self, db: TimedConnection) -> None:
         db.execute(_SETTINGS, [f"{_STALLED_S}s"])
-        migrate(db, self._tables)
+        _migrate(db, self._tables)
         db.execute("SELECT set_config('statement_timeout', %s, false)", [f"{self._statement_s}s"])
 
 
-def _try(db: Connection, statement: str, parameters: Sequence[Any], deadline: float) -> Cursor | None:
+def _migrate(db: TimedConnection, tables: str) -> None:
+    """Bring the tables up to date. Of several processes one does it, in one transaction, and the others wait."""
+    encoding = db.info.parameter_status("server_encoding")
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise UnusableDatabase(f"its encoding is {encoding}; create the database with ENCODING 'UTF8'")
+    latest = migrations.latest_version(tables, POSTGRES)
+    if _stored_version(db, tables, latest) == latest:
+        return
+    db.timeout_s = _MIGRATION_S
+    with db.transaction():
+        db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # to see what the lock's last holder did
+        db.execute("SET LOCAL statement_timeout = 0")
+        db.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+        # IF NOT EXISTS would need the right to create a schema even where an administrator has made this one.
+        if not db.execute("SELECT FROM pg_namespace WHERE nspname = 'pxcache'").rowcount:
+            db.execute("CREATE SCHEMA pxcache")
+        db.execute("CREATE TABLE IF NOT EXISTS pxcache.versions (name text PRIMARY KEY, version integer NOT NULL)")
+        migrations.migrate(NamedParameters(db), POSTGRES, tables, _stored_version(db, tables, latest))
+        db.execute(
+            "INSERT INTO versions VALUES (%s, %s) ON CONFLICT (name) DO UPDATE SET version = excluded.version",
+            [tables, latest],
+        )
+
+
+def _stored_version(db: TimedConnection, tables: str, latest: int) -> int:
+    """Return the version of the stored tables, or 0 if there are none. One that is newer than `latest` is refused."""
+    if not db.execute("SELECT FROM pg_tables WHERE schemaname = 'pxcache' AND tablename = 'versions'").rowcount:
+        return 0
+    found = db.execute("SELECT version FROM pxcache.versions WHERE name = %s", [tables]).fetchone()
+    version = int(found[0]) if found else 0
+    if version > latest:
+        raise UnusableDatabase(
+            f"it is from a newer pxcache (format {version}; this one reads {latest}) and was left as it is; "
+            "upgrade pxcache"
+        )
+    return version
+
+
+def _try(db: TimedConnection, statement: str, parameters: Sequence[Any], deadline: float) -> Cursor | None:
     """Run a statement. Return None after a fault that another try may not meet."""
     db.timeout_s = max(deadline - time.monotonic(), 0)
     try:

@@ -1,0 +1,159 @@
+"""Every change that was ever made to the tables, in order, for both databases.
+
+The ledger and the history each have a version: the number of their migrations that have run. A new database runs them
+all. So never edit or remove a migration that has been released; add one at the end.
+
+The status line imports this module, so it imports nothing slow.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pxcache_addon.storage.sql import SQLITE, Dialect, Sql
+
+Change = Callable[[Sql, Dialect], None]
+
+
+class Migration(NamedTuple):
+    tables: str  # "ledger" or "history"
+    only: Dialect | None
+    change: Change
+
+
+MIGRATIONS: list[Migration] = []
+
+
+def latest_version(tables: str, dialect: Dialect = SQLITE) -> int:
+    return len(_changes(tables, dialect))
+
+
+def migrate(db: Sql, dialect: Dialect, tables: str, version: int) -> None:
+    """Run the migrations that tables of this version lack. The caller has a transaction, and stores the new version."""
+    for change in _changes(tables, dialect)[version:]:
+        change(db, dialect)
+
+
+def _changes(tables: str, dialect: Dialect) -> list[Change]:
+    return [each.change for each in MIGRATIONS if each.tables == tables and each.only in (None, dialect)]
+
+
+def _migration(tables: str, only: Dialect | None = None) -> Callable[[Change], None]:
+    return lambda change: MIGRATIONS.append(Migration(tables, only, change))
+
+
+@_migration("ledger")
+def m001_records(db: Sql, dialect: Dialect) -> None:
+    if dialect is SQLITE:
+        db.execute("CREATE TABLE scopes (id INTEGER PRIMARY KEY, name BLOB UNIQUE, used REAL NOT NULL)")
+        db.execute("""CREATE TABLE records (
+            key BLOB PRIMARY KEY, scope INTEGER NOT NULL, size INTEGER NOT NULL, value BLOB NOT NULL)""")
+        db.execute("CREATE INDEX records_by_scope ON records (scope, size)")
+    else:
+        db.execute("""CREATE TABLE scopes (
+            id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+            name bytea UNIQUE NOT NULL,
+            used double precision NOT NULL)""")
+        db.execute("CREATE TABLE records (key bytea PRIMARY KEY, scope bigint NOT NULL, value bytea NOT NULL)")
+        db.execute("CREATE INDEX records_by_scope ON records (scope)")
+
+
+@_migration("ledger", only=SQLITE)
+def m002_new_keys(db: Sql, dialect: Dialect) -> None:
+    """Change no table. The higher version keeps out the first release, which would miss records under the new keys.
+
+    The old keys cannot be converted here, because they are hashes of requests that the ledger does not hold.
+    """
+
+
+@_migration("ledger")
+def m003_parts(db: Sql, dialect: Dialect) -> None:
+    """Let a large record list the digests of its parts: as hex text in SQLite, and in a column in PostgreSQL."""
+    if dialect is SQLITE:
+        db.execute("CREATE TABLE parts (digest BLOB UNIQUE NOT NULL, stamp INTEGER NOT NULL, value BLOB NOT NULL)")
+        db.execute("CREATE INDEX records_in_parts ON records (scope) WHERE typeof(value) = 'text'")
+    else:
+        db.execute("CREATE TABLE parts (digest bytea PRIMARY KEY, stamp bigint NOT NULL, value bytea NOT NULL)")
+        db.execute("ALTER TABLE records ADD COLUMN digests bytea")
+
+
+@_migration("history")
+def m004_events(db: Sql, dialect: Dialect) -> None:
+    """Create the tables of version 1, except those that the next migration drops."""
+    text = f"{dialect.text} NOT NULL"
+    number = "DOUBLE PRECISION NOT NULL"
+    db.execute(f"""CREATE TABLE history_events (
+        id {text}, time {number}, tenant {text}, tags {text}, conversation {text}, session {text}, listed {text},
+        cause {text}, lost_usd {number}, lost_tokens {number}, event {text}, PRIMARY KEY (id, time))""")
+    db.execute("CREATE INDEX history_events_by_time ON history_events (time, tenant, tags)")
+    db.execute("CREATE INDEX history_events_by_conversation ON history_events (conversation, time)")
+    db.execute("""CREATE INDEX history_events_by_session ON history_events (session, time, conversation)
+        WHERE session <> ''""")
+    db.execute("CREATE INDEX history_events_listed ON history_events (listed, time, tenant, tags) WHERE listed <> ''")
+    db.execute(f"""CREATE TABLE history_tools (
+        tenant {text}, name {text}, latest {number}, sent {text}, PRIMARY KEY (name, tenant))""")
+    db.execute(f"CREATE TABLE history_scopes (scope {text} PRIMARY KEY, since {number}, revision BIGINT NOT NULL)")
+    db.execute("INSERT INTO history_scopes VALUES ('*', 0, 0)")
+
+
+_V1_MAIN = ["requests", "failed", "skipped", "input_tokens", "read_tokens", "billed_units", "direct_units"] + [
+    f"{amount}_{column}"
+    for amount in ("billed_reported", "billed_estimated", "saved_measured", "saved_estimated", "direct", "output")
+    for column in ("requests", "tokens", "usd", "unpriced")
+]
+_V2_FIGURES = [*_V1_MAIN, "written_tokens", "tokens", "usd", "unpriced", "units", "typed_turns", "rereads"]
+_V1_TABLES = (
+    "history_requests",
+    "history_request_parts",
+    "history_periods",
+    "history_period_parts",
+    "history_conversations",
+    "history_conversation_parts",
+    "history_logs",
+)
+
+
+@_migration("history")
+def m005_layers_and_figures(db: Sql, dialect: Dialect) -> None:
+    """Let events hold their layers, and replace six tables of figures by one table and two roll-ups."""
+    text = f"{dialect.text} NOT NULL"
+    number = "DOUBLE PRECISION NOT NULL"
+    db.execute(f"ALTER TABLE history_events ADD COLUMN base {dialect.text}")
+    db.execute(f"ALTER TABLE history_events ADD COLUMN details {dialect.bytes}")
+    db.execute("DROP INDEX IF EXISTS history_misses")
+    db.execute("""CREATE INDEX history_misses ON history_events (time, tenant, tags, cause, lost_usd, lost_tokens, id)
+        WHERE cause <> ''""")
+    db.execute(f"CREATE TABLE history_imports (file {text} PRIMARY KEY)")
+
+    labels = f"tenant {text}, tags {text}, model {text}, part {text}, name {text}"
+    figures = ", ".join(f"{column} {number} DEFAULT 0" for column in _V2_FIGURES)
+    db.execute(f"""CREATE TABLE history_figures (
+        id {text}, time {number}, day BIGINT NOT NULL, conversation {text}, turn BIGINT NOT NULL,
+        {labels}, {figures})""")
+    db.execute(f"""CREATE TABLE history_by_day (
+        day BIGINT NOT NULL, {labels}, earliest {number}, latest {number}, {figures},
+        PRIMARY KEY (day, part, name, tenant, tags, model))""")
+    db.execute(f"""CREATE TABLE history_by_conversation (
+        conversation {text}, {labels}, earliest {number}, latest {number}, {figures},
+        PRIMARY KEY (conversation, part, name, tenant, tags, model))""")
+    if db.execute("SELECT 1 FROM history_events LIMIT 1").fetchone():
+        _copy_v1_figures(db, dialect)
+    for table in _V1_TABLES:
+        db.execute(f"DROP TABLE IF EXISTS {table}")
+    db.execute("CREATE INDEX history_figures_by_day ON history_figures (day, time)")
+    db.execute("CREATE INDEX history_figures_by_conversation ON history_figures (conversation, time)")
+
+
+def _copy_v1_figures(db: Sql, dialect: Dialect) -> None:
+    day = dialect.round_down.format(f"(time + {time.localtime().tm_gmtoff}) / 86400")
+    labels = "tenant, tags, model, part, name"
+    for table, figures in (
+        ("history_requests", ", ".join(_V1_MAIN)),
+        ("history_request_parts", "requests, tokens, usd, unpriced, units, typed_turns, rereads"),
+    ):
+        columns = f"id, time, conversation, turn, {labels}, {figures}"
+        db.execute(f"INSERT INTO history_figures (day, {columns}) SELECT {day}, {columns} FROM {table}")
+    sums = ", ".join(f"sum({column})" for column in _V2_FIGURES)
+    for key, left_out in (("day", "draw"), ("conversation", "tools")):
+        db.execute(f"""INSERT INTO history_by_{key} SELECT {key}, {labels}, min(time), max(time), {sums}
+            FROM history_figures WHERE part <> '{left_out}' GROUP BY {key}, {labels}""")
