@@ -21,11 +21,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from pxcache_addon.cli.proof import proof_json
-from pxcache_addon.history.schema import FILE_NAME, session_key
-from pxcache_addon.history.selection import Selection
-from pxcache_addon.history.sqlite import open_history
-from pxcache_addon.history.store import History
-from pxcache_addon.history.view import GROUPINGS
+
+from pxcache_addon.storage.folder import HISTORY_FILE as FILE_NAME
+from pxcache_addon.storage.history import History
+from pxcache_addon.storage.history import SqliteHistory as open_history
+from pxcache_addon.storage.history_view import GROUPINGS, Selection
+from pxcache_addon.storage.statusline import session_key
 from pxcache_core.diagnostics.event import Event
 from tests.fakes.traffic import DAY, START, traffic
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import click
@@ -13,14 +11,14 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, store_option
 from pxcache_addon.cli.output import console, note, say
 from pxcache_addon.reporting.numbers import counted
+from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_addon.storage.folder import state_folder
 from pxcache_addon.storage.history import EVENTS_PER_WRITE, History
 from pxcache_addon.storage.opening import history_of, open_history
-from pxcache_addon.storage.folder import state_folder
-from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_addon.storage.state import LEDGER_FILE, State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.store.session import TENANT_MARK, tenant_prefix
+from pxcache_core.ledger.table import TENANT_MARK, tenant_prefix
 
 
 @click.command("copy")

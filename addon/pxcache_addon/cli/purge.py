@@ -1,7 +1,7 @@
 """`pxcache purge`: empties the ledger, or erases one tenant."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -10,14 +10,13 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, store_option
 from pxcache_addon.cli.output import say
 from pxcache_addon.reporting.numbers import size
+from pxcache_addon.storage import purges
 from pxcache_addon.storage.history_view import Selection
 from pxcache_addon.storage.opening import history_of, import_folder
-from pxcache_addon.storage import purges
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_addon.workspace.files import UnreadableFile
-from pxcache_core.costs.spending import day_scope
-from pxcache_core.store.session import tenant_prefix
+from pxcache_core.costs.budget import day_scope
+from pxcache_core.ledger.table import tenant_prefix
 
 _MEANING = """\
 The ledger remembers how each block was sent, and holds the only prompt text that pxcache stores. Without it:

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.service import Service
-from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.reporting.figures import real_miss
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.costs.prices import units
 from pxcache_core.diagnostics.billing import Bill

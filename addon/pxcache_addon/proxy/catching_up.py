@@ -7,8 +7,8 @@ from contextlib import suppress
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.reporting.summary import counted, moment
 from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
-from pxcache_core.store.ledger import LedgerError
-from pxcache_core.store.session import CachedLedger
+from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.ledger.view import CachedLedger
 
 _TRY_EVERY_S = 0.5
 _LAST_TRY_S = 10

@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.proxy import faults
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.storage import purges
-from pxcache_addon.workspace.files import UnreadableFile
-from pxcache_core.store.ledger import LedgerError
+from pxcache_core.ledger.interface import LedgerError
 
 Forget = Callable[[Callable[[str], bool]], None]  # drops what is held of the tenants for which the test is true
 

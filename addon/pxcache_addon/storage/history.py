@@ -1,11 +1,11 @@
 """The history: the one store of events, on SQLite or PostgreSQL.
 
-    history_events           Each event, with its layers. One that shares layers with an earlier event names it as `base`.
+    history_events           Each event, with its layers. It may share some with an earlier event, its `base`.
     history_figures          The figures of each event, as `history_rows` lays them out.
     history_by_day           Their sums by day, tenant, tags and model.
     history_by_conversation  Their sums by conversation, tenant, tags and model.
     history_tools            Each list of tools that was sent, and each tool that was called.
-    history_scopes           The time before which events were pruned, and before which each purged tenant's were erased.
+    history_scopes           The time before which events were pruned, and that of each tenant's purge.
     history_imports          The rotated log files that have been imported.
 
 An event is known by its id and its time, since among a million events two may well draw the same 40-bit id. Storing it

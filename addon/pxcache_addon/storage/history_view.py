@@ -37,7 +37,8 @@ _WITH_ITS_BASES = """
     WITH RECURSIVE chain (id, time, base) AS (
         SELECT id, time, base FROM history_events WHERE id = :id AND time = :time
         UNION
-        SELECT earlier.id, earlier.time, earlier.base FROM chain JOIN history_events AS earlier ON earlier.id = chain.base
+        SELECT earlier.id, earlier.time, earlier.base
+        FROM chain JOIN history_events AS earlier ON earlier.id = chain.base
         WHERE earlier.tenant = :owner AND earlier.conversation = :talk
     )
     SELECT id, time, details FROM chain JOIN history_events USING (id, time)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from pxcache_core.store.session import prefix_of_key
+from pxcache_core.ledger.table import prefix_of_key
 
 DIGEST_BYTES = 16
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from pxcache_addon.files.reading import UnreadableFile, read_text
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.event_log import EventLog
 from pxcache_addon.storage.folder import state_folder
-from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import wait_until
-from pxcache_addon.workspace.files import UnreadableFile, read_text
 
 if TYPE_CHECKING:
     from pxcache_addon.storage.postgres.ledger import PostgresLedger

@@ -106,24 +106,30 @@ def test_an_empty_log_is_no_error(pxcache, pxcache_json):
 
 def test_a_log_saved_by_an_editor_or_torn_reads_the_same(pxcache_json, state, events):
     clean, text = pxcache_json("report"), state.log.path.read_text()
-    state.log.path.write_bytes((text.replace("\n", "\r\n\r\n") + text[:50]).encode("utf-16"))
-    assert pxcache_json("report") == clean
+    for encoding in ("utf-8-sig", "utf-16"):
+        saved = state.folder.with_name("saved.jsonl")
+        saved.write_bytes((text.replace("\n", "\r\n\r\n") + text[:50]).encode(encoding))
+        assert pxcache_json("report", saved) == clean
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"time": "noon"}, "not a pxcache event"),
-        ({"time": 1e18}, "its time is not a date"),
-        ({"version": 99}, "from a newer pxcache"),
+        ({"time": 1e18}, "event abc is not a date"),
+        ({"version": 99}, "event abc is from a newer pxcache"),
     ],
 )
-@pytest.mark.parametrize("command", ["report", "inspect"])
-def test_a_foreign_event_is_named(pxcache, state, command, change, message):
-    state.log.append(json.dumps({"id": "abc", "time": 0, "kind": "turn", "host": "h"} | change).encode())
-    said = pxcache(command, status=2).output
-    assert "event abc" in said
-    assert message in said
+def test_a_foreign_event_is_named_and_passed_over(pxcache, state, change, message):
+    event = {"id": "abc", "time": 0, "kind": "turn", "host": "h"}
+    state.log.append(json.dumps(event | change).encode())
+    assert message in pxcache("report", state.log.path, status=2).stderr  # a file without any event is an error
+    state.log.append(json.dumps(event | {"id": "good"}).encode())
+    for logs in ([], [state.log.path], [state.folder]):
+        result = pxcache("report", "--json", *logs)
+        assert json.loads(result.stdout)["requests"] == 1
+        assert "events.jsonl, line 1: " in result.stderr
+        assert message in result.stderr
 
 
 @pytest.fixture

@@ -8,11 +8,12 @@ from contextlib import closing
 
 import pytest
 
-from pxcache_addon.history.opening import history_of
-from pxcache_addon.history.schema import FILE_NAME, session_key
-from pxcache_addon.history.sqlite import open_history
 from pxcache_addon.reporting.numbers import duration
+from pxcache_addon.storage.folder import HISTORY_FILE as FILE_NAME
+from pxcache_addon.storage.history import SqliteHistory as open_history
+from pxcache_addon.storage.opening import history_of
 from pxcache_addon.storage.state import State
+from pxcache_addon.storage.statusline import session_key
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause, Miss

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from pxcache_addon.history.opening import history_of
+from pxcache_addon.storage.opening import history_of
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from tests.fakes.driver import BOUND

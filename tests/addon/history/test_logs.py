@@ -6,11 +6,11 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.history import logs
 from pxcache_addon.history.logs import LogFollower
-from pxcache_addon.history.sqlite import open_history
 from pxcache_addon.storage.event_log import EventLog
-from pxcache_addon.workspace.files import UnreadableFile
+from pxcache_addon.storage.history import SqliteHistory as open_history
 from tests.fakes.traffic import traffic
 
 EVENTS = list(traffic(40))

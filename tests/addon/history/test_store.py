@@ -12,8 +12,8 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from pxcache_addon.history.selection import Selection
 from pxcache_addon.reporting.figures import Figures
+from pxcache_addon.storage.history_view import Selection
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import EpochReport, Event, Holdout, LayerReport, Removed

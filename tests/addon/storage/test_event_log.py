@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from filelock import FileLock
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.storage import event_log
 from pxcache_addon.storage.event_log import EventLog, read_log, read_log_backwards
-from pxcache_addon.workspace.files import UnreadableFile
 
 EVENTS = [{"n": n, "tool": "café", "parts": [{"a": 1}]} for n in range(3)]
 LINES = "".join(json.dumps(event, ensure_ascii=False) + "\n" for event in EVENTS)

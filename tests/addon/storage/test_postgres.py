@@ -7,16 +7,17 @@ from contextlib import ExitStack, closing, suppress
 from statistics import median
 
 import pytest
-
 from pxcache_addon.history.postgres import PostgresHistory
-from pxcache_addon.history.store import History
+
 from pxcache_addon.proxy.catching_up import repay_some
+from pxcache_addon.storage.history import History
 from pxcache_addon.storage.postgres.ledger import TABLES, PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
 from pxcache_addon.storage.store_url import StoreUrl, store_url
 from pxcache_addon.storage.waiting import wait_until, waiting_at_most
-from pxcache_core.store.ledger import LedgerError
-from pxcache_core.store.session import CachedLedger, Session
+from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.ledger.view import CachedLedger
+from pxcache_core.ledger.view import LedgerView as Session
 from tests.fakes.driver import Driver
 from tests.fakes.relay import Relay
 from tests.fakes.script import PATIENCE

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.storage import purges
 from pxcache_addon.storage.event_log import EventLog, read_log
 from pxcache_addon.storage.purges import Purge
 from pxcache_addon.storage.state import State
-from pxcache_addon.workspace.files import UnreadableFile
-from pxcache_core.store.ledger import MemoryLedger
-from pxcache_core.store.session import tenant_prefix
+from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.ledger.table import tenant_prefix
 
 ALICE = Purge(tenant_prefix("alice"), 100.0)
 EVENTS = [{"id": str(at), "time": at, "tenant": name} for at in (1, 2, 3, 101) for name in ("alice", "alice2", "")]

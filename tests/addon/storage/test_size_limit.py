@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.postgres.ledger import TABLES, PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
-from pxcache_addon.storage.sqlite import SqliteLedger
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import waiting_at_most
 from pxcache_core import transform

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pxcache_addon.sqlite_ledger import LedgerStats, SqliteLedger
-from pxcache_core.store.ledger import LedgerError
+from pxcache_core.ledger.interface import LedgerError
 
 DAY = 86_400
 NOBODY = 65_534

@@ -4,9 +4,9 @@ import shutil
 import sqlite3
 from contextlib import closing, contextmanager
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.waiting import wait_until
-from pxcache_core.store.records import ANSWERED, TURNS
+from pxcache_core.ledger.records import ANSWERED, TURNS
 from tests.fakes.conversation import Conversation, render
 from tests.fakes.rereading import extends, reread
 from tests.fakes.script import PATIENCE

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from tests.fakes.conversation import render
 from tests.fakes.rereading import extends, is_pointer, reread, text_of
 

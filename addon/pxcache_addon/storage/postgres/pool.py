@@ -17,7 +17,7 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.sql import POSTGRES
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_core.store.ledger import LedgerError
+from pxcache_core.ledger.interface import LedgerError
 
 Cursor = psycopg.Cursor[TupleRow]
 
@@ -101,7 +101,9 @@ class Pool:
     A statement may take `statement_s`, unless its caller has less time. Faults are raised as `error`.
     """
 
-    def __init__(self, url: StoreUrl, tables: str, *, size: int, statement_s: float, error: type[LedgerError] = LedgerError) -> None:
+    def __init__(
+        self, url: StoreUrl, tables: str, *, size: int, statement_s: float, error: type[LedgerError] = LedgerError
+    ) -> None:
         self._url = url
         self._tables = tables
         self._size = size
