@@ -7,8 +7,6 @@ of its own, so a step changes only that string, and the item keeps its shape and
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec import structs
-
 from pxcache_core.formats.fields import dig, objects
 from pxcache_core.formats.parts import (
     opaque,
@@ -83,20 +81,3 @@ def write_output(item: Json, results: Sequence[Block]) -> Json:
 def is_shell(block: Block) -> bool:
     """Return whether a block is a shell call that the client runs, or a stream of its output."""
     return block.is_tool_part and dig(block.node, "type") in (SHELL_CALL, SHELL_OUTPUT)
-
-
-def as_opaque(blocks: list[Block]) -> list[Block]:
-    """Return the blocks as ledger version 1 read them, with one opaque block for each shell item.
-
-    A conversation that began then keeps that reading, and so its keys and its bytes.
-    """
-    if not any(map(is_shell, blocks)):
-        return blocks
-    kept: list[Block] = []
-    for block in blocks:
-        if not is_shell(block):
-            kept.append(structs.replace(block, index=len(kept)))
-        elif not (kept and kept[-1].message == block.message):
-            whole = opaque(block.node, block.role, block.message, block.node["type"]).seal()
-            kept.append(structs.replace(whole, index=len(kept), turn=block.turn))
-    return kept

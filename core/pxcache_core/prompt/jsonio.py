@@ -7,7 +7,7 @@ until the document is written again.
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -33,7 +33,6 @@ class Document:
 
     value: Any
     has_stand_ins: bool = False  # private-use characters in its strings stand in for lone surrogates
-    is_compact: bool = False  # every part of it was spelled just as `dumps` spells it
 
     def encode(self, value: Any) -> bytes:
         """Return the bytes of `value`, which is an edited copy of this document."""
@@ -42,22 +41,13 @@ class Document:
             return _STAND_IN.sub(lambda found: f"\\u{ord(found[0]) - _STAND_IN_OFFSET:04x}", data.decode()).encode()
         return data
 
-    def restoring_stand_ins(self) -> "Document":
-        """Return the document for edits that may quote other documents, whose lone surrogates it then writes too.
-
-        One that holds those private-use characters itself keeps them.
-        """
-        if self.has_stand_ins or _STAND_IN.search(as_text(self.value)):
-            return self
-        return replace(self, has_stand_ins=True)
-
 
 def parse(data: bytes) -> Document:
     """Parse JSON so that every number and string is written back as it was. Raises Unreadable."""
     try:
         value = orjson.loads(data)
         if orjson.dumps(value) == data.strip():
-            return Document(value, is_compact=True)
+            return Document(value)
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
     return _parse_exactly(data)

@@ -13,7 +13,6 @@ from pxcache_core.catalog.models import Model, Vision
 from pxcache_core.costs import tokens
 from pxcache_core.costs.tokens import Calibration, Estimator, Guess, count, estimate, guess_tokens
 from pxcache_core.prompt.blocks import Block, Image, Kind
-from pxcache_core.prompt.layers import layers_of
 from pxcache_core.prompt.lru import Lru
 from tests.fakes.work import png
 
@@ -28,8 +27,8 @@ def estimator(calibration=None):
     return Estimator(MODEL, calibration or Calibration(), Lru(100))
 
 
-def corrected(estimator, blocks, reported):
-    return estimator.corrected(blocks, layers_of(blocks, estimator.measure), reported)
+def calibrated(estimator, reported, text_tokens=None, sealed_chars=0):
+    return estimator.calibrated({Bucket.PROSE: text_tokens or PROSE_TOKENS}, 4, sealed_chars, reported)
 
 
 PROSE = block(" word" * 800)
@@ -115,26 +114,19 @@ def test_calibration_converges_on_reported_usage_within_a_factor_of_two(ratio, s
     reported = round(ratio * PROSE_TOKENS) + 4
     calibration = None
     for _ in range(8):
-        calibration = corrected(estimator(calibration), [PROSE], reported) or calibration
+        calibration = calibrated(estimator(calibration), reported) or calibration
     assert estimator(calibration).scales[Bucket.PROSE] == pytest.approx(scale, abs=0.01)
 
 
 def test_the_kind_of_text_that_was_counted_moves_furthest():
-    scales = corrected(estimator(), [PROSE], 2 * PROSE_TOKENS).scales
+    scales = calibrated(estimator(), 2 * PROSE_TOKENS).scales
     assert 1.5 < scales[Bucket.JSON] < scales[Bucket.PROSE] < 2
 
 
-@pytest.mark.parametrize(
-    "blocks",
-    [
-        [block("Too short")],
-        [PROSE, block(images=(Image("x"),))],
-        [PROSE, block("a PDF", Kind.OPAQUE)],
-        [PROSE, block("", Kind.THINKING, ident="c2Vh" * 2000)],
-    ],
-)
-def test_nothing_is_learnt_from_a_request_that_cannot_be_counted_here(blocks):
-    assert corrected(estimator(), blocks, 3000) is None
+@pytest.mark.parametrize("request_has", [{"text_tokens": 3}, {"sealed_chars": 8000}])
+def test_nothing_is_learnt_from_a_short_request_or_one_with_much_sealed_reasoning(request_has):
+    assert calibrated(estimator(), 3000) is not None
+    assert calibrated(estimator(), 3000, **request_has) is None
 
 
 def test_a_clients_image_costs_by_its_size_until_the_provider_would_scale_it_down():

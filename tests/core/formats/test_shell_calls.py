@@ -1,22 +1,16 @@
 """The output of Responses' `shell` tool gets the steps of any result, and keeps its shape."""
 
-import gzip
 import json
-from contextlib import closing
-from hashlib import sha256
-from pathlib import Path
 
 import pytest
 from openai.types.responses.response_input_item import ShellCallOutput
 
-from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core import transform
 from pxcache_core.ledger.interface import MemoryLedger
 from tests.fakes.judge import Judge
 from tests.fakes.shell_items import OPENING, URL, body, chunk, shell
 from tests.fakes.work import log, passes, recall_ids, source
 
-RELEASED = Path(__file__).parents[2] / "samples" / "ledger-v1-shell"  # written by the release with ledger version 1
 TEXT = log("repeated", 40)
 
 
@@ -125,17 +119,3 @@ def test_a_delta_and_a_full_resend_get_the_same_forms():
         deltas += json.loads(sent.body)["input"]
     assert deltas[-1]["output"][0]["stderr"].startswith("[pxcache")
     assert send(items, ledger, "observe")[::2] == deltas
-
-
-@pytest.mark.parametrize("conversation", [0, 1], ids=["only shell calls", "function calls too"])
-def test_a_conversation_that_the_first_release_began_goes_on_byte_for_byte(tmp_path, conversation):
-    (path := tmp_path / "ledger").write_bytes(gzip.decompress((RELEASED / "ledger.sqlite3.gz").read_bytes()))
-    case = json.loads(gzip.decompress((RELEASED / "requests.json.gz").read_bytes()))[conversation]
-    items = json.loads(case["body"])["input"]
-    earlier = len(items)
-    with closing(SqliteLedger(path)) as ledger:
-        for _ in range(3):
-            items = shell(items, ["make"], chunk(log(0, 40), passes(1)))
-            sent = send(items, ledger, now=10**6)
-            assert sha256(body(sent[:earlier])).hexdigest() == case["sent_sha256"]
-            assert sent[earlier:] == items[earlier:]
