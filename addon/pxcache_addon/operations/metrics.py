@@ -10,11 +10,11 @@ from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.reporting.figures import real_miss
 from pxcache_core.catalog.models import CacheRules
+from pxcache_core.conversation.exchange import Fallback
 from pxcache_core.costs.prices import units
 from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.pipeline.rewrite import Fallback
 from pxcache_core.prompt.usage import Usage
 
 _MOST_MODELS, _LONGEST_MODEL = 30, 64  # clients choose these names

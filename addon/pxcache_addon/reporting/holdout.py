@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pxcache_addon.reporting.intervals import Interval, Rate
-from pxcache_core.pipeline.holdout import HELD_OUT, TREATED
+from pxcache_core.conversation.holdout import HELD_OUT, TREATED
 
 LEAST_CONVERSATIONS = 30  # in each group
 

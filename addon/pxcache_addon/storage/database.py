@@ -19,8 +19,8 @@ from cachetools import TTLCache, cached
 
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.sql import SQLITE
-from pxcache_addon.storage.waiting import WouldWait, may_wait
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_addon.storage.waiting import may_wait
+from pxcache_core.ledger.interface import LedgerError, WouldWait
 
 FORMAT_VERSION = migrations.latest_version("ledger")
 PAUSE_S = 0.003

@@ -16,13 +16,6 @@ _HANDOVER_S = 1.0  # for another proxy to store a reply; it never will if it was
 _FIRST_PAUSE_S = 0.002
 
 
-class WouldWait(LedgerError):
-    """A call inside `waiting_at_most(0)` did nothing, because it would have had to wait. This is no outage."""
-
-    def __init__(self) -> None:
-        super().__init__("The ledger cannot answer without waiting.")
-
-
 @dataclass
 class _Budget:
     seconds: float
