@@ -8,10 +8,10 @@ from itertools import islice
 from msgspec import structs
 
 from pxcache_addon.offline.provider import Provider
+from pxcache_core.conversation.exchange import Exchange, Role
 from pxcache_core.costs.cache import Shape
 from pxcache_core.diagnostics.diff import first_difference
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.pipeline.exchange import Exchange, Role
 from pxcache_core.prompt.usage import Usage
 
 PREDICTED = "the usage is predicted; the server's own figures were set aside"

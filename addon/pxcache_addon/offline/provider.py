@@ -14,10 +14,9 @@ from msgspec import structs
 from pxcache_addon.offline.counting import Counting
 from pxcache_core.agents.content import Bucket
 from pxcache_core.catalog.models import CacheRules
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheModel, Shape
 from pxcache_core.diagnostics.analysis import analyse
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.prompt.layers import shared_length
 from pxcache_core.prompt.usage import Usage
 
 _MODEL_ERROR = 0.02  # by how much a read may differ from its forecast with nothing else going on
@@ -115,7 +114,7 @@ def _read(real: int, client: _Played, sent: _Played) -> float:
     if real > client.ever:  # Another conversation had sent more of it.
         share = min((sent.shape.tokens - sent.ever) / max(client.shape.tokens - client.ever, 1), 1)
         return max(sent.live, sent.ever + (real - client.ever) * share)
-    common = min(client.shape.sums[shared_length(client.shape.layers, sent.shape.layers)], sent.ever)
+    common = min(client.shape.sums[sent.shape.layers.shared_with(client.shape.layers)], sent.ever)
     same_place: float = real
     if real > common:
         same_place = common + (real - common) * (sent.ever - common) / (client.ever - common)

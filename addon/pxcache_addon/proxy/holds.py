@@ -11,11 +11,11 @@ from functools import cached_property
 from cachetools import LRUCache
 
 from pxcache_core.agents.content import Bucket
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheModel, Shape
 from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.costs.tokens import Guess, guess_tokens
 from pxcache_core.diagnostics.analysis import sent_prompt
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.layers import layers_of
 

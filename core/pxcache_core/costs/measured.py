@@ -1,7 +1,7 @@
 """A request's layers with running totals, from which the size of any prefix follows without a pass over them."""
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import mul
@@ -9,7 +9,7 @@ from typing import Any
 
 from pxcache_core.agents.content import Bucket
 from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import BlockFingerprint, Layers, PrefixHashes
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, PrefixHashes, shared_length, static_length
 from pxcache_core.prompt.memo import common_length
 
 # A row of totals has the tokens that are not text, and then the unscaled tokens of each kind of text.
@@ -44,7 +44,7 @@ class MeasuredLayers(list[BlockFingerprint]):
         super().__init__(layers)
         shared = 0
         if isinstance(like, MeasuredLayers):
-            shared = common_length(like, self)
+            shared = equal_length(like, self)
         if isinstance(like, MeasuredLayers) and shared:
             self._take_over(like, shared)
         else:
@@ -78,6 +78,12 @@ class MeasuredLayers(list[BlockFingerprint]):
         if layer.kind is Kind.CALL:
             self.calls[layer.name] += times
 
+    def shared_with(self, earlier: Layers) -> int:
+        """Return how many layers open both requests, as a cache sees them."""
+        if isinstance(earlier, MeasuredLayers):
+            return self.hashes.shared_with(earlier.hashes)
+        return shared_length(earlier, self)
+
     @property
     def text_tokens(self) -> dict[Bucket, int]:
         """The unscaled tokens of each kind of text."""
@@ -98,3 +104,23 @@ class MeasuredLayers(list[BlockFingerprint]):
             return round(sum(map(mul, totals[start : start + _ROW], weights)))
 
         return TokenSums(len(self), tokens)
+
+
+def reused_messages(earlier: Layers, later: Layers) -> int:
+    """Return how many message layers the later request has taken over from the earlier one, as the same objects.
+
+    A layer is only ever taken over with all the message layers before it, so a binary search finds the last.
+    """
+    earlier_head = static_length(earlier)
+    head = static_length(later)
+    places = range(min(len(earlier) - earlier_head, len(later) - head))
+    return bisect_left(places, True, key=lambda at: earlier[earlier_head + at] is not later[head + at])
+
+
+def equal_length(earlier: Layers, later: Layers) -> int:
+    """Return how many layers open both requests and are equal in every field, markers included."""
+    head = static_length(later)
+    start = 0
+    if earlier[: static_length(earlier)] == later[:head]:
+        start = head + reused_messages(earlier, later)
+    return start + common_length(earlier[start:], later[start:])

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from pxcache_core.agents.content import Bucket
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import Shape
 from pxcache_core.costs.measured import MeasuredLayers, TokenSums
 from pxcache_core.diagnostics.event import Pages, Prefixes
 from pxcache_core.diagnostics.landmarks import Landmarks
 from pxcache_core.formats.fields import dig, word
 from pxcache_core.formats.parts import marker_of
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.layers import CachedBlocks, MeasureBlock, fingerprints, label, static_length
 
@@ -27,7 +27,7 @@ class Contents:
 
     def __init__(self, blocks: list[Block], measure: MeasureBlock, earlier: "Contents | None") -> None:
         self.cached: CachedBlocks = CachedBlocks(blocks, earlier.cached if earlier else None)
-        earlier_layers = earlier.layers if earlier else ()
+        earlier_layers = earlier.layers if earlier else []
         self.layers: MeasuredLayers = MeasuredLayers(fingerprints(self.cached, measure, earlier_layers), earlier_layers)
         self.namespaces: Counter[str] = Counter()  # of the calls
         self._counts: Counter[str] = Counter()

@@ -13,11 +13,12 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from pxcache_core.costs.cache import CACHE_STATES, CacheState, Entries
+from pxcache_core.costs.measured import equal_length
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.layers import BlockFingerprint
-from pxcache_core.prompt.memo import PrefixMemo, common_length
+from pxcache_core.prompt.memo import PrefixMemo
 
 _RUN = 16  # layers
 _MOST_PARKED = 3
@@ -169,7 +170,7 @@ def _split_into_runs(
     conversation: str, layers: list[BlockFingerprint], earlier: _WholeLayers, new_runs: dict[bytes, LayerRun]
 ) -> list[bytes]:
     """Return the keys of the full runs in `layers`, and add to `new_runs` those that `earlier` does not have."""
-    keys = earlier.runs[: common_length(earlier.layers, layers) // _RUN]
+    keys = earlier.runs[: equal_length(earlier.layers, layers) // _RUN]
     for start in range(len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
         run = LayerRun(keys[-1] if keys else b"", layers[start : start + _RUN])
         key = digest(conversation, msgspec.msgpack.encode(run))[:16]

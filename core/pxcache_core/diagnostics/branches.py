@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pxcache_core.conversation import similar
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.diagnostics import landmarks
 from pxcache_core.diagnostics.branch_store import BRANCHES, Branch, BranchStore
@@ -15,7 +16,6 @@ from pxcache_core.diagnostics.event import Relation as Relation  # forwards
 from pxcache_core.diagnostics.traces import Traces
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import Layers, messages_of, same_layers, shared_length, static_length, turn_start
 
@@ -55,7 +55,7 @@ class BranchSearch:
         """Return the closest earlier request. `summary` is the digest of a message that stands for a history."""
         match = self._exchange.match
         parent = self._store.of_turn(match.parent.key) if match.parent else None
-        if parent and shared_length(parent.client, self._layers) == len(parent.client) < len(self._layers):
+        if parent and self._layers.shared_with(parent.client) == len(parent.client) < len(self._layers):
             return EarlierRequest(Relation.EXTENDS, parent)
         closest = next(filter(None, map(self._closest, self._candidates(parent))), None)
         if closest:
@@ -132,7 +132,7 @@ class BranchSearch:
     def _closest(self, branches: Iterable[Branch]) -> Branch | None:
         ranked = []
         for branch in branches:
-            whole = shared_length(branch.client, self._layers)
+            whole = self._layers.shared_with(branch.client)
             shared = shared_messages(branch.client, self._layers)
             overlap = shared
             if shared < len(messages_of(branch.client)) and not self._drops_reminder_of(branch):
@@ -168,7 +168,7 @@ class BranchSearch:
 
     def _relation(self, branch: Branch) -> Relation:
         layers = self._layers
-        shared = shared_length(branch.client, layers)
+        shared = layers.shared_with(branch.client)
         if shared == len(branch.client):
             return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
         if layers[-1].turn <= 0 or self._drops_reminder_of(branch):

@@ -5,6 +5,8 @@ from functools import cached_property
 from msgspec import structs
 
 from pxcache_core.conversation import similar
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.diagnostics.branch_store import Branch
 from pxcache_core.diagnostics.branches import shared_messages
 from pxcache_core.diagnostics.diff import split_from
@@ -13,8 +15,7 @@ from pxcache_core.diagnostics.traces import PIECE_CHARS, LocatedChange, Traces
 from pxcache_core.diagnostics.unrepaired import first_unrepaired
 from pxcache_core.ledger.records import REPAIR
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.prompt.layers import BlockFingerprint, Layers, messages_of, shared_length, static_length
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, messages_of, static_length
 from pxcache_core.steps.repair import RepairOptions
 
 
@@ -22,13 +23,19 @@ class Comparison:
     """The client's request, whose layers are `layers`, beside the earlier one that is stored as `branch`."""
 
     def __init__(
-        self, view: LedgerView, traces: Traces, exchange: Exchange, layers: Layers, branch: Branch, relation: Relation
+        self,
+        view: LedgerView,
+        traces: Traces,
+        exchange: Exchange,
+        layers: MeasuredLayers,
+        branch: Branch,
+        relation: Relation,
     ) -> None:
         self.exchange = exchange
         self.layers = layers
         self.branch = branch
         self.relation = relation
-        self.shared = shared_length(branch.client, layers)
+        self.shared = layers.shared_with(branch.client)
         self._view = view
         self._traces = traces
         self._changes: dict[str, LocatedChange | None] = {}  # by section

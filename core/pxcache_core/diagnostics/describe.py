@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.costs.measured import reused_messages
 from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.analysis import RequestAnalysis
 from pxcache_core.diagnostics.event import EpochReport, Event, FormKeys, LayerReport, Pages, Removed
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Drawing, Epoch, Form, Head, HeadPart
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Kind
-from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, messages_of, static_length, turn_start
-from pxcache_core.prompt.memo import common_length
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, static_length, turn_start
 from pxcache_core.steps import collapse
 from pxcache_core.steps.apply import call_index
 from pxcache_core.steps.way_back import recovery_id
@@ -97,13 +97,12 @@ def _unchanged_history(client: Layers, sent: Layers, earlier: Description) -> in
     """Return how many of the client's message layers came and went as before, and lie before either newest turn."""
     if not (client and earlier.client):
         return 0
-    messages = messages_of(client)
-    unchanged = common_length(messages_of(earlier.client), messages)
-    sent_messages = messages_of(sent)
-    sent_alike = common_length(messages_of(earlier.sent), sent_messages)
-    last_origin = sent_messages[sent_alike - 1].origin if sent_alike else -1
-    newest = min(client[-1].turn, earlier.client[-1].turn)
-    return min(unchanged, bisect_right(messages, last_origin, key=attrgetter("origin")), turn_start(messages, newest))
+    head = static_length(client)
+    sent_alike = reused_messages(earlier.sent, sent)
+    last_origin = sent[static_length(sent) + sent_alike - 1].origin if sent_alike else -1
+    sent_as_before = bisect_right(client, last_origin, head, key=attrgetter("origin")) - head
+    history = turn_start(client, min(client[-1].turn, earlier.client[-1].turn)) - head
+    return max(min(reused_messages(earlier.client, client), sent_as_before, history), 0)
 
 
 class _Reporter:

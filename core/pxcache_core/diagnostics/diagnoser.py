@@ -14,6 +14,7 @@ from msgspec import structs
 
 from pxcache_core.agents.environment import describe_environment
 from pxcache_core.catalog.models import Model, ModelTable
+from pxcache_core.conversation.exchange import Exchange, Role
 from pxcache_core.conversation.recurrence import WARMED, warm_up_key
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
 from pxcache_core.costs.prices import FindModel
@@ -39,7 +40,6 @@ from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.records import WARM_UPS
 from pxcache_core.ledger.table import SHARED_SCOPE
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange, Role
 from pxcache_core.prompt.layers import Layers, static_length
 from pxcache_core.prompt.usage import Usage
 

@@ -1,5 +1,6 @@
 """Learns from each answered request how the user's conversations wait and grow, and what renewals recovered."""
 
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.budget import RENEWALS
 from pxcache_core.costs.lifetime import MOST_RENEWAL_OUTPUT
 from pxcache_core.costs.waits import USAGE_STATS, UsageStats, WaitingFor
@@ -9,7 +10,6 @@ from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats.sampling import output_limit
 from pxcache_core.ledger.table import SHARED_SCOPE
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.usage import Reply
 
 

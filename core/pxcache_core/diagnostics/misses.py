@@ -19,7 +19,7 @@ from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import Break, ToolChanges, split_from, tool_changes
 from pxcache_core.diagnostics.event import Relation
 from pxcache_core.diagnostics.traces import LocatedChange
-from pxcache_core.prompt.layers import messages_of, same_layers, static_length, turn_start
+from pxcache_core.prompt.layers import messages_of, static_length, turn_start
 
 _LEAST_LOSS = 128  # tokens
 
@@ -87,7 +87,8 @@ class MissInquiry(NamedTuple):
         earlier = self.compared.branch.client
         layers = self.compared.layers
         newest = layers[-1].turn
-        if self.summarised or same_layers(messages_of(earlier), messages_of(layers)):
+        is_as_long = len(earlier) - static_length(earlier) == len(layers) - static_length(layers)
+        if self.summarised or (is_as_long and self.compared.holds_all_messages):
             return newest + 1
         if self.compared.forks:
             return layers[min(self.account.client.shared, len(layers) - 1)].turn

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from pxcache_core.catalog.models import Model
 from pxcache_core.conversation import similar
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheState, Shape
 from pxcache_core.costs.prefixes import key_of
 from pxcache_core.diagnostics.billing import Account
@@ -19,7 +20,6 @@ from pxcache_core.diagnostics.traces import LocatedChange, Traces
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.layers import static_length
 
 _MOST_CANDIDATES = 3

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.diagnostics.billing import Counted
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.usage import Reply
 
 

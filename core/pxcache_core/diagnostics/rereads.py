@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from pxcache_core.agents.content import REMINDER, unwrap
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.event import Bill, Holdout, Rereads
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.memo import common_length
 from pxcache_core.steps.hidden_lines import LEAST_CHARS, MOSTLY, key_of, lines_of

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from pxcache_core.costs.cache import CacheModel, CacheState, Shape
 from pxcache_core.diagnostics.branch_store import Branch, Parked
-from pxcache_core.prompt.layers import Layers, same_layers, shared_length, static_length, turn_start
+from pxcache_core.prompt.layers import Layers, same_layers, static_length, turn_start
 
 _ESTIMATE_ERROR = 0.1
 
@@ -28,7 +28,7 @@ class Side:
         self.now = now
         self.offset = offset
         self.voided = voided
-        self.shared = shared_length(earlier, shape.layers)
+        self.shared = shape.layers.shared_with(earlier)
         self.shared_tokens = shape.tokens_up_to(self.shared, offset)
         self.extends = self.shared == len(earlier)
         self._model = CacheModel(cache.entries, cache.outlived)

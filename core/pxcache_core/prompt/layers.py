@@ -21,6 +21,7 @@ from pxcache_core.prompt.memo import PrefixMemo, common_length
 _LONGEST_NAME = 128  # the most that any provider allows a tool
 _NAME = re.compile(r"[\w.:/-]*", re.ASCII)
 _HASH_BYTES = 32
+_USUAL_TAIL = 12  # a request mostly differs from the one before it only within so many blocks of that one's end
 _EMPTY_HASH = sha256().digest()
 
 # Returns a block's tokens apart from its text, the unscaled tokens of its text, and the kind of that text.
@@ -87,8 +88,10 @@ class PrefixHashes:
 
     def shared_with(self, other: "PrefixHashes") -> int:
         """Return how many layers open both requests."""
-        lengths = range(1, min(len(self._packed), len(other._packed)) // _HASH_BYTES)
-        return bisect_left(lengths, True, key=lambda length: self[length] != other[length])
+        shortest = min(len(self._packed), len(other._packed)) // _HASH_BYTES - 1
+        if self[shortest] == other[shortest]:
+            return shortest
+        return bisect_left(range(1, shortest), True, key=lambda length: self[length] != other[length])
 
 
 class CachedBlocks:
@@ -98,10 +101,10 @@ class CachedBlocks:
     billing line that changes with every request, does not make the messages count as new.
     """
 
-    def __init__(self, source: Sequence[Block], earlier: "CachedBlocks | None" = None) -> None:
+    def __init__(self, source: list[Block], earlier: "CachedBlocks | None" = None) -> None:
+        self._source = source
         self.static = list(takewhile(attrgetter("static"), source))  # the head, with its hidden blocks
-        self._messages = source[len(self.static) :]
-        self._hidden_at: list[int] = []  # places in `_messages`
+        self._hidden_at: list[int] = []  # places among the message blocks
         head = [block for block in self.static if not block.hidden]
         self.head = len(head)
         self.has_same_head = False
@@ -109,7 +112,7 @@ class CachedBlocks:
         self.dropped: list[Block] = []  # the earlier request's blocks that this one lacks
         self.blocks: list[Block] = head
         unchanged = self._take_over(earlier) if earlier else 0
-        for at, block in enumerate(self._messages[unchanged:], unchanged):
+        for at, block in enumerate(source[len(self.static) + unchanged :], unchanged):
             if block.hidden:
                 self._hidden_at.append(at)
             else:
@@ -122,7 +125,7 @@ class CachedBlocks:
         """Take the messages that are unchanged from the earlier request, and return their number with hidden ones."""
         head = self.blocks
         earlier_head = earlier.blocks[: earlier.head]
-        unchanged = common_length(earlier._messages, self._messages)
+        unchanged = self._common_messages(earlier)
         self._hidden_at = earlier._hidden_at[: bisect_left(earlier._hidden_at, unchanged)]
         self.same_messages = unchanged - len(self._hidden_at)
         self.has_same_head = head == earlier_head
@@ -133,6 +136,20 @@ class CachedBlocks:
             self.dropped += earlier_head
         return unchanged
 
+    def _common_messages(self, earlier: "CachedBlocks") -> int:
+        """Return how many blocks open the messages of both requests."""
+        start = len(self.static)
+        if start != len(earlier.static):  # every message block then has another index
+            return 0
+        # Copying a long list is the main cost here, so one copy serves to compare all but the last few blocks.
+        known = max(min(len(self._source), len(earlier._source)) - _USUAL_TAIL, start)
+        spliced = earlier._source[:known]
+        spliced[:start] = self.static
+        spliced += self._source[known:]
+        if spliced != self._source:
+            known = start
+        return known - start + common_length(earlier._source[known:], self._source[known:])
+
     @property
     def shared(self) -> int:
         """How many blocks open both this request and the earlier one."""
@@ -141,13 +158,16 @@ class CachedBlocks:
     @property
     def hidden(self) -> list[Block]:
         """The blocks that are in the body, but not in the prompt that the provider caches."""
-        return [block for block in self.static if block.hidden] + [self._messages[at] for at in self._hidden_at]
+        messages = [self._source[len(self.static) + at] for at in self._hidden_at]
+        return [block for block in self.static if block.hidden] + messages
 
 
-def fingerprints(cached: CachedBlocks, measure: MeasureBlock, earlier: Layers = ()) -> list[BlockFingerprint]:
+def fingerprints(
+    cached: CachedBlocks, measure: MeasureBlock, earlier: list[BlockFingerprint]
+) -> list[BlockFingerprint]:
     """Return a layer for each cached block. `earlier` are the layers of the request that `cached` was made from."""
     earlier_head = bisect_left(earlier, True, key=lambda layer: layer.section == "messages")
-    layers = list(earlier[: earlier_head + cached.same_messages])
+    layers = earlier[: earlier_head + cached.same_messages]
     if not cached.has_same_head:
         layers[:earlier_head] = _head_layers(cached.static, measure)
     index = layers[-1].index if cached.same_messages else 0
@@ -159,7 +179,7 @@ def fingerprints(cached: CachedBlocks, measure: MeasureBlock, earlier: Layers = 
 
 
 def layers_of(
-    blocks: Sequence[Block],
+    blocks: list[Block],
     measure: MeasureBlock = lambda _: (0, 0, "prose"),
     memo: PrefixMemo | None = None,
     name: str = "",
@@ -168,7 +188,7 @@ def layers_of(
     """Return a layer for each block that is cached. A `memo` keeps them under `name` and `model`, for the next call."""
     kept = memo.kept if memo else {}
     key = f"{name} layers for {model}"
-    earlier_blocks, earlier_layers = kept.get(key, (None, ()))
+    earlier_blocks, earlier_layers = kept.get(key, (None, []))
     cached = CachedBlocks(blocks, earlier_blocks)
     layers = fingerprints(cached, measure, earlier_layers)
     kept[key] = (cached, layers)
