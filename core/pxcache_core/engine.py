@@ -12,13 +12,12 @@ from pxcache_core.conversation.reading import route_of
 from pxcache_core.conversation.replies import Replies, UnsettledReply
 from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.rewrite import faults
-from pxcache_core.costs.tokens import CALIBRATIONS
-from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis, expect_usual
+from pxcache_core.diagnostics.branch_store import caller_of
+from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import forget_tools
 from pxcache_core.ledger.interface import Ledger, MemoryLedger
 from pxcache_core.ledger.records import Turn
-from pxcache_core.ledger.table import SHARED_SCOPE
 from pxcache_core.ledger.view import CachedLedger, LedgerView, WaitUntil
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps.settings import Settings
@@ -43,7 +42,7 @@ class Engine:
         self.ledger = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
         self.models = models or ModelTable()
         self.tools = tools or ToolCatalog()
-        self._resources = Resources(self.ledger, self.models, self.tools)
+        self._resources = Resources(self.ledger, self.models, self.tools, caller_of)
         self._replies = Replies(self._resources)
         self._diagnoser = Diagnoser(self.models)
         self._interrupted: Lru[int, Append] = Lru(_MOST_INTERRUPTED)  # by the identity of the request
@@ -109,15 +108,10 @@ class Engine:
             if unsettled:
                 self._replies.record(unsettled, may_wait=True)
                 view = unsettled.view or view
-                expect_usual(view, exchange)
                 recalibrate(view, exchange.context)
-                self._calibrate(view, exchange, outcome)
             replies.announce(view, exchange)
             replies.mark_scopes(self._resources, view, exchange, was_billed=outcome.was_taken)
-            stored: dict[bytes, object] = {}
-            diagnosis = self._diagnoser.diagnose(view, exchange, outcome, stored)
-            if stored:
-                view.stage(exchange.match.own_scope, stored)
+            diagnosis = self._diagnoser.diagnose(view, exchange, outcome)
             if unsettled and exchange.turn:
                 self._work_ahead(view, exchange, exchange.turn)
             return diagnosis
@@ -132,15 +126,6 @@ class Engine:
         if exchange.role is Role.COUNT or not outcome.was_taken:
             return None
         return self._replies.add(UnsettledReply(exchange, outcome.reply, outcome.outcome != "ok", settle_now))
-
-    def _calibrate(self, view: LedgerView, exchange: Exchange, outcome: Outcome) -> None:
-        usage = outcome.reply.usage
-        estimator = exchange.context.estimator
-        is_whole = not (exchange.match.resumed or exchange.prompt.trimmed or usage.compacted)
-        sent = self._diagnoser.analysis(exchange).sent
-        if is_whole and usage.size and (better := estimator.corrected(exchange.blocks, sent, usage.size)):
-            view.stage(SHARED_SCOPE, CALIBRATIONS.record(exchange.model.name.encode(), better))
-            estimator.scales = better.scales
 
     def _work_ahead(self, view: LedgerView, exchange: Exchange, turn: Turn) -> None:
         """Weigh the next epoch, and index the new text. A later request does either itself if this fails."""

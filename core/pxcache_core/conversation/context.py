@@ -1,5 +1,6 @@
 """Works out what the steps may know of a request: what its model can take, and which of its blocks must not change."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
@@ -9,6 +10,7 @@ from pxcache_core.agents.tools import ToolCatalog, Use
 from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.conversation.match import Match
 from pxcache_core.conversation.reading import Reading
+from pxcache_core.conversation.recurrence import takes_markers
 from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.state import Conversations
 from pxcache_core.costs.cache import CACHE_STATES, HORIZON, CacheState, Pricing
@@ -21,7 +23,6 @@ from pxcache_core.ledger import records
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.table import tenant_prefix
 from pxcache_core.ledger.view import CachedLedger, LedgerView
-from pxcache_core.pipeline.recurrence import takes_markers
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps import drop_thinking
@@ -41,6 +42,7 @@ class Resources:
     ledger: CachedLedger
     models: ModelTable
     tools: ToolCatalog
+    caller_of: Callable[[LedgerView, bytes], bytes]  # reads a branch's `Request.caller`, which the diagnosis stores
     conversations: Conversations = field(default_factory=Conversations)
     measures: Lru[bytes, Measure] = field(default_factory=lambda: Lru(30_000))  # token counts, by a block's digest
     pages: PageCache = field(default_factory=lambda: Lru(8 * 2**20))

@@ -16,6 +16,7 @@ from pxcache_core.conversation.recalls import HistoryNeeded
 from pxcache_core.conversation.rewrite import renderer_for, with_new_index
 from pxcache_core.conversation.state import Changes, Conversation
 from pxcache_core.costs.cache import CACHE_STATES, LOOKBACK, Shape, free_slots
+from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.costs.planner import Planner, Saving, is_nearly_full
 from pxcache_core.costs.tokens import Guess, guess_tokens
 from pxcache_core.formats import GEMINI
@@ -271,14 +272,14 @@ def _shape(conversation: Conversation, *, counts_newest: bool) -> Shape:
     end = len(sent)
     while not counts_newest and end and sent[end - 1].turn == sent[-1].turn > 0:
         end -= 1
-    layers = layers_of(sent[:end], estimator.measure, conversation.memo, "plan", model.name)
-    tokens = estimator.sizes(layers)
     newest = sent[end:]
-    if newest and is_nearly_full(sum(tokens) + sum(map(estimator.at_most, newest)), model.window):
+    layers = layers_of(sent[:end], estimator.measure, conversation.memo, "plan", model.name) + layers_of(newest)
+    measured = MeasuredLayers(layers, like=conversation.memo.kept.get("plan", ()))
+    conversation.memo.kept["plan"] = measured
+    shape = Shape(measured, measured.sums(estimator.scales), model.cache)
+    if newest and is_nearly_full(shape.tokens + sum(map(estimator.at_most, newest)), model.window):
         return _shape(conversation, counts_newest=True)
-    layers += layers_of(newest)
-    tokens += [0] * (len(layers) - len(tokens))
-    return Shape(layers, tokens, model.cache, memo=(conversation.memo, "plan"))
+    return shape
 
 
 def _planner(conversation: Conversation, shape: Shape) -> Planner:
@@ -288,7 +289,7 @@ def _planner(conversation: Conversation, shape: Shape) -> Planner:
     if conversation.settings[GeneralOptions].expected_turns or context.may_drop_thinking:
         affordable_loss = math.inf
     else:
-        affordable_loss = conversation.cache.cushion if conversation.cache else 0
+        affordable_loss = conversation.cache.saved_so_far if conversation.cache else 0
     return Planner(
         shape, _readable_entries(conversation, shape), context.pricing, context.model.window, affordable_loss
     )

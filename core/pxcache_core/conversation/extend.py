@@ -1,23 +1,25 @@
 """Makes a request's conversation: a copy of the one that it continues, under the forms that were sent before."""
 
 from itertools import islice
+from typing import Any
 
 from msgspec import structs
 
 from pxcache_core.agents.tools import Use
+from pxcache_core.catalog.models import Model
 from pxcache_core.conversation import blame
 from pxcache_core.conversation.context import Resources, context_of, entry_lifetime, expect_model, with_lifetime
 from pxcache_core.conversation.held import with_held_turns
 from pxcache_core.conversation.holdout import HELD_OUT, group_of
 from pxcache_core.conversation.match import Match, Matcher
 from pxcache_core.conversation.reading import Reading
+from pxcache_core.conversation.recurrence import PREVIOUS_REQUESTS, MarkerLookup, is_learnt
 from pxcache_core.conversation.state import Conversation
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
-from pxcache_core.diagnostics.branch_store import caller_of
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import IMAGE, Form, Forms, Turn
+from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.recurrence import Lookup, is_learnt
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.steps import breakpoints
@@ -46,15 +48,19 @@ def extend(
     expect_model(view, request.host, model)
     if known and known.turn:
         view.expect(records.FORECASTS, known.turn.base)
-    lookup = Lookup(view, reading, model) if settings.is_on(breakpoints.STEP) and is_learnt(reading, model) else None
-    match, forms = Matcher(view, reading.prompt, asked, known, reading.shared, [CACHE_STATES]).find(undo=undo)
+    memo = known.memo if known else PrefixMemo()
+    lookup = _marker_lookup(view, reading, model, known, memo) if settings.is_on(breakpoints.STEP) else None
+    parent_tables: list[Table[Any]] = (
+        [CACHE_STATES] if _adds_one_turn(reading, known) else [CACHE_STATES, PREVIOUS_REQUESTS]
+    )
+    match, forms = Matcher(view, reading.prompt, asked, known, reading.shared, parent_tables).find(undo=undo)
 
     earlier = None if undo else _earlier(resources, view, match, forms, known, request.tenant)
     shared = reading.shared if earlier and earlier is known else 0
     recorded_cache = view.get(CACHE_STATES, match.parent.key) if match.parent else None
     cache = recorded_cache or _guessed_cache(match, earlier)
     if match.inherited and not match.inherited.screened:
-        match.owner = _recorded_owner(view, match.inherited, cache) or request.caller
+        match.owner = _recorded_owner(resources, view, match.inherited, cache) or request.caller
 
     group = group_of(reading, match, settings[HoldoutOptions].holdout_percent)
     settings = _own_settings(view, match, settings, group)
@@ -63,7 +69,8 @@ def extend(
     context = with_lifetime(view, request, match, context, cache)
     recurrence = None
     if lookup:
-        recurrence = lookup.find(entry_lifetime(context), cache, has_parent=match.parent is not None)
+        parent_key = match.parent.key if match.parent else None
+        recurrence = lookup.find(match.key, parent_key, entry_lifetime(context), cache, is_retry=match.turn is not None)
         context = structs.replace(context, reuse=recurrence.worthwhile)
 
     conversation = Conversation(
@@ -79,7 +86,7 @@ def extend(
         forms=forms,
         applied=AppliedForms(context.capabilities, {}),
         sent=[],
-        memo=PrefixMemo(),
+        memo=memo,
     )
     if match.resumed:
         conversation = with_held_turns(conversation, earlier)
@@ -106,6 +113,25 @@ def untouched(
         sent=reading.prompt.blocks,
         memo=PrefixMemo(),
     )
+
+
+def _marker_lookup(
+    view: LedgerView, reading: Reading, model: Model, known: Conversation | None, memo: PrefixMemo
+) -> MarkerLookup | None:
+    """Begin to look up what the request's markers depend on, so that its reads join those of the match."""
+    if not is_learnt(reading.route.wire, reading.prompt, model):
+        return None
+    lookup = MarkerLookup(view, reading.request, reading.prompt, model, memo)
+    if not _adds_one_turn(reading, known):
+        lookup.expect()
+    return lookup
+
+
+def _adds_one_turn(reading: Reading, known: Conversation | None) -> bool:
+    """Return whether this looks like an ordinary turn, which follows the known request in an unbroken line."""
+    if known is None or known.match.parent is None or reading.chain is None:
+        return False
+    return reading.prompt.blocks[-1].turn == known.reading.prompt.blocks[-1].turn + 1
 
 
 def _earlier(
@@ -200,12 +226,12 @@ def _guessed_cache(match: Match, earlier: Conversation | None) -> CacheState | N
     return CacheState(earlier.context.model.name, entries, distrusted=not was_hit)
 
 
-def _recorded_owner(view: LedgerView, turn: Turn, cache: CacheState | None) -> bytes:
+def _recorded_owner(resources: Resources, view: LedgerView, turn: Turn, cache: CacheState | None) -> bytes:
     """Return the caller of a conversation that an earlier release began; empty if the ledger does not show one."""
     owner = view.get(records.OWNERS, turn.conversation)
     if owner:
         return owner
-    return caller_of(view, cache.branch) if cache else b""
+    return resources.caller_of(view, cache.branch) if cache else b""
 
 
 def _own_settings(view: LedgerView, match: Match, settings: Settings, group: str) -> Settings:

@@ -39,6 +39,7 @@ from msgspec import Struct, structs
 from pxcache_core.conversation.check import has_oversized_image, image_problems
 from pxcache_core.conversation.match import Match
 from pxcache_core.conversation.reading import Reading
+from pxcache_core.conversation.recurrence import Recurrence
 from pxcache_core.conversation.writing import Encoded
 from pxcache_core.costs.cache import CacheState
 from pxcache_core.formats.wire import Messages
@@ -46,7 +47,6 @@ from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Epoch, Form, Forms, Head, Note, Turn
 from pxcache_core.ledger.table import tenant_prefix
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.recurrence import Recurrence
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.prompt.usage import Reply
