@@ -11,7 +11,7 @@ if _IS_CHECKOUT:
     sys.path[:0] = [str(_CHECKOUT / "core"), str(_CHECKOUT / "addon")]
 
 try:
-    from pxcache_addon.app.addon import Pxcache
+    from pxcache_addon.proxy.addon import Pxcache
 except ModuleNotFoundError as error:
     _SOURCE = f'"{_CHECKOUT}"' if _IS_CHECKOUT else "pxcache"
     _FIX = (

@@ -11,11 +11,11 @@ from statistics import median
 import orjson
 
 from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.pipeline.request import Request
-from pxcache_core.pipeline.settings import Settings
+from pxcache_core.steps.settings import Settings
 
 from .rig import Invalid
 from .talk import MODEL, Talk

@@ -1,6 +1,7 @@
 """A script beside the addon that lets a test change options and plant faults in a running mitmdump.
 
-Each line of standard input names a function below and its arguments, as a JSON list. See `Proxy.do`.
+Each line of standard input names a function below, or any other as "module:function", and its arguments, as a JSON
+list. See `Proxy.do`.
 """
 
 import asyncio
@@ -19,8 +20,10 @@ from types import SimpleNamespace
 from mitmproxy import ctx
 from mitmproxy.exceptions import OptionsError
 
-_originals, _skipped = [], []
-_stalled, _healed = threading.Event(), threading.Event()
+_originals = []
+_skipped = []
+_stalled = threading.Event()
+_healed = threading.Event()
 
 
 class PanicException(BaseException):
@@ -48,15 +51,22 @@ async def switch_mode(mode):
 
 
 def plant(target, fault, message=""):
-    """Make the function `target`, as in "module:Class.method", misbehave until `heal`.
+    """Make `target` misbehave until `heal`.
 
+    It is the value of a `FaultPoint`, such as "before-send", or a public function, as in "module:Class.method".
     `fault` is "raise", "panic", "kill" for `kill -9`, "stall" to wait and then go on, or "deny" to return False.
     """
+    point = None
+    if ":" not in target:
+        point = pkgutil.resolve_name("pxcache_addon.proxy.faults:FaultPoint")(target)
+        target = "pxcache_addon.proxy.faults:reach"
     usual = pkgutil.resolve_name(target)
     _stalled.clear()
     _healed.clear()
 
     def faulty(*arguments, **keywords):
+        if point and arguments != (point,):
+            return usual(*arguments, **keywords)
         if fault == "deny":
             return False
         if fault == "stall":
@@ -80,7 +90,7 @@ def assign(target, value):
 
 def resolve_nothing():
     """Make the relay's own look-ups find nothing, as if a name had changed its address before mitmproxy's."""
-    assign("pxcache_addon.proxy.relay:_resolve", lambda host: asyncio.sleep(0, []))
+    assign("pxcache_addon.proxy.relay:resolve", lambda host: asyncio.sleep(0, []))
 
 
 def use_fast_clock():
@@ -145,17 +155,12 @@ def heal():
         setattr(*_originals.pop())
 
 
-async def wait_for_vocabulary():
-    await asyncio.to_thread(pkgutil.resolve_name("pxcache_core.costs.tokens:vocabulary"))
-
-
 async def keep_house():
     await ctx.master.addons.get("pxcache-housekeeping").prune()
 
 
 async def catch_up():
-    await _service().until_booked()
-    _service().events.catch_up()
+    await _service().until_reported()
 
 
 async def reset():
@@ -207,7 +212,8 @@ def _service():
 
 
 async def _answer(action, *arguments):
-    result = globals()[action](*arguments)
+    function = pkgutil.resolve_name(action) if ":" in action else globals()[action]
+    result = function(*arguments)
     return await result if inspect.isawaitable(result) else result
 
 

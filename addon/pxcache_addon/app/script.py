@@ -1,5 +1,4 @@
-"""The script for `mitmdump -s` where pxcache is an installed package."""
-
-from pxcache_addon.app.addon import Pxcache
+# forwards
+from pxcache_addon.proxy.addon import Pxcache
 
 addons = [Pxcache()]

@@ -1,107 +1,116 @@
-"""LLM calls over HTTP: rewrite the request, read a copy of the reply, settle once."""
+"""LLM calls over HTTP: rewrite the request, read a copy of the reply, and settle it once."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
 from mitmproxy import ctx, http
 
-from pxcache_addon.proxy import codings, logins, outbound, refusals, resends, signals
+from pxcache_addon.proxy import codings, faults, flows, outbound, refusals, resends
 from pxcache_addon.proxy.aws_signing import NotSignable, OwnCredentials, Signer
+from pxcache_addon.proxy.faults import FaultPoint
+from pxcache_addon.proxy.flows import HANDLED, Head
 from pxcache_addon.proxy.holds import Holds
 from pxcache_addon.proxy.keep_alive import KeepAlive
-from pxcache_addon.proxy.outbound import HANDLED
 from pxcache_addon.proxy.probe import Probe
-from pxcache_addon.proxy.service import Service, host_of, new_id
-from pxcache_addon.proxy.shared_store import lacks_forms, with_stored_forms
+from pxcache_addon.proxy.service import SMALL_BYTES, Service, conversation_of, new_id
 from pxcache_addon.proxy.tee import Tee
-from pxcache_addon.proxy.tenants import tenant_of
+from pxcache_core import formats
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.formats import ANTHROPIC, quota
+from pxcache_core.formats import quota
 from pxcache_core.pipeline.exchange import Exchange, Role
 from pxcache_core.pipeline.recalls import HistoryNeeded
-from pxcache_core.pipeline.request import Request
 from pxcache_core.prompt.jsonio import Unreadable
 
 
 @dataclass
-class _Call:
+class _HttpCall:
+    """One try at a request."""
+
     exchange: Exchange
-    encoded: bytes  # the body to send, in the client's content encoding
-    signer: Signer | None = None
+    signer: Signer | None
+    encoded: bytes | None  # the body to send, in the client's content encoding; None for the client's own bytes
     id: str = field(default_factory=new_id)
-    client_headers: http.Headers = field(default_factory=http.Headers)
+    client_headers: tuple[tuple[bytes, bytes], ...] = ()
+    delay_s: float | None = None
     probe: Probe | None = None
     tee: Tee | None = None
-    settled: bool = False
-
-    @classmethod
-    def of(cls, exchange: Exchange, raw: bytes, encoding: str, signer: Signer | None) -> "_Call":
-        return cls(exchange, codings.encode(exchange.body, encoding) if exchange.changed else raw, signer)
+    is_settled: bool = False
 
 
 class Calls:
+    """The hooks for HTTP requests and their replies."""
+
     name = "pxcache-calls"
-    _open: ClassVar[dict[str, _Call]] = {}  # by flow id; the class outlives a reload of the script, as flows do
+    # The class outlives a reload of the script, as flows do.
+    _open: ClassVar[dict[str, _HttpCall]] = {}  # by flow id
     _holds: ClassVar[Holds] = Holds()
 
     def __init__(self, service: Service, keep_alive: KeepAlive) -> None:
-        self._service, self._keep_alive = service, keep_alive
+        self._service = service
+        self._keep_alive = keep_alive
         self._aws_credentials = OwnCredentials()
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
-        signals.take_bypass_header(flow)
-        if signals.is_grpc(flow.request):  # a call that streams both ways waits for answers before its body ends
+        head = Head(flow.request)
+        flows.take_own_headers(flow, head)
+        if head["content-type"].startswith("application/grpc"):
+            flow.request.stream = True  # a call that streams both ways waits for answers before its body ends
+        length = head["content-length"]
+        is_too_large = length.isdecimal() and int(length) > codings.MAX_BODY_BYTES
+        if is_too_large and _is_new_post(flow) and self._service.route(flow):
             flow.request.stream = True
-        length = flow.request.headers.get("content-length", "")
-        if length.isdecimal() and int(length) > codings.MAX_BODY_BYTES and self._is_new_call(flow):
-            flow.request.stream, flow.metadata[HANDLED] = True, ""
+            flow.metadata[HANDLED] = ""
             self._service.skip(flow, codings.TOO_LARGE)
 
     async def request(self, flow: http.HTTPFlow) -> None:
-        if not self._is_new_call(flow):
+        if not _is_new_post(flow):
             return
-        if flow.request.stream:
-            by_user = ctx.options.has_changed("stream_large_bodies")
-            reason = "stream_large_bodies sent it on before it could be read" if by_user else codings.TOO_LARGE
-            self._service.skip(flow, reason)
+        host = flows.host_of(flow)
+        route = self._service.route(flow, host)
+        if route is None:
             return
         try:
-            call = await self._service.rewrite(partial(self._prepare, flow))
-            if (seconds := self._service.config.hold_seconds) and call.exchange.role is not Role.COUNT:
-                call = await self._hold(flow, call, seconds)
+            call = await self._prepare(flow, host, route)
         except HistoryNeeded as needed:
             flow.response = resends.thread_not_found(str(needed))
             return
         except Unreadable as error:
-            self._service.skip(flow, str(error))
+            self._service.skip(flow, str(error), delay_s=_delay_of(flow))
             return
-        if turn := call.exchange.turn:
-            self._keep_alive.stop((tenant_of(flow), turn.conversation))
+        conversation = conversation_of(call.exchange)
+        if conversation:
+            self._keep_alive.stop(conversation)
         if self._service.config.probe and call.exchange.changed and not call.signer:
             call.probe = Probe(self._service, flow, call.exchange)
-        self._begin(flow, call)
+        self._send(flow, call)
+        call.delay_s = _delay_of(flow)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
-        call, response = self._open.get(flow.id), flow.response
+        response = flow.response
         if response is None or response.raw_content is not None:  # another addon made it, whole
             return
-        if call is None:
-            # mitmproxy would hold back a stream that pxcache does not read, too.
+        call = self._open.get(flow.id)
+        if call is None:  # mitmproxy would also hold back a stream that pxcache does not read
             may_be_stream = response.status_code == 200 and "content-length" not in response.headers
-            response.stream = response.stream or (may_be_stream and flow.live and not flow.is_replay)
-        elif (call.exchange.changed or lacks_forms(self._service, call.exchange)) and refusals.may_be_ours(response):
+            if may_be_stream and flow.live and not (flow.is_replay or response.stream):
+                response.stream = True
+        elif refusals.may_be_ours(response) and refusals.may_be_mended(self._service, call.exchange):
             response.stream = False
         else:
+            call.tee = Tee(call.exchange.wire, _encoding_of(response))
             # The client's next request may build on this reply before the stream has closed.
-            encoding, on_stop = response.headers.get("content-encoding", ""), partial(self._settle, flow, call)
-            on_start = partial(self._holds.answered, flow.id) if response.status_code == 200 else None
-            response.stream = call.tee = Tee(call.exchange.wire, encoding, on_stop, on_start)
+            call.tee.on_stop = partial(self._settle, flow, call)
+            if response.status_code == 200:
+                call.tee.on_start = partial(self._holds.answered, flow.id)
+            response.stream = call.tee
 
     async def response(self, flow: http.HTTPFlow) -> None:
         call = self._open.get(flow.id)
-        again = await self._retract(flow, call) if call and call.tee is None else None
+        again = None
+        if call and call.tee is None:
+            again = await self._second_try(flow, call)
         self._end(flow)
         if call is None or again is None:
             return
@@ -109,8 +118,9 @@ class Calls:
         if again.exchange.turn and refusals.is_worth_redirecting(flow.request, call.exchange):
             flow.response = refusals.redirect(flow.request)
             return
-        flow.request.headers, flow.response = call.client_headers, None
-        self._begin(flow, again)
+        flow.request.headers.fields = call.client_headers
+        flow.response = None
+        self._send(flow, again)
         try:
             flow.response = await outbound.resend(flow)
         finally:
@@ -120,110 +130,136 @@ class Calls:
     def error(self, flow: http.HTTPFlow) -> None:
         self._end(flow)
 
-    def _is_new_call(self, flow: http.HTTPFlow) -> bool:
-        is_waiting = flow.live and not (flow.response or flow.error or HANDLED in flow.metadata)
-        return is_waiting and flow.request.method == "POST" and self._service.route(flow) is not None
-
-    async def _hold(self, flow: http.HTTPFlow, call: _Call, seconds: float) -> _Call:
-        """Return the call when it may leave, with a marker on what it shares with the requests under way."""
-        if shared := self._holds.newly_shared(call.exchange):
-            call = await self._service.rewrite(partial(self._prepare, flow, shared))
-        await self._holds.wait(flow.id, call.exchange, seconds)
-        return call
-
-    def _prepare(self, flow: http.HTTPFlow, shared_blocks: int = 0) -> _Call:
-        raw, encoding = flow.request.raw_content or b"", flow.request.headers.get("content-encoding", "")
-        signer, warnings = self._signer(flow)
-        route = self._service.route(flow)
-        request = Request(
-            host_of(flow),
-            flow.request.path,
-            codings.decode(raw, encoding),
-            time.time(),
-            tenant=tenant_of(flow),
-            signed=signals.is_signed(flow.request) and signer is None,
-            auxiliary=signals.is_auxiliary(flow.request),
-            bypass=signals.is_bypassed(flow),
-            can_resend=route is not None and route.wire is ANTHROPIC,  # its only deltas are those of threads
-            credential=signals.credential(flow.request),
-            renewable=self._is_renewable(flow),
-            subagent=signals.is_subagent(flow.request),
-            shared_blocks=shared_blocks,
-        )
-        exchange = self._service.prepare(request)
+    async def _prepare(self, flow: http.HTTPFlow, host: str, route: formats.Route) -> _HttpCall:
+        """Return the call once it may leave. Raises HistoryNeeded or Unreadable."""
+        if flow.request.stream and ctx.options.has_changed("stream_large_bodies"):
+            raise Unreadable("stream_large_bodies sent it on before it could be read")
+        if flow.request.stream:
+            raise Unreadable(codings.TOO_LARGE)
+        service = self._service
+        head = Head(flow.request)
+        signer = None
+        warnings: list[str] = []
+        if service.config.aws_resign and head.is_signed:
+            signer = await service.rewrite(partial(self._find_signer, flow, warnings))
+        encoding = head["content-encoding"]
+        body = await self._decompress(flow.request.raw_content or b"", encoding)
+        is_signed = head.is_signed and signer is None
+        can_resend = route.wire is formats.ANTHROPIC  # its only deltas are those of threads
+        request = service.request_of(flow, head, host, body, signed=is_signed, can_resend=can_resend)
+        exchange = await service.prepare(request)
+        is_held = service.config.hold_seconds > 0 and exchange.role is not Role.COUNT
+        if is_held and (shared := self._holds.newly_shared(exchange)):  # it needs a marker on what it shares
+            exchange = await service.prepare(replace(request, at=time.time(), shared_blocks=shared))
         exchange.warnings += warnings
-        return _Call.of(exchange, raw, encoding, signer)
+        encoded = await self._compress(exchange.body, encoding) if exchange.changed else None
+        if is_held:
+            await self._holds.wait(flow.id, exchange, service.config.hold_seconds)
+        return _HttpCall(exchange, signer, encoded)
 
-    def _signer(self, flow: http.HTTPFlow) -> tuple[Signer | None, list[str]]:
-        """Return what signs the request again where the user wants that, or else a warning of why nothing can."""
-        if not (self._service.config.aws_resign and signals.is_signed(flow.request)):
-            return None, []
+    def _find_signer(self, flow: http.HTTPFlow, warnings: list[str]) -> Signer | None:
         try:
-            return self._aws_credentials.signer_of(flow), []
+            return self._aws_credentials.signer_of(flow)
         except NotSignable as reason:
-            return None, [f"a signed request went as it came: {reason}"]
+            warnings.append(f"a signed request went as it came: {reason}")
+            return None
 
-    def _is_renewable(self, flow: http.HTTPFlow) -> bool:
-        limit = self._service.config.of_tenant(tenant_of(flow)).renewal_limit
-        if limit is None or signals.is_bypassed(flow):
-            return False
-        return logins.has_api_key(flow.request, self._service.engine.models.find(host_of(flow), "").host)
+    async def _decompress(self, raw: bytes, encoding: str) -> bytes:
+        """Return a body without its content encoding. Only a small one is decompressed on the event loop."""
+        if not encoding:
+            return raw
+        try:
+            return faults.contained(partial(codings.decompress, raw, encoding, SMALL_BYTES))
+        except Unreadable:
+            return await self._service.rewrite(partial(codings.decompress, raw, encoding))
 
-    async def _retract(self, flow: http.HTTPFlow, call: _Call) -> _Call | None:
+    async def _compress(self, body: bytes, encoding: str) -> bytes:
+        if not encoding:
+            return body
+        compress = partial(codings.encode, body, encoding)
+        if len(body) < SMALL_BYTES:
+            return faults.contained(compress)
+        return await self._service.rewrite(compress)
+
+    async def _second_try(self, flow: http.HTTPFlow, call: _HttpCall) -> _HttpCall | None:
+        """Return what to send after a refusal that pxcache may have caused; None for any other reply."""
         if flow.response is None or flow.response.stream or not refusals.may_be_ours(flow.response):
             return None
-        status, encoding = refusals.status_of(flow.response), flow.request.headers.get("content-encoding", "")
-
-        async def second_try() -> _Call | None:
-            service = self._service
-            if status == 400 and lacks_forms(service, call.exchange):
-                again = await with_stored_forms(service, call.exchange)
+        status = refusals.status_of(flow.response)
+        try:
+            if status == 400 and refusals.lacks_forms(self._service, call.exchange):
+                again = await refusals.with_stored_forms(self._service, call.exchange)
             else:
-                again = await service.rewrite(partial(refusals.retract, service.engine, call.exchange, status))
+                again = await refusals.retract(self._service, call.exchange, status)
             if again is None:
                 return None
-            return _Call(again, await service.rewrite(partial(codings.encode, again.body, encoding)), call.signer)
+            return _HttpCall(again, call.signer, await self._compress(again.body, _encoding_of(flow.request)))
+        except Unreadable:
+            return None
 
-        return await refusals.unless_it_fails(second_try())
-
-    def _begin(self, flow: http.HTTPFlow, call: _Call) -> None:
-        call.client_headers = flow.request.headers.copy()
-        if call.encoded is not flow.request.raw_content:
-            outbound.keep_original(flow)
+    def _send(self, flow: http.HTTPFlow, call: _HttpCall) -> None:
+        """Put the call into the flow, which mitmproxy sends when the hook returns."""
+        faults.reach(FaultPoint.BEFORE_SEND)
+        call.client_headers = flow.request.headers.fields
+        if call.encoded is not None:
+            if self._service.keeps_flows:  # for `pxcache.diff`, replay and reverting
+                flow.backup()
             outbound.set_body(flow.request, call.encoded)
-        signals.ask_for_beta(flow.request, call.exchange.beta)
+        if call.exchange.beta:
+            _ask_for_beta(flow.request, call.exchange.beta)
         if call.signer:
             call.signer.sign(flow.request)
         flow.metadata[HANDLED] = call.id
         self._open[flow.id] = call
-        self._service.once_sent(call.exchange)
+        self._service.note_sent(call.exchange)
 
     def _end(self, flow: http.HTTPFlow) -> None:
         self._holds.end(flow.id)
-        call, response = self._open.pop(flow.id, None), flow.response
+        call = self._open.pop(flow.id, None)
         if call is None:
             return
+        response = flow.response
         if response and call.tee:
-            response.raw_content, response.stream = bytes(call.tee.raw), True
+            response.raw_content = bytes(call.tee.raw)
+            response.stream = True
         elif response:
-            call.tee = Tee(call.exchange.wire, response.headers.get("content-encoding", ""))
+            call.tee = Tee(call.exchange.wire, _encoding_of(response))
             call.tee(response.raw_content or b"")
         self._settle(flow, call)
         call.tee = None  # it may refer back to the call, and a cycle would keep the bodies until the next collection
 
-    def _settle(self, flow: http.HTTPFlow, call: _Call) -> None:
-        if not call.settled:
-            call.settled = True
-            tee = call.tee or Tee(call.exchange.wire)
-            status = flow.response.status_code if flow.response else None
-            headers = flow.response.headers if flow.response else http.Headers()
-            broke, probe = flow.error is not None, call.probe
+    def _settle(self, flow: http.HTTPFlow, call: _HttpCall) -> None:
+        if call.is_settled:
+            return
+        call.is_settled = True
+        tee = call.tee or Tee(call.exchange.wire)
+        reply = tee.close()
+        call.exchange.warnings += tee.warnings
+        status = None
+        if flow.response:
+            status = flow.response.status_code
+            reply.quota = quota.from_headers(flow.response.headers)
+        is_aborted = flow.error is not None and not reply.stop  # some clients hang up right after the last event
+        outcome = Outcome(call.id, reply, status, is_aborted)
+        self._service.settle(flow, call.exchange, outcome, call.delay_s, call.probe)
 
-            def ending() -> Outcome:
-                reply = tee.close()
-                reply.quota = quota.from_headers(headers)
-                call.exchange.warnings += tee.warnings
-                # Some clients hang up as soon as they have the last event.
-                return Outcome(call.id, reply, status, broke and not reply.stop, probe.counted if probe else None)
 
-            self._service.settle(flow, call.exchange, ending, probe.finish() if probe else None)
+def _is_new_post(flow: http.HTTPFlow) -> bool:
+    """Return whether a client waits for the answer to a POST that nobody has dealt with."""
+    is_waiting = flow.live and not (flow.response or flow.error or HANDLED in flow.metadata)
+    return is_waiting and flow.request.method == "POST"
+
+
+def _delay_of(flow: http.HTTPFlow) -> float:
+    now = time.time()
+    return now - (flow.request.timestamp_end or now)
+
+
+def _encoding_of(message: http.Message) -> str:
+    return str(message.headers.get("content-encoding", ""))
+
+
+def _ask_for_beta(request: http.Request, beta: str) -> None:
+    asked = request.headers.get("anthropic-beta", "")
+    if beta not in asked:
+        request.headers["anthropic-beta"] = f"{asked},{beta}" if asked else beta

@@ -1,11 +1,14 @@
-"""Content encodings, decoded in pieces so that a small body cannot swell to fill the memory."""
+"""Content encodings, and the limits that keep one request from filling the memory.
+
+A small compressed body can swell to any size, so it is decompressed in pieces. Parsed JSON takes many times the room
+of its text, so a body is measured before it is parsed.
+"""
 
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import brotli
-import numpy
 
 from pxcache_addon.storage.zstd_binding import zstd
 from pxcache_core.prompt.jsonio import Unreadable
@@ -23,40 +26,50 @@ LOSES_FORMS = (
     "the old blocks went in their original form, so the cache and any bound thinking are lost"
 )
 
-_SEPARATORS = b",[{"
-_GZIP_OR_ZLIB, _GZIP = zlib.MAX_WBITS | 32, zlib.MAX_WBITS | 16
+_SEPARATORS = (b",", b"[", b"{")
+_GZIP = zlib.MAX_WBITS | 16
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_PIECE_BYTES = 2**17  # of output
+_BROTLI_INPUT_BYTES = 16  # which cannot swell past some tens of megabytes
+_COUNTED_BYTES = 2**18  # at a time, since other threads cannot run during a count
 
 
-class _Brotli:
-    """Brotli's decompressor, in the shape of the others."""
+class _BrotliStream:
+    """Brotli's decompressor, in the shape of zlib's.
+
+    The release of Brotli that mitmproxy 11 demands cannot limit its output, so this limits its input.
+    """
 
     unused_data = b""
 
     def __init__(self) -> None:
         self._inner = brotli.Decompressor()
-        self.decompress = self._inner.process
+        self.unconsumed_tail = memoryview(b"")
+
+    def decompress(self, data: bytes, _: int) -> bytes:
+        self.unconsumed_tail = memoryview(data)[_BROTLI_INPUT_BYTES:]
+        return bytes(self._inner.process(bytes(data[:_BROTLI_INPUT_BYTES])))
 
     @property
     def eof(self) -> bool:
-        return bool(self._inner.is_finished())
+        return bool(self._inner.is_finished()) and not self.unconsumed_tail
 
 
 class _Coding(NamedTuple):
     decompressor: Callable[[], Any]
-    bite: int  # the most input that cannot swell past some tens of megabytes
     compress: Callable[[bytes], bytes]
 
 
 _CODINGS = {
-    "gzip": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), 16_384, lambda data: zlib.compress(data, 1, _GZIP)),
-    "deflate": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), 16_384, lambda data: zlib.compress(data, 1)),
-    "br": _Coding(_Brotli, 16, lambda data: brotli.compress(data, quality=1)),
-    "zstd": _Coding(zstd.ZstdDecompressor, 512, zstd.compress),
+    "gzip": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), lambda data: zlib.compress(data, 1, _GZIP)),
+    "deflate": _Coding(lambda: zlib.decompressobj(_GZIP_OR_ZLIB), lambda data: zlib.compress(data, 1)),
+    "br": _Coding(_BrotliStream, lambda data: brotli.compress(data, quality=1)),
+    "zstd": _Coding(zstd.ZstdDecompressor, zstd.compress),
 }
 
 
-class Decoder:
-    """Decodes in pieces. Raises Unreadable for an unknown encoding or damaged data."""
+class Decompressor:
+    """Decompresses a body as it arrives. Raises Unreadable for an unknown encoding or damaged data."""
 
     def __init__(self, encoding: str) -> None:
         self._coding = _find(encoding)
@@ -67,70 +80,87 @@ class Decoder:
         return self._stream is not None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield what `data` decompresses to, in pieces of a bounded size."""
         if self._coding is None:
             yield data
             return
-        for start in range(0, len(data), self._coding.bite):
-            rest = data[start : start + self._coding.bite]
-            while rest:
-                stream = self._stream or self._coding.decompressor()
-                try:
-                    piece = stream.decompress(rest)
-                except Exception:  # each library has its own
-                    raise Unreadable("not valid in its content encoding") from None
-                self._stream, rest = (None, stream.unused_data) if stream.eof else (stream, b"")
-                yield piece
+        for start in range(0, len(data), _PIECE_BYTES):  # the libraries copy their unused input at every call
+            yield from self._decompress(self._coding, data[start : start + _PIECE_BYTES])
+
+    def _decompress(self, coding: _Coding, data: bytes) -> Iterator[bytes]:
+        has_more_output = False
+        while data or has_more_output:
+            self._stream = self._stream or coding.decompressor()
+            try:
+                piece = self._stream.decompress(data, _PIECE_BYTES)
+            except Exception:  # each library has its own
+                raise Unreadable("not valid in its content encoding") from None
+            if self._stream.eof:
+                data = self._stream.unused_data
+                self._stream = None
+            else:
+                data = getattr(self._stream, "unconsumed_tail", b"")  # zstd keeps that itself
+            has_more_output = self._stream is not None and len(piece) == _PIECE_BYTES
+            yield piece
+
+
+def decompress(data: bytes, encoding: str, most_bytes: int | None = None) -> bytes:
+    """Return a body without its content encoding. Raises Unreadable if it is damaged or too large."""
+    decompressor = Decompressor(encoding)
+    pieces = []
+    size = 0
+    for piece in decompressor.feed(data):
+        size += len(piece)
+        if max(size, len(data)) > (most_bytes or MAX_BODY_BYTES):
+            raise Unreadable(TOO_LARGE)
+        pieces.append(piece)
+    if decompressor.is_cut_short:
+        raise Unreadable("cut short in its content encoding")
+    return b"".join(pieces)
 
 
 def decode(data: bytes, encoding: str) -> bytes:
-    """Return the decoded body. Raises Unreadable if it is damaged or past a limit."""
-    decoder, pieces, size = Decoder(encoding), [], 0
-    for piece in decoder.feed(data):
-        size += len(piece)
-        if max(size, len(data)) > MAX_BODY_BYTES:
-            raise Unreadable(TOO_LARGE)
-        pieces.append(piece)
-    if decoder.is_cut_short:
-        raise Unreadable("cut short in its content encoding")
-    if reason := past_limit(body := b"".join(pieces)):
-        raise Unreadable(reason)
+    """Return a decompressed body that is safe to parse. Raises Unreadable if it is damaged or past a limit."""
+    body = decompress(data, encoding)
+    check_limits(body)
     return body
-
-
-def past_limit(data: bytes) -> str:
-    """Return why parsing this JSON would take too much memory, or "" if it would not."""
-    if len(data) <= MAX_VALUES:
-        return ""
-    if len(data) > MAX_BODY_BYTES:
-        return TOO_LARGE
-    separators, escaped = _count(data, _SEPARATORS), _escaped(data) if len(data) > MAX_SEPARATORS else b""
-    if separators + _count(escaped, b"n") > MAX_SEPARATORS:
-        return TOO_DENSE
-    may_be_wide = len(data) > MAX_WIDE_BYTES and (b"u" in escaped or not data.isascii())
-    if separators <= MAX_VALUES and not may_be_wide:
-        return ""
-    parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES)
-    if _count(b"".join(parts[::2]), _SEPARATORS) > MAX_VALUES:  # those outside strings
-        return TOO_DENSE
-    wide = sum(len(text) for text in parts[1::2] if not text.isascii() or b"\\u" in text)
-    return TOO_WIDE if wide > MAX_WIDE_BYTES else ""
-
-
-def _count(data: bytes, wanted: bytes) -> int:
-    """Return how many bytes are among `wanted`. Unlike `bytes.count`, numpy lets other requests run meanwhile."""
-    view = numpy.frombuffer(data, numpy.uint8)
-    return sum(int(numpy.count_nonzero(view == byte)) for byte in wanted)
-
-
-def _escaped(data: bytes) -> bytes:
-    """Return the bytes that follow a backslash."""
-    view = numpy.frombuffer(data, numpy.uint8)
-    return bytes(view[1:][view[:-1] == ord("\\")])
 
 
 def encode(data: bytes, encoding: str) -> bytes:
     coding = _find(encoding)
-    return coding.compress(data) if coding else data
+    if coding is None:
+        return data
+    return coding.compress(data)
+
+
+def check_limits(data: bytes) -> None:
+    """Raise Unreadable if parsing this JSON would take too much memory."""
+    if len(data) <= MAX_VALUES:
+        return
+    if len(data) > MAX_BODY_BYTES:
+        raise Unreadable(TOO_LARGE)
+    separators = _count(data, *_SEPARATORS)
+    if len(data) > MAX_SEPARATORS and separators + _count(data, b"\\n") > MAX_SEPARATORS:
+        raise Unreadable(TOO_DENSE)
+    may_be_wide = len(data) > MAX_WIDE_BYTES and _is_wide(data)
+    if separators <= MAX_VALUES and not may_be_wide:
+        return
+    without_escaped_quotes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts = without_escaped_quotes.split(b'"', 4 * MAX_VALUES)
+    outside_strings = b"".join(parts[::2])
+    if _count(outside_strings, *_SEPARATORS) > MAX_VALUES:
+        raise Unreadable(TOO_DENSE)
+    if sum(len(string) for string in parts[1::2] if _is_wide(string)) > MAX_WIDE_BYTES:
+        raise Unreadable(TOO_WIDE)
+
+
+def _count(data: bytes, *wanted: bytes) -> int:
+    starts = range(0, len(data), _COUNTED_BYTES)
+    return sum(data.count(each, start, start + _COUNTED_BYTES + len(each) - 1) for start in starts for each in wanted)
+
+
+def _is_wide(data: bytes) -> bool:
+    return not data.isascii() or b"\\u" in data
 
 
 def _find(encoding: str) -> _Coding | None:

@@ -11,25 +11,31 @@ from mitmproxy.proxy import server
 
 IS_11 = version.VERSION.startswith("11.")
 
-_PREFERRED, _SHUNNED = 3, -2  # beyond the priorities of all built-in content views
+# Priorities beyond those of all built-in content views.
+_HIGHEST = 3
+_LOWEST = -2
 
 
 def set_default(name: str, value: object) -> None:
-    """Change the default of one of mitmproxy's options, so that any value that the user sets still wins."""
+    """Change the default of one of mitmproxy's options, so that any value that the user sets still wins.
+
+    mitmproxy has no public way to do this, nor to tell a user's value from a default that equals it.
+    """
     ctx.options._options[name]._default = value
 
 
 def set_idle_timeout(seconds: int) -> None:
+    """Set how long a connection may be silent. mitmproxy 11 has a constant where 12 has an option."""
     if "tcp_timeout" in ctx.options:
         set_default("tcp_timeout", seconds)
     else:
-        vars(server)["TCP_TIMEOUT"] = seconds
+        server.TCP_TIMEOUT = seconds  # type: ignore[attr-defined, unused-ignore]
 
 
 def parse_htpasswd(text: str) -> Any:
     """Parse an htpasswd file with what `proxyauth` uses: passlib at first, later its own parser. Raises ValueError."""
-    if own := vars(proxyauth).get("htpasswd"):
-        return own.HtpasswdFile(text)
+    if hasattr(proxyauth, "htpasswd"):
+        return proxyauth.htpasswd.HtpasswdFile(text)
     return importlib.import_module("passlib.apache").HtpasswdFile.from_string(text)
 
 
@@ -46,17 +52,21 @@ def add_content_view(
             return title, views.format_text(text_of(flow))
 
         def render_priority(self, data: bytes, **metadata: Any) -> float:
-            return _PREFERRED if prefers(metadata.get("flow"), metadata.get("http_message")) else _SHUNNED
+            return _HIGHEST if prefers(metadata.get("flow"), metadata.get("http_message")) else _LOWEST
 
     class View12:
-        name, syntax_highlight = title, "none"
+        name = title
+        syntax_highlight = "none"
 
         def prettify(self, data: bytes, metadata: Any) -> str:
             return text_of(metadata.flow)
 
         def render_priority(self, data: bytes, metadata: Any) -> float:
-            return _PREFERRED if prefers(metadata.flow, metadata.http_message) else _SHUNNED
+            return _HIGHEST if prefers(metadata.flow, metadata.http_message) else _LOWEST
 
-    if IS_11 and (earlier := views.get(title)):
-        views.remove(earlier)
-    views.add(View11() if IS_11 else View12())
+    if not IS_11:
+        views.add(View12())
+        return
+    if views.get(title):
+        views.remove(views.get(title))
+    views.add(View11())

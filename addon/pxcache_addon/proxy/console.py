@@ -16,6 +16,8 @@ _ROUTINE = re.compile(r"(?:\[replay\] )?(?:(?:client|server) (?:dis)?connect\b|S
 
 
 class Console:
+    """Writes through Python's logging, which mitmproxy shows. Any thread may call it."""
+
     def __init__(self) -> None:
         self._warned: Lru[str, bool] = Lru(256)
 
@@ -27,6 +29,7 @@ class Console:
             logging.getLogger(name).addFilter(_is_worth_showing)
 
     def hand_back(self) -> None:
+        """Show mitmproxy's lines for each connection again."""
         for name in _CONNECTION_LOGGERS:
             logging.getLogger(name).removeFilter(_is_worth_showing)
 
@@ -34,10 +37,14 @@ class Console:
         _logger.info("pxcache %s", escape_control(text))
 
     def show(self, event: Event) -> None:
-        self.say(f"{one_line(event)} | tenant {event.tenant}" if event.tenant else one_line(event))
+        """Print an event's line."""
+        line = one_line(event)
+        if event.tenant:
+            line += f" | tenant {event.tenant}"
+        self.say(line)
 
     def warn_once(self, *texts: str) -> None:
-        """One line, with those of `texts` that are news."""
+        """Warn, in one line, of those `texts` that were not warned of lately."""
         news = [text for text in texts if text and not self._warned.get(text)]
         for text in news:
             self._warned.put(text, True)
@@ -48,7 +55,7 @@ class Console:
         _logger.warning("pxcache warning: %s", escape_control(text))
 
     def refuse(self, text: str) -> None:
-        """An error logged while mitmproxy starts makes it exit."""
+        """Log an error. While mitmproxy starts, that makes it exit."""
         _logger.error("pxcache: %s", escape_control(text))
 
 

@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,19 @@ _logger = logging.getLogger("pxcache.faults")  # the core logs to it too
 
 class Fault(Unreadable):
     """Names an error's type and place, but not its message, which may quote a prompt."""
+
+
+class FaultPoint(StrEnum):
+    """The moments of an exchange at which tests make the proxy fail, stall or die."""
+
+    BEFORE_SEND = "before-send"  # the forms are stored, and the request has not left
+    IN_REPLY = "in-reply"  # a chunk of the reply has come
+    BEFORE_LOG = "before-log"  # the reply is settled, and its event is not logged
+    IN_LISTENER = "in-listener"  # the event is logged, and is being passed on
+
+
+def reach(point: FaultPoint) -> None:
+    """Do nothing. Tests replace this function to plant a fault at `point`."""
 
 
 def contained(work: Callable[[], T]) -> T:
@@ -46,6 +60,7 @@ def note(error: BaseException) -> str:
 
 
 def show_tracebacks(is_on: bool) -> None:
+    """Turn on or off the tracebacks of `pxcache_debug`."""
     _logger.addFilter(_keep_only_frames)
     _logger.setLevel(logging.DEBUG)
     _logger.disabled = not is_on
@@ -53,7 +68,10 @@ def show_tracebacks(is_on: bool) -> None:
 
 def _keep_only_frames(record: logging.LogRecord) -> bool:
     """Replace a record's exception by its types and frames. A logger's filter runs before any handler."""
-    lines = [f"pxcache debug: {record.msg}", *frames_of(record.exc_info[1] if record.exc_info else None)]
-    record.msg, record.args, record.exc_info = "\n".join(lines), None, None
-    record.levelno, record.levelname = logging.WARNING, "WARNING"  # to show at mitmproxy's usual verbosity
+    error = record.exc_info[1] if record.exc_info else None
+    record.msg = "\n".join([f"pxcache debug: {record.msg}", *frames_of(error)])
+    record.args = None
+    record.exc_info = None
+    record.levelno = logging.WARNING  # to show at mitmproxy's usual verbosity
+    record.levelname = "WARNING"
     return True

@@ -13,21 +13,20 @@ from weakref import WeakKeyDictionary
 
 from mitmproxy import connection, ctx, http
 
+from pxcache_addon.files.reading import UnreadableFile, read_text
 from pxcache_addon.proxy import compat, faults
 from pxcache_addon.proxy.access import hang_up
 from pxcache_addon.proxy.console import Console
-from pxcache_addon.proxy.sign_in import user_of
+from pxcache_addon.proxy.flows import tenant_of
 from pxcache_addon.reporting.summary import counted
-from pxcache_addon.workspace.files import UnreadableFile, read_excerpt
 
 _READ_EVERY_S = 0.5
 _READS_WHILE_MISSING = 6  # a program that replaces the file may delete it first
-_MOST_BYTES = 16 * 2**20
 # Some releases of mitmproxy would take the start of a hash, or nothing at all, for a password in plain text.
 _CUT_OFF = re.compile(r"(?:[${].{0,18})?")
 
 
-class Users(NamedTuple):
+class HtpasswdUsers(NamedTuple):
     """The usable lines of an htpasswd file by user, and the numbers of the other lines."""
 
     lines: dict[str, str]
@@ -37,9 +36,9 @@ class Users(NamedTuple):
         return user in self.lines and bool(compat.parse_htpasswd(self.lines[user]).check_password(user, password))
 
 
-def users_in(text: str) -> Users:
+def users_in(text: str) -> HtpasswdUsers:
     """Read each line on its own, so that a mistake in one keeps neither a removed user in nor the others out."""
-    users = Users({}, [])
+    users = HtpasswdUsers({}, [])
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
@@ -60,12 +59,14 @@ def _is_understood(line: str) -> bool:
 
 
 class Htpasswd:
+    """Gives `proxyauth` the users that its file has at present."""
+
     name = "pxcache-htpasswd"
 
     def __init__(self, console: Console, end_renewals: Callable[[Callable[[str], bool]], None]) -> None:
         self._console = console
         self._end_renewals = end_renewals
-        self._users = Users({}, [])
+        self._users = HtpasswdUsers({}, [])
         self._upgraded: WeakKeyDictionary[connection.Client, str] = WeakKeyDictionary()
         self._task: asyncio.Task[None] | None = None
 
@@ -74,9 +75,11 @@ class Htpasswd:
             return
         self.done()
         option = ctx.options.proxyauth or ""
-        path = Path(option[1:]).expanduser().absolute() if option.startswith("@") else None
-        if path and path.is_file():  # a pipe can be read only once
-            text = read_excerpt(path, _MOST_BYTES)
+        if not option.startswith("@"):
+            return
+        path = Path(option[1:]).expanduser().absolute()
+        if path.is_file():  # a pipe can be read only once
+            text = read_text(path)
             self._apply(path, text)
             self._task = asyncio.create_task(self._follow(path, text))
 
@@ -86,7 +89,7 @@ class Htpasswd:
 
     def response(self, flow: http.HTTPFlow) -> None:
         if flow.response and flow.response.status_code == 101:
-            self._upgraded[flow.client_conn] = user_of(flow)
+            self._upgraded[flow.client_conn] = tenant_of(flow)
 
     async def _follow(self, path: Path, applied: str) -> None:
         """Apply the file's text once two reads in a row agree on it, since one may meet it half written."""
@@ -95,7 +98,7 @@ class Htpasswd:
         while True:
             await asyncio.sleep(_READ_EVERY_S)
             try:
-                text = await asyncio.to_thread(read_excerpt, path, _MOST_BYTES)
+                text = await asyncio.to_thread(read_text, path)
                 failed_reads = 0
             except UnreadableFile as error:
                 failed_reads += 1

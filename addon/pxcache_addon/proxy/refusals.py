@@ -1,63 +1,99 @@
-"""When a refusal may be pxcache's doing, and how the request then goes out once more."""
+"""When a provider's refusal may be pxcache's doing, and how the request then goes out once more."""
 
+import asyncio
 import re
-from collections.abc import Awaitable
-from typing import TypeVar
+import time
+from dataclasses import replace
+from functools import partial
 
 from mitmproxy import http
 
-from pxcache_core.engine import Engine
+from pxcache_addon.proxy.service import Service
 from pxcache_core.formats import unstreamed
+from pxcache_core.ledger.interface import LedgerError
 from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.pipeline.prepare import REFUSED
 from pxcache_core.pipeline.rewrite import Fallback
-from pxcache_core.prompt.jsonio import Unreadable
-
-T = TypeVar("T")
 
 # SDKs that follow a 307 with their body and credentials, even with retries off.
 _FOLLOWERS = re.compile(r"(?:Async)?(?:Anthropic|OpenAI)/Python|google-genai-sdk/\S+ gl-python")
+_OUTAGE_S = 20  # how long a request that was refused for lack of its forms waits for the store
+_CHECK_EVERY_S = 0.2
 
 
 def may_be_ours(response: http.Response) -> bool:
-    """Return whether the head of a response may be that of a refusal. A real rate limit says when to come back."""
+    """Return whether a response's head may be that of a refusal. A real rate limit says when to come back."""
     status = response.status_code
     return status in (*REFUSED, 403) or (status == 429 and "retry-after" not in response.headers)
 
 
+def may_be_mended(service: Service, exchange: Exchange) -> bool:
+    """Return whether pxcache could send other bytes for this request after a refusal."""
+    return exchange.changed or lacks_forms(service, exchange)
+
+
 def status_of(response: http.Response) -> int:
     """Return the status that a response stands for. Bedrock answers 403 to a marker for a model without a cache."""
-    is_about_markers = response.status_code == 403 and b"prompt caching" in (response.raw_content or b"")
-    return 400 if is_about_markers else response.status_code
+    if response.status_code == 403 and b"prompt caching" in (response.raw_content or b""):
+        return 400
+    return response.status_code
 
 
-def retract(engine: Engine, refused: Exchange, status: int) -> Exchange | None:
-    """The warning goes into the refusal's event, since after a redirect the second request is a stranger."""
-    if again := engine.retract(refused, status):
-        refused.warnings, again.warnings = refused.warnings + again.warnings, []
+async def retract(service: Service, refused: Exchange, status: int) -> Exchange | None:
+    """Withdraw a refused request's new forms, and return its second try; None if pxcache did not cause the refusal.
+
+    The warning goes into the refusal's own event, since a redirected second try arrives as an unrelated request.
+    Raises Unreadable.
+    """
+    again = await service.rewrite(partial(service.engine.retract, refused, status))
+    if again:
+        refused.warnings = refused.warnings + again.warnings
         refused.fallback = Fallback.REFUSED
+        again.warnings = []
     return again
 
 
+def lacks_forms(service: Service, exchange: Exchange) -> bool:
+    """Return whether bound thinking went out without the forms that it is bound to, because the store was away."""
+    is_unknown = exchange.fallback is Fallback.LEDGER and exchange.turn is None
+    return bool(service.state.store and is_unknown and exchange.context.frozen)
+
+
+async def with_stored_forms(service: Service, refused: Exchange) -> Exchange | None:
+    """Wait for the store, and return the request under its forms; None if it stays away, or they change nothing.
+
+    Raises Unreadable.
+    """
+    deadline = time.monotonic() + _OUTAGE_S
+    while time.monotonic() < deadline:
+        if await service.rewrite(partial(_is_store_back, service)):
+            again = await service.prepare(replace(refused.request, at=time.time()))
+            if not lacks_forms(service, again):
+                return again if again.body != refused.body else None
+        await asyncio.sleep(_CHECK_EVERY_S)
+    return None
+
+
+def _is_store_back(service: Service) -> bool:
+    try:
+        service.state.ledger.read([])
+    except LedgerError:
+        return False
+    return True
+
+
 def is_worth_redirecting(request: http.Request, refused: Exchange) -> bool:
-    """A reply can stream only if the client sends the request again itself. Otherwise pxcache does, which is surer."""
+    """Return whether the client should send the second try itself, which is the only way for its reply to stream."""
     streams = refused.prompt.body.get("stream") or unstreamed(request.path) != request.path
     follows = _FOLLOWERS.match(request.headers.get("user-agent", "")) and not request.path.startswith("//")
     return bool(streams and follows)
 
 
 def redirect(request: http.Request) -> http.Response:
-    """An SDK that was given an HTTP client which follows no redirects still retries when told to."""
+    """Return a 307 to the same path. It also says to retry, for an SDK whose HTTP client follows no redirects."""
     return http.Response.make(307, headers=[(b"location", request.data.path), (b"x-should-retry", b"true")])
 
 
 def unanswered() -> http.Response:
-    """A status that clients retry, since the refusal that it replaces was not their fault."""
+    """Return the answer for a second try that got no reply. Clients retry a 502, and the refusal was not theirs."""
     return http.Response.make(502, "pxcache sent the request again and got no reply", {"content-type": "text/plain"})
-
-
-async def unless_it_fails(retraction: Awaitable[T | None]) -> T | None:
-    try:
-        return await retraction
-    except Unreadable:
-        return None

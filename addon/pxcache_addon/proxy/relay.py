@@ -18,11 +18,10 @@ from mitmproxy.net.check import is_valid_host
 from mitmproxy.proxy import mode_specs
 from mitmproxy.proxy.server_hooks import ServerConnectionHookData
 
-from pxcache_addon.proxy import addresses
-from pxcache_addon.proxy.addresses import Address, parse_address
-from pxcache_addon.proxy.hosts import is_loopback
-from pxcache_addon.proxy.service import Service, is_reverse
-from pxcache_addon.proxy.tenants import refusal, refuse
+from pxcache_addon.proxy.access import refusal, refuse
+from pxcache_addon.proxy.flows import is_reverse
+from pxcache_addon.proxy.hosts import Address, is_loopback, leads_to_loopback, objection, parse_address
+from pxcache_addon.proxy.service import Service
 from pxcache_core import formats
 
 _NOT_LISTED = "it is no LLM host, and pxcache_relay_hosts does not allow it"
@@ -30,6 +29,8 @@ _CUT_OFF = "pxcache_cut_off"  # the key in a flow's metadata
 
 
 class Relay:
+    """The hooks that refuse a destination."""
+
     name = "pxcache-relay"
 
     def __init__(self, service: Service) -> None:
@@ -37,21 +38,24 @@ class Relay:
         self._resolved: WeakKeyDictionary[connection.Client, tuple[str, list[Address]]] = WeakKeyDictionary()
 
     async def http_connect(self, flow: http.HTTPFlow) -> None:
-        await self._check(flow, may_be_call=True)
+        if self._is_to_judge(flow):
+            await self._check(flow, may_be_call=True)
 
     async def requestheaders(self, flow: http.HTTPFlow) -> None:
+        if not self._is_to_judge(flow):
+            return
         is_for_certificate = ctx.options.onboarding and flow.request.host == ctx.options.onboarding_host
         if not is_for_certificate:  # mitmproxy answers that itself
             await self._check(flow, may_be_call=formats.route(flow.request.path) is not None)
 
     async def tcp_start(self, flow: tcp.TCPFlow) -> None:
         """Judge a tunnel again that turns out to carry no HTTP, since no request in it can be judged."""
-        client, target = flow.client_conn, flow.server_conn.address
-        if (
-            target
-            and self._is_restricted(client)
-            and (message := await self._judge(client, *target, may_be_call=False))
-        ):
+        client = flow.client_conn
+        target = flow.server_conn.address
+        if not (target and self._is_restricted(client)):
+            return
+        message = await self._judge(client, *target, may_be_call=False)
+        if message:
             flow.metadata[_CUT_OFF] = True
             self._close(client, client, message)
 
@@ -60,12 +64,16 @@ class Relay:
             flow.messages[-1].content = b""
 
     async def server_connect(self, data: ServerConnectionHookData) -> None:
-        if target := self._clients_choice(data):
+        target = self._clients_choice(data)
+        if target:
             data.server.error = await self._judge(data.client, *target) or data.server.error
 
     def server_connected(self, data: ServerConnectionHookData) -> None:
-        target, peer = self._clients_choice(data), data.server.peername
-        if target and peer and (message := self._judge_addresses(data.client, *target, [parse_address(peer[0])])):
+        target = self._clients_choice(data)
+        if not (target and data.server.peername):
+            return
+        message = self._judge_addresses(data.client, *target, [parse_address(data.server.peername[0])])
+        if message:
             self._close(data.client, data.server, message)  # nothing has been sent yet
 
     def _close(self, client: connection.Client, side: connection.Connection, message: str) -> None:
@@ -74,14 +82,19 @@ class Relay:
         if handler and side in handler.transports:
             handler.transports[side].writer.close()
 
+    def _is_to_judge(self, flow: http.HTTPFlow) -> bool:
+        is_waiting = flow.live and not (flow.response or flow.is_replay)
+        return is_waiting and self._is_restricted(flow.client_conn)
+
     async def _check(self, flow: http.HTTPFlow, *, may_be_call: bool) -> None:
-        client, request = flow.client_conn, flow.request
-        if flow.response or flow.is_replay or not (flow.live and self._is_restricted(client)):
-            return
+        client = flow.client_conn
+        request = flow.request
         # One address may serve many sites, so the name in the Host header counts too.
         if not self._is_allowed(client, request.pretty_host, request.port):
             refuse(flow, refusal(403, _message(request.pretty_host, request.port, _NOT_LISTED)))
-        elif message := await self._judge(client, request.host, request.port, may_be_call=may_be_call):
+            return
+        message = await self._judge(client, request.host, request.port, may_be_call=may_be_call)
+        if message:
             refuse(flow, refusal(403, message))
 
     def _is_restricted(self, client: connection.Client) -> bool:
@@ -97,7 +110,9 @@ class Relay:
         """
         is_upstream = isinstance(data.client.proxy_mode, mode_specs.UpstreamMode)
         is_spared = is_upstream or (data.server.transport_protocol == "udp" and not self._service.config.has_tenants)
-        return data.server.address if self._is_restricted(data.client) and not is_spared else None
+        if is_spared or not self._is_restricted(data.client):
+            return None
+        return data.server.address
 
     def _is_allowed(self, client: connection.Client, host: str, port: int) -> bool:
         config = self._service.config
@@ -105,26 +120,28 @@ class Relay:
             return True
         return any(pattern.matches(host, port) for pattern in config.relay_patterns)
 
-    async def _judge(self, client: connection.Client, host: str, port: int, *, may_be_call: bool = True) -> str:
-        """Return the message that refuses a destination, or "" if the client may reach it."""
+    async def _judge(self, client: connection.Client, host: str, port: int, *, may_be_call: bool = True) -> str | None:
+        """Return the message that refuses a destination, or None if the client may reach it."""
         if not is_valid_host(host):
             return _message(host, port, "that is no host name")
         if not self._is_allowed(client, host, port):
             return _message(host, port, _NOT_LISTED)
         last = self._resolved.get(client)
         if last is None or last[0] != host:
-            last = self._resolved[client] = host, await _resolve(host)
+            last = (host, await resolve(host))
+            self._resolved[client] = last
         return self._judge_addresses(client, host, port, last[1], may_be_call=may_be_call)
 
     def _judge_addresses(
         self, client: connection.Client, host: str, port: int, found: Iterable[Address], *, may_be_call: bool = True
-    ) -> str:
+    ) -> str | None:
         is_named = self._is_port_named(host, port) or (may_be_call and self._reads_traffic_to(client, host, port))
         for address in found:
             is_own_port = port in _own_ports() and _is_of_this_machine(address)
-            if reason := addresses.objection(address, is_own_port=is_own_port, is_named=is_named):
+            reason = objection(address, is_own_port=is_own_port, is_named=is_named)
+            if reason:
                 return _message(host, port, reason)
-        return ""
+        return None
 
     def _is_port_named(self, host: str, port: int) -> bool:
         patterns = (*self._service.config.host_patterns, *self._service.config.relay_patterns)
@@ -140,8 +157,8 @@ def _message(host: str, port: int, reason: str) -> str:
     return f"pxcache does not relay to {host!r}, port {port}: {reason}"
 
 
-async def _resolve(host: str) -> list[Address]:
-    """Return no address for a name that is unknown here. An upstream proxy may know it; otherwise connecting fails."""
+async def resolve(host: str) -> list[Address]:
+    """Return a name's addresses; none if it is unknown here. An upstream proxy may know it, or connecting fails."""
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -151,7 +168,9 @@ async def _resolve(host: str) -> list[Address]:
 
 def _own_ports() -> set[int]:
     ports = {port for _, port, *_ in ctx.master.addons.get("proxyserver").listen_addrs()}
-    return ports | {ctx.options.web_port} if "web_port" in ctx.options else ports
+    if "web_port" in ctx.options:
+        ports.add(ctx.options.web_port)
+    return ports
 
 
 def _is_of_this_machine(address: Address) -> bool:
@@ -160,5 +179,5 @@ def _is_of_this_machine(address: Address) -> bool:
         with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
             probe.bind((str(address), 0))
     except OSError:
-        return addresses.leads_to_loopback(address)
+        return leads_to_loopback(address)
     return True

@@ -6,10 +6,12 @@ of Anthropic's threads must answer `thread_not_found` by sending all its message
 """
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from mitmproxy import http
 
+from pxcache_addon.proxy.flows import Head
 from pxcache_core.prompt.jsonio import Json, dumps
 from pxcache_core.prompt.lru import Lru
 
@@ -27,8 +29,10 @@ _LONGEST_ID = 128
 def resend_frame(reason: str, stream_id: str = "") -> bytes:
     """Return the error with which the provider asks a client for its whole conversation."""
     error = {"type": "invalid_request_error", "code": "previous_response_not_found", "param": "previous_response_id"}
-    lane = {"stream_id": stream_id} if stream_id else {}
-    return dumps({"type": "error", "status": 400, "error": error | {"message": reason}, **lane})
+    frame: Json = {"type": "error", "status": 400, "error": error | {"message": reason}}
+    if stream_id:
+        frame["stream_id"] = stream_id
+    return dumps(frame)
 
 
 def thread_not_found(reason: str) -> http.Response:
@@ -42,11 +46,12 @@ def is_lost_once_refused(frame: Json) -> bool:
     return bool(frame.get("previous_response_id")) and frame.get("store") is False
 
 
-def resending_thread(upgrade: http.Request) -> str:
+def resending_thread(upgrade: Head) -> str:
     """Return the id of the conversation on a socket, which outlasts it; empty unless its client is known to resend."""
-    found = _CODEX.match(upgrade.headers.get("user-agent", ""))
-    is_known = found is not None and (int(found[1]), int(found[2])) >= _OLDEST_CODEX
-    return str(upgrade.headers.get("thread-id", ""))[:_LONGEST_ID] if is_known else ""
+    found = _CODEX.match(upgrade["user-agent"])
+    if found is None or (int(found[1]), int(found[2])) < _OLDEST_CODEX:
+        return ""
+    return upgrade["thread-id"][:_LONGEST_ID]
 
 
 class AskedOnce:
@@ -63,8 +68,8 @@ class AskedOnce:
 
 
 @dataclass
-class _Pause:
-    length: int
+class _ResendPause:
+    length: int  # in requests
     left: int
 
 
@@ -72,9 +77,9 @@ class Backoff:
     """Spaces out the resends of a conversation for as long as they bring no epoch."""
 
     def __init__(self) -> None:
-        self._pauses: Lru[str, _Pause] = Lru(_MOST_THREADS)
+        self._pauses: Lru[Hashable, _ResendPause] = Lru(_MOST_THREADS)
 
-    def allows(self, thread: str) -> bool:
+    def allows(self, thread: Hashable) -> bool:
         """Count one more request, and return whether a resend may be asked for in its place."""
         pause = self._pauses.get(thread)
         if pause is None or not pause.left:
@@ -82,12 +87,12 @@ class Backoff:
         pause.left -= 1
         return False
 
-    def note_asked(self, thread: str) -> None:
+    def note_asked(self, thread: Hashable) -> None:
         """Begin a pause, which is longer than the last. So a client that only repeats its request gets through."""
         last = self._pauses.get(thread)
         length = last.length * _PAUSE_GROWTH if last else _FIRST_PAUSE
-        self._pauses.put(thread, _Pause(length, length))
+        self._pauses.put(thread, _ResendPause(length, length))
 
-    def note_epoch(self, thread: str) -> None:
+    def note_epoch(self, thread: Hashable) -> None:
         """End the pause, since the provider has answered a request that began an epoch."""
         self._pauses.pop(thread)

@@ -1,77 +1,120 @@
-"""The engine behind worker threads, and the way of each event to the log and its listeners."""
+"""Runs the engine for the hooks, and decides on which thread each piece of its work is done.
+
+- A request that adds little to a conversation in memory is prepared on the event loop, which is the quickest way.
+- Any other request is prepared on a worker thread. Large ones take turns, so that they hold up no small one.
+- Of a reply, the event loop records only what the next request needs. `reports.py` does the rest later.
+"""
 
 import asyncio
 import secrets
 import time
+from bisect import bisect
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-import msgspec
+from cachetools import LRUCache
 from mitmproxy import connection, http
-from mitmproxy.proxy import mode_specs
 
-from pxcache_addon.history.opening import history_of
 from pxcache_addon.history.store import History
-from pxcache_addon.proxy import codings, labels
-from pxcache_addon.proxy.bookings import Booking
+from pxcache_addon.proxy import codings, flows
+from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.console import Console
-from pxcache_addon.proxy.event_bus import EventBus, Report
 from pxcache_addon.proxy.faults import Fault, contained
-from pxcache_addon.proxy.options import Config
+from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import is_reverse as is_reverse  # forwards
 from pxcache_addon.proxy.recorder import Recorder
+from pxcache_addon.proxy.reports import Report, Reporter, ReportJob
 from pxcache_addon.proxy.resends import AskedOnce
-from pxcache_addon.proxy.tenants import tenant_of
 from pxcache_addon.storage.folder import state_folder
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
 from pxcache_core import formats
+from pxcache_core.conversation.request import Request
+from pxcache_core.diagnostics.billing import Counted
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.engine import Engine
 from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.parsing import Parsed
 from pxcache_core.pipeline.recalls import HistoryNeeded
-from pxcache_core.pipeline.request import Request
 from pxcache_core.pipeline.rewrite import Fallback
-from pxcache_core.pipeline.settings import STEP_NAMES, Settings
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import repair
+from pxcache_core.steps.settings import STEP_NAMES, Settings
+
+if not hasattr(Recorder, "record"):  # forwards
+    import msgspec
+
+    from pxcache_addon.history.opening import history_of
+
+    class Recorder(Recorder):
+        def __init__(self, state):
+            super().__init__(history_of(state), state.folder)
+            self._log = state.log
+
+        def record(self, event):
+            try:
+                self._log.append(msgspec.json.encode(event))
+            except OSError as error:
+                self.note(unlogged=event)
+                return f"{self._log.path} cannot be written ({error.strerror or 'it is locked'}); events are not kept"
+            self.note()
+            return self.problem
+
 
 T = TypeVar("T")
 
-_REWRITERS, _REPORTERS = 8, 2  # a thread starts only when the others are busy
+SMALL_BYTES = 2**17  # the event loop can parse or compress this much without a delay that anyone would notice
+
+_SMALL_WORKERS = 8  # a thread starts only when the others are busy
+_LARGE_SIZES = (SMALL_BYTES, 2**19, 2**21)  # work from each of these sizes on has one thread
 _SENDING_S = 0.001  # for a request to leave, before other work competes for the interpreter
 _QUICK_REPLY_S = 0.25  # other proxies learn of a request after this long, unless its reply has told them
-_MARKERS_WAIT_S = 0.5  # for other conversations' bookings; going without them costs one cache write at most
-_LAST_WORDS_S = 5
+_MOST_CONVERSATIONS = 1024
+_CLOSING_S = 5
 _LAST_EVENTS_S = 10  # for a store to take them, since a container's folder goes with it
+
+
+class TokenCount(Protocol):
+    """A provider's count of the client's own request, which may still be on its way."""
+
+    counted: Counted | None
+
+    def finish(self) -> Awaitable[None]: ...
 
 
 def new_id() -> str:
     return secrets.token_hex(5)
 
 
+def conversation_of(exchange: Exchange) -> tuple[str, bytes] | None:
+    """Return the tenant and the key of a request's conversation, or None if nothing of the request is stored."""
+    if exchange.turn is None:
+        return None
+    return exchange.request.tenant, exchange.turn.conversation
+
+
 class Service:
-    """Runs the engine for the hooks. Its methods are for the event loop, except `prepare` and `catch_up_with`."""
+    """Holds what the parts of the addon share. Call its methods on the event loop."""
 
     def __init__(self) -> None:
         self.config = Config()
         self.console = Console()
-        self.events = EventBus(self.console)
+        self.events = Reporter(self.console)
         self.state = State()
-        self.recorder = _recorder_of(self.state)
+        self.recorder = Recorder(self.state)
         self.amend: Callable[[Exchange, Outcome], Outcome] = lambda _, outcome: outcome  # before it is settled
+        self.keeps_flows = False  # `flows.are_kept`, which is too slow to ask for each request
         self._engine: Engine | None = None
-        self._rewriters = ThreadPoolExecutor(_REWRITERS, "pxcache-rewrite")
-        self._reporters = ThreadPoolExecutor(_REPORTERS, "pxcache-report")
+        self._workers = [futures.ThreadPoolExecutor(_SMALL_WORKERS, "pxcache-rewrite")]
+        self._workers += [futures.ThreadPoolExecutor(1, "pxcache-rewrite-large") for _ in _LARGE_SIZES]
         self._asked = AskedOnce()
-        self._bookings: dict[Booking, asyncio.Task[None]] = {}  # oldest first
-        self._untold: set[Exchange] = set()  # of which other proxies do not know yet
+        self._last_sent: LRUCache[tuple[str, bytes], float] = LRUCache(_MOST_CONVERSATIONS)
+        self._unannounced: set[Exchange] = set()  # the requests of which other proxies do not know yet
 
     @property
     def engine(self) -> Engine:
@@ -83,200 +126,205 @@ class Service:
         return self.recorder.history
 
     def configure(self, config: Config) -> None:
-        """Raises UnreadableFile if one of the user's tables is not valid."""
+        """Apply the options. Raises UnreadableFile if one of the user's tables is not valid."""
         if self._engine is None:  # a reload carries on after an error, and must then still find its ledger
-            self.state, self.config = State(config.dir, config.store_url), config
-            self.recorder = _recorder_of(self.state)
+            self.config = config
+            self.state = State(config.dir, config.store_url)
+            self.recorder = Recorder(self.state)
             self._engine = self.state.engine()
         elif (state_folder(config.dir), config.store_url) != (self.state.folder, self.state.store):
-            state, earlier = State(config.dir, config.store_url), self.state
-            self._engine, self.state = state.engine(), state
-            self._reporters.submit(earlier.ledger.close)
-            self.recorder.close()
-            self.recorder = _recorder_of(state)
+            self._move_to(State(config.dir, config.store_url))
         self.config = config
 
+    def _move_to(self, state: State) -> None:
+        self._engine = state.engine()
+        self.events.start()
+        self.events.thread.submit(self.state.ledger.close)
+        self.events.thread.submit(self.recorder.close)
+        self.state = state
+        self.recorder = Recorder(state)
+
     def close(self) -> None:
-        """Wait for the events under way to reach the log and the history."""
+        """Block until the events under way have reached the log and the history."""
         self.events.close()
-        futures.wait([self._reporters.submit(booking.run) for booking in self._bookings], _LAST_WORDS_S)
         if self.state.store and not self.recorder.until_stored(_LAST_EVENTS_S):
             self.console.warn_once(
                 f"the last events have not reached {self.state.store}; "
                 f"start a proxy on {self.state.folder} again, or run `pxcache copy` on that folder"
             )
-        futures.wait([self._reporters.submit(self.state.ledger.close)], _LAST_WORDS_S)
+        futures.wait([self.events.thread.submit(self.state.ledger.close)], _CLOSING_S)
         self.recorder.close()
 
-    async def until_booked(self) -> None:
-        if self._bookings:
-            await asyncio.wait(self._bookings.values())
+    async def until_reported(self) -> None:
+        """Return when the events of all replies that have ended are logged, and all listeners have had them."""
+        await self.events.until_reported()
+
+    until_booked = until_reported  # forwards
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
-        if is_reverse(client) or self.engine.models.knows_host(host):
+        if flows.is_reverse(client) or self.engine.models.knows_host(host):
             return True
         return any(pattern.matches(host, port) for pattern in self.config.host_patterns)
 
-    def route(self, flow: http.HTTPFlow) -> formats.Route | None:
-        """Return the flow's route, or None unless its URL is that of an LLM call."""
-        is_ours = self.is_llm_host(flow.client_conn, host_of(flow), flow.request.port)
-        return formats.route(flow.request.path) if is_ours else None
+    def route(self, flow: http.HTTPFlow, host: str = "") -> formats.Route | None:
+        """Return the flow's route, or None unless its URL is that of an LLM call. Pass its `host` if that is known."""
+        if not self.is_llm_host(flow.client_conn, host or flows.host_of(flow), flow.request.port):
+            return None
+        return formats.route(flow.request.path)
 
-    @waiting_at_most(STORE_WAIT_S)
-    def prepare(self, request: Request) -> Exchange:
-        """Return what goes out, on a worker thread, once the ledger knows the replies of the request's conversation.
+    async def rewrite(self, work: Callable[[], T], size: int = 0) -> T:
+        """Run `work`, which a client waits for, on a worker thread. Raises only Unreadable.
 
-        Raises HistoryNeeded, at most once for a request, if the client should send its whole conversation instead.
+        Every busy thread slows down the event loop, so work on many bytes (`size`) runs one piece at a time.
+        It waits only for work of a similar size.
         """
-        engine, settings = self.engine, self.config.of_tenant(request.tenant).settings
-        parsed = self.catch_up_with(request)
-        try:
-            return contained(partial(engine.prepare, parsed, settings))
-        except HistoryNeeded as needed:
-            if self._asked.is_first(request.tenant, needed.response):
-                raise
-            return self.prepare(replace(request, can_resend=False))
-        except Fault as fault:  # old blocks still go as before: the original would lose the cache
-            exchange = self._after_fault(request, settings)
-            exchange.warnings.append(f"{fault}, so new blocks went as they came")
-            exchange.fallback = Fallback.OWN_FAULT
-            return exchange
+        return await self._run(self._workers[bisect(_LARGE_SIZES, size)], work)
 
-    def _after_fault(self, request: Request, settings: Settings) -> Exchange:
-        """Return a request without new forms. Its head is still repaired, unless that fails too."""
-        again = partial(self.engine.prepare, replace(request, bypass=False, can_resend=False, has_faulted=True))
-        try:
-            return contained(partial(again, settings.without(STEP_NAMES - {repair.STEP.name})))
-        except Fault:
-            return again(settings.without(STEP_NAMES))
-
-    def catch_up_with(self, request: Request) -> Parsed:
-        """Read a request on a worker thread, and book the replies that may be of its conversation."""
-        parsed, bookings = self.engine.parse(request), list(self._bookings)
-        for booking in bookings:
-            if booking.may_precede(parsed):
-                booking.run()
-        futures.wait([booking.report for booking in bookings if booking.informs(parsed)], _MARKERS_WAIT_S)
-        return parsed
-
-    async def rewrite(self, work: Callable[[], T]) -> T:
-        """Run `work`, which a client waits for, off the event loop. Raises only Unreadable."""
-        return await self._run(self._rewriters, work)
-
-    def once_sent(self, exchange: Exchange) -> None:
-        """Analyse a request while the provider is busy. A fault in that is met again, and reported, in `settle`."""
-
-        def begin() -> None:
-            self.events.catch_up()
-            self._reporters.submit(self.engine.analyse, exchange)
-
-        asyncio.get_running_loop().call_later(_SENDING_S, begin)
-        if self.state.store and exchange.turn:
-            self._untold.add(exchange)
-            asyncio.get_running_loop().call_later(_QUICK_REPLY_S, self._tell_other_proxies, exchange)
-
-    def _tell_other_proxies(self, exchange: Exchange) -> None:
-        if exchange in self._untold:
-            self._untold.remove(exchange)
-            self._reporters.submit(self.engine.announce, exchange)
+    async def run_by_size(self, work: Callable[[], T], size: int) -> T:
+        """Run `work` on `size` bytes at once if those are few, and else on a worker thread. Raises only Unreadable."""
+        if size < SMALL_BYTES:
+            return contained(work)
+        return await self.rewrite(work, size)
 
     async def account(self, work: Callable[[], T]) -> T:
-        """Run `work`, which no client waits for, off the event loop. Raises only Unreadable."""
-        return await self._run(self._reporters, work)
+        """Run `work`, which no client waits for, on the background thread. Raises only Unreadable."""
+        return await self._run(self.events.thread, work)
 
-    async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    async def _run(self, threads: futures.Executor, work: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, contained, work)
         except Fault as fault:
             self.console.warn_once(str(fault))
             raise
 
+    def request_of(self, flow: http.HTTPFlow, head: Head, host: str, body: bytes, **facts: bool) -> Request:
+        """Return the engine's request for a decoded body or a WebSocket frame. `facts` replace what the flow says."""
+        tenant = flows.tenant_of(flow)
+        is_bypassed = flows.BYPASSED in flow.metadata
+        may_renew = not (is_bypassed or flow.websocket) and self.config.of_tenant(tenant).renewal_limit is not None
+        said = {
+            "signed": head.is_signed,
+            "auxiliary": head.is_auxiliary,
+            "subagent": head.is_subagent,
+            "bypass": is_bypassed,
+            "renewable": may_renew and head.has_api_key(self.engine.models.find(host, "").host),
+        }
+        fields: dict[str, Any] = said | facts
+        return Request(host, flow.request.path, body, time.time(), tenant=tenant, credential=head.credential, **fields)
+
+    async def prepare(self, request: Request) -> Exchange:
+        """Return what goes out for a request.
+
+        Raises HistoryNeeded if the client should send its whole conversation instead, or else Unreadable.
+        """
+        await self.events.until_room()
+        engine = self.engine
+        settings = self.config.of_tenant(request.tenant).settings
+        if self.state.store is None:
+            with suppress(Unreadable), waiting_at_most(0):  # the worker meets the same error, and deals with it
+                exchange = contained(partial(engine.try_prepare, request, settings))
+                if exchange:
+                    return exchange
+        return await self.rewrite(partial(self._prepare_on_worker, engine, request, settings), len(request.body))
+
+    @waiting_at_most(STORE_WAIT_S)
+    def _prepare_on_worker(self, engine: Engine, request: Request, settings: Settings) -> Exchange:
+        codings.check_limits(request.body)
+        try:
+            return contained(partial(engine.prepare, request, settings))
+        except HistoryNeeded as needed:
+            if needed.is_for_epoch or self._asked.is_first(request.tenant, needed.response):
+                raise
+            return self._prepare_on_worker(engine, _without_resend(request), settings)
+        except Fault as fault:  # old blocks still go as before: the original would lose the cache
+            exchange = _prepare_after_fault(engine, request, settings)
+            exchange.warnings.append(f"{fault}, so new blocks went as they came")
+            exchange.fallback = Fallback.OWN_FAULT
+            return exchange
+
+    def note_sent(self, exchange: Exchange) -> None:
+        """Learn that a request is leaving. The provider will be busy for a while, so waiting reports can be made."""
+        loop = asyncio.get_running_loop()
+        loop.call_later(_SENDING_S, self.events.start)
+        conversation = conversation_of(exchange)
+        if conversation is None:
+            return
+        self._last_sent[conversation] = exchange.request.at
+        if self.state.store:
+            self._unannounced.add(exchange)
+            loop.call_later(_QUICK_REPLY_S, self._announce, exchange)
+
+    def _announce(self, exchange: Exchange) -> None:
+        if exchange in self._unannounced:
+            self._unannounced.remove(exchange)
+            self.events.thread.submit(self.engine.announce, exchange)
+
+    def has_gone_on(self, exchange: Exchange) -> bool:
+        """Return whether this proxy has sent a later request of the same conversation."""
+        conversation = conversation_of(exchange)
+        return conversation is not None and self._last_sent.get(conversation, 0) > exchange.request.at
+
     def settle(
         self,
         flow: http.HTTPFlow,
         exchange: Exchange,
-        ending: Callable[[], Outcome],
-        after: Awaitable[Any] | None = None,
+        outcome: Outcome,
+        delay_s: float | None,
+        count: TokenCount | None = None,
     ) -> None:
-        """Book a reply, after `after` unless the conversation's next request comes first."""
+        """Record a reply for the next request, and queue its diagnosis. That waits for `count`, if there is one."""
         engine = self.engine
-        self._untold.discard(exchange)  # settling tells them, and to do it again might overwrite the next request
+        self._unannounced.discard(exchange)  # settling announces it, and doing so twice might overwrite a later one
 
         def diagnose() -> Report:
-            outcome = self.amend(exchange, ending())
+            ended = replace(outcome, counted=count.counted) if count else outcome
+            ended = self.amend(exchange, ended)
             try:
-                diagnosis = contained(partial(engine.settle, exchange, outcome))
+                diagnosis = contained(partial(engine.settle, exchange, ended))
             except Unreadable as fault:
-                event = outcome.complete(begin_event(exchange, exchange.role))
+                event = ended.complete(begin_event(exchange, exchange.role))
                 event.warnings = [f"{fault}, so the request was not diagnosed"]
-                return Report(event, flow)
-            return Report(diagnosis.event, flow, exchange, diagnosis)
+                return Report(event, flow, delay_s=delay_s)
+            return Report(diagnosis.event, flow, exchange, diagnosis, delay_s)
 
-        self.publish(diagnose, exchange, after)
+        job = ReportJob(diagnose, self.recorder.record, conversation_of(exchange), len(exchange.request.body))
+        with suppress(Unreadable), waiting_at_most(0):  # `settle` does whatever this leaves undone
+            contained(partial(engine.record_reply, exchange, outcome, partial(self.events.make_now, job)))
+        self.recorder.start()
+        self.events.add(job, count.finish() if count else None)
+        if self.state.store:  # the conversation may go on at another proxy, which then waits for these records
+            self.events.start()
 
-    def skip(self, flow: http.HTTPFlow, reason: str, reply: Reply | None = None) -> None:
-        """Log a request that was passed on unread, or a `reply` to none."""
-        event = Event(id=new_id(), time=time.time(), kind="skipped", host=host_of(flow), tenant=tenant_of(flow))
-        event.profile, event.skipped = self.config.of_tenant(event.tenant).settings.profile, reason
+    def skip(self, flow: http.HTTPFlow, reason: str, reply: Reply | None = None, delay_s: float | None = None) -> None:
+        """Log a request that was passed on unread, or a `reply` that no request asked for."""
+        tenant = flows.tenant_of(flow)
+        event = Event(id=new_id(), time=time.time(), kind="skipped", host=flows.host_of(flow), tenant=tenant)
+        event.profile = self.config.of_tenant(tenant).settings.profile
+        event.skipped = reason
         if reason in codings.LIMITS:
             event.warnings = [codings.LOSES_FORMS]
         if reply:
-            event.model, event.stop, event.error, event.usage = reply.model, reply.stop, reply.error, reply.usage
-        self.publish(lambda: Report(event, flow))
+            event.model = reply.model
+            event.stop = reply.stop
+            event.error = reply.error
+            event.usage = reply.usage
+        self.publish(lambda: Report(event, flow, delay_s=delay_s))
 
-    def publish(
-        self, make: Callable[[], Report], exchange: Exchange | None = None, after: Awaitable[Any] | None = None
-    ) -> None:
-        """Make an event off the event loop, log it and announce it. The request after `exchange` waits for that."""
-        log, recorder = self.state.log, self.recorder
-        recorder.start()
-
-        @waiting_at_most(STORE_WAIT_S)
-        def write() -> Report:
-            report = make()
-            labels.label(report.event, report.flow)
-            try:
-                log.append(msgspec.json.encode(report.event))
-            except OSError as error:
-                recorder.note(unlogged=report.event)
-                cause = error.strerror or "it is locked"
-                return replace(report, problem=f"{log.path} cannot be written ({cause}); events are not kept")
-            recorder.note()
-            return replace(report, problem=recorder.problem)
-
-        booking, earlier = Booking(write, exchange), list(self._bookings)
-        self._bookings[booking] = asyncio.create_task(self._announce(booking, after))
-        if after is None:
-            self._reporters.submit(booking.run_after, earlier)
-
-    async def _announce(self, booking: Booking, after: Awaitable[Any] | None) -> None:
-        booked = asyncio.wrap_future(booking.report)
-        try:
-            if after:
-                await asyncio.wait(
-                    [booked, waiting := asyncio.ensure_future(after)], return_when=asyncio.FIRST_COMPLETED
-                )
-                waiting.cancel()
-                self._reporters.submit(booking.run)
-            report = await asyncio.shield(booked)
-        except Unreadable as fault:
-            self.console.warn_once(str(fault))
-        else:
-            # A folder that takes no events takes no ledger either, and one warning is enough.
-            self.console.warn_once(*report.event.warnings or [report.problem])
-            self.events.announce(report)
-        finally:
-            del self._bookings[booking]
+    def publish(self, make: Callable[[], Report]) -> None:
+        """Make a report on the background thread, log its event, and pass it to the listeners."""
+        self.recorder.start()
+        self.events.add(ReportJob(make, self.recorder.record))
+        self.events.start()
 
 
-def _recorder_of(state: State) -> Recorder:
-    return Recorder(history_of(state), state.folder)
+def _without_resend(request: Request) -> Request:
+    return replace(request, can_resend=False, resends_for_epoch=False)
 
 
-def is_reverse(client: connection.Client) -> bool:
-    return isinstance(client.proxy_mode, mode_specs.ReverseMode)
-
-
-def host_of(flow: http.HTTPFlow) -> str:
-    """Return the provider's name. A transparent connection has only an address; a reverse one may name the proxy."""
-    return flow.request.host if is_reverse(flow.client_conn) else flow.request.pretty_host
+def _prepare_after_fault(engine: Engine, request: Request, settings: Settings) -> Exchange:
+    """Prepare a request without new forms. Its head is still repaired, unless that fails too."""
+    request = replace(_without_resend(request), bypass=False, has_faulted=True)
+    try:
+        return contained(partial(engine.prepare, request, settings.without(STEP_NAMES - {repair.STEP.name})))
+    except Fault:
+        return engine.prepare(request, settings.without(STEP_NAMES))

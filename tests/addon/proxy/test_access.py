@@ -5,7 +5,7 @@ from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.test import tflow
 
 from pxcache_addon.proxy.access import Access
-from pxcache_addon.proxy.options import Config
+from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.service import Service
 
 

@@ -7,9 +7,9 @@ import pytest
 from mitmproxy.addons.proxyauth import ProxyAuth
 from mitmproxy.test import taddons
 
+from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.proxy import htpasswd as module
 from pxcache_addon.proxy.console import Console
-from pxcache_addon.workspace.files import UnreadableFile
 from tests.fakes.tenants import htpasswd, password
 
 
@@ -28,7 +28,7 @@ def test_a_passing_state_of_the_file_locks_nobody_out(tmp_path, monkeypatch, rea
     coming, seen, ended = reads.split(), [], []
     proxyauth = ProxyAuth()
 
-    def read(path, _):
+    def read(path):
         seen.append("y" if proxyauth.validator("bob", password("bob")) else "n")
         state = coming.pop(0) if coming else "whole"
         if state == "gone":
@@ -39,7 +39,7 @@ def test_a_passing_state_of_the_file_locks_nobody_out(tmp_path, monkeypatch, rea
         addon = module.Htpasswd(Console(), lambda applies: ended.append(applies("bob")))
         with taddons.context(proxyauth, addon) as context:
             context.options.update(proxyauth=option)
-            monkeypatch.setattr(module, "read_excerpt", read)
+            monkeypatch.setattr(module, "read_text", read)
             while len(seen) <= len(bob_gets_in):
                 await asyncio.sleep(0)
             addon.done()

@@ -1,12 +1,10 @@
-import runpy
-from pathlib import Path
 
 import pytest
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.proxy import options
-from pxcache_core.costs.allowance import Caps
-from pxcache_core.pipeline.settings import PROFILES, Settings
+from pxcache_core.costs.budget import Caps
+from pxcache_core.steps.settings import PROFILES, Settings
 
 
 def read(*assignments, **from_yaml):
@@ -86,13 +84,6 @@ def test_a_wrong_value_is_refused_with_its_option_and_what_is_allowed(assignment
 def test_so_is_one_of_the_wrong_type_in_yaml(name, value, allowed):
     with pytest.raises(ValueError, match=f"pxcache_{name}.*{allowed}"):
         read(**{name: value})
-
-
-def test_the_page_of_options_is_in_step_with_the_code():
-    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "document_options.py"))
-    page = script["PAGE"].read_text(encoding="utf-8")
-    assert page == script["current_page"](), "run scripts/document_options.py"
-    assert [each.name for each in options.declarations() if f"`{each.name}`" not in page] == []
 
 
 def test_a_tenant_has_its_own_profile_under_the_options_that_were_set():

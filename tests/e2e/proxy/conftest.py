@@ -9,7 +9,6 @@ from tests.fakes.proxy import Proxy
 def shared_proxy(tmp_path_factory, mitmproxy_ca, authority):
     trust = [authority.ca_file, mitmproxy_ca / "mitmproxy-ca-cert.pem"]
     with Proxy(tmp_path_factory.mktemp("shared"), ca_folder=mitmproxy_ca, trust=trust, control=True) as proxy:
-        proxy.do("wait_for_vocabulary")
         yield proxy
 
 

@@ -27,8 +27,8 @@ def check(request, proxy):
     [
         "pxcache_core.engine:Engine.prepare",
         "pxcache_core.engine:Engine.settle",
-        "pxcache_addon.proxy.tee:Tee._read",
-        "pxcache_addon.proxy.sweeper:Sweeper.note",
+        "in-reply",
+        "in-listener",
     ],
 )
 def test_a_fault_around_a_request(proxy, clients, check, target):

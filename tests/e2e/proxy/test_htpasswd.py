@@ -39,9 +39,7 @@ def until_only(proxy, *names):
     assert wait_until(holds, PATIENCE)
 
 
-@pytest.mark.parametrize("has_tenants", [True, False])
-def test_a_removed_user_loses_an_open_tunnel_and_a_new_one_gets_in(proxy, provider, file, has_tenants):
-    proxy.set(pxcache_tenants=has_tenants)
+def test_a_removed_user_loses_an_open_tunnel_and_a_new_one_gets_in(proxy, provider, file):
     with signed_in(proxy, "alice") as alice, signed_in(proxy, "bob") as bob, signed_in(proxy, "zoë") as zoe:
         assert [post(client, REQUEST, to=provider.url).status_code for client in (alice, bob)] == [200, 200]
         with pytest.raises(httpx2.ProxyError, match="407"):

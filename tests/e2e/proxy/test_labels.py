@@ -111,10 +111,10 @@ def test_the_header_stays_only_where_a_signature_covers_it(proxy, provider, clie
     assert proxy.events(1)[0]["tags"] == TAGS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
-def test_any_text_arrives_and_an_excess_is_warned_of(proxy, clients, encoding):
+@pytest.mark.parametrize(("encoding", "city"), [("utf-8", "Zürich"), ("latin-1", r"Z\xfcrich")])
+def test_any_text_arrives_and_an_excess_is_warned_of(proxy, clients, encoding, city):
     text = "city=Zürich," + ",".join(f"t{number}=" for number in range(20))
     assert clients.post(REQUEST, headers={HEADER: text.encode(encoding)}).status_code == 200
     [event] = proxy.events(1)
-    assert (event["tags"]["city"], len(event["tags"])) == ("Zürich", 8)
+    assert (event["tags"]["city"], len(event["tags"])) == (city, 8)
     proxy.wait_for_console("warning: tags after the first 8")

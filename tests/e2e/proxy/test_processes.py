@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import httpx2
 
-from pxcache_addon.app import script as installed_script
+from pxcache_addon.proxy import script as installed_script
 from tests.fakes.conversation import render
 from tests.fakes.rereading import extends, is_pointer, reread
 from tests.fakes.script import PATIENCE, Hold
@@ -30,9 +30,9 @@ def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy
     clients.post(render(talk, "anthropic", markers=True))
     points = {
         "pxcache_addon.storage.sqlite:SqliteLedger._store": "max",  # inside the transaction
-        "pxcache_addon.proxy.outbound:set_body": "lossless",  # stored, and not yet sent
-        "pxcache_addon.proxy.tee:Tee._read": "balanced",  # sent, and not yet answered
-        "pxcache_addon.storage.event_log:EventLog.append": "observe",  # answered, and not yet logged
+        "before-send": "lossless",  # stored, and not yet sent
+        "in-reply": "balanced",  # sent, and not yet answered
+        "before-log": "observe",  # answered, and not yet logged
     }
     for point, next_profile in points.items():
         proxy.do("catch_up")

@@ -54,13 +54,6 @@ def test_a_wrong_login_opens_no_tunnel(proxy, provider, logins, login):
         post(client, REQUEST, to=provider.url)
 
 
-def test_the_users_of_proxyauth_can_be_kept_as_one(proxy, provider, logins):
-    proxy.set(pxcache_tenants=False)
-    with signed_in(proxy, "alice") as alice:
-        assert post(alice, REQUEST, to=provider.url).status_code == 200
-    assert tenants(proxy) == [""]
-
-
 def test_in_reverse_mode_authorization_stays_the_providers(proxy, provider, logins, reverse):
     sent = [BEARER["authorization"], basic("bob")]  # the second is a login for the proxy too
     with direct(proxy) as client:

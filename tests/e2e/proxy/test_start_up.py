@@ -35,6 +35,11 @@ def test_a_misspelt_option_is_refused_with_the_nearest(refusal):
     assert "no option pxcache_profle; the nearest is pxcache_profile" in refusal(pxcache_profle="max")
 
 
+def test_one_who_turned_tenants_off_is_told_what_to_set(refusal):
+    assert "pxcache_relay_hosts=*" in refusal(pxcache_tenants=False)
+    assert "pxcache_relay_hosts=*" in refusal(config="pxcache_tenants: false")
+
+
 def test_a_fault_in_the_users_model_table_is_named(refusal, tmp_path):
     (tmp_path / "models.toml").write_text('[models."mine"]\nprice = "cheap"\n')
     words = refusal(pxcache_dir=tmp_path)

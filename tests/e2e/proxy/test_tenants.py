@@ -64,7 +64,7 @@ def report(proxy, *arguments):
 
 
 def test_without_tenants_this_traffic_does_cross(proxy, provider, cleanup):
-    proxy.set(pxcache_tenants=False)
+    proxy.set(proxyauth=None)
     assert any(words != {name} for name, words in converse(proxy, provider, cleanup, TENANTS[:2], 1))
 
 

@@ -1,4 +1,7 @@
-"""Turns events into OpenTelemetry spans by the GenAI conventions. Like events, they hold no prompt text."""
+"""Turns events into OpenTelemetry spans by the GenAI conventions. Like events, they hold no prompt text.
+
+OpenTelemetry is an extra and slow to import, so import this module only when `pxcache_otel` is on.
+"""
 
 import time
 from fnmatch import fnmatchcase
@@ -11,8 +14,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from pxcache_addon.proxy.event_bus import Report
-from pxcache_addon.reporting.totals import real_miss
+from pxcache_addon.proxy.reports import Report
+from pxcache_addon.reporting.figures import real_miss
 from pxcache_core.diagnostics.event import Event
 
 _Attributes = dict[str, str | int | float | list[str]]
@@ -48,7 +51,8 @@ class SpanExporter:
 
     def export(self, report: Report) -> None:
         """Queue the span of one request, under the client's own span if it sent a `traceparent`."""
-        event, flow = report.event, report.flow
+        event = report.event
+        flow = report.flow
         if not event.is_request:
             return
         attributes = _attributes(event) | {"server.port": flow.request.port}
@@ -69,13 +73,12 @@ class SpanExporter:
 
 
 def _attributes(event: Event) -> _Attributes:
-    usage, bill, miss = event.usage, event.bill, real_miss(event)
-    known = {
+    usage = event.usage
+    known: dict[str, str | int | float | list[str] | None] = {
         "gen_ai.operation.name": "generate_content" if event.format == "gemini" else "chat",
         "gen_ai.provider.name": _provider_name(event),
         "gen_ai.request.model": event.model,
         "gen_ai.conversation.id": event.conversation,
-        "gen_ai.response.finish_reasons": [event.stop] if event.stop else None,
         "gen_ai.usage.input_tokens": usage.input,
         "gen_ai.usage.output_tokens": usage.output,
         "gen_ai.usage.cache_read.input_tokens": usage.read,
@@ -86,11 +89,15 @@ def _attributes(event: Event) -> _Attributes:
         "pxcache.kind": event.kind,
         "pxcache.profile": event.profile,
         "pxcache.tenant": event.tenant,
-        "pxcache.miss.cause": str(miss.cause) if miss else None,
-        "pxcache.billed_usd": bill.billed_usd if bill else None,
-        "pxcache.saved_usd": bill.saved_usd if bill else None,
         **{f"pxcache.tag.{name}": value for name, value in event.tags.items()},
     }
+    if event.stop:
+        known["gen_ai.response.finish_reasons"] = [event.stop]
+    if miss := real_miss(event):
+        known["pxcache.miss.cause"] = str(miss.cause)
+    if event.bill:
+        known["pxcache.billed_usd"] = event.bill.billed_usd
+        known["pxcache.saved_usd"] = event.bill.saved_usd
     return {name: value for name, value in known.items() if value is not None and value != ""}
 
 
@@ -100,13 +107,16 @@ def _provider_name(event: Event) -> str:
     return next(by_host, _PROVIDERS_BY_FORMAT.get(event.format, event.host))
 
 
-def _error_type(event: Event) -> str:
+def _error_type(event: Event) -> str | None:
     if event.outcome == "ok":
-        return ""
-    return event.error or (str(event.status) if event.outcome == "rejected" else event.outcome)
+        return None
+    if event.outcome == "rejected":
+        return event.error or str(event.status)
+    return event.error or event.outcome
 
 
 def _end_of(flow: http.HTTPFlow, start: float) -> float:
-    """Return when the reply ended. A WebSocket's flow, or one that pxcache copied, does not tell, and it is now."""
-    ended = flow.response.timestamp_end if flow.response else None
-    return ended if ended and ended >= start else time.time()
+    """Return when the reply ended. A WebSocket's flow, or one that pxcache copied, does not tell: then return now."""
+    if flow.response and flow.response.timestamp_end and flow.response.timestamp_end >= start:
+        return flow.response.timestamp_end
+    return time.time()

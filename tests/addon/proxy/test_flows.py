@@ -1,7 +1,7 @@
 import pytest
 from mitmproxy import http
 
-from pxcache_addon.proxy import logins
+from pxcache_addon.proxy.flows import Head
 from pxcache_core.catalog.models import ModelTable
 
 MODELS = ModelTable()
@@ -27,4 +27,5 @@ MODELS = ModelTable()
 def test_a_key_is_told_from_a_login(address, headers, kind):
     request = http.Request.make("POST", f"https://{address}", headers=headers)
     host = MODELS.find(request.host, "").host
-    assert (logins.has_api_key(request, host), logins.is_login(request, host)) == (kind == "key", kind == "login")
+    head = Head(request)
+    assert (head.has_api_key(host), head.is_login(host)) == (kind == "key", kind == "login")

@@ -1,28 +1,119 @@
-"""Reads mitmproxy's values of the options into a `Config`, and checks them."""
+"""The `pxcache_*` options: declared to mitmproxy in the few types that it has, and read back as a checked `Config`."""
 
+import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Optional
 
+from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
+from pxcache_addon.files.reading import UnreadableFile
+from pxcache_addon.proxy.config import OWN_OPTIONS as OWN_OPTIONS  # forwards
+from pxcache_addon.proxy.config import Config as Config  # forwards
+from pxcache_addon.proxy.config import networks
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.hosts import HostPattern
-from pxcache_addon.proxy.options.config import OWN_OPTIONS, Config, networks
-from pxcache_addon.proxy.options.declaring import AUTO, PREFIX, SWITCH_CHOICES, TEXTS
-from pxcache_addon.workspace.context_pack import RecentPack
-from pxcache_addon.workspace.files import UnreadableFile
-from pxcache_core.pipeline.settings import OPTIONS, PROFILES, Settings
 from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.steps.context_pack import PackOptions
+from pxcache_core.steps.settings import OPTIONS, PROFILES, Settings
 
+PREFIX = "pxcache_"
+_AUTO = "auto"
+_SWITCH_CHOICES = (_AUTO, "on", "off")
+_TEXTS = tuple[str, ...]
+
+_TYPE_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    int | None: "a whole number",
+    Sequence[str]: "a list of names",
+}
 _SWITCH = {"on": True, "off": False, "true": True, "false": False}
 _HEADER_NAME = re.compile(r"[a-z0-9_-]*", re.IGNORECASE)
 _TAKEN_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "x-goog-api-key", "api-key", "cookie", "host")
+_TENANTS = f"{PREFIX}tenants"
+_TENANTS_IS_GONE = (
+    f"there is no option {_TENANTS}: each user of proxyauth is a tenant. Remove the option. If it was false, also set "
+    "pxcache_relay_hosts=* to let those users reach every host, and pxcache_admins to show someone all their figures"
+)
+
+
+class OptionDeclaration(NamedTuple):
+    """The arguments of mitmproxy's `add_option`."""
+
+    name: str
+    typespec: Any
+    default: Any
+    help: str
+    choices: Sequence[str] | None = None
+
+
+def declarations() -> Iterator[OptionDeclaration]:
+    """Yield every option: the profile, the proxy's own, and the settings of the steps."""
+    summary = f"The set of defaults for rewriting: {', '.join(PROFILES)}."
+    yield OptionDeclaration(f"{PREFIX}profile", str, "balanced", summary, tuple(PROFILES))
+    for option in OWN_OPTIONS:
+        yield OptionDeclaration(PREFIX + option.name, *_type_and_default(option), option.metadata["summary"])
+    yield from map(_declare_setting, OPTIONS)
+
+
+def _type_and_default(option: Field[Any]) -> tuple[Any, Any]:
+    """Return one of the proxy's own options in the types that mitmproxy has."""
+    if option.type is float:
+        return str, f"{option.default:g}"
+    if option.type == int | None:
+        return Optional[int], option.default  # noqa: UP045
+    if option.type == _TEXTS:
+        return Sequence[str], []
+    return option.type, option.default
+
+
+def _declare_setting(option: Field[Any]) -> OptionDeclaration:
+    """Declare a setting whose default defers to the profile. mitmproxy has no float or optional bool."""
+    name = PREFIX + option.name
+    summary = option.metadata["summary"]
+    if option.type is bool:
+        return OptionDeclaration(name, str, _AUTO, summary, _SWITCH_CHOICES)
+    if option.type == _TEXTS:
+        return OptionDeclaration(name, Sequence[str], [], summary)
+    if option.type is int:
+        return OptionDeclaration(name, Optional[int], None, summary)  # noqa: UP045
+    return OptionDeclaration(name, Optional[str], None, summary)  # noqa: UP045
+
+
+def adopt_deferred(options: OptManager) -> None:
+    """Apply what was set before the options were declared. Raises BadInput."""
+    declared = {declaration.name: declaration.typespec for declaration in declarations()}
+    ours = {name: options.deferred.pop(name) for name in list(options.deferred) if name.startswith(PREFIX)}
+    if _TENANTS in ours:
+        raise BadInput(_TENANTS_IS_GONE)
+    for name in ours.keys() - declared.keys():
+        nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
+        raise BadInput(f"there is no option {name}; the nearest is {nearest}")
+    for name, value in ours.items():  # one by one, since mitmproxy's messages may not say which was wrong
+        options.deferred[name] = _from_yaml(value, declared[name])
+        try:
+            options.process_deferred()
+        except TypeError:
+            raise BadInput(f"{name} must be {_TYPE_NAMES.get(declared[name], 'text')}, not {value!r}") from None
+        except OptionsError as error:
+            raise BadInput(str(error) if name in str(error) else f"{name}: {error}") from None
+        finally:
+            options.deferred.pop(name, None)
+
+
+def _from_yaml(value: Any, typespec: Any) -> Any:
+    """Convert config.yaml's `true`, `3.5` or bare name to the type that mitmproxy demands."""
+    if typespec in (str, str | None) and isinstance(value, bool | int | float):
+        return str(value).lower()
+    if typespec == Sequence[str] and isinstance(value, str):
+        return [value]
+    return value
 
 
 def read(options: OptManager, earlier: Config | None = None) -> Config:
@@ -31,7 +122,7 @@ def read(options: OptManager, earlier: Config | None = None) -> Config:
         own = {option.name: _own_value(option, getattr(options, PREFIX + option.name)) for option in OWN_OPTIONS}
         chosen = {option.name: _setting(option, getattr(options, PREFIX + option.name)) for option in OPTIONS}
         changes = {name: value for name, value in chosen.items() if value is not None}
-        has_tenants = bool(own["tenant_header"] or (own["tenants"] and getattr(options, "proxyauth", None)))
+        has_tenants = bool(own["tenant_header"] or getattr(options, "proxyauth", None))
         config = Config(**own, has_tenants=has_tenants)
         _check_access(config)
         if config.otel and not _has_otel():
@@ -62,7 +153,8 @@ def _check_access(config: Config) -> None:
             raise BadInput(f"relay_{error}") from None
     networks("front_ends", config.front_ends)
     networks("scrapers", config.scrapers)
-    if not _HEADER_NAME.fullmatch(header := config.tenant_header) or header.lower() in _TAKEN_HEADERS:
+    header = config.tenant_header
+    if not _HEADER_NAME.fullmatch(header) or header.lower() in _TAKEN_HEADERS:
         raise BadInput(f"tenant_header must name a header that has no other use, such as X-Tenant, not {header!r}")
 
 
@@ -98,23 +190,29 @@ def _pack_folder(config: Config, tenant: str) -> str:
 
 
 def _own_value(option: Field[Any], value: Any) -> Any:
+    """Parse and check one of the proxy's own options."""
     if option.type is float:
-        if (amount := _setting(option, value)) is None or not amount >= 0:
+        amount = _setting(option, value)
+        if amount is None or not amount >= 0:
             raise BadInput(f"{option.name} must be a number of 0 or more, not {value!r}")
         return amount
     if option.type in (int, int | None) and value is not None and value < option.metadata["least"]:
         raise BadInput(f"{option.name} must be a whole number of {option.metadata['least']} or more, not {value}")
-    return _names(value) if option.type == TEXTS else value
+    if option.type == _TEXTS:
+        return _names(value)
+    return value
 
 
 def _setting(option: Field[Any], value: Any) -> Any:
     """Parse a setting; None means the profile's value."""
     if option.type is bool:
-        if value.lower() not in (AUTO, *_SWITCH):
-            raise BadInput(f"{option.name} must be one of {', '.join(SWITCH_CHOICES)}, not {value!r}")
+        if value.lower() not in (_AUTO, *_SWITCH):
+            raise BadInput(f"{option.name} must be one of {', '.join(_SWITCH_CHOICES)}, not {value!r}")
         return _SWITCH.get(value.lower())
-    if option.type == TEXTS:
-        return (tuple(filter(None, value)) if option.name == "pin_patterns" else _names(value)) or None
+    if option.name == "pin_patterns":  # a pattern may hold commas
+        return tuple(filter(None, value)) or None
+    if option.type == _TEXTS:
+        return _names(value) or None
     if option.type is float:
         try:
             return float(value) if value else None
@@ -128,11 +226,16 @@ def _names(values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _pack(option: str, folder: str) -> Callable[[], str] | None:
+    """Return what makes the context pack of a folder, or None if no folder is named."""
     if not folder:
         return None
-    if not (path := Path(folder).expanduser().absolute()).is_dir():
+    path = Path(folder).expanduser().absolute()
+    if not path.is_dir():
         raise BadInput(f"{option} must be a folder, and {folder!r} is not")
-    recent, console = RecentPack(path), Console()
+    from pxcache_addon.files.context_pack import RecentPack  # few users have one, and its libraries take memory
+
+    recent = RecentPack(path)
+    console = Console()
 
     def pack() -> str:
         try:

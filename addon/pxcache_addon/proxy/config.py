@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
-from pxcache_addon.proxy.addresses import parse_address
-from pxcache_addon.proxy.hosts import HostPattern
+from pxcache_addon.proxy.hosts import HostPattern, parse_address
 from pxcache_addon.storage.store_url import StoreUrl, store_url
-from pxcache_core.costs.allowance import Caps
-from pxcache_core.pipeline.settings import Settings
+from pxcache_core.costs.budget import Caps
 from pxcache_core.steps.options import described
+from pxcache_core.steps.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,6 @@ class Config:
     store: str = described("", "A postgresql:// URL for the ledger and history of a team; by default, $PXCACHE_STORE.")
     hosts: tuple[str, ...] = described((), "More LLM hosts, each as `name` or `name:port`; `*` matches anything.")
     allow_remote: bool = described(False, "Serve clients on other machines too.")
-    tenants: bool = described(True, "Make a tenant of each user of `proxyauth`; if false, they all count as one user.")
     tenant_header: str = described("", "The header in which a trusted front end names each request's tenant.")
     front_ends: tuple[str, ...] = described(
         (), "The addresses or networks whose tenant header is believed; by default, this machine's loopback."
@@ -86,7 +84,7 @@ class Config:
 
     @cached_property
     def store_url(self) -> StoreUrl | None:
-        """Raises ValueError."""
+        """The shared store, if there is one. Raises ValueError."""
         return store_url(self.store)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pxcache_addon.proxy.addresses import objection, parse_address
+from pxcache_addon.proxy.hosts import objection, parse_address
 
 
 def why_not(text, *, is_own_port=False, is_named=False):
@@ -24,7 +24,7 @@ def test_link_local_and_metadata_addresses_are_refused_even_if_named(address):
 @pytest.mark.parametrize("address", ["127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1", "0.0.0.0", "::"])
 def test_loopback_must_be_named(address):
     assert "loopback" in why_not(address)
-    assert why_not(address, is_named=True) == ""
+    assert why_not(address, is_named=True) is None
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "192.0.2.7"])
@@ -36,4 +36,4 @@ def test_an_own_port_is_refused_even_if_named(address):
     "address", ["169.253.255.255", "169.255.0.0", "10.0.0.5", "192.0.2.7", "2001:db8::1", "64:ff9b::192.0.2.7"]
 )
 def test_other_addresses_are_allowed(address):
-    assert why_not(address) == ""
+    assert why_not(address) is None

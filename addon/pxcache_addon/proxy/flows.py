@@ -1,0 +1,155 @@
+"""What pxcache reads from a flow's headers, and what it notes in the flow's metadata.
+
+Metadata holds only plain data, since mitmproxy saves it with the flow.
+"""
+
+import re
+from hashlib import sha256
+
+from mitmproxy import connection, ctx, http
+from mitmproxy.proxy import mode_specs
+
+from pxcache_addon.history.schema import session_key
+from pxcache_addon.reporting.tags import read_tags
+from pxcache_core.catalog.models import Host
+from pxcache_core.diagnostics.event import Event
+
+# Keys in a flow's metadata.
+HANDLED = "pxcache"  # the id of the flow's event; pxcache does not rewrite a flow that has this key
+TENANT = "pxcache_tenant"
+TAGS = "pxcache_tags"  # the text of the tags header
+BYPASSED = "pxcache_bypassed"  # the request had `x-pxcache: off`
+FORWARDED = "pxcache_forwarded"  # the request had the tenant header
+
+_BYPASS_HEADER = "x-pxcache"
+_TAGS_HEADER = "x-pxcache-tags"
+_API_KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key")
+_CREDENTIAL_HEADERS = ("authorization", *_API_KEY_HEADERS, "proxy-authorization")
+_CHECKSUM_HEADERS = ("content-md5", "content-digest", "repr-digest", "digest")
+_SUBAGENT_HEADERS = ("x-claude-code-agent-id", "x-openai-subagent", "x-parent-session-id")
+_SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "x-session-id")  # Claude Code, Codex, opencode
+_FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_REQUEST_CLASS_HEADER = "x-claude-code-request-class"
+# How OAuth tokens begin: Anthropic's, any JSON Web Token, Google's, GitHub's and Copilot's.
+_LOGIN_PREFIXES = ("sk-ant-oat", "eyJ", "ya29.", "gho_", "ghu_", "tid=")
+
+
+class Head(dict[str, str]):
+    """A copy of a request's headers by lower-case name, and what they say of the request.
+
+    mitmproxy scans all headers for each look-up, and a request needs some thirty look-ups before it can leave.
+    """
+
+    def __init__(self, request: http.Request) -> None:
+        self._request = request
+        self._path = request.path
+        for raw_name, raw_value in request.headers.fields:
+            name = raw_name.lower().decode("utf-8", "surrogateescape")
+            value = raw_value.decode("utf-8", "surrogateescape")
+            if name in self:
+                value = f"{self[name]}, {value}"
+            self[name] = value
+
+    def __missing__(self, name: str) -> str:
+        return ""
+
+    @property
+    def has_checksum(self) -> bool:
+        return not self.keys().isdisjoint(_CHECKSUM_HEADERS)
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether a signature or a checksum covers the body."""
+        is_sigv4 = self["authorization"].startswith("AWS4-") or "x-amz-signature=" in self._path.lower()
+        return is_sigv4 or self.has_checksum
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Whether the client says that this is a side request, such as one for a title."""
+        return self[_REQUEST_CLASS_HEADER] == "auxiliary"
+
+    @property
+    def is_subagent(self) -> bool:
+        """Whether the client says that no person takes a turn here: a sub-agent's task, or a compaction."""
+        is_delegated = self[_REQUEST_CLASS_HEADER] in ("subagent", "compaction")
+        return is_delegated or not self.keys().isdisjoint(_SUBAGENT_HEADERS)
+
+    @property
+    def credential(self) -> str:
+        """A digest of the request's API key or login. Of a SigV4 signature, only the key id counts."""
+        values = [self[name] for name in _CREDENTIAL_HEADERS] + self._keys_in_url()
+        keys = [value.partition("/")[0] if value.startswith("AWS4-") else value for value in values]
+        return sha256(ascii(keys).encode()).hexdigest()
+
+    def is_login(self, host: Host) -> bool:
+        """Return whether the request may be on a subscription. A metered login that looks like one counts as one."""
+        if host.subscription or "oauth" in self["anthropic-beta"] or "chatgpt-account-id" in self:
+            return True
+        return any(secret.startswith(_LOGIN_PREFIXES) for secret in self._secrets())
+
+    def has_api_key(self, host: Host) -> bool:
+        """Return whether pxcache may send metered requests of its own with these headers. It signs none of those."""
+        return any(self._secrets()) and not (self.is_login(host) or self.is_signed)
+
+    def is_covered_by_signature(self, name: str) -> bool:
+        """Return whether a signature lists this header, and so would fail without it."""
+        lists = [self["authorization"], self["signature-input"], self._request.query.get("X-Amz-SignedHeaders", "")]
+        return name in re.findall(r"[\w-]+", " ".join(lists).lower())
+
+    def _secrets(self) -> list[str]:
+        secrets = [self[name] for name in _API_KEY_HEADERS] + self._keys_in_url()
+        scheme, _, token = self["authorization"].partition(" ")
+        if scheme.lower() == "bearer":
+            secrets.append(token.strip())
+        return secrets
+
+    def _keys_in_url(self) -> list[str]:
+        if "key=" not in self._path:
+            return []
+        return [self._request.query.get("key", "")]
+
+
+def take_own_headers(flow: http.HTTPFlow, head: Head) -> None:
+    """Move the headers that are meant for pxcache into the metadata. One that a signature covers also stays."""
+    if head[_BYPASS_HEADER].strip().lower() == "off":
+        flow.metadata[BYPASSED] = True
+    if head[_TAGS_HEADER]:  # mitmproxy turns bytes that are not UTF-8 into surrogates, which JSON cannot hold
+        flow.metadata[TAGS] = head[_TAGS_HEADER].encode(errors="surrogateescape").decode(errors="backslashreplace")
+    for name in (_BYPASS_HEADER, _TAGS_HEADER):
+        if name in head and not head.is_covered_by_signature(name):
+            del flow.request.headers[name]
+
+
+def label(event: Event, flow: http.HTTPFlow) -> None:
+    """Give an event the tags and the session of the request that caused it."""
+    event.tags, warnings = read_tags(flow.metadata.get(TAGS, ""))
+    event.warnings = [*event.warnings, *warnings]
+    head = Head(flow.request)
+    sessions = [head[name] for name in _SESSION_HEADERS if head[name]]
+    event.session = session_key(sessions[0]) if sessions else ""
+
+
+def tenant_of(flow: http.HTTPFlow) -> str:
+    """Return the flow's tenant, which is empty on a proxy without tenants."""
+    return str(flow.metadata.get(TENANT, ""))
+
+
+def is_forwarded(flow: http.HTTPFlow) -> bool:
+    """Return whether a front end sent the request for somebody else, so that its address says nothing."""
+    return FORWARDED in flow.metadata or any(name in flow.request.headers for name in _FORWARDING_HEADERS)
+
+
+def is_reverse(client: connection.Client) -> bool:
+    return isinstance(client.proxy_mode, mode_specs.ReverseMode)
+
+
+def host_of(flow: http.HTTPFlow) -> str:
+    """Return the provider's name. A transparent connection has only an address; a reverse one may name the proxy."""
+    if is_reverse(flow.client_conn):
+        return flow.request.host
+    return flow.request.pretty_host
+
+
+def are_kept() -> bool:
+    """Return whether anyone can look at a flow after it has ended: in mitmweb, in mitmproxy, or in a file of `-w`."""
+    return ctx.master.addons.get("view") is not None or bool(ctx.options.save_stream_file)
