@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from pxcache_core.catalog.models import Model
+from pxcache_core.conversation.branch_store import Branch, Parked
 from pxcache_core.costs.cache import TOLERATED_LOSS, CacheState, Shape
 from pxcache_core.costs.lifetime import lifetime_name
 from pxcache_core.costs.prices import FindModel, cost_of, units
 from pxcache_core.diagnostics import sides
-from pxcache_core.diagnostics.branch_store import Branch, Parked
 from pxcache_core.diagnostics.event import Bill as Bill  # forwards
 from pxcache_core.prompt.usage import Usage
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from msgspec import structs
 
 from pxcache_core.conversation import similar
+from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.measured import MeasuredLayers
-from pxcache_core.diagnostics.branch_store import Branch
 from pxcache_core.diagnostics.branches import shared_messages
 from pxcache_core.diagnostics.diff import split_from
 from pxcache_core.diagnostics.event import Relation

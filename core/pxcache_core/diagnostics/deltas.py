@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
+from pxcache_core.conversation.branch_store import Branch, BranchStore
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.conversation.match import response_key
 from pxcache_core.costs.measured import MeasuredLayers
-from pxcache_core.diagnostics.branch_store import Branch, BranchStore
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView

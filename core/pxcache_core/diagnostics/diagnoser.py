@@ -14,6 +14,7 @@ from msgspec import structs
 
 from pxcache_core.agents.environment import describe_environment
 from pxcache_core.catalog.models import Model, ModelTable
+from pxcache_core.conversation.branch_store import Branch, BranchStore, Parked, cache_key
 from pxcache_core.conversation.exchange import Exchange, Role
 from pxcache_core.conversation.recurrence import WARMED, warm_up_key
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
@@ -23,7 +24,6 @@ from pxcache_core.costs.waits import USAGE_STATS
 from pxcache_core.diagnostics import deltas, habits, landmarks, rereads
 from pxcache_core.diagnostics.analysis import Contents, analyse
 from pxcache_core.diagnostics.billing import Account, Counted
-from pxcache_core.diagnostics.branch_store import Branch, BranchStore, Parked, cache_key
 from pxcache_core.diagnostics.branches import BranchSearch, EarlierRequest
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.describe import describe

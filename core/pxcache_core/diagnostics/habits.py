@@ -1,11 +1,11 @@
 """Learns from each answered request how the user's conversations wait and grow, and what renewals recovered."""
 
+from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.budget import RENEWALS
 from pxcache_core.costs.lifetime import MOST_RENEWAL_OUTPUT
 from pxcache_core.costs.waits import USAGE_STATS, UsageStats, WaitingFor
 from pxcache_core.diagnostics.billing import Account
-from pxcache_core.diagnostics.branch_store import Branch
 from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats.sampling import output_limit
 from pxcache_core.ledger.table import SHARED_SCOPE

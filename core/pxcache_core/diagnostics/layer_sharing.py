@@ -17,7 +17,7 @@ from pxcache_core.diagnostics.event import Event, LayerBase, LayerReport
 from pxcache_core.prompt.memo import common_length
 
 _SECTIONS = ("tools", "system", "messages")
-_REMEMBERED_LAYERS = 200_000
+_REMEMBERED_LAYERS = 50_000  # about 15 MB, if no conversation in memory holds them anyway
 
 
 class EventShortener:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from pxcache_core.catalog.models import Model
+from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.diagnostics.billing import Account
-from pxcache_core.diagnostics.branch_store import Branch
 from pxcache_core.diagnostics.causes import (
     RECOUNT_ERROR,
     Cause,

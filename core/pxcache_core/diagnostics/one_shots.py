@@ -9,11 +9,11 @@ from msgspec import Struct, structs
 
 from pxcache_core.catalog.models import Model
 from pxcache_core.conversation import similar
+from pxcache_core.conversation.branch_store import Branch, BranchStore
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheState, Shape
 from pxcache_core.costs.prefixes import key_of
 from pxcache_core.diagnostics.billing import Account
-from pxcache_core.diagnostics.branch_store import Branch, BranchStore
 from pxcache_core.diagnostics.causes import Miss, MissFacts, SharedText, find_cause, price_miss
 from pxcache_core.diagnostics.diff import first_difference, split_from
 from pxcache_core.diagnostics.traces import LocatedChange, Traces

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from pxcache_core.conversation.branch_store import Branch, Parked
 from pxcache_core.costs.cache import CacheModel, CacheState, Shape
-from pxcache_core.diagnostics.branch_store import Branch, Parked
 from pxcache_core.prompt.layers import Layers, same_layers, static_length, turn_start
 
 _ESTIMATE_ERROR = 0.1

@@ -4,9 +4,9 @@ import pytest
 from msgspec import structs
 
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.conversation.branch_store import Branch, Parked
 from pxcache_core.costs.cache import CacheModel, CacheState, Shape
 from pxcache_core.diagnostics.billing import Account, Counted
-from pxcache_core.diagnostics.branch_store import Branch, Parked
 from pxcache_core.prompt.blocks import Block, Kind, Marker
 from pxcache_core.prompt.layers import layers_of
 from pxcache_core.prompt.usage import Usage

@@ -5,7 +5,7 @@ from itertools import chain, pairwise
 
 import pytest
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.stream import ReplyReader

@@ -11,7 +11,8 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from pxcache_addon.storage.events import find_event, read_events
+from pxcache_addon.storage.event_log import read_events
+from pxcache_addon.storage.events import find_event
 from pxcache_core.costs import tokens
 from pxcache_core.diagnostics.causes import ADVICE
 from pxcache_core.diagnostics.event import Event, Relation

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from pxcache_core.conversation.exchange import Role
 from pxcache_core.diagnostics.causes import Cause
-from pxcache_core.pipeline.exchange import Role
 from tests.core.diagnostics.talks import answered
 from tests.fakes import habits
 from tests.fakes.conversation import TOOLS, Conversation
