@@ -56,6 +56,8 @@ class _Bug(click.ClickException):
 
 
 class _Commands(click.Group):
+    """Imports a subcommand when it is asked for, and turns its errors into a message and an exit status."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -81,20 +83,25 @@ class _Commands(click.Group):
         except (click.ClickException, click.Abort, click.exceptions.Exit):
             raise
         except OSError as error:
-            raise Failure(": ".join(map(str, filter(None, (error.filename, error.strerror or error))))) from error
+            reason = error.strerror or str(error)
+            raise Failure(f"{error.filename}: {reason}" if error.filename else reason) from error
         except Exception as error:
-            if isinstance(error, UnicodeEncodeError) and (argument := _undecodable_argument(error, arguments)):
+            argument = _undecodable_argument(error, arguments)
+            if argument:
                 raise Failure(f"the argument {argument} is not UTF-8 text") from error
             if isinstance(error, _faults_of_input()):
                 raise Failure(str(error)) from error
             raise _Bug(error) from error
 
 
-def _undecodable_argument(error: UnicodeEncodeError, arguments: list[str]) -> str:
-    """Return the argument whose stray bytes could not be encoded, if it was an argument's that could not."""
+def _undecodable_argument(error: Exception, arguments: list[str]) -> str | None:
+    """Return the argument to blame, if the error comes from encoding a byte of it that is not UTF-8."""
+    if not isinstance(error, UnicodeEncodeError):
+        return None
     stray = error.object[error.start : error.end]
-    is_stray_byte = "\udc80" <= stray[:1] <= "\udcff"
-    return next((argument for argument in arguments if is_stray_byte and stray in argument), "")
+    if not "\udc80" <= stray[:1] <= "\udcff":  # Python keeps such bytes as these lone surrogates
+        return None
+    return next((argument for argument in arguments if stray in argument), None)
 
 
 def _faults_of_input() -> tuple[type[Exception], ...]:

@@ -1,20 +1,22 @@
-"""Reads `--set NAME=VALUE` exactly as the proxy does."""
+"""Reads `--set NAME=VALUE` exactly as the proxy does, for the commands that run no proxy."""
 
 from collections.abc import Sequence
 
 from mitmproxy.optmanager import OptManager
 
-from pxcache_addon.offline.lane import Profile
+from pxcache_addon.offline.runner import Profile
 from pxcache_addon.proxy.options import PREFIX, Config, adopt_deferred, declarations, read
 from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.steps.settings import Settings
 
 
 def settings_of(profile: str, assignments: Sequence[str]) -> Settings:
+    """Return the steps' settings under a profile and `--set` values. Raises BadInput."""
     return _config_of(profile, assignments).settings
 
 
 def profile_of(profile: str, assignments: Sequence[str]) -> Profile:
+    """Return the settings together with the limit on renewals, as a replay needs them. Raises BadInput."""
     config = _config_of(profile, assignments)
     return Profile(config.settings, config.renewal_limit)
 

@@ -1,3 +1,5 @@
+"""`pxcache diff`: compares two request bodies."""
+
 from pathlib import Path
 
 import click

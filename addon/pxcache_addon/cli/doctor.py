@@ -1,3 +1,5 @@
+"""`pxcache doctor`: prints the findings of a check of the set-up."""
+
 import os
 import sys
 from pathlib import Path
@@ -6,12 +8,14 @@ import click
 
 from pxcache_addon.cli.launching import confdir_option, port_option
 from pxcache_addon.cli.options import dir_option, json_option, store_option
-from pxcache_addon.cli.output import print_json, say, styled
+from pxcache_addon.cli.output import print_json, say
 from pxcache_addon.launch.checkup import Checkup
+from pxcache_addon.reporting.table import Styled
 from pxcache_addon.storage.store_url import StoreUrl
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "bold red"}
-_LEVEL_WIDTH, _TOPIC_WIDTH = 9, 13
+_LEVEL_WIDTH = 9
+_TOPIC_WIDTH = 13
 
 
 @click.command("doctor")
@@ -30,8 +34,9 @@ def command(port: int | None, as_json: bool, folder: Path | None, store: StoreUr
         print_json(diagnosis)
     else:
         for finding in diagnosis:
-            level = styled(finding.level.ljust(_LEVEL_WIDTH), _COLOURS[finding.level])
-            say(level, styled(finding.topic.ljust(_TOPIC_WIDTH), "bold"), finding.text)
+            level = Styled(finding.level.ljust(_LEVEL_WIDTH), _COLOURS[finding.level])
+            say(level, Styled(finding.topic.ljust(_TOPIC_WIDTH), "bold"), finding.text)
             for advice in finding.advice:
-                say(" " * (_LEVEL_WIDTH + _TOPIC_WIDTH), styled(advice, "dim"))
-    sys.exit(int(any(finding.level == "problem" for finding in diagnosis)))
+                say(" " * (_LEVEL_WIDTH + _TOPIC_WIDTH), Styled(advice, "dim"))
+    if any(finding.level == "problem" for finding in diagnosis):
+        sys.exit(1)

@@ -1,3 +1,5 @@
+"""`pxcache env`: prints the variables that point a shell at the proxy."""
+
 import os
 from pathlib import Path
 
@@ -23,12 +25,16 @@ def command(name: str | None, port: int, confdir: Path) -> None:
     fish           pxcache env --shell fish | source
     PowerShell     pxcache env --shell powershell | Invoke-Expression
     """
-    shell, upstream = SHELLS[name or usual_shell(os.environ)], upstream_of(os.environ, port)
+    shell = SHELLS[name or usual_shell(os.environ)]
+    upstream = upstream_of(os.environ, port)
     status = status_at(port) or {}
     if not status:
         click.echo(_NO_PROXY_YET.format(port=port), err=True)
     trust = Trust.prepare(Path(status.get("confdir", confdir)), os.environ)
     variables = proxy_variables(port, status.get("own_hosts", []), os.environ) | trust.variables
-    click.echo(shell.copy(UPSTREAM, upstream.variable) if upstream else shell.set(UPSTREAM, NO_UPSTREAM))
+    if upstream:
+        click.echo(shell.copy(UPSTREAM, upstream.variable))
+    else:
+        click.echo(shell.set(UPSTREAM, NO_UPSTREAM))
     for variable, value in variables.items():
         click.echo(os.fsencode(shell.set(variable, value)))

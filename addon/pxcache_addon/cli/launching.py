@@ -1,4 +1,4 @@
-"""Helpers for the commands that start or find the proxy."""
+"""The options of the commands that start or find the proxy."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,5 +27,6 @@ confdir_option = click.option(
 def settings_of(
     profile: str | None, folder: Path | None, assignments: Sequence[str], store: StoreUrl | None = None
 ) -> list[str]:
+    """Return a command's options as the `NAME=VALUE` settings that the proxy takes."""
     chosen = {"pxcache_profile": profile, "pxcache_dir": folder, "pxcache_store": store and store.secret}
     return [*(f"{name}={value}" for name, value in chosen.items() if value), *assignments]

@@ -1,3 +1,5 @@
+"""`pxcache serve`: runs the proxy on its own."""
+
 import os
 import sys
 from pathlib import Path
@@ -8,7 +10,6 @@ import pxcache_addon.app
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.options import dir_option, set_option, store_option
 from pxcache_addon.cli.output import note
-from pxcache_addon.launch import mitm
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import DEFAULT_PORT
 from pxcache_addon.launch.shells import SHELLS, usual_shell
@@ -29,11 +30,15 @@ def command(
 
     --set takes mitmproxy's options too, as in --set mode=reverse:http://localhost:11434.
     """
+    from pxcache_addon.launch import mitm  # mitmproxy takes a second to load, and --help does not need it
+
     plan = Plan.of(port, settings_of(profile, folder, assignments, store), os.environ)
     if plan.upstream:
         note(f"Chaining to {plan.upstream.url}, from {plan.upstream.variable}.")
     if port and not any(setting.startswith("mode=reverse:") for setting in assignments):
-        env = "pxcache env" + f" --port {port}" * (port != DEFAULT_PORT)
+        env = "pxcache env"
+        if port != DEFAULT_PORT:
+            env += f" --port {port}"
         note(f"To point another terminal at this proxy: {SHELLS[usual_shell(os.environ)].usage.format(env)}")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     mitm.run(Path(pxcache_addon.app.__file__).with_name("script.py"), port, plan.defaults, plan.settings, web=web)
