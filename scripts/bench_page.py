@@ -12,13 +12,12 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from pxcache_addon.history.schema import FILE_NAME
-from pxcache_addon.history.sqlite import open_history
-from pxcache_addon.history.store import History
-from pxcache_addon.reporting.recent import Store
+from pxcache_addon.storage.folder import HISTORY_FILE
+from pxcache_addon.storage.history import History, SqliteHistory
 from pxcache_addon.web import view
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.viewer import LOCAL_USER, Viewer
 from pxcache_core.ledger.interface import MemoryLedger
 from pxcache_core.ledger.view import CachedLedger
@@ -31,11 +30,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
-    if not (given.folder / FILE_NAME).exists():
+    if not (given.folder / HISTORY_FILE).exists():
         parser.error(f"{given.folder} holds no history; fill it with scripts/bench_history.py")
-    with closing(open_history(given.folder)) as history:
+    with closing(SqliteHistory(given.folder)) as history:
         for name, (viewer, query) in _visits(history).items():
-            prompts = Prompts(viewer, Store(), CachedLedger(MemoryLedger()), given.folder)
+            prompts = Prompts(viewer, RecentTexts(), CachedLedger(MemoryLedger()))
             times = []
             for _ in range(given.runs):
                 began = time.process_time()
@@ -46,7 +45,8 @@ def main() -> None:
 
 def _visits(history: History) -> dict[str, tuple[Viewer, Query]]:
     with history.reading() as everything:
-        total, [dearest] = everything.total(), everything.misses(1)
+        total = everything.total()
+        [dearest] = everything.misses(1)
     print(f"{total.requests:,} requests")
     queries = {
         "opening": Query(),

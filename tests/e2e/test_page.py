@@ -176,6 +176,10 @@ def test_an_unknown_profile_is_refused_with_the_known_ones(worked):
         ("/pxcache/templates/page.html", 404),
         ("/pxcache/pages/00/1.png", 404),
         ("/pxcache/pages/0/0.png", 404),
+        ("/pxcache/pages/zz/1.png", 404),
+        ("/pxcache/page.css", 200),
+        ("/pxcache/mitmweb.js", 404),
+        ("/pxcache/profile", 405),
     ],
 )
 def test_every_address_is_answered_under_the_same_guards(worked, path, expected):
@@ -183,6 +187,20 @@ def test_every_address_is_answered_under_the_same_guards(worked, path, expected)
     assert reply.status == expected
     assert reply.headers["content-security-policy"].startswith("default-src 'none'")
     assert reply.headers["cache-control"] == "no-store"
+
+
+def test_an_address_with_bytes_that_a_browser_would_escape_is_answered(worked):
+    with socket.create_connection(("127.0.0.1", worked.port), PATIENCE) as connection:
+        connection.sendall(b"GET /pxcache?tenant=caf\xc3\xa9\xff HTTP/1.1\r\nHost: 127.0.0.1:%d\r\n\r\n" % worked.port)
+        reply = http.client.HTTPResponse(connection)
+        reply.begin()
+        assert "tenant café" in reply.read().decode()
+
+
+def test_head_gives_the_length_and_no_body(worked):
+    reply = ask(worked, "/pxcache/page.js", "HEAD")
+    assert reply.body == b""
+    assert int(reply.headers["content-length"]) == len(ask(worked, "/pxcache/page.js").body) > 0
 
 
 def test_an_unchanged_page_is_not_sent_again(worked):

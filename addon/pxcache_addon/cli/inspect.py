@@ -1,4 +1,5 @@
-from contextlib import closing
+"""`pxcache inspect`: explains one request from the history."""
+
 from pathlib import Path
 
 import click
@@ -6,16 +7,17 @@ import msgspec
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, json_option, show_text_option, store_option
-from pxcache_addon.cli.output import note, print_json, print_tables, say, styled
+from pxcache_addon.cli.output import note, print_json, print_tables, say
 from pxcache_addon.cli.stored import look_up, read_ledger
-from pxcache_addon.history.opening import history_of
 from pxcache_addon.reporting.escaping import escape_control_lines
 from pxcache_addon.reporting.inspection import inspection_tables
-from pxcache_addon.reporting.summary import counted
-from pxcache_addon.storage.events import find_event
+from pxcache_addon.reporting.numbers import counted
+from pxcache_addon.reporting.summary import with_detail
+from pxcache_addon.reporting.table import Styled
+from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_core.diagnostics.diagnoser import DETAILS
+from pxcache_core.diagnostics.details import DETAILS
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.sent_text import SentText, sent_texts
 
@@ -39,41 +41,50 @@ def command(
     """
     state = State(folder, store)
     event = _find(state, event_id.strip().lower())
-    if event is None:
-        missing = f"no request with the id {event_id!r} is" if event_id else "no request has been"
-        raise Failure(f"{missing} logged in {state.place}")
-    detail = look_up(state, DETAILS, event.id, event.tenant) if show_text else None
-    texts = read_ledger(state, event.tenant, lambda session: sent_texts(session, event)) if show_text else None
+    if show_text:
+        _print_with_text(state, event, every_layer, as_json)
+    elif as_json:
+        print_json(event)
+    else:
+        print_tables(*inspection_tables(event, every_layer=every_layer))
+    if event.sent and not event.layers:
+        note("The history does not have the layers of this request.")
+
+
+def _print_with_text(state: State, event: Event, every_layer: bool, as_json: bool) -> None:
+    """Print an event with the prompt text that the ledger holds for it."""
+    detail = look_up(state, DETAILS, event.id, event.tenant)
+    texts = read_ledger(state, event.tenant, lambda ledger: sent_texts(ledger, event)) or []
     if as_json:
-        print_json(msgspec.to_builtins(event) | ({"text": detail, "sent_texts": texts or []} if show_text else {}))
+        print_json(msgspec.to_builtins(event) | {"text": detail, "sent_texts": texts})
         return
     print_tables(*inspection_tables(event, detail, every_layer=every_layer))
-    for sent in texts or ():
+    for sent in texts:
         _print_sent(sent)
-    if store and event.sent and not event.layers:
-        note("The layers of this request are only in the event log of the proxy that served it.")
     has_detail = detail is not None and (detail.excerpt is not None or not event.divergence)
-    if show_text and not (has_detail or any(sent.text for sent in texts or ())):
+    if not has_detail and not any(sent.text for sent in texts):
         note("The ledger holds no text for this request.")
 
 
 def _print_sent(sent: SentText) -> None:
     """Print a text under its place. It is neither indented nor wrapped, so that it reads as the model got it."""
-    pages = f", followed by {counted(sent.pages, 'page')}" if sent.pages else ""
-    steps = f" ({', '.join(sent.steps)}{pages})" if sent.steps else ""
+    steps = ", ".join(sent.steps)
+    if steps and sent.pages:
+        steps += f", followed by {counted(sent.pages, 'page')}"
     say()
-    say(styled(f"Sent as {sent.place}{steps}", "bold"))
+    say(Styled(with_detail(f"Sent as {sent.place}", steps), "bold"))
     if sent.text is None:
-        say(styled("The ledger no longer holds this text.", "dim"))
+        say(Styled("The ledger no longer holds this text.", "dim"))
     else:
         click.echo(escape_control_lines(sent.text))
 
 
-def _find(state: State, start_of_id: str) -> Event | None:
-    """Return the newest event with this id prefix. The folder's copy is preferred, since a store keeps no layers."""
-    logged = find_event(state.folder, start_of_id)
-    if state.store is None:
-        return logged
-    with closing(history_of(state)) as history, history.reading() as view:
-        stored = view.newest_event(start_of_id)
-    return max(filter(None, (logged, stored)), key=lambda event: event.time, default=None)
+def _find(state: State, start_of_id: str) -> Event:
+    """Return the newest event whose id starts so, with all its layers."""
+    with open_history(state, warn=note) as history, history.reading() as view:
+        event = view.newest_event(start_of_id)
+        if event:
+            return view.whole(event)
+    if start_of_id:
+        raise Failure(f"no request with the id {start_of_id!r} is logged in {state.place}")
+    raise Failure(f"no request has been logged in {state.place}")

@@ -24,6 +24,8 @@ def environment(package: str) -> jinja2.Environment:
         auto_reload=False,
     )
     templates.filters["commas"] = "{:,}".format
+    templates.filters["counted"] = numbers.counted
+    templates.filters["moment"] = numbers.moment
     templates.filters["dollars"] = numbers.dollars
     templates.filters["percent"] = numbers.percent
     templates.filters["tokens"] = numbers.tokens

@@ -23,7 +23,7 @@ from pxcache_addon.reporting.summary import (
     with_detail,
 )
 from pxcache_addon.reporting.table import Row, Styled, Table, as_text, labelled
-from pxcache_core.diagnostics.diagnoser import Detail
+from pxcache_core.diagnostics.details import Detail
 from pxcache_core.diagnostics.diff import Break
 from pxcache_core.diagnostics.event import Event, LayerReport, Pages, Removed
 

@@ -1,4 +1,8 @@
-"""Which requests are for the page, and who may have it."""
+"""Decides which requests are for the page, and who may have it.
+
+The page is served on the proxy's own port. Without tenants it has no login, so it answers only to a loopback client
+that names this machine in its Host header: otherwise a web site could read it by rebinding its own name.
+"""
 
 import re
 from weakref import WeakKeyDictionary
@@ -11,9 +15,7 @@ from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.proxy.service import Service, is_reverse
 from pxcache_addon.proxy.sign_in import is_fit_name, user_in
 from pxcache_addon.proxy.tenants import is_forwarded, tenant_of
-from pxcache_addon.web.viewer import LOCAL_USER, Viewer
-
-ROOT = "/pxcache"
+from pxcache_addon.web.viewer import LOCAL_USER, ROOT, Viewer
 
 _UNDER_ROOT = re.compile(rf"{ROOT}(?:[/?]|$)")
 _FROM_THE_PAGE = re.compile(rf"https?://[^/]+{_UNDER_ROOT.pattern}")
@@ -26,7 +28,8 @@ class Refused(Exception):
 
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers or {}
+        self.status = status
+        self.headers = headers or {}
 
 
 class AccessGuard:
@@ -34,34 +37,38 @@ class AccessGuard:
         self._service = service
         self._first_hosts: WeakKeyDictionary[connection.Client, str] = WeakKeyDictionary()
 
-    def overhear(self, client: connection.Client, first_bytes: bytes) -> None:
+    def note_host(self, client: connection.Client, first_bytes: bytes) -> None:
         """Note the Host of a connection's first request, which reverse mode overwrites before any hook sees it.
 
         The first is enough, since a browser keeps each connection to one Host.
         """
-        if is_reverse(client) and (found := _HOST_IN_HEAD.match(first_bytes, endpos=_LONGEST_HEAD)):
+        if not is_reverse(client):
+            return
+        found = _HOST_IN_HEAD.match(first_bytes, endpos=_LONGEST_HEAD)
+        if found:
             self._first_hosts[client] = found[1].decode()
 
     def is_for_page(self, flow: http.HTTPFlow) -> bool:
-        request, client = flow.request, flow.client_conn
+        """Return whether pxcache must answer a request itself, be it with a refusal."""
+        request = flow.request
         is_under_root = bool(_UNDER_ROOT.match(request.path))
-        if is_reverse(client):
-            is_icon = request.path == "/favicon.ico" and _FROM_THE_PAGE.match(request.headers.get("referer", ""))
-            return is_under_root or bool(is_icon)
+        if is_reverse(flow.client_conn):
+            return is_under_root or _is_the_pages_favicon(request)
         if is_under_root and self._service.config.has_tenants:  # a front end has its own name and port
             return True
+        if _is_to_our_address(flow):
+            return True
         # Under any other name, the path may be a rebound name's way back to this port: it is ours to refuse.
-        is_to_our_port = request.port == client.sockname[1]
-        return _is_to_our_address(flow) or (is_to_our_port and is_under_root and request.scheme == "http")
+        return is_under_root and request.port == flow.client_conn.sockname[1] and request.scheme == "http"
 
     def viewer(self, flow: http.HTTPFlow) -> Viewer:
         """Return who is asking for the page. Raises Refused."""
         config = self._service.config
         if not config.has_tenants:
-            if reason := self._why_not_local(flow):
-                raise Refused(403, reason)
+            self._admit_local_user(flow)
             return LOCAL_USER
-        if tenant := _signed_in(flow):
+        tenant = _signed_in_tenant(flow)
+        if tenant:
             return Viewer(tenant, is_administrator=tenant in config.admins)
         if ctx.options.proxyauth:
             challenge = {"www-authenticate": f'Basic realm="{proxyauth.REALM}", charset="UTF-8"'}
@@ -70,36 +77,58 @@ class AccessGuard:
 
     def admit_scraper(self, flow: http.HTTPFlow) -> None:
         """Raise Refused unless the request may have health and metrics, which need no login."""
-        is_named = self._service.config.is_scraper(flow.client_conn.peername[0])
-        if is_forwarded(flow) or (not is_named and self._why_not_local(flow)):
+        is_named = self._service.config.is_scraper(flow.client_conn.peername[0]) and not is_forwarded(flow)
+        is_local = self._is_local(flow) and not self._is_cross_site_write(flow)
+        if not (is_named or is_local):
             raise Refused(403, "Health and metrics answer only on the proxy's own machine, and to pxcache_scrapers.")
 
-    def _why_not_local(self, flow: http.HTTPFlow) -> str:
-        client, request = flow.client_conn, flow.request
-        host = self._first_hosts.get(client, "") if is_reverse(client) else request.host_header or ""
-        port = client.sockname[1]
-        if is_forwarded(flow) or not (is_loopback(client.peername[0]) and _names_this_machine(host, port)):
-            return f"The pxcache page answers only on the proxy's own machine, at http://127.0.0.1:{port}{ROOT}"
-        if request.method not in ("GET", "HEAD") and request.headers.get("origin") != f"http://{host}":
-            return "Only the pxcache page itself can change a setting."
-        return ""
+    def _admit_local_user(self, flow: http.HTTPFlow) -> None:
+        if not self._is_local(flow):
+            address = f"http://127.0.0.1:{flow.client_conn.sockname[1]}{ROOT}"
+            raise Refused(403, f"The pxcache page answers only on the proxy's own machine, at {address}")
+        if self._is_cross_site_write(flow):
+            raise Refused(403, "Only the pxcache page itself can change a setting.")
+
+    def _is_local(self, flow: http.HTTPFlow) -> bool:
+        client = flow.client_conn
+        if is_forwarded(flow) or not is_loopback(client.peername[0]):
+            return False
+        return _names_this_machine(self._host_header(flow), client.sockname[1])
+
+    def _is_cross_site_write(self, flow: http.HTTPFlow) -> bool:
+        if flow.request.method in ("GET", "HEAD"):
+            return False
+        origin: str = flow.request.headers.get("origin", "")
+        return origin != f"http://{self._host_header(flow)}"
+
+    def _host_header(self, flow: http.HTTPFlow) -> str:
+        """Return the Host header as the client sent it."""
+        if is_reverse(flow.client_conn):
+            return self._first_hosts.get(flow.client_conn, "")
+        return flow.request.host_header or ""
 
 
-def _signed_in(flow: http.HTTPFlow) -> str:
-    """Return the tenant who asks, or "".
+def _signed_in_tenant(flow: http.HTTPFlow) -> str | None:
+    """Return the tenant who asks, if they have signed in.
 
     A browser that is set to use the proxy is signed in for the requests of every site. So that counts only at the
     proxy's own address, or any site could read the page under its own name.
     """
     if tenant_of(flow) and (is_reverse(flow.client_conn) or _is_to_our_address(flow)):
         return tenant_of(flow)
-    user = user_in(flow.request.headers.get("authorization", "")) or ""
-    return user if is_fit_name(user) else ""
+    user = user_in(flow.request.headers.get("authorization", ""))
+    if user and is_fit_name(user):
+        return user
+    return None
+
+
+def _is_the_pages_favicon(request: http.Request) -> bool:
+    return request.path == "/favicon.ico" and bool(_FROM_THE_PAGE.match(request.headers.get("referer", "")))
 
 
 def _is_to_our_address(flow: http.HTTPFlow) -> bool:
-    request, (address, port, *_) = flow.request, flow.client_conn.sockname
-    return request.port == port and request.host.lower() in ("localhost", address.removeprefix("::ffff:"))
+    address, port, *_ = flow.client_conn.sockname
+    return flow.request.port == port and flow.request.host.lower() in ("localhost", address.removeprefix("::ffff:"))
 
 
 def _names_this_machine(authority: str, our_port: int) -> bool:

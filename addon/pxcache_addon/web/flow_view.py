@@ -7,7 +7,6 @@ from mitmproxy.exceptions import CommandError
 from mitmproxy.flow import Flow
 from mitmproxy.hooks import UpdateHook
 
-from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.proxy import codings, compat
 from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.outbound import HANDLED
@@ -15,13 +14,13 @@ from pxcache_addon.proxy.service import Service
 from pxcache_addon.reporting.diff_text import diff_tables
 from pxcache_addon.reporting.figures import real_miss
 from pxcache_addon.reporting.inspection import inspection
-from pxcache_addon.reporting.recent import Store
 from pxcache_addon.reporting.summary import one_line
 from pxcache_addon.reporting.table import as_text
-from pxcache_addon.storage.events import find_event
-from pxcache_core.diagnostics.diagnoser import Detail
+from pxcache_addon.storage.history import HistoryError
+from pxcache_core.diagnostics.details import DETAILS
 from pxcache_core.diagnostics.diff import diff_prompts, read_any
 from pxcache_core.diagnostics.event import Event
+from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Prompt
 from pxcache_core.prompt.jsonio import Unreadable
 
@@ -33,67 +32,78 @@ _REPLAYED = "This flow was replayed, and a replay has no event. `pxcache inspect
 class FlowView:
     name = "pxcache-flow-view"
 
-    def __init__(self, service: Service, store: Store) -> None:
-        self._service, self._store = service, store
+    def __init__(self, service: Service, *_: object) -> None:  # forwards: the second argument goes
+        self._service = service
         service.events.deferred.append(_annotate)
 
     def load(self, loader: object) -> None:
-        compat.add_content_view("pxcache", self._view, self._is_known_request)
+        compat.add_content_view("pxcache", self._view, _is_explained_request)
 
     def running(self) -> None:
-        if app := getattr(ctx.master, "app", None):  # only mitmweb has one
+        app = getattr(ctx.master, "app", None)  # only mitmweb has one
+        if app:
             from pxcache_addon.web import mitmweb_focus  # mitmdump should not load a web server
 
             mitmweb_focus.install(app)
 
     def request(self, flow: http.HTTPFlow) -> None:
         """Take the old verdict off a replayed flow, which goes out as it did before and gets no event."""
-        if flow.is_replay == "request" and _NOTE in flow.metadata and (first := _event_id(flow)):
+        if flow.is_replay != "request" or _NOTE not in flow.metadata:
+            return
+        first = _event_id(flow)
+        if first:
             _write_note(flow, f"a replay of {first}, which pxcache does not explain", "", replay_of=first)
 
     @command.command("pxcache.inspect")  # type: ignore[untyped-decorator]
     def inspect(self, flow: Flow) -> Sequence[str]:
         """Explain an LLM flow: its bill, its cache miss, its layers and what each step did."""
-        return inspection(*self._find(flow)).split("\n")
+        return self._explain(flow).split("\n")
 
     @command.command("pxcache.diff")  # type: ignore[untyped-decorator]
     def diff(self, flows: Sequence[Flow]) -> Sequence[str]:
         """Compare the clients' own requests in two LLM flows, or in one and the one before it in its conversation."""
         if len(flows) not in (1, 2):
             raise CommandError(f"pxcache.diff takes one flow or two, not {len(flows)}.")
-        *earlier, later = map(_own_prompt, sorted(flows, key=lambda flow: flow.timestamp_created))
-        found = diff_prompts(earlier[0] if earlier else _own_prompt(self._before(flows[0])), later)
-        return as_text(diff_tables(found, show_text=True)).split("\n")
+        if len(flows) == 2:
+            earlier, later = map(_clients_prompt, sorted(flows, key=lambda flow: flow.timestamp_created))
+        else:
+            later = _clients_prompt(flows[0])
+            earlier = _clients_prompt(self._before(flows[0]))
+        return as_text(diff_tables(diff_prompts(earlier, later), show_text=True)).split("\n")
 
     def _view(self, flow: Flow | None) -> str:
+        if flow is None:
+            return _NO_EVENT
         try:
-            return inspection(*self._find(flow), every_layer=True) if flow else _NO_EVENT
+            return self._explain(flow, every_layer=True)
         except CommandError as error:
             return str(error)
 
-    def _is_known_request(self, flow: Flow | None, message: http.Message | None) -> bool:
-        is_request = isinstance(flow, http.HTTPFlow) and message is flow.request
-        return is_request and flow is not None and bool(flow.metadata.get(HANDLED)) and _event_id(flow) in self._store
+    def _explain(self, flow: Flow, *, every_layer: bool = False) -> str:
+        event = self._event(flow)
+        detail = LedgerView(self._service.engine.ledger, event.tenant).get(DETAILS, event.id.encode())
+        return inspection(event, detail, every_layer=every_layer)
 
-    def _find(self, flow: Flow) -> tuple[Event, Detail | None]:
-        """Return a flow's event from memory, or else from the log, which also covers flows loaded from a file."""
+    def _event(self, flow: Flow) -> Event:
+        """Return a flow's event from the history, which also has those of flows that were loaded from a file."""
         self._service.events.catch_up()
-        if not (event_id := _event_id(flow)):
+        event_id = _event_id(flow)
+        if not event_id:
             first = flow.metadata.get(_NOTE, {}).get("replay_of")
             raise CommandError(_REPLAYED.format(first) if first else _NO_EVENT)
-        request = self._store.request(event_id)
-        if request and (request.event.layers or request.event.client is None):
-            return request.event, request.detail
+        self._service.recorder.flush()
         try:
-            event = find_event(self._service.state.folder, event_id)
-        except UnreadableFile as error:
+            with self._service.history.reading() as view:
+                event = view.event(event_id)
+                if event:
+                    return view.whole(event)
+        except HistoryError as error:
             raise CommandError(str(error)) from None
-        if event is None:
-            raise CommandError(f"pxcache has no event {event_id}: the reply has not ended, or the log has dropped it.")
-        return event, None
+        raise CommandError(f"pxcache has no event {event_id}: the reply has not ended, or the history has dropped it.")
 
     def _before(self, flow: Flow) -> Flow:
-        event, _ = self._find(flow)
+        """Return the flow of the request that this one was compared with."""
+        event = self._event(flow)
         if not event.compared_with:
             raise CommandError(f"Request {event.id} has no earlier request in its conversation; name two flows.")
         for other in ctx.master.commands.call("view.flows.resolve", "@all"):
@@ -102,21 +112,29 @@ class FlowView:
         raise CommandError(f"The earlier request, {event.compared_with}, is not in the flow list; name two flows.")
 
 
+def _is_explained_request(flow: Flow | None, message: http.Message | None) -> bool:
+    """Return whether pxcache's view is the best one for a message: the request of a flow that has an event."""
+    if not isinstance(flow, http.HTTPFlow) or message is not flow.request:
+        return False
+    return bool(flow.metadata.get(HANDLED)) and "id" in flow.metadata.get(_NOTE, {})
+
+
 def _annotate(report: Report) -> None:
-    _write_note(report.flow, one_line(report.event), _marker(report.event), id=report.event.id)
+    _write_note(report.flow, one_line(report.event), marker_of(report.event), id=report.event.id)
 
 
 def _write_note(flow: Flow, comment: str, marker: str, **ids: str) -> None:
     """Set the flow's comment and marker, unless the user has set their own."""
-    ours, written = flow.metadata.get(_NOTE, {}), {"comment": comment, "marked": marker}
+    earlier = flow.metadata.get(_NOTE, {})
+    written = {"comment": comment, "marked": marker}
     for field, value in written.items():
-        if getattr(flow, field) in ("", ours.get(field)):
+        if getattr(flow, field) in ("", earlier.get(field)):
             setattr(flow, field, value)
     flow.metadata[_NOTE] = ids | written
     ctx.master.addons.trigger(UpdateHook([flow]))  # the flow's own hooks may be over by now
 
 
-def _marker(event: Event) -> str:
+def marker_of(event: Event) -> str:
     if event.outcome != "ok":
         return ":x:"
     if real_miss(event):
@@ -127,11 +145,13 @@ def _marker(event: Event) -> str:
 
 
 def _event_id(flow: Flow) -> str:
-    note = flow.metadata.get(_NOTE)
-    return str(note.get("id", "") if note else flow.metadata.get(HANDLED, ""))
+    """Return the id of the flow's newest event. It is empty for a flow that has none."""
+    if _NOTE in flow.metadata:
+        return str(flow.metadata[_NOTE].get("id", ""))
+    return str(flow.metadata.get(HANDLED, ""))
 
 
-def _own_prompt(flow: Flow) -> Prompt:
+def _clients_prompt(flow: Flow) -> Prompt:
     """Return the request as the client sent it."""
     if not isinstance(flow, http.HTTPFlow) or flow.websocket:
         raise CommandError("pxcache.diff compares HTTP requests; for a WebSocket, use pxcache.inspect or the page.")

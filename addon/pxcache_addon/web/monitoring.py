@@ -1,46 +1,57 @@
-"""Answers the two routes that machines read: the health check and the metrics."""
+"""Answers the two routes that machines read: the health check and the metrics.
 
-import asyncio
+They are an app of their own, so that a request that was admitted to the page can never be routed to them.
+"""
+
 import json
+from functools import cached_property
 
+import flask
 from mitmproxy import http
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from pxcache_addon.operations.draining import Draining
 from pxcache_addon.operations.metrics import Metrics
 from pxcache_addon.proxy.service import Service
-from pxcache_addon.web.access_guard import ROOT
-from pxcache_addon.web.site import answer
+from pxcache_addon.web.hosting import HostedApp
+from pxcache_addon.web.viewer import ROOT
 from pxcache_core.ledger.interface import LedgerError
 
-_HEALTH, _METRICS = f"{ROOT}/health", f"{ROOT}/metrics"
+_HEALTH = f"{ROOT}/health"
+_METRICS = f"{ROOT}/metrics"
 _READY = "ready"
+_MOST_THREADS = 8  # health checks that wait for a slow store must not hold up the metrics
 
 
 class Monitoring:
     def __init__(self, service: Service, metrics: Metrics, draining: Draining) -> None:
-        self._service, self._metrics, self._draining = service, metrics, draining
+        self._service = service
+        self._metrics = metrics
+        self._draining = draining
 
     def serves(self, flow: http.HTTPFlow) -> bool:
-        return _path_of(flow) in (_HEALTH, _METRICS)
+        return flow.request.path.partition("?")[0].rstrip("/") in (_HEALTH, _METRICS)
 
-    async def respond(self, flow: http.HTTPFlow) -> http.Response:
-        if flow.request.method not in ("GET", "HEAD"):
-            return answer(405, "This address takes only GET and HEAD.", allow="GET, HEAD")
-        if _path_of(flow) == _HEALTH:
-            return await self._health()
-        return answer(200, generate_latest(self._metrics.registry), CONTENT_TYPE_PLAIN_0_0_4)
+    async def serve(self, flow: http.HTTPFlow) -> None:
+        await self._app.serve(flow)
 
-    async def _health(self) -> http.Response:
-        proxy, store = "stopping" if self._draining.is_stopping else _READY, _READY
+    @cached_property
+    def _app(self) -> HostedApp:
+        app = HostedApp(_MOST_THREADS)
+        app.route(_HEALTH, self._health)
+        app.route(_METRICS, self._current_metrics)
+        return app
+
+    def _current_metrics(self) -> flask.Response:
+        return flask.Response(generate_latest(self._metrics.registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _health(self) -> flask.Response:
+        proxy = "stopping" if self._draining.is_stopping else _READY
+        store = _READY
         try:
-            await asyncio.to_thread(self._service.state.ledger.check)
+            self._service.state.ledger.check()
         except LedgerError as error:
             store = str(error)
-        is_ready = proxy == store == _READY
+        is_ready = proxy == _READY and store == _READY
         health = json.dumps({"ready": is_ready, "proxy": proxy, "store": store})
-        return answer(200 if is_ready else 503, health, "application/json")
-
-
-def _path_of(flow: http.HTTPFlow) -> str:
-    return flow.request.path.partition("?")[0].rstrip("/")
+        return flask.Response(health, 200 if is_ready else 503, mimetype="application/json")

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, fields, replace
+from datetime import date, timedelta
 from typing import Any
-from urllib.parse import parse_qs, urlencode
+from urllib.parse import urlencode
 
-from pxcache_addon.history.selection import Selection, parse_time
+from werkzeug.datastructures import MultiDict
+
 from pxcache_addon.reporting.tags import parse_filter
-from pxcache_addon.web.access_guard import ROOT
-from pxcache_addon.web.viewer import Viewer
+from pxcache_addon.storage.history_view import Selection, parse_time
+from pxcache_addon.web.viewer import ROOT, Viewer
 
 _LAST_PAGE = 100_000
 
@@ -34,13 +36,15 @@ class Query:
     page: int = 1  # of the tab's list
 
     @classmethod
-    def of(cls, path: str) -> "Query":
-        """Read the parameters of an address, passing over unknown ones."""
-        given = parse_qs(path.partition("?")[2].encode(errors="replace").decode(), keep_blank_values=True)
-        known: dict[str, Any] = {field.name: given[field.name][-1] for field in fields(cls) if field.name in given}
-        page = known.pop("page", "")[:9]
-        known["tag"] = ",".join(filter(str.strip, given.get("tag", ())))
-        return cls(**known, page=min(max(int(page), 1), _LAST_PAGE) if page.isdecimal() else 1)
+    def of(cls, parameters: MultiDict[str, str]) -> "Query":
+        """Take the parameters of an address, passing over unknown ones. The last of a name counts, but every tag."""
+        known: dict[str, Any] = {}
+        for field in fields(cls):
+            if field.name in parameters:
+                known[field.name] = parameters.getlist(field.name)[-1]
+        known["tag"] = ",".join(tag for tag in parameters.getlist("tag") if tag.strip())
+        known["page"] = min(max(parameters.get("page", 1, type=int), 1), _LAST_PAGE)
+        return cls(**known)
 
     @property
     def is_filtered(self) -> bool:
@@ -48,18 +52,26 @@ class Query:
 
     def selection(self, viewer: Viewer) -> Selection:
         """Return the requests that pass the filter, among those that the viewer may see. Raises BadQuery."""
-        since, until = _time("start", self.since, -math.inf), _time("end", self.until, math.inf)
+        since = _time("start", self.since, -math.inf)
+        until = _time("end", self.until, math.inf)
         if since >= until:
             raise BadQuery("The time range must start before it ends.")
         try:
             tags = parse_filter(self.tag) if self.tag else ()
         except ValueError as error:
             raise BadQuery(f"The tag {self.tag!r} cannot be read: {error}.") from None
-        return Selection(since, until, (self.tenant or None) if viewer.sees_everybody else viewer.tenant, tags)
+        if viewer.sees_everybody:
+            return Selection(since, until, self.tenant or None, tags)
+        return Selection(since, until, viewer.tenant, tags)
 
     def link(self, **place: Any) -> str:
         """Return the address of another place, under the same filter."""
         return Query(self.since, self.until, self.tag, self.tenant).changed(**place)
+
+    def link_to_day(self, day: str) -> str:
+        """Return the address of the conversations of one day, which is an ISO date."""
+        next_day = date.fromisoformat(day) + timedelta(days=1)
+        return self.link(view="spending", by="conversation", since=day, until=str(next_day))
 
     def refiltered(self, **changes: Any) -> str:
         """Return the address of the start of this tab, under another filter."""
@@ -68,12 +80,20 @@ class Query:
     def changed(self, **changes: Any) -> str:
         """Return this address with some parameters changed."""
         query = replace(self, **changes)
-        given = {field.name: value for field in fields(self) if (value := getattr(query, field.name)) != field.default}
-        return f"{ROOT}?{urlencode(given, errors='replace')}" if given else ROOT
+        given = {}
+        for field in fields(query):
+            value = getattr(query, field.name)
+            if value != field.default:
+                given[field.name] = value
+        if not given:
+            return ROOT
+        return f"{ROOT}?{urlencode(given, errors='replace')}"
 
 
 def _time(name: str, text: str, default: float) -> float:
+    if not text:
+        return default
     try:
-        return parse_time(text) if text else default
+        return parse_time(text)
     except ValueError as error:
         raise BadQuery(f"The {name} of the time range, {text!r}, cannot be read: {error}.") from None

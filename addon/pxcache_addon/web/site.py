@@ -1,146 +1,142 @@
-"""Answers each of the page's URLs."""
+"""The routes of the live page."""
 
-import asyncio
 import base64
 import json
-import re
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from hashlib import sha256
-from importlib import resources
 from pathlib import Path
 
+import flask
+from flask import abort, request
 from mitmproxy import ctx, http
 from mitmproxy.exceptions import OptionsError
+from werkzeug import Response
 
-from pxcache_addon.history.store import HistoryError
 from pxcache_addon.proxy.service import Service, is_reverse
-from pxcache_addon.reporting.recent import Store
+from pxcache_addon.storage.history import HistoryError
 from pxcache_addon.web import view
-from pxcache_addon.web.access_guard import ROOT
+from pxcache_addon.web.hosting import HostedApp
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import BadQuery, Query
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.status import Status
-from pxcache_addon.web.viewer import Viewer
+from pxcache_addon.web.viewer import ROOT, Viewer
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps.settings import PROFILES
 
-_ASSETS = {
-    f"{ROOT}/page.css": "text/css",
-    f"{ROOT}/icon.svg": "image/svg+xml",
-    **{f"{ROOT}/{script}.js": "text/javascript" for script in ("page", "place", "clocks", "idiomorph")},
-}
-_THREADS = 2  # of its own, so that many open pages cannot hold up a request's name lookup
+# Python takes media types from the system, and some systems call a script plain text, which a browser will not run.
+_MEDIA_TYPES = {".css": "text/css", ".svg": "image/svg+xml", ".js": "text/javascript"}
+_ASSETS = "page.css, icon.svg, page.js, place.js, clocks.js, idiomorph.js"
+_MOST_THREADS = 2  # so that many open pages cannot starve the proxy
 _MOST_OPEN_PAGES = 4096
-_SLIDING_S = 30  # how often a range that ends now is drawn again without new requests
-_PAGE_IMAGE = re.compile(rf"{ROOT}/pages/(?P<key>(?:[0-9a-f]{{2}})+)/(?P<number>[1-9][0-9]{{0,3}})\.png")
-_GUARDS = {
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "cross-origin-resource-policy": "same-origin",
-    "cross-origin-opener-policy": "same-origin",
-    "x-content-type-options": "nosniff",
-    "referrer-policy": "same-origin",
-    "cache-control": "no-store",  # prompt text must not reach the browser's disk
-}
-
-
-def answer(status: int, body: str | bytes = "", media_type: str = "text/plain", **headers: str) -> http.Response:
-    if isinstance(body, str):
-        body, media_type = body.encode(), f"{media_type}; charset=utf-8"
-    return http.Response.make(status, body, _GUARDS | {"content-type": media_type} | headers)
+_SLIDING_S = 30  # how often a time range that ends now is drawn again without new requests
 
 
 class Site:
-    def __init__(self, service: Service, status: Status, store: Store) -> None:
-        self._service, self._status, self._store = service, status, store
-        self._threads = ThreadPoolExecutor(_THREADS, "pxcache-page")
+    def __init__(self, service: Service, status: Status, recent: RecentTexts) -> None:
+        self._service = service
+        self._status = status
+        self._recent = recent
         self._etags: Lru[int, str] = Lru(_MOST_OPEN_PAGES)  # by a hash of all that a page depends on
+        self._app = HostedApp(_MOST_THREADS)
+        self._app.route("/", _to_the_page)
+        self._app.route(ROOT, self._page)
+        self._app.route(f"{ROOT}/<any({_ASSETS}):name>", _asset)
+        self._app.route(f"{ROOT}/pages/<key>/<int(min=1):number>.png", self._page_image)
+        self._app.route(f"{ROOT}/status", self._proxy_status)
+        self._app.route(f"{ROOT}/profile", self._switch_profile, "POST")
 
-    async def respond(self, flow: http.HTTPFlow, viewer: Viewer) -> http.Response:
-        request = flow.request
-        path = request.path.partition("?")[0].rstrip("/")
-        methods = ("POST",) if path == f"{ROOT}/profile" else ("GET", "HEAD")
-        if request.method not in methods:
-            return answer(405, f"This address takes only {' and '.join(methods)}.", allow=", ".join(methods))
-        if request.method == "POST":
-            return self._switch(request.urlencoded_form.get("profile", ""), viewer)
-        if path == ROOT:
-            return await self._page(flow, viewer)
-        if path == f"{ROOT}/status":
-            return self._status_for(viewer)
-        if path in _ASSETS:
-            asset = resources.files(__package__) / "static" / Path(path).name
-            return answer(200, asset.read_text("utf-8"), _ASSETS[path])
-        if found := _PAGE_IMAGE.fullmatch(path):
-            return self._image(bytes.fromhex(found["key"]), int(found["number"]), Query.of(request.path).tenant, viewer)
-        return answer(404, f"Nothing is here. The page is at {ROOT}.") if path else answer(303, location=ROOT)
+    async def serve(self, flow: http.HTTPFlow, viewer: Viewer) -> None:
+        """Answer a request that the access guard has admitted."""
+        await self._app.serve(flow, pxcache_viewer=viewer, pxcache_client=flow.client_conn)
 
-    async def _page(self, flow: http.HTTPFlow, viewer: Viewer) -> http.Response:
-        status, is_told = self._status, viewer.sees_everybody
-        scene = view.Scene(
-            viewer,
-            Query.of(flow.request.path),
-            self._service.config.of_tenant(viewer.tenant or "").settings.profile,
-            port=flow.client_conn.sockname[1],
-            is_reverse=is_reverse(flow.client_conn),
-            refused=tuple(status.still_refused) if is_told else (),
-            tunnelled=tuple(sorted(status.tunnelled)) if is_told else (),
-        )
-        held = flow.request.headers.get("if-none-match", "").removeprefix("W/")  # a front end that compresses adds it
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._draw, scene, held)
-
-    def _draw(self, scene: view.Scene, held_etag: str) -> http.Response:
-        recorder = self._service.recorder
-        recorder.flush()
-        scene = replace(scene, is_importing=recorder.is_importing, problem=recorder.problem)
+    def _page(self) -> Response:
+        self._service.recorder.flush()
+        scene = self._scene()
         try:
-            return self._unless_held(scene, held_etag)
+            return self._page_if_changed(scene)
         except BadQuery as error:
-            return answer(400, view.render_fault(scene, str(error)), "text/html")
+            return flask.Response(view.render_fault(scene, str(error)), 400)
         except HistoryError as error:
             cause = str(error) if scene.viewer.sees_everybody else "The history cannot be read just now."
-            return answer(503, view.render_fault(scene, cause), "text/html")
+            return flask.Response(view.render_fault(scene, cause), 503)
 
-    def _unless_held(self, scene: view.Scene, held_etag: str) -> http.Response:
-        """Answer with the page, or with 304. Its ETag digests only what the viewer sees, and holds on any proxy."""
+    def _scene(self) -> view.Scene:
+        viewer = _viewer()
+        client = request.environ["pxcache_client"]
+        recorder = self._service.recorder
+        return view.Scene(
+            viewer,
+            Query.of(request.args),
+            self._service.config.of_tenant(viewer.tenant or "").settings.profile,
+            port=client.sockname[1],
+            is_reverse=is_reverse(client),
+            refused=tuple(self._status.still_refused) if viewer.sees_everybody else (),
+            tunnelled=tuple(sorted(self._status.tunnelled)) if viewer.sees_everybody else (),
+            is_importing=recorder.is_importing,
+            problem=recorder.problem,
+        )
+
+    def _page_if_changed(self, scene: view.Scene) -> Response:
+        """Answer with the page, or with 304. An open page asks every second, so it is drawn only if it may differ.
+
+        The ETag digests only what the viewer sees. So it tells nothing of other tenants, and holds on any proxy.
+        """
         history = self._service.history
         with history.reading() as everything:
-            is_sliding = scene.query.since or scene.query.until
-            state = hash(
-                (scene, history, everything.revision, self._store.revision, is_sliding and time.time() // _SLIDING_S)
-            )
-        if self._etags.get(state) == held_etag:
-            return answer(304, etag=held_etag)
-        page = view.render(scene, history, self._prompts(scene.viewer))
-        etag = f'"{sha256(page.encode()).hexdigest()[:32]}"'
-        self._etags.put(state, etag)
-        return answer(304, etag=etag) if etag == held_etag else answer(200, page, "text/html", etag=etag)
+            state = (scene, history, everything.revision, self._recent.revision)
+        is_sliding = scene.query.since or scene.query.until
+        key = hash((state, time.time() // _SLIDING_S if is_sliding else None))
+        etag = self._etags.get(key)
+        if etag and request.if_none_match.contains_weak(etag):
+            response = flask.Response()
+            response.set_etag(etag)
+        else:
+            response = flask.Response(view.render(scene, history, self._prompts()))
+            response.add_etag()
+            self._etags.put(key, response.get_etag()[0] or "")
+        return response.make_conditional(request)
 
-    def _prompts(self, viewer: Viewer) -> Prompts:
-        return Prompts(viewer, self._store, self._service.engine.ledger, self._service.state.folder)
+    def _prompts(self) -> Prompts:
+        return Prompts(_viewer(), self._recent, self._service.engine.ledger)
 
-    def _status_for(self, viewer: Viewer) -> http.Response:
-        if not viewer.sees_everybody:
-            return answer(403, "Only an administrator can see the proxy's status.")
-        return answer(200, json.dumps(self._status.as_json(), indent=2), "application/json")
-
-    def _image(self, key: bytes, number: int, tenant: str, viewer: Viewer) -> http.Response:
-        change = self._prompts(viewer).change(tenant, key)
+    def _page_image(self, key: str, number: int) -> Response:
+        try:
+            change = self._prompts().change(request.args.get("tenant", ""), bytes.fromhex(key))
+        except ValueError:
+            abort(404)
         if change is None or number > len(change.pages):
-            return answer(404, "This page image is no longer in memory.")
+            abort(404, "This page image is no longer in memory.")
         page = change.pages[number - 1]
-        return answer(200, base64.b64decode(page.data), page.media_type)
+        return flask.Response(base64.b64decode(page.data), mimetype=page.media_type)
 
-    def _switch(self, profile: str, viewer: Viewer) -> http.Response:
-        if not viewer.is_local:
-            return answer(403, "The profile of a shared proxy is set by its operator.")
+    def _proxy_status(self) -> Response:
+        if not _viewer().sees_everybody:
+            abort(403, "Only an administrator can see the proxy's status.")
+        return flask.Response(json.dumps(self._status.as_json(), indent=2), mimetype="application/json")
+
+    async def _switch_profile(self) -> Response:
+        """Change the profile. This view is `async` because options may be changed only on the event loop."""
+        if not _viewer().is_local:
+            abort(403, "The profile of a shared proxy is set by its operator.")
+        profile = request.form.get("profile")
         if profile not in PROFILES:
-            return answer(400, f"The profile must be one of {', '.join(PROFILES)}.")
+            abort(400, f"The profile must be one of {', '.join(PROFILES)}.")
         try:
             ctx.options.update(pxcache_profile=profile)
         except OptionsError as error:
-            return answer(409, f"The profile was not changed: {error}")
+            abort(409, f"The profile was not changed: {error}")
         self._service.console.say(f"switched to the {profile} profile")
-        return answer(303, location=ROOT)
+        return _to_the_page()
+
+
+def _viewer() -> Viewer:
+    viewer: Viewer = request.environ["pxcache_viewer"]
+    return viewer
+
+
+def _to_the_page() -> Response:
+    return flask.redirect(ROOT, 303)
+
+
+def _asset(name: str) -> Response:
+    return flask.send_from_directory("static", name, mimetype=_MEDIA_TYPES[Path(name).suffix], conditional=False)

@@ -34,8 +34,9 @@ class Status:
     def __init__(self, service: Service) -> None:
         self._service = service
         self.started = time.time()
-        self.refused, self.tunnelled = RecentHosts(), RecentHosts()
-        self.still_refused = RecentHosts()  # with no request since
+        self.tunnelled = RecentHosts()  # passed on undecrypted
+        self.refused = RecentHosts()  # a client broke off the TLS handshake
+        self.still_refused = RecentHosts()  # and no request has gone to the host since
         self._events: Counter[str] = Counter()
         self._last_event: float | None = None
         service.events.immediate.append(self._count)
@@ -46,15 +47,19 @@ class Status:
         self.still_refused.pop(report.event.host, None)
 
     def tls_clienthello(self, data: tls.ClientHelloData) -> None:
-        if data.ignore_connection and (target := data.context.server.address):
+        target = data.context.server.address
+        if target and data.ignore_connection:
             self.tunnelled.add(data.client_hello.sni or target[0])
 
     def tls_failed_client(self, data: tls.TlsData) -> None:
-        if target := data.context.server.address:
-            for hosts in (self.refused, self.still_refused):
-                hosts.add(data.conn.sni or target[0])
+        target = data.context.server.address
+        if target:
+            host = data.conn.sni or target[0]
+            self.refused.add(host)
+            self.still_refused.add(host)
 
     def as_json(self) -> Json:
+        """Return the answer to `/pxcache/status`."""
         return {
             "version": _version(),
             "mitmproxy_version": version.VERSION,

@@ -1,19 +1,19 @@
-"""Asks the history for what each tab of the page shows. Each function returns the values for its tab's template."""
+"""Asks the history for what each tab of the page shows. A tab's function returns the values for its template."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from pxcache_addon.history.selection import Selection
-from pxcache_addon.history.store import History
-from pxcache_addon.history.view import Conversation, View
-from pxcache_addon.reporting.figures import Figures as Totals
+from pxcache_addon.reporting.chart import Chart, Column, daily_chart, latest_days, token_chart
+from pxcache_addon.reporting.figures import Figures, real_miss
 from pxcache_addon.reporting.proof_tables import holdout_table, shadow_table
-from pxcache_addon.web.chart import MOST_DAYS, chart, daily_chart
+from pxcache_addon.reporting.summary import money
+from pxcache_addon.storage.history import History
+from pxcache_addon.storage.history_view import ConversationSummary, Selection, View
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
-from pxcache_addon.web.request_card import request_card
+from pxcache_addon.web.request_card import RequestCard, request_card
 from pxcache_addon.web.viewer import Viewer
 from pxcache_core.diagnostics.event import Event
 
@@ -21,8 +21,8 @@ Values = dict[str, Any]
 
 _ROWS = 25  # on one page of a list
 _MOST_BARS = 80
+_MOST_DAYS = 31
 _DEAREST_MISSES = 3  # beside the conversations
-_GROUPINGS = ("day", "model", "conversation", "tag", "tenant")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Visit:
 
     viewer: Viewer
     query: Query
-    selection: Selection
+    selection: Selection  # the requests that pass the filter
     history: History
     prompts: Prompts
 
@@ -42,10 +42,11 @@ class Visit:
 
     @property
     def offset(self) -> int:
+        """Return how many rows of the tab's list come before the page that is shown."""
         return (self.query.page - 1) * _ROWS
 
 
-class Page(NamedTuple):
+class ListPage(NamedTuple):
     """One page of a list."""
 
     rows: list[Any]
@@ -53,100 +54,201 @@ class Page(NamedTuple):
     has_more: bool
 
     @classmethod
-    def of(cls, rows: list[Any], offset: int) -> "Page":
-        """Take the rows from `offset` on, with one more than a page holds if there are as many."""
+    def of(cls, rows: list[Any], offset: int) -> "ListPage":
+        """Make a page of the rows from `offset` on. Pass one row more than a page holds, to show that more follow."""
         return cls(rows[:_ROWS], offset, len(rows) > _ROWS)
 
 
 def conversations(visit: Visit) -> Values:
-    query = visit.query
+    """Return the list of conversations, and the one that is open with one of its requests."""
     with visit.history.reading(visit.selection) as view:
-        listed = Page.of(view.conversations(_ROWS + 1, visit.offset), visit.offset)
+        listed = ListPage.of(view.conversations(_ROWS + 1, visit.offset), visit.offset)
         dearest = view.misses(_DEAREST_MISSES)
-    with visit.history.reading(visit.visible) as view:
-        chosen = view.event(query.request) if query.request else None
-    shown = _conversation(visit, chosen.conversation, chosen) if chosen else {}
-    for name in (query.conversation, *sorted((talk.id for talk in listed.rows), key=lambda name: not name)):
-        if not shown and name is not None:
-            shown = _conversation(visit, name, None)
-    talks = [*listed.rows, shown["talk"]] if shown else listed.rows
-    titles = visit.prompts.titles((talk.tenant, talk.id) for talk in talks)
-    is_gone = bool(query.request) and chosen is None
-    return {"talk": None, "listed": listed, "dearest": dearest, "titles": titles, "is_gone": is_gone} | shown
-
-
-def _conversation(visit: Visit, name: str, chosen: Event | None) -> Values:
-    """Return the values for a whole conversation and its chosen or newest request; none if the viewer has no such."""
-    among = visit.visible if name or chosen else visit.selection
-    with visit.history.reading(replace(among, conversation=name)) as view:
-        if not (count := view.count_events()):
-            return {}
-        at = view.count_events(before=chosen) if chosen else count - 1
-        start = _first_bar(at, count)
-        events = _numbered(view, max(start - 1, 0), min(start + _MOST_BARS + 1, count), count)  # and their neighbours
-        event = events[at + 1]
-        totals = view.total() if name else Totals()  # summing all that are in no conversation is slow, and says little
-    with visit.history.reading(Selection(tenant=event.tenant)) as view:  # it may be in another conversation
-        compared = view.event(event.compared_with) if event.compared_with else None
-    return {
-        "talk": Conversation(name, event.tenant if name else "", event.model, totals),
-        "chart": chart({number: one for number, one in events.items() if start < number <= start + _MOST_BARS}),
-        "card": request_card(visit.prompts, event, compared, visit.query.change),
-        "is_pinned": chosen is not None,
-        "number": at + 1,
-        "count": count,
-        "compared": compared,
-        "numbers": {one.id: number for number, one in events.items()},
-        "previous": events.get(at),
-        "next": events.get(at + 2),
-        "earlier": events.get(start),
-        "later": events.get(start + _MOST_BARS + 1),
+    chosen = None
+    if visit.query.request:
+        with visit.history.reading(visit.visible) as view:
+            chosen = view.event(visit.query.request)
+    opened = _opened_conversation(visit, listed, chosen)
+    named = [talk for talk in (*listed.rows, opened["talk"]) if talk]
+    return opened | {
+        "listed": listed,
+        "dearest": dearest,
+        "titles": visit.prompts.titles((talk.tenant, talk.id) for talk in named),
+        "is_gone": bool(visit.query.request) and chosen is None,
     }
 
 
-def _numbered(view: View, start: int, end: int, count: int) -> dict[int, Event]:
-    """Return a stretch of the view's `count` events by their numbers. It is sought from the newest, as most are."""
-    return dict(enumerate(reversed(view.events(end - start, count - end)), start + 1))
+def _opened_conversation(visit: Visit, listed: ListPage, chosen: Event | None) -> Values:
+    """Open the chosen request's conversation, or else the one in the address, or else the newest."""
+    candidates: list[tuple[str, Event | None]] = []
+    if chosen:
+        candidates.append((chosen.conversation, chosen))
+    if visit.query.conversation is not None:
+        candidates.append((visit.query.conversation, None))
+    # The requests that are in no conversation have an empty id, and come last.
+    candidates += [(talk.id, None) for talk in sorted(listed.rows, key=lambda talk: not talk.id)]
+    for conversation, request in candidates:
+        values = _conversation(visit, conversation, request)
+        if values:
+            return values
+    return {"talk": None}
 
 
-def _first_bar(at: int, count: int) -> int:
-    """Return where the chart that holds request `at` starts. Only the newest bars move as requests are added."""
-    newest = max(count - _MOST_BARS, 0)
-    return newest if at >= newest else at - at % _MOST_BARS
+def _conversation(visit: Visit, conversation: str, chosen: Event | None) -> Values | None:
+    """Return the values for a conversation and its chosen or newest request, or None if the viewer has no such."""
+    among = visit.visible if conversation or chosen else visit.selection
+    with visit.history.reading(replace(among, conversation=conversation)) as view:
+        count = view.count_events()
+        if not count:
+            return None
+        number = view.count_events(before=chosen) + 1 if chosen else count
+        first = _first_bar(number, count)
+        last = min(first + _MOST_BARS - 1, count)
+        events = _numbered_events(view, max(first - 1, 1), min(last + 1, count), count)
+        event = events[number]
+        if conversation:
+            talk = ConversationSummary(conversation, event.tenant, event.model, view.total())
+        else:  # summing all the requests that are in no conversation is slow, and says little
+            talk = ConversationSummary("", "", event.model, Figures())
+    compared, card = _compared_and_card(visit, event)
+    charted = {at: one for at, one in events.items() if first <= at <= last}
+    return {
+        "talk": talk,
+        "charted": charted,
+        "chart": _request_chart(charted, number, visit.query),
+        "card": card,
+        "is_pinned": chosen is not None,
+        "number": number,
+        "count": count,
+        "compared": compared,
+        "numbers": {one.id: at for at, one in events.items()},
+        "previous": events.get(number - 1),
+        "next": events.get(number + 1),
+        "earlier": events.get(first - 1),
+        "later": events.get(last + 1),
+    }
+
+
+def _compared_and_card(visit: Visit, event: Event) -> tuple[Event | None, RequestCard]:
+    """Return the request that `event` was compared with, which may be in another conversation, and its own card."""
+    with visit.history.reading(Selection(tenant=event.tenant)) as view:
+        compared = view.event(event.compared_with) if event.compared_with else None
+        if visit.viewer.may_read(event.tenant):
+            event = view.whole(event)
+            compared = view.whole(compared) if compared else None
+    return compared, request_card(visit.prompts, event, compared, visit.query.change)
+
+
+def _numbered_events(view: View, first: int, last: int, count: int) -> dict[int, Event]:
+    """Return the view's events from number `first` to number `last`, by their numbers. The view has `count` in all."""
+    newest_first = view.events(last - first + 1, count - last)
+    return dict(enumerate(reversed(newest_first), first))
+
+
+def _first_bar(number: int, count: int) -> int:
+    """Return the first request of the chart that shows request `number`. Only the newest chart moves as more come."""
+    first_of_newest = max(count - _MOST_BARS, 0) + 1
+    if number >= first_of_newest:
+        return first_of_newest
+    return number - (number - 1) % _MOST_BARS
+
+
+def input_parts(event: Event) -> dict[str, int]:
+    """Return a request's input tokens by what the cache did with them, from the bottom of its bar up."""
+    usage = event.usage
+    if usage.read is not None and usage.fresh is not None:
+        return {"read": usage.read, "written": usage.written or 0, "fresh": usage.fresh}
+    if event.bill:
+        return {"unreported": event.bill.billed_tokens}
+    return {}
+
+
+def _request_chart(events: Mapping[int, Event], selected: int, query: Query) -> Chart:
+    columns = {}
+    for number, event in events.items():
+        parts = input_parts(event)
+        tooltip = ", ".join([f"Request {number}", *(f"{count:,} {name}" for name, count in parts.items())])
+        if event.miss and real_miss(event):
+            tooltip += f". Miss: {event.miss.cause}"
+        marks = {
+            "epoch": event.epoch,
+            "miss": real_miss(event),
+            "failed": event.outcome != "ok",
+            "renewal": event.kind == "keep_alive",
+        }
+        columns[number] = Column(
+            parts,
+            direct=event.bill.direct_tokens if event.bill else 0,
+            tooltip=tooltip,
+            link=query.link(request=event.id, page=query.page),
+            marks=[name for name, applies in marks.items() if applies],
+            is_selected=number == selected,
+        )
+    return token_chart(columns)
 
 
 def misses(visit: Visit) -> Values:
+    """Return the list of misses, dearest first."""
     with visit.history.reading(visit.selection) as view:
-        listed = Page.of(view.misses(_ROWS + 1, visit.offset, visit.query.cause or None), visit.offset)
+        listed = ListPage.of(view.misses(_ROWS + 1, visit.offset, visit.query.cause or None), visit.offset)
     return {"listed": listed, "titles": visit.prompts.titles((one.tenant, one.conversation) for one in listed.rows)}
 
 
 def spending(visit: Visit) -> Values:
-    groupings = [by for by in _GROUPINGS if by != "tenant" or visit.viewer.sees_everybody]
-    asked, _, tag_name = visit.query.by.partition(":")
-    by = asked if asked in groupings else groupings[0]
+    """Return the chart of days, the figures by one grouping, and the tools that were never called."""
+    groupings = ["day", "model", "conversation", "tag"]
+    if visit.viewer.sees_everybody:
+        groupings.append("tenant")
+    by, _, tag_name = visit.query.by.partition(":")
+    if by not in groupings:
+        by = "day"
+    wanted = visit.offset + _ROWS + 1
     with visit.history.reading(visit.selection) as view:
-        wanted = visit.offset + _ROWS + 1
-        days = view.groups("day", max(MOST_DAYS, wanted) if by == "day" else MOST_DAYS)
-        groups = days if by == "day" else view.groups(by, wanted, tag_name or None)
-        listed = Page.of(list(islice(groups.items(), visit.offset, wanted)), visit.offset)
-        openings = [view.event(name) for name, _ in listed.rows] if by == "conversation" else []
+        if by == "day":
+            days = view.groups("day", max(_MOST_DAYS, wanted))
+            groups = days
+        else:
+            days = view.groups("day", _MOST_DAYS)
+            groups = view.groups(by, wanted, tag_name or None)
+        listed = ListPage.of(list(islice(groups.items(), visit.offset, wanted)), visit.offset)
+        first_requests = [view.event(name) for name, _ in listed.rows if by == "conversation"]
         unused = view.unused_tools()
-    titles = visit.prompts.titles((event.tenant, event.conversation) for event in openings if event)
+    titles = visit.prompts.titles((event.tenant, event.conversation) for event in first_requests if event)
     return {
-        "chart": daily_chart(days) if days else None,
+        "chart": _spending_chart(days, visit.query) if days else None,
         "groupings": groupings,
         "by": by,
         "tag_name": tag_name if by == "tag" else "",
         "listed": listed,
-        "titles": {name: title for (_, name), title in titles.items()},
+        "titles": {conversation: title for (_, conversation), title in titles.items()},
         "unused": unused,
     }
 
 
+def _spending_chart(days: Mapping[str, Figures], query: Query) -> Chart:
+    columns = {}
+    for day in latest_days(days, _MOST_DAYS):
+        figures = days.get(day, Figures())
+        output_usd = figures.output.usd or 0.0
+        amounts = f"{money(figures.billed)} input, {money(figures.output)} output, {money(figures.saved)} saved"
+        columns[day] = Column(
+            {"output": output_usd, "input": figures.billed.usd or 0.0},
+            direct=output_usd + (figures.direct.usd or 0.0),
+            tooltip=f"{day}: {amounts}",
+            link=query.link_to_day(day),
+        )
+    return daily_chart(columns)
+
+
 def savings(visit: Visit) -> Values:
+    """Return the results of the holdout and of the shadow check."""
     with visit.history.reading(visit.selection) as view:
         return {"holdout": holdout_table(view.holdout()), "shadow": shadow_table(view.shadow())}
 
 
-TABS: dict[str, Callable[[Visit], Values]] = {tab.__name__: tab for tab in (conversations, misses, spending, savings)}
+TABS: dict[str, Callable[[Visit], Values]] = {
+    "conversations": conversations,
+    "misses": misses,
+    "spending": spending,
+    "savings": savings,
+}

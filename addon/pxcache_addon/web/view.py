@@ -3,27 +3,22 @@
 import math
 import time
 from dataclasses import dataclass
-from datetime import date, timedelta
 from functools import cache
 
 import jinja2
 
-from pxcache_addon.history.selection import Selection
-from pxcache_addon.history.store import History
-from pxcache_addon.reporting import summary
-from pxcache_addon.reporting.escaping import escape_control_lines
+from pxcache_addon.reporting import html, summary
 from pxcache_addon.reporting.figures import real_miss
-from pxcache_addon.web.access_guard import ROOT
-from pxcache_addon.web.chart import split
+from pxcache_addon.storage.history import History
+from pxcache_addon.storage.history_view import Selection
+from pxcache_addon.web import tabs
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
-from pxcache_addon.web.tabs import TABS, Visit
-from pxcache_addon.web.viewer import Viewer
+from pxcache_addon.web.viewer import ROOT, Viewer
 from pxcache_core.diagnostics.causes import ADVICE
 from pxcache_core.steps.settings import PROFILES
 
 _LONGEST_QUOTA_S = 31 * 86_400  # any quota has been reset after this
-_WORDING = ("blamed_break", "counted", "dollars", "ending", "kind_of", "moment", "money", "percent", "place", "tokens")
 
 
 @dataclass(frozen=True)
@@ -35,26 +30,30 @@ class Scene:
     profile: str
     port: int
     is_reverse: bool = False
-    refused: tuple[str, ...] = ()
-    tunnelled: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()  # hosts for which a client broke off the TLS handshake
+    tunnelled: tuple[str, ...] = ()  # hosts whose traffic passed undecrypted
     is_importing: bool = False  # the history is still taking in event logs
-    problem: str = ""  # in keeping it up to date
+    problem: str | None = None  # why the history is not up to date
 
     @property
     def tab(self) -> str:
-        return self.query.view if self.query.view in TABS else next(iter(TABS))
+        return self.query.view if self.query.view in tabs.TABS else "conversations"
 
 
 def render(scene: Scene, history: History, prompts: Prompts) -> str:
     """Return the page's HTML. Raises BadQuery and HistoryError."""
-    viewer, selection = scene.viewer, scene.query.selection(scene.viewer)
+    selection = scene.query.selection(scene.viewer)
     with history.reading(selection) as view:
         totals = view.total()
     # A quota is one person's, and only the latest counts, whatever the filter.
-    now, person = time.time(), selection.tenant or viewer.tenant or ""
+    now = time.time()
+    person = selection.tenant or scene.viewer.tenant or ""
     with history.reading(Selection(since=now - _LONGEST_QUOTA_S, tenant=person)) as view:
         quotas = view.quotas()
     is_blank = totals.first is None and not scene.query.request
+    tab_values = {}
+    if not is_blank:
+        tab_values = tabs.TABS[scene.tab](tabs.Visit(scene.viewer, scene.query, selection, history, prompts))
     return _render(
         scene,
         totals=totals,
@@ -63,7 +62,7 @@ def render(scene: Scene, history: History, prompts: Prompts) -> str:
         ends=[end if math.isfinite(end) else None for end in (selection.since, selection.until)],
         tags=selection.tags,
         is_blank=is_blank,
-        **{} if is_blank else TABS[scene.tab](Visit(viewer, scene.query, selection, history, prompts)),
+        **tab_values,
     )
 
 
@@ -76,29 +75,18 @@ def _render(scene: Scene, **values: object) -> str:
     return _templates().get_template("page.html").render(values, scene=scene, query=scene.query, viewer=scene.viewer)
 
 
-def _day_range(day: str) -> dict[str, str]:
-    return {"since": day, "until": str(date.fromisoformat(day) + timedelta(1))}
-
-
-def _escaped(value: object) -> object:
-    """Return text with those characters made visible that would hide or reorder it. Jinja escapes the markup."""
-    return escape_control_lines(value) if type(value) is str else value
-
-
 @cache
 def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("pxcache_addon.web"),
-        autoescape=True,
-        finalize=_escaped,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
+    templates = html.environment("pxcache_addon.web")
+    templates.filters.update(
+        blamed_break=summary.blamed_break,
+        ending=summary.ending,
+        kind_of=summary.kind_of,
+        money=summary.money,
+        place=summary.place,
+        input_parts=tabs.input_parts,
+        tag_name=lambda tag: tag.partition("=")[0],
     )
-    templates.filters |= {name: getattr(summary, name) for name in _WORDING} | {"commas": "{:,}".format}
-    templates.filters["tag_name"] = lambda tag: tag.partition("=")[0]
-    templates.globals |= {"root": ROOT, "profiles": PROFILES, "tabs": TABS, "advice": ADVICE}
-    templates.globals |= {"split": split, "day_range": _day_range}
+    templates.globals.update(root=ROOT, profiles=PROFILES, tabs=tabs.TABS, advice=ADVICE)
     templates.tests["missed"] = real_miss
     return templates

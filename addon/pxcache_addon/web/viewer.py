@@ -1,6 +1,8 @@
-"""Who is looking at the page, and what they may see of it."""
+"""Where the page is, who is looking at it, and what they may see."""
 
 from dataclasses import dataclass
+
+ROOT = "/pxcache"
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Viewer:
         return self.is_local or self.is_administrator
 
     def may_read(self, tenant: str) -> bool:
-        """Return whether they may see the text and the pages of a tenant's prompts."""
+        """Return whether they may see the text and the page images of a tenant's prompts."""
         return self.is_local or self.tenant == tenant
 
 

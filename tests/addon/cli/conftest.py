@@ -2,7 +2,6 @@ import json
 import os
 import time
 
-import msgspec
 import pytest
 from click.testing import CliRunner
 
@@ -46,7 +45,7 @@ def agent(state):
     class Logging(Driver):
         def deliver(self, *arguments):
             sent = super().deliver(*arguments)
-            state.log.append(msgspec.json.encode(sent.event))
+            state.log.write(sent.event)
             return sent
 
     def make(*arguments, **options):

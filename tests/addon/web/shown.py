@@ -1,45 +1,39 @@
-"""A Driver whose events reach the page's memory, the event log and the history, as they do in the proxy."""
+"""A Driver whose events reach the page's memory and the history, as they do in the proxy."""
 
 import html
 import re
 
-import msgspec
-
-from pxcache_addon.history.sqlite import open_history
-from pxcache_addon.reporting.recent import Store
-from pxcache_addon.storage.event_log import EventLog
+from pxcache_addon.storage.opening import history_of
+from pxcache_addon.storage.state import State
 from pxcache_addon.web import view
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.viewer import LOCAL_USER
+from pxcache_core.diagnostics.layer_sharing import EventShortener
 from tests.fakes.driver import Driver
 
 
 class Watched(Driver):
     """Without a `folder`, only memory is filled."""
 
-    def __init__(self, *arguments, store=None, folder=None, **options):
-        self.store, self.reports, self.folder = store or Store(), [], folder
-        self.history = folder and open_history(folder)
+    def __init__(self, *arguments, recent=None, folder=None, **options):
+        self.recent = recent or RecentTexts()
+        self.reports = []
+        self.history = folder and history_of(State(folder))
+        self._shortener = EventShortener()
         super().__init__(*arguments, **options)
 
-    def restart(self):
-        super().restart()
-        settle = self.engine.settle
-
-        def settle_and_store(exchange, ended):
-            diagnosis = settle(exchange, ended)
-            self.reports.append((diagnosis.event, exchange, diagnosis))
-            self.store.add(*self.reports[-1])
-            if self.folder:
-                EventLog(self.folder).append(msgspec.json.encode(diagnosis.event))
-                self.history.add([diagnosis.event])
-            return diagnosis
-
-        self.engine.settle = settle_and_store
+    def deliver(self, *arguments, **options):
+        sent = super().deliver(*arguments, **options)
+        self.reports.append((sent.event, sent.exchange))
+        self.recent.add(sent.event, sent.exchange)
+        if self.history:
+            self.history.add([self._shortener.shorten(sent.event)])
+        return sent
 
     def prompts(self, viewer=LOCAL_USER):
-        return Prompts(viewer, self.store, self.engine.ledger, self.folder)
+        return Prompts(viewer, self.recent, self.engine.ledger)
 
     def page(self, viewer=LOCAL_USER, **query):
         return view.render(view.Scene(viewer, Query(**query), "balanced", 8080), self.history, self.prompts(viewer))

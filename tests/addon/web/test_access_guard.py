@@ -14,7 +14,8 @@ def flow_to(url, *, mode="regular", peer="127.0.0.1", **headers):
     """Never sent anywhere."""
     flow = tflow.tflow()
     flow.client_conn.proxy_mode = ProxyMode.parse(mode)
-    flow.client_conn.peername, flow.client_conn.sockname = (peer, 50000), ("127.0.0.1", 8080)
+    flow.client_conn.peername = (peer, 50000)
+    flow.client_conn.sockname = ("127.0.0.1", 8080)
     flow.request.url = url
     flow.request.headers.update({"host": url.split("/")[2], **headers})
     return flow
@@ -56,10 +57,11 @@ def test_which_requests_are_for_the_page(url, how, is_ours):
 )
 @pytest.mark.parametrize("mode", ["regular", REVERSE])
 def test_only_a_loopback_peer_that_names_this_machine_and_port_is_answered(mode, peer, host, is_answered):
-    door, flow = AccessGuard(Service()), flow_to("http://127.0.0.1:8080/pxcache", mode=mode, peer=peer, host=host)
-    door.overhear(flow.client_conn, f"GET /pxcache HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+    guard = AccessGuard(Service())
+    flow = flow_to("http://127.0.0.1:8080/pxcache", mode=mode, peer=peer, host=host)
+    guard.note_host(flow.client_conn, f"GET /pxcache HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
     with nullcontext() if is_answered else pytest.raises(Refused):
-        assert door.viewer(flow).is_local
+        assert guard.viewer(flow).is_local
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,8 @@ def test_only_a_loopback_peer_that_names_this_machine_and_port_is_answered(mode,
     ids=["nothing", "cut short", "in the body"],
 )
 def test_in_reverse_mode_a_host_that_was_not_seen_whole_is_refused(first_bytes):
-    door, flow = AccessGuard(Service()), flow_to("http://localhost:8080/pxcache", mode=REVERSE)
-    door.overhear(flow.client_conn, first_bytes)
+    guard = AccessGuard(Service())
+    flow = flow_to("http://localhost:8080/pxcache", mode=REVERSE)
+    guard.note_host(flow.client_conn, first_bytes)
     with pytest.raises(Refused):
-        door.viewer(flow)
+        guard.viewer(flow)

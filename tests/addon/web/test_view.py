@@ -5,18 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from msgspec import json, structs
+from msgspec import structs
 
-from pxcache_addon.history.logs import LogFollower
-from pxcache_addon.history.opening import history_of
-from pxcache_addon.reporting.recent import Store
 from pxcache_addon.reporting.summary import dollars
-from pxcache_addon.storage.event_log import EventLog
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.event_log import read_events
+from pxcache_addon.storage.opening import history_of, open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_core.diagnostics.causes import Cause
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Event, LayerBase
 from tests.addon.web.story import TRIMMED, dated, task, trimmed
 from tests.fakes import work
 from tests.fakes.conversation import FORMATS
@@ -97,9 +95,9 @@ def test_a_long_conversation_is_shown_a_stretch_at_a_time(watch):
     assert "That request is not in the history" in agent.words(request="e0")
 
 
-@pytest.mark.parametrize("capacity", [0, 20_000, 60_000])
+@pytest.mark.parametrize("capacity", [1, 20_000, 60_000])
 def test_a_request_that_has_left_memory_keeps_its_figures_and_signatures(capacity, watch):
-    agent = watch(store=Store(capacity), image_results=True)
+    agent = watch(recent=RecentTexts(capacity), image_results=True)
     sent = agent.play(task("Go", 14))
     pages = [agent.words(request=one.event.id) for one in sent]
     assert "Their text is kept only in the memory" in pages[0]
@@ -109,23 +107,23 @@ def test_a_request_that_has_left_memory_keeps_its_figures_and_signatures(capacit
         assert f"Request {number} Match" in words
 
 
-def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversation_by_its_folder(watch, tmp_path):
+def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversation_by_its_folder(watch):
     agent, talk = watch(markers=True), task("Go", 3)
     talk = replace(talk, system=f"<env>\nWorking directory: /srv/shop\n</env>\n{talk.system}")
     agent.play(dated(talk, 11))
     agent.send(dated(trimmed(work.busy(talk, 1), 4), 12))
-    agent.store, agent.folder = Store(), tmp_path / "another"
+    agent.recent = RecentTexts()
     agent.restart()
     words = agent.words()
     assert re.search(rf"Miss: history edited at messages\[4\].*{re.escape(TRIMMED)}.*Not the cause.*01-12", words)
     assert "Conversations /srv/shop" in words
-    assert "This proxy does not have the layers" in words
+    assert "cause of the miss" in words.partition("Signatures")[2].partition("Changed blocks")[0]
 
 
 def test_the_signatures_survive_a_restart(watch):
     agent, talk = watch(), work.busy(work.START, 3)
     agent.play(talk)
-    agent.store = Store()
+    agent.recent = RecentTexts()
     agent.restart()
     last = agent.play(work.busy(talk, 1))[-1].event
     for request, shared in ((last.id, 7), (last.compared_with, 5)):
@@ -152,7 +150,8 @@ def test_a_proxy_draws_from_postgresql_what_another_stored_and_as_from_sqlite(wa
 def test_a_log_of_the_first_release_opens_in_every_tab_and_request(watch, tmp_path):
     agent = watch()
     shutil.copy(Path(__file__).parents[2] / "samples" / "events-v1.jsonl", tmp_path / "events.jsonl")
-    LogFollower(agent.history, tmp_path).catch_up()
+    with open_history(State(tmp_path), warn=pytest.fail):
+        pass
     events = list(read_events(tmp_path))
     for view in ("misses", "spending", "savings"):
         assert f"{len(events)} requests since" in agent.words(view=view)
@@ -162,10 +161,18 @@ def test_a_log_of_the_first_release_opens_in_every_tab_and_request(watch, tmp_pa
         assert ("Layers place role" in words) == bool(event.client)
 
 
+def test_an_event_whose_base_is_gone_keeps_its_figures(watch):
+    agent = watch()
+    first = agent.send(work.START).event
+    agent.history.add([structs.replace(first, id="later", time=first.time + 1, base=LayerBase("gone", messages=3))])
+    words = agent.words(request="later")
+    assert f"Input billed{dollars(first.bill.billed_usd)}" in words
+    assert "The history does not have the layers" in words
+
+
 def test_a_request_is_compared_with_one_of_another_conversation(watch):
     agent = watch()
     first = agent.send(work.START).event
     later = structs.replace(first, id="later", time=first.time + 1, conversation="later", compared_with=first.id)
-    EventLog(agent.folder).append(json.encode(later))
     agent.history.add([later])
     assert f"Place Request {first.id} Request 1 Match tools" in agent.words(request="later")

@@ -5,11 +5,11 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from mitmproxy.test import tflow
+from mitmproxy.test import taddons, tflow
 
-from pxcache_addon.history.store import HistoryError
 from pxcache_addon.proxy.options import Config
-from pxcache_addon.reporting.recent import Store
+from pxcache_addon.storage.history import HistoryError
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.site import Site
 from pxcache_addon.web.status import Status
 from pxcache_addon.web.viewer import LOCAL_USER, Viewer
@@ -17,14 +17,16 @@ from tests.addon.web.shown import Watched
 from tests.fakes import work
 from tests.fakes.conversation import Conversation
 
-ANN, BO, ADMINISTRATOR = Viewer("ann"), Viewer("bo"), Viewer("ann", is_administrator=True)
+ANN = Viewer("ann")
+BO = Viewer("bo")
+ADMINISTRATOR = Viewer("ann", is_administrator=True)
 
 
 class Team:
     def __init__(self, folder):
         self.agent = Watched(markers=True, folder=folder, image_results=True)
         self.missed = {tenant: self._work(tenant) for tenant in ("ann", "bo")}
-        self.site = self.another_site(self.agent.store)
+        self.site = self.another_site(self.agent.recent)
 
     def _work(self, tenant):
         self.agent.flags = {"tenant": tenant}
@@ -38,25 +40,27 @@ class Team:
         assert event.miss
         return event
 
-    def another_site(self, store, history=None):
+    def another_site(self, recent, history=None):
         service = SimpleNamespace(
             config=Config(),
             engine=self.agent.engine,
             history=history or self.agent.history,
-            state=SimpleNamespace(folder=self.agent.folder),
             recorder=SimpleNamespace(flush=lambda: None, is_importing=False, problem=""),
             events=SimpleNamespace(immediate=[]),
         )
         status = Status(service)
         status.still_refused.add("refused.example")
         status.as_json = lambda: {"profile": "balanced"}
-        return Site(service, status, store)
+        return Site(service, status, recent)
 
     def ask(self, viewer, path, site=None, method="GET", **headers):
         flow = tflow.tflow()
-        flow.request.path, flow.request.method = path, method
+        flow.request.path = path
+        flow.request.method = method
         flow.request.headers.update(headers)
-        return asyncio.run((site or self.site).respond(flow, viewer))
+        with taddons.context():
+            asyncio.run((site or self.site).serve(flow, viewer))
+        return flow.response
 
     def all_pages(self, viewer, site=None):
         """Every tab, also asked for by Bo's name and by Bo's ids."""
@@ -81,7 +85,7 @@ def team(tmp_path_factory):
     ("viewer", "readable"), [(LOCAL_USER, {"ann", "bo"}), (ANN, {"ann"}), (BO, {"bo"}), (ADMINISTRATOR, {"ann"})]
 )
 def test_text_is_shown_only_to_its_tenant(team, viewer, readable, is_restarted):
-    pages = team.all_pages(viewer, team.another_site(Store()) if is_restarted else None)
+    pages = team.all_pages(viewer, team.another_site(RecentTexts()) if is_restarted else None)
     assert set(re.findall(r"secret-of-(\w+)", pages)) == readable
 
 
@@ -104,6 +108,11 @@ def test_the_status_is_for_administrators_and_the_profile_for_the_operator(team)
     assert [team.ask(one, "/pxcache/profile", method="POST").status_code for one in (ANN, ADMINISTRATOR)] == [403, 403]
 
 
+@pytest.mark.parametrize("path", ["/pxcache/metrics", "//pxcache/metrics", "/pxcache//health"])
+def test_a_viewer_of_the_page_is_never_routed_to_health_or_metrics(team, path):
+    assert team.ask(ANN, path).status_code == 404
+
+
 def test_a_live_update_tells_nothing_of_another_tenants_request(team):
     held = {viewer: {"if-none-match": team.ask(viewer, "/pxcache").headers["etag"]} for viewer in (ANN, ADMINISTRATOR)}
     team.agent.send(work.START, tenant="cy")
@@ -116,6 +125,6 @@ def test_a_fault_of_the_history_is_explained_to_those_who_can_mend_it(team):
     def reading(*_):
         raise HistoryError("/srv/history.sqlite3 is damaged.")
 
-    site = team.another_site(Store(), type("Broken", (), {"reading": reading})())
+    site = team.another_site(RecentTexts(), type("Broken", (), {"reading": reading})())
     replies = [team.ask(viewer, "/pxcache", site) for viewer in (LOCAL_USER, ANN)]
     assert [(reply.status_code, "is damaged" in reply.text) for reply in replies] == [(503, True), (503, False)]
