@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.offline.runner import Profile
-from pxcache_addon.proxy.options import PREFIX, Config, adopt_deferred, declarations, read
+from pxcache_addon.proxy.config import Config
+from pxcache_addon.proxy.options import PREFIX, adopt_deferred, declarations, read
 from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.steps.settings import Settings
 

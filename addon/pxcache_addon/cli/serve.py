@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-import pxcache_addon.app
+import pxcache_addon.proxy
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
 from pxcache_addon.cli.options import dir_option, set_option, store_option
 from pxcache_addon.cli.output import note
@@ -41,4 +41,4 @@ def command(
             env += f" --port {port}"
         note(f"To point another terminal at this proxy: {SHELLS[usual_shell(os.environ)].usage.format(env)}")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    mitm.run(Path(pxcache_addon.app.__file__).with_name("script.py"), port, plan.defaults, plan.settings, web=web)
+    mitm.run(Path(pxcache_addon.proxy.__file__).with_name("script.py"), port, plan.defaults, plan.settings, web=web)

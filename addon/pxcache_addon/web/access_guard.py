@@ -11,10 +11,10 @@ from mitmproxy import connection, ctx, http
 from mitmproxy.addons import proxyauth
 from mitmproxy.net.http import url
 
+from pxcache_addon.proxy.access import is_fit_name, user_in
+from pxcache_addon.proxy.flows import is_forwarded, is_reverse, tenant_of
 from pxcache_addon.proxy.hosts import is_loopback
-from pxcache_addon.proxy.service import Service, is_reverse
-from pxcache_addon.proxy.sign_in import is_fit_name, user_in
-from pxcache_addon.proxy.tenants import is_forwarded, tenant_of
+from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.viewer import LOCAL_USER, ROOT, Viewer
 
 _UNDER_ROOT = re.compile(rf"{ROOT}(?:[/?]|$)")

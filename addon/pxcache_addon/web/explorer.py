@@ -11,8 +11,8 @@ from mitmproxy.exceptions import AddonHalt
 from mitmproxy.proxy import layer, mode_specs
 
 from pxcache_addon.proxy import faults
-from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.hosts import is_loopback
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.access_guard import AccessGuard, Refused
 from pxcache_addon.web.monitoring import Monitoring
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pxcache_addon.web.site import Site
 
 _FOR_PAGE = "pxcache_page"  # the key in a flow's metadata
+_LONGEST_WAIT_S = 2  # for the events of replies that have just ended
 _SERVING_MODES = (mode_specs.RegularMode, mode_specs.UpstreamMode, mode_specs.ReverseMode)
 _LOOPBACK_OF_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _SECURITY_HEADERS = {
@@ -46,7 +47,7 @@ class Explorer:
         self._recent = recent
         self._monitoring = monitoring
         self._guard = AccessGuard(service)
-        service.events.deferred.append(self._keep_texts)
+        service.events.listen(self._keep_texts)
 
     def next_layer(self, data: layer.NextLayer) -> None:
         self._guard.note_host(data.context.client, data.data_client())
@@ -103,7 +104,7 @@ class Explorer:
             await self._monitoring.serve(flow)
         else:
             viewer = self._guard.viewer(flow)
-            self._service.events.catch_up()
+            await self._service.events.until_reported(_LONGEST_WAIT_S)
             await self._site.serve(flow, viewer)
 
 

@@ -8,8 +8,8 @@ from mitmproxy.flow import Flow
 from mitmproxy.hooks import UpdateHook
 
 from pxcache_addon.proxy import codings, compat
-from pxcache_addon.proxy.event_bus import Report
-from pxcache_addon.proxy.outbound import HANDLED
+from pxcache_addon.proxy.flows import HANDLED
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.reporting.diff_text import diff_tables
 from pxcache_addon.reporting.figures import real_miss
@@ -34,7 +34,7 @@ class FlowView:
 
     def __init__(self, service: Service, *_: object) -> None:  # forwards: the second argument goes
         self._service = service
-        service.events.deferred.append(_annotate)
+        service.events.listen_on_loop(self._annotate)
 
     def load(self, loader: object) -> None:
         compat.add_content_view("pxcache", self._view, _is_explained_request)
@@ -71,6 +71,10 @@ class FlowView:
             earlier = _clients_prompt(self._before(flows[0]))
         return as_text(diff_tables(diff_prompts(earlier, later), show_text=True)).split("\n")
 
+    def _annotate(self, report: Report) -> None:
+        if self._service.keeps_flows:
+            _write_note(report.flow, one_line(report.event), marker_of(report.event), id=report.event.id)
+
     def _view(self, flow: Flow | None) -> str:
         if flow is None:
             return _NO_EVENT
@@ -86,7 +90,6 @@ class FlowView:
 
     def _event(self, flow: Flow) -> Event:
         """Return a flow's event from the history, which also has those of flows that were loaded from a file."""
-        self._service.events.catch_up()
         event_id = _event_id(flow)
         if not event_id:
             first = flow.metadata.get(_NOTE, {}).get("replay_of")
@@ -117,10 +120,6 @@ def _is_explained_request(flow: Flow | None, message: http.Message | None) -> bo
     if not isinstance(flow, http.HTTPFlow) or message is not flow.request:
         return False
     return bool(flow.metadata.get(HANDLED)) and "id" in flow.metadata.get(_NOTE, {})
-
-
-def _annotate(report: Report) -> None:
-    _write_note(report.flow, one_line(report.event), marker_of(report.event), id=report.event.id)
 
 
 def _write_note(flow: Flow, comment: str, marker: str, **ids: str) -> None:

@@ -10,8 +10,8 @@ import flask
 from mitmproxy import http
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from pxcache_addon.operations.draining import Draining
 from pxcache_addon.operations.metrics import Metrics
+from pxcache_addon.proxy.draining import Draining
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.hosting import HostedApp
 from pxcache_addon.web.viewer import ROOT

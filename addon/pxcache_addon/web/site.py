@@ -11,7 +11,8 @@ from mitmproxy import ctx, http
 from mitmproxy.exceptions import OptionsError
 from werkzeug import Response
 
-from pxcache_addon.proxy.service import Service, is_reverse
+from pxcache_addon.proxy.flows import is_reverse
+from pxcache_addon.proxy.service import Service
 from pxcache_addon.storage.history import HistoryError
 from pxcache_addon.web import view
 from pxcache_addon.web.hosting import HostedApp

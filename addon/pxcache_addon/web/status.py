@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mitmproxy import ctx, tls, version
 
-from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_core.prompt.jsonio import Json
 
@@ -39,7 +39,7 @@ class Status:
         self.still_refused = RecentHosts()  # and no request has gone to the host since
         self._events: Counter[str] = Counter()
         self._last_event: float | None = None
-        service.events.immediate.append(self._count)
+        service.events.listen_on_loop(self._count)
 
     def _count(self, report: Report) -> None:
         self._events[report.event.kind] += 1

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from mitmproxy.test import taddons, tflow
 
-from pxcache_addon.proxy.options import Config
+from pxcache_addon.proxy.config import Config
 from pxcache_addon.storage.history import HistoryError
 from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.site import Site
@@ -46,7 +46,7 @@ class Team:
             engine=self.agent.engine,
             history=history or self.agent.history,
             recorder=SimpleNamespace(flush=lambda: None, is_importing=False, problem=""),
-            events=SimpleNamespace(immediate=[]),
+            events=SimpleNamespace(listen_on_loop=lambda listener: None),
         )
         status = Status(service)
         status.still_refused.add("refused.example")

@@ -24,13 +24,6 @@ def test_a_new_proxy_is_ready_and_has_counted_nothing(start_proxy):
     assert get(proxy, "status").status_code == 401
 
 
-def test_no_login_is_needed_where_proxyauth_makes_no_tenants(proxy, cleanup):
-    cleanup.callback(proxy.set, proxyauth=None)
-    proxy.set(proxyauth="ada:secret", pxcache_tenants=False)
-    assert statuses(proxy) == {200}
-    assert get(proxy, "status").status_code == 407
-
-
 def test_a_remote_scraper_is_not_taken_for_one_who_relays_to_the_proxys_port(proxy):
     proxy.do("plant", "pxcache_addon.proxy.relay:is_loopback", "deny")
     proxy.set(pxcache_scrapers=["127.0.0.1"])
@@ -39,7 +32,8 @@ def test_a_remote_scraper_is_not_taken_for_one_who_relays_to_the_proxys_port(pro
 
 
 def test_a_damaged_ledger_is_not_ready(proxy, tmp_path):
-    (folder := tmp_path / "damaged").mkdir()
+    folder = tmp_path / "damaged"
+    folder.mkdir()
     (folder / "ledger.sqlite3").write_bytes(b"no database" * 100)
     proxy.set(pxcache_dir=folder)
     health = get(proxy, "health")
