@@ -36,7 +36,9 @@ class Counting:
             results.append(earlier.pop())
         while earlier and earlier[-1].role == "assistant":
             earlier.pop()
-        before = self._totals.get(_end_of(earlier)) if earlier else None
+        if not earlier:
+            return
+        before = self._totals.get(_end_of(earlier))
         if before:
             estimate = sum(result.text_tokens for result in results)
             counted = usage.size - before - sum(result.tokens for result in results)

@@ -68,7 +68,9 @@ class Holds:
         if shared <= max(history.seen, default=0):
             return 0
         tokens = guess_tokens(sum(block.size for block in own.blocks[:shared]), Guess.AT_LEAST)
-        return shared if tokens >= max(exchange.model.cache.minimum, _LEAST_TOKENS) else 0
+        if tokens < max(exchange.model.cache.minimum, _LEAST_TOKENS):
+            return 0
+        return shared
 
     async def wait(self, flow_id: str, exchange: Exchange, seconds: float) -> None:
         """Return when the request may leave: once no other is writing what it could read, or after `seconds`."""

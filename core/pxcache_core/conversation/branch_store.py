@@ -58,8 +58,6 @@ class Branch(Struct, frozen=True):
     client_runs: list[bytes] = []
     sent_runs: list[bytes] = []
 
-    sent_warmth = property(lambda self: self.sent_cache)  # forwards
-
     @property
     def turns(self) -> int:
         """The `turn` of its event."""
@@ -119,7 +117,10 @@ class BranchStore:
     def of_turn(self, turn_key: bytes) -> Branch | None:
         """Return the branch on which the request with this key lies, if it was answered."""
         state = self._view.get(CACHE_STATES, turn_key)
-        return next(iter(self.load([state.branch])), None) if state else None
+        stored = state and self._view.get(BRANCHES, state.branch)
+        if not stored:
+            return None
+        return self._whole(stored)
 
     def records(self, branch: Branch, earlier: Branch | None) -> dict[bytes, Any]:
         """Return the records that store `branch`, given that those of `earlier` are there."""
@@ -156,7 +157,7 @@ class BranchStore:
     def _read_runs(self, last: list[bytes], rest: list[BlockFingerprint]) -> _WholeLayers | None:
         """Return the layers of the runs that lead to `last`, followed by `rest`; None if a run is lost."""
         runs = {}
-        key = last[-1] if last else b""
+        key = _last_of(last)
         while key:
             run = self._view.get(RUNS, key)
             if run is None:
@@ -172,11 +173,15 @@ def _split_into_runs(
     """Return the keys of the full runs in `layers`, and add to `new_runs` those that `earlier` does not have."""
     keys = earlier.runs[: equal_length(earlier.layers, layers) // _RUN]
     for start in range(len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
-        run = LayerRun(keys[-1] if keys else b"", layers[start : start + _RUN])
+        run = LayerRun(_last_of(keys), layers[start : start + _RUN])
         key = digest(conversation, msgspec.msgpack.encode(run))[:16]
         keys.append(key)
         new_runs[key] = run
     return keys
+
+
+def _last_of(runs: list[bytes]) -> bytes:
+    return next(reversed(runs), b"")
 
 
 def caller_of(view: LedgerView, key: bytes) -> bytes:

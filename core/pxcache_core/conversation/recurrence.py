@@ -29,6 +29,8 @@ PREVIOUS_REQUESTS = Table(b"G", PreviousRequest)  # by turn key, and by `similar
 MARKER_STATS = Table(b"j", MarkerStats)  # by `RequestPrefixes.tools_key`
 WARMED = Table(b"k", float)  # when a head was warmed, by `warm_up_key`
 
+_Read = Callable[[Table[Any], bytes], Any]  # `LedgerView.get`, or `LedgerView.peek`
+
 
 class Recurrence(NamedTuple):
     """What the ledger knew of a request's prefixes when it left."""
@@ -53,9 +55,6 @@ class Recurrence(NamedTuple):
             expected=with_hidden(reuse.expected),
             is_unmarked=not prefixes.has_markers,
         )
-
-    def informs(self, later: Prompt) -> bool:  # forwards
-        return not self.history.has_parent
 
     def records(
         self, sent: Sequence[Block], usage: Usage, *, was_marked: bool, was_refused: bool, broke_off: bool
@@ -109,28 +108,32 @@ class MarkerLookup:
         view = self._view
         now = self._request.at
         keys = self._search_keys()
-        own_keys = [turn_key, keys.own] if is_retry else [keys.own]
+        own_keys = [keys.own]
+        if is_retry:
+            own_keys.insert(0, turn_key)
         view.expect(PREVIOUS_REQUESTS, *own_keys)
         parent = self._parent(view.get, parent_key)
         same = self._same(own_keys, now - lifetime)
         if parent and same is None and self._only_appends(parent, lifetime):
             return self._appended(view.get, parent, turn_key, lifetime)
         previous = parent or next(iter(similar.search(view, PREVIOUS_REQUESTS, keys.previous)), None)
-        expires = max(previous.at + lifetime, cache.expires if cache else 0) if previous else 0
+        was_renewed = cache is not None and now <= cache.expires
         history = PrefixHistory(
             self._prefixes,
             self._seen(keys, now - lifetime),
             previous,
             extends=previous is not None and previous.opens(self._prefixes),
-            is_in_time=previous is not None and now <= expires,
+            is_in_time=previous is not None and (now <= previous.at + lifetime or was_renewed),
             same=same,
             has_parent=parent_key is not None,
         )
         return Recurrence(history, view.get(MARKER_STATS, self._prefixes.tools_key()) or MarkerStats(), turn_key, now)
 
-    def _parent(self, read: "_Read", key: bytes | None) -> PreviousRequest | None:
+    def _parent(self, read: _Read, key: bytes | None) -> PreviousRequest | None:
         """Return the parent's record, if the request holds all of the parent and adds one or two turns."""
-        parent: PreviousRequest | None = read(PREVIOUS_REQUESTS, key) if key else None
+        if key is None:
+            return None
+        parent: PreviousRequest | None = read(PREVIOUS_REQUESTS, key)
         blocks = self._prefixes.blocks
         if parent is None or parent.length >= len(blocks) or not parent.opens(self._prefixes):
             return None
@@ -151,12 +154,14 @@ class MarkerLookup:
         is_in_time = self._request.at <= parent.at + lifetime
         return is_in_time and parent.reuse.expected == parent.length and parent.length in parent.tails
 
-    def _appended(self, read: "_Read", parent: PreviousRequest, turn_key: bytes, lifetime: float) -> Recurrence:
+    def _appended(self, read: _Read, parent: PreviousRequest, turn_key: bytes, lifetime: float) -> Recurrence:
         """Return the recurrence of an ordinary turn. It shares no more than its head with other conversations."""
         prefixes = self._prefixes
         now = self._request.at
         head = read(SEEN_PREFIXES, prefixes.key(prefixes.head))
-        seen = {prefixes.head: head} if head and head.at >= now - lifetime else {}
+        seen = {}
+        if head and head.at >= now - lifetime:
+            seen[prefixes.head] = head
         history = PrefixHistory(prefixes, seen, parent, extends=True, is_in_time=True, same=None, has_parent=True)
         return Recurrence(history, read(MARKER_STATS, prefixes.tools_key()) or MarkerStats(), turn_key, now)
 
@@ -193,9 +198,6 @@ class MarkerLookup:
         if self._request.shared_blocks:
             seen.setdefault(min(self._request.shared_blocks, len(prefixes.blocks)), SeenPrefix(self._request.at))
         return seen
-
-
-_Read = Callable[[Table[Any], bytes], Any]
 
 
 class _SearchKeys(NamedTuple):

@@ -101,4 +101,6 @@ def dropped_reminder(earlier: Layers, later: Layers) -> Layers:
     successor = later[shared]
     is_cut = len(tail) == 1 and successor.kind is tail[0].kind and successor.chars < tail[0].chars
     is_replaced = shared > 0 and successor.role == "assistant"
-    return tail if is_cut or is_replaced else []
+    if is_cut or is_replaced:
+        return tail
+    return []

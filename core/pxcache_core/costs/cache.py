@@ -64,9 +64,6 @@ class CacheState(Struct, frozen=True):
     direct: float = 0.0  # what the conversation would have cost so far without pxcache
     waiting_for: WaitingFor | None = field(default=None, name="mover")  # None unless another request is expected
 
-    cushion = property(lambda self: self.saved_so_far)  # forwards
-    mover = property(lambda self: self.waiting_for)  # forwards
-
     def holds_for(self, model: str) -> bool:
         """Return whether a request to this model can rely on the entries."""
         return self.model == model and not self.distrusted
@@ -104,16 +101,11 @@ CACHE_STATES = Table(b"w", CacheState)  # by turn: stored once the provider has 
 class Shape:
     """A request as one model's cache sees it. A prefix is given by its length, in layers."""
 
-    def __init__(
-        self,
-        layers: Layers,
-        sizes: Sequence[int],
-        rules: CacheRules,
-        prompt: Prompt | None = None,
-        memo: object = None,  # forwards
-    ) -> None:
+    def __init__(self, layers: Layers, sizes: Sequence[int], rules: CacheRules, prompt: Prompt | None = None) -> None:
         """`sizes` are the layers' tokens, or their `TokenSums`. `prompt` has the request's own cache settings."""
-        self.layers = layers if isinstance(layers, MeasuredLayers) else MeasuredLayers(layers)
+        if not isinstance(layers, MeasuredLayers):
+            layers = MeasuredLayers(layers)
+        self.layers = layers
         self.rules = rules
         self.needs_markers = rules.kind == "explicit" or bool(prompt and declines_automatic_marker(prompt))
         self.marks = {length: layers[length - 1].marker or "" for length in self.layers.marked}  # with their lifetimes
@@ -121,7 +113,10 @@ class Shape:
             self.marks.setdefault(len(layers), prompt.marker.lifetime)
         elif not self.needs_markers:
             self.marks.setdefault(len(layers), "")
-        self._set_sums(sizes if isinstance(sizes, TokenSums) else [0, *accumulate(sizes)])
+        if isinstance(sizes, TokenSums):
+            self._set_sums(sizes)
+        else:
+            self._set_sums([0, *accumulate(sizes)])
 
     def _set_sums(self, sums: Sequence[int]) -> None:
         self.sums = sums

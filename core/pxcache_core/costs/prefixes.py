@@ -50,16 +50,17 @@ class RequestPrefixes:
         """
         self.seed = seed
         self.settings = key_of(repr(prompt.settings).encode())
-        self._cached: CachedBlocks = CachedBlocks(prompt.blocks, earlier._cached if earlier else None)
-        self.blocks = self._cached.blocks
-        self.head = self._cached.head
-        shared = self._cached.shared
-        known = earlier.hashes if earlier else PrefixHashes()
-        self.hashes: PrefixHashes = known.extended(shared, map(identity_of, self.blocks[shared:]))
-        self._marked_blocks: int = _count_marked(self._cached.added) - _count_marked(self._cached.dropped)
+        cached = CachedBlocks(prompt.blocks, earlier._cached if earlier else None)
+        self._cached: CachedBlocks = cached
+        self.blocks = cached.blocks
+        self.head = cached.head
+        self.hashes: PrefixHashes = PrefixHashes()
+        self._marked_blocks: int = _count_marked(cached.added) - _count_marked(cached.dropped)
         if earlier:
+            self.hashes = earlier.hashes
             self._marked_blocks += earlier._marked_blocks
-        if earlier and self._cached.has_same_head:
+        self.hashes = self.hashes.extended(cached.shared, map(identity_of, self.blocks[cached.shared :]))
+        if earlier and cached.has_same_head:
             self._tool_names: list[bytes] = earlier._tool_names
         else:
             head = self.blocks[: self.head]
@@ -88,7 +89,9 @@ class RequestPrefixes:
         if self.seed != other.seed:
             return 0
         shared = min(self.hashes.shared_with(other.hashes), len(self.blocks), len(other.blocks))
-        return shared if self.settings == other.settings else min(shared, self.head)
+        if self.settings != other.settings:
+            return min(shared, self.head)
+        return shared
 
     def hashes_after(self, head_hash: bytes) -> PrefixHashes:
         """Return the hashes of this request's messages, as if they followed a head of equal length with this hash."""

@@ -30,7 +30,9 @@ def cost_of(usage: Usage, model: Model, at: float, find: FindModel | None = None
     costs = []
     weighted = []
     for counts in usage.passes:
-        worker = find(counts.model) if find and counts.model else model
+        worker = model
+        if find and counts.model:
+            worker = find(counts.model)
         cost = _of_pass(counts, worker.at_tiers(usage.tiers), at)
         costs.append(cost)
         weight = worker.price / model.price if worker.price and model.price else 1.0

@@ -131,8 +131,9 @@ class PrefixHistory(NamedTuple):
     def now_seen(self, reuse: Reuse, now: float, *, is_billed: bool) -> dict[int, SeenPrefix]:
         """Return what the request shows other conversations, by length. One that grows shows only its head."""
         head = self.prefixes.head
-        grows = self.previous is not None and not reuse.stalls
-        lengths = {head} - {0} if grows else self.prefixes.shared_ends()
+        lengths = {head} - {0}
+        if self.previous is None or reuse.stalls:
+            lengths = self.prefixes.shared_ends()
         seen = {}
         for length in lengths:
             last = self.seen.get(length) or SeenPrefix(now)
@@ -181,7 +182,9 @@ class PrefixHistory(NamedTuple):
         else:
             moving = before.moving
             stalls = before.stalls + 1
-        expected = moving.start(self.prefixes.blocks) if stalls < _MOST_STALLS else 0
+        expected = 0
+        if stalls < _MOST_STALLS:
+            expected = moving.start(self.prefixes.blocks)
         recurs = reuse.recurs
         if expected or self.is_in_time:
             recurs = max(recurs, kept)

@@ -19,23 +19,26 @@ from pxcache_core.diagnostics.landmarks import Landmarks
 from pxcache_core.formats.fields import dig, word
 from pxcache_core.formats.parts import marker_of
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
-from pxcache_core.prompt.layers import CachedBlocks, MeasureBlock, fingerprints, label, static_length
+from pxcache_core.prompt.layers import BlockFingerprint, CachedBlocks, MeasureBlock, fingerprints, label, static_length
 
 
 class Contents:
     """One version of a request, the client's or the one sent: its blocks, their layers, and counts over them."""
 
     def __init__(self, blocks: list[Block], measure: MeasureBlock, earlier: "Contents | None") -> None:
-        self.cached: CachedBlocks = CachedBlocks(blocks, earlier.cached if earlier else None)
-        earlier_layers = earlier.layers if earlier else []
-        self.layers: MeasuredLayers = MeasuredLayers(fingerprints(self.cached, measure, earlier_layers), earlier_layers)
+        earlier_blocks = None
+        earlier_layers: list[BlockFingerprint] = []
         self.namespaces: Counter[str] = Counter()  # of the calls
         self._counts: Counter[str] = Counter()
         self._summaries: Counter[int] = Counter()  # by block index
         if earlier:
+            earlier_blocks = earlier.cached
+            earlier_layers = earlier.layers
             self.namespaces.update(earlier.namespaces)
             self._counts.update(earlier._counts)
             self._summaries.update(earlier._summaries)
+        self.cached: CachedBlocks = CachedBlocks(blocks, earlier_blocks)
+        self.layers: MeasuredLayers = MeasuredLayers(fingerprints(self.cached, measure, earlier_layers), earlier_layers)
         for block in self.cached.dropped:
             self._count(block, -1)
         for block in self.cached.added:
@@ -96,11 +99,11 @@ class RequestAnalysis:
             earlier = None
         measure = exchange.context.estimator.measure
         self._model: str = exchange.model.name
-        self.client: Contents = Contents(exchange.prompt.blocks, measure, earlier.client if earlier else None)
+        self.client: Contents = Contents(exchange.prompt.blocks, measure, earlier and earlier.client)
         self.sent: Contents = self.client
         if exchange.changed:
-            self.sent = Contents(exchange.blocks, measure, earlier.sent if earlier else None)
-        self.landmarks: Landmarks = Landmarks.of(self.client.cached, earlier.landmarks if earlier else None)
+            self.sent = Contents(exchange.blocks, measure, earlier and earlier.sent)
+        self.landmarks: Landmarks = Landmarks.of(self.client.cached, earlier and earlier.landmarks)
         # Deferred tools and the billing line are not cached, but count as the client's text. There may be hundreds.
         known = earlier._hidden if earlier else {}
         self._hidden: dict[bytes, tuple[int, int, str]] = {

@@ -136,10 +136,13 @@ class Account:
         """Return the bill. Passes that the provider added cost the client's own request the same."""
         usage = self.usage
         billed = self.billed
-        direct = billed if self._is_unchanged else self._modelled(self.client.shape, self._direct_read())
+        direct = billed
+        if not self._is_unchanged:
+            direct = self._modelled(self.client.shape, self._direct_read())
         is_modelled = usage.fresh is None and not usage.passes
-        whole = structs.replace(billed, output=usage.output, tiers=usage.tiers) if is_modelled else usage
-        cost = cost_of(whole, model, at, find)
+        if is_modelled:
+            usage = structs.replace(billed, output=usage.output, tiers=usage.tiers)
+        cost = cost_of(usage, model, at, find)
         model = model.at_tiers(usage.tiers)
         rules = model.cache
         sent_units = units(billed, rules)
@@ -154,7 +157,7 @@ class Account:
             saved_usd = client_usd - sent_usd
             direct_usd = cost.input_usd + saved_usd
         recovered = self._recovered_tokens()
-        write_price = rules.write_price(lifetime_name(rules, self.sent.cache.lifetime)) if recovered else rules.read
+        write_price = rules.write_price(lifetime_name(rules, self.sent.cache.lifetime))
         return Bill(
             billed_basis="estimated" if is_modelled else "reported",
             direct_basis=self._direct_basis(),

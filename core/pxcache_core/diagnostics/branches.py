@@ -49,7 +49,9 @@ class BranchSearch:
     def latest_with_head(self) -> Branch | None:
         """Return the last branch that had the request's tools and system prompt, without its layers."""
         key = self._view.get(ANCHORS, self._layers.hashes[self._head])
-        return self._view.get(BRANCHES, key) if key else None
+        if key is None:
+            return None
+        return self._view.get(BRANCHES, key)
 
     def find(self, traces: Traces, summary: bytes | None) -> EarlierRequest:
         """Return the closest earlier request. `summary` is the digest of a message that stands for a history."""
@@ -169,8 +171,10 @@ class BranchSearch:
     def _relation(self, branch: Branch) -> Relation:
         layers = self._layers
         shared = layers.shared_with(branch.client)
+        if shared == len(branch.client) == len(layers):
+            return Relation.RETRY
         if shared == len(branch.client):
-            return Relation.RETRY if shared == len(layers) else Relation.EXTENDS
+            return Relation.EXTENDS
         if layers[-1].turn <= 0 or self._drops_reminder_of(branch):
             return Relation.DIVERGES
         completes_prefill = all(layer.role == "assistant" for layer in branch.client[shared:])

@@ -86,7 +86,7 @@ def _continued(
     """
     earlier_head = earlier[: static_length(earlier)]
     kept = [layer for layer in earlier_head if layer.section in held_sections and not layer.held]
-    layers = [layer if layer.origin < 0 else structs.replace(layer, origin=-1) for layer in kept]
+    layers = [structs.replace(layer, origin=-1) for layer in kept]
     layers += [layer for layer in own if not layer.held]
     layers.sort(key=lambda layer: layer.section != "tools")
     held_head = [_as_stored(layer) for layer in earlier_head if layer.held][:held]

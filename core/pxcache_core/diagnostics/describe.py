@@ -99,7 +99,9 @@ def _unchanged_history(client: Layers, sent: Layers, earlier: Description) -> in
         return 0
     head = static_length(client)
     sent_alike = reused_messages(earlier.sent, sent)
-    last_origin = sent[static_length(sent) + sent_alike - 1].origin if sent_alike else -1
+    if not sent_alike:
+        return 0
+    last_origin = sent[static_length(sent) + sent_alike - 1].origin
     sent_as_before = bisect_right(client, last_origin, head, key=attrgetter("origin")) - head
     history = turn_start(client, min(client[-1].turn, earlier.client[-1].turn)) - head
     return max(min(reused_messages(earlier.client, client), sent_as_before, history), 0)
@@ -125,7 +127,9 @@ class _Reporter:
     def message_report(self, layer: BlockFingerprint) -> LayerReport:
         stability = "dynamic" if layer.turn == self._newest_turn else "history"
         form, key = self._form_of(layer.origin)
-        return self._report(layer, stability, form, key if form.steps else b"")
+        if not form.steps:
+            key = b""
+        return self._report(layer, stability, form, key)
 
     def _form_of(self, index: int) -> tuple[Form, bytes]:
         """Return the form in which a message block went out, and the chain key under which that is stored."""
@@ -152,8 +156,12 @@ class _Reporter:
     def _report(self, layer: BlockFingerprint, stability: str, form: Form, key: bytes) -> LayerReport:
         drawing = form.drawing
         hidden_as = ""
+        gate = form.gate
+        pages = None
         if drawing:
             hidden_as = drawing.id
+            gate = drawing.gate
+            pages = _pages(drawing)
         elif form.is_cut:
             hidden_as = recovery_id(self._blocks[layer.origin].text)
         return LayerReport(
@@ -169,8 +177,8 @@ class _Reporter:
             steps=form.steps,
             reason=form.reason,
             id=hidden_as,
-            gate=drawing.gate if drawing else form.gate,
-            pages=_pages(drawing) if drawing else None,
+            gate=gate,
+            pages=pages,
             form=key.hex(),
         )
 

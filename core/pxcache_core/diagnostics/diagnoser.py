@@ -7,8 +7,6 @@ The steps are: analyse the request (`analysis`), find the earlier one (`branches
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace  # forwards
-from typing import Any
 
 from msgspec import structs
 
@@ -32,7 +30,7 @@ from pxcache_core.diagnostics.details import Detail as Detail  # forwards
 from pxcache_core.diagnostics.diff import changed_settings
 from pxcache_core.diagnostics.event import Bill, Event, Relation
 from pxcache_core.diagnostics.misses import MissInquiry
-from pxcache_core.diagnostics.one_shots import OneShot
+from pxcache_core.diagnostics.one_shots import OneShot, Overlap
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.diagnostics.tool_use import tool_use
 from pxcache_core.diagnostics.traces import Traces
@@ -59,32 +57,18 @@ class Diagnosis:
     tokens: int = 0  # its input, or 0 if the provider did not say
 
 
-def expect_usual(view: LedgerView, exchange: Exchange) -> None:  # forwards
-    view.expect(USAGE_STATS, b"")
-    BranchStore(view, exchange.memo)
-    if exchange.match.parent:
-        view.expect(CACHE_STATES, exchange.match.parent.key)
-
-
 class Diagnoser:
+    """Diagnoses the requests of one engine. Any thread may use it."""
+
     def __init__(self, models: ModelTable) -> None:
         self._models = models
         self._traces = Traces()
-
-    def analysis(self, exchange: Exchange) -> Any:  # forwards
-        return SimpleNamespace(sent=[])
 
     def forget(self, prefix: bytes) -> None:
         """Drop the text that is held of the tenant whose keys start with `prefix`."""
         self._traces.forget(prefix)
 
-    def diagnose(
-        self,
-        view: LedgerView,
-        exchange: Exchange,
-        outcome: Outcome,
-        stored: object = None,  # forwards
-    ) -> Diagnosis:
+    def diagnose(self, view: LedgerView, exchange: Exchange, outcome: Outcome) -> Diagnosis:
         """Return the request's event, and stage in `view` what the next request will be compared with."""
         if exchange.request.bypass and view.get(WARM_UPS, digest(exchange.request.body)):
             event = outcome.complete(begin_event(exchange, "skipped"))
@@ -127,7 +111,9 @@ class _Case:
         if self._has_messages and not exchange.match.resumed and exchange.role is not Role.COUNT:
             self._earlier = self._search.find(traces, analysis.landmarks.summary)
         relation, branch, _ = self._earlier
-        self._compared = Comparison(view, traces, exchange, client, branch, relation) if branch else None
+        self._compared: Comparison | None = None
+        if branch:
+            self._compared = Comparison(view, traces, exchange, client, branch, relation)
 
         scales = exchange.context.estimator.scales
         self._client = analysis.shape(exchange, client, scales, sent=False)
@@ -178,7 +164,9 @@ class _Case:
         event = self._event
         earlier = self._earlier.branch
         settings = {name: digest(value)[:8] for name, value in exchange.prompt.settings.items()}
-        changes = changed_settings(earlier.model, earlier.settings, exchange.model.name, settings) if earlier else []
+        changes = []
+        if earlier:
+            changes = changed_settings(earlier.model, earlier.settings, exchange.model.name, settings)
         switched_to = None
         if earlier and changes:
             switched_to = earlier.parked.get(cache_key(exchange.model.name, settings), Parked())
@@ -199,8 +187,8 @@ class _Case:
         event.cache_expires = own.sent_cache.expires or None
         if self._compared:
             self._explain(MissInquiry(self._compared, account, own, changes, self._earlier.summarised), model)
-        if one_shot:
-            self._explain_one_shot(one_shot, account, model)
+        if one_shot and one_shot.overlap:
+            self._explain_one_shot(one_shot.overlap, account, model)
         if exchange.is_renewable:
             habits.learn(self._view, exchange, event, account, earlier, own)
         self._remember(own, one_shot)
@@ -247,10 +235,9 @@ class _Case:
             if change and change.found == miss.place:
                 self.result.detail = structs.replace(self.result.detail, miss_excerpt=change.excerpt)
 
-    def _explain_one_shot(self, one_shot: OneShot, account: Account, model: Model) -> None:
-        overlap = one_shot.overlap
-        self._event.miss = overlap.miss(account, model) if overlap else None
-        if overlap and self._event.miss:
+    def _explain_one_shot(self, overlap: Overlap, account: Account, model: Model) -> None:
+        self._event.miss = overlap.miss(account, model)
+        if self._event.miss:
             self._event.compared_with = overlap.branch.event
             self.result.earlier = overlap.branch.client
             self.result.detail = structs.replace(self.result.detail, miss_excerpt=overlap.change.excerpt)

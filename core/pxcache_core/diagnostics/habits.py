@@ -29,7 +29,9 @@ def waiting_for(exchange: Exchange, event: Event, reply: Reply, earlier: Branch 
         return earlier.sent_cache.waiting_for
     if reply.calls or reply.called:
         return WaitingFor.TOOL
-    return None if exchange.request.subagent else WaitingFor.PERSON
+    if exchange.request.subagent:
+        return None
+    return WaitingFor.PERSON
 
 
 def learn(

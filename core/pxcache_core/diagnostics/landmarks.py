@@ -169,5 +169,8 @@ def changed_tags(before: dict[str, bytes], now: dict[str, bytes]) -> list[str]:
 
 def _reported(tags: list[str]) -> list[str]:
     """Return the tags as they may be logged. One that is not plain markup may be a key or a name, and is masked."""
-    named = (tag if tag.lower() in _KNOWN_TAGS or _MARKUP_NAME.fullmatch(tag) else masked(tag) for tag in tags)
-    return list(named)[:_MOST_REPORTED]
+    reported = tags[:_MOST_REPORTED]
+    for at, tag in enumerate(reported):
+        if tag.lower() not in _KNOWN_TAGS and not _MARKUP_NAME.fullmatch(tag):
+            reported[at] = masked(tag)
+    return reported

@@ -77,8 +77,10 @@ class MissInquiry(NamedTuple):
 
     def _certain_loss(self, resent: int) -> int:
         sent = self.account.sent
+        if sent.extends and (self.account.read or self.account.predicted):
+            return 0
         if sent.extends:
-            return 0 if self.account.read or self.account.predicted else resent
+            return resent
         if self.compared.drops_reminder and sent.shape.rules.kind != "automatic":
             return resent - sent.shape.sums[sent.shared]
         return resent - sent.shared_tokens

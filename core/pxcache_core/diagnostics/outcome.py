@@ -27,7 +27,9 @@ class Outcome:
             return "rejected"
         if self.aborted or self.status is None:
             return "aborted"
-        return "error" if self.reply.error else "ok"
+        if self.reply.error:
+            return "error"
+        return "ok"
 
     @property
     def was_taken(self) -> bool:

@@ -55,7 +55,9 @@ def _of_layer(layer: LayerReport, forms: dict[bytes, Form], epochs: list[Epoch])
     for text, pages in _candidates(layer, key, forms.get(key), epochs):
         if text is not None and len(text) == layer.sent_chars:
             return SentText(place, layer.steps, text, pages)
-    return None if layer.sent_chars == layer.chars else SentText(place, layer.steps, None)
+    if layer.sent_chars == layer.chars:
+        return None
+    return SentText(place, layer.steps, None)
 
 
 def _candidates(layer: LayerReport, key: bytes, first: Form | None, epochs: list[Epoch]) -> Iterator[_Candidate]:
@@ -100,6 +102,9 @@ def _notes(view: LedgerView, newest: str) -> list[SentText]:
     key = bytes.fromhex(newest)
     while key:
         note = view.get(records.NOTES, key)
-        notes.append(SentText("note", (records.REPAIR,), note.text if note else None))
-        key = note.earlier if note else b""
+        if note is None:
+            notes.append(SentText("note", (records.REPAIR,), None))
+            break
+        notes.append(SentText("note", (records.REPAIR,), note.text))
+        key = note.earlier
     return notes[::-1]

@@ -40,7 +40,9 @@ class Side:
         if shape.rules.kind != "automatic":
             return self._model.read(shape, self.now)
         # The entry at the earlier request's end stands for all its prefixes.
-        reach = self._model.read(shape, self.now) if self.voided else self.shared
+        reach = self.shared
+        if self.voided:
+            reach = self._model.read(shape, self.now)
         if shape.marks and self.now <= self.cache.expires and shape.sums[reach] >= shape.rules.minimum:
             return reach
         return 0
@@ -143,8 +145,10 @@ def _after_unseen_request(sides: Sides) -> Sides:
     """Return the sides as if the client had just sent, without pxcache, all that precedes its newest turn."""
     client, sent = sides
     layers = client.shape.layers
-    has_replies = bool(layers) and layers[-1].turn > 0
-    before = client.shape.start(turn_start(layers, layers[-1].turn) if has_replies else 0)
+    length = 0
+    if layers and layers[-1].turn > 0:
+        length = turn_start(layers, layers[-1].turn)
+    before = client.shape.start(length)
     cache = CacheState(entries=CacheModel().left_behind(before, client.now, 0))
     return Sides(
         Side(client.shape, before.layers, cache, client.now, client.offset),

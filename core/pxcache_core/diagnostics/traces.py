@@ -75,7 +75,9 @@ class Traces:
     def locate(self, view: LedgerView, split: Split, block: Block) -> LocatedChange:
         """Return where the layer changed. `block` is the one that the later request has at the split."""
         found = split.found
-        text = self.text(view, split.old.digest) if split.old.section == split.new.section else None
+        if split.old.section != split.new.section:
+            return LocatedChange(found)
+        text = self.text(view, split.old.digest)
         if text is not None and found.offset is not None:
             return LocatedChange(found, excerpt_at(text, block.text, found.offset))
         if text is not None:
@@ -83,8 +85,8 @@ class Traces:
             only_clock = _may_be_dated(block) and text != block.text and drift([text], [block.text]) is not None
             excerpt = excerpt_at(text, block.text, offset)
             return LocatedChange(structs.replace(found, offset=offset), excerpt, only_clock)
-        trace = view.get(TRACES, split.old.digest) if found.offset is None else None
-        if trace is None:
+        trace = view.get(TRACES, split.old.digest)
+        if trace is None or found.offset is not None:
             return LocatedChange(found)
         same_pieces = common_length(trace.pieces, _pieces(block.text)) // _CHECKSUM_BYTES
         offset = min(same_pieces * PIECE_CHARS, len(block.text))

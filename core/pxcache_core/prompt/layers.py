@@ -153,7 +153,9 @@ class CachedBlocks:
     @property
     def shared(self) -> int:
         """How many blocks open both this request and the earlier one."""
-        return self.head + self.same_messages if self.has_same_head else 0
+        if not self.has_same_head:
+            return 0
+        return self.head + self.same_messages
 
     @property
     def hidden(self) -> list[Block]:
@@ -186,7 +188,7 @@ def layers_of(
     model: str = "",
 ) -> list[BlockFingerprint]:
     """Return a layer for each block that is cached. A `memo` keeps them under `name` and `model`, for the next call."""
-    kept = memo.kept if memo else {}
+    kept = (memo or PrefixMemo()).kept
     key = f"{name} layers for {model}"
     earlier_blocks, earlier_layers = kept.get(key, (None, []))
     cached = CachedBlocks(blocks, earlier_blocks)
@@ -229,7 +231,9 @@ def _layer(block: Block, index: int, measure: MeasureBlock) -> BlockFingerprint:
 def _tool_name(block: Block) -> str:
     if block.call:
         return block.call.name
-    return block.name if block.kind is Kind.TOOL else ""
+    if block.kind is Kind.TOOL:
+        return block.name
+    return ""
 
 
 def _ident(block: Block) -> int:

@@ -244,12 +244,31 @@ def test_a_log_of_the_first_release_still_opens_with_nothing_lost(tmp_path):
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
-def test_events_are_the_same_whether_or_not_requests_are_studied_ahead(wire_format):
-    ahead, late = (Driver(wire_format, "max", expected_turns=40) for _ in range(2))
-    late.studies = False
-    events = [
-        [structs.replace(sent.event, id="", conversation="", compared_with="") for sent in driver.play(long_talk(20))]
-        for driver in (ahead, late)
-    ]
-    assert any(event.epoch for event in events[0])
-    assert events[0] == events[1]
+def test_events_are_the_same_whether_or_not_the_last_turn_s_work_is_in_memory(wire_format):
+    talk = long_talk(20)
+    talks = [*talk.steps(), talk, with_result(talk, 30, str.upper), talk.steps()[9], replace(talk, system=RULES)]
+
+    def events(forgets):
+        driver = Driver(wire_format, "max", markers=wire_format == "anthropic", expected_turns=40)
+        for step in talks:
+            exchange = driver.prepare(step)
+            if forgets:
+                exchange.memo.kept.clear()
+            yield structs.replace(driver.deliver(exchange).event, id="", conversation="", compared_with="")
+
+    remembered = list(events(forgets=False))
+    assert any(event.epoch for event in remembered)
+    assert remembered == list(events(forgets=True))
+
+
+IMAGE = {"type": "image", "source": {"type": "url", "url": "https://a.test/a.png"}}
+DOCUMENT = {"type": "document", "source": {"type": "url", "url": "https://a.test/a.pdf"}}
+
+
+@pytest.mark.parametrize(("blocks", "learns"), [([], True), ([IMAGE], False), ([DOCUMENT], False)])
+def test_a_request_whose_size_is_a_guess_teaches_nothing_about_the_model_s_tokens(blocks, learns):
+    def chars_per_token(reported):
+        driver = Driver(profile="observe", edit=lambda body: body["messages"][0]["content"].extend(blocks))
+        return answered(driver, opened(), {"input_tokens": reported}).chars_per_token
+
+    assert (chars_per_token(6000) != chars_per_token(9000)) is learns
