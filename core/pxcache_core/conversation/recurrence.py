@@ -101,18 +101,15 @@ class MarkerLookup:
         self, turn_key: bytes, parent_key: bytes | None, lifetime: float, cache: CacheState | None, *, is_retry: bool
     ) -> Recurrence:
         """`lifetime` is that of the request's entries in seconds, and `cache` is what its parent left."""
-        if self._keys is None and not is_retry:
-            parent = self._parent(self._view.peek, parent_key)
-            if parent and self._only_appends(parent, lifetime):
-                return self._appended(self._view.peek, parent, turn_key, lifetime)
         view = self._view
         now = self._request.at
+        parent = self._parent(parent_key)
+        if parent and self._keys is None and not is_retry and self._only_appends(parent, lifetime):
+            return self._appended(view.peek, parent, turn_key, lifetime)
         keys = self._search_keys()
         own_keys = [keys.own]
         if is_retry:
             own_keys.insert(0, turn_key)
-        view.expect(PREVIOUS_REQUESTS, *own_keys)
-        parent = self._parent(view.get, parent_key)
         same = self._same(own_keys, now - lifetime)
         if parent and same is None and self._only_appends(parent, lifetime):
             return self._appended(view.get, parent, turn_key, lifetime)
@@ -129,11 +126,12 @@ class MarkerLookup:
         )
         return Recurrence(history, view.get(MARKER_STATS, self._prefixes.tools_key()) or MarkerStats(), turn_key, now)
 
-    def _parent(self, read: _Read, key: bytes | None) -> PreviousRequest | None:
+    def _parent(self, key: bytes | None) -> PreviousRequest | None:
         """Return the parent's record, if the request holds all of the parent and adds one or two turns."""
         if key is None:
             return None
-        parent: PreviousRequest | None = read(PREVIOUS_REQUESTS, key)
+        # Only a retry of the parent replaces its record, and leaves the same forecast. So the copy in memory will do.
+        parent = self._view.peek(PREVIOUS_REQUESTS, key) or self._view.get(PREVIOUS_REQUESTS, key)
         blocks = self._prefixes.blocks
         if parent is None or parent.length >= len(blocks) or not parent.opens(self._prefixes):
             return None

@@ -12,10 +12,10 @@ import pytest
 from msgspec import structs
 
 from pxcache_addon.storage.event_log import read_events
-from pxcache_addon.storage.events import find_event
 from pxcache_core.costs import tokens
 from pxcache_core.diagnostics.causes import ADVICE
 from pxcache_core.diagnostics.event import Event, Relation
+from pxcache_core.diagnostics.layer_sharing import whole_layers
 from pxcache_core.prompt.blocks import SIGNATURE
 from tests.core.diagnostics.talks import RULES, answered, opened, prose, with_result, worked
 from tests.fakes.conversation import FORMATS, TOOLS, Tool
@@ -239,7 +239,9 @@ def test_a_log_of_the_first_release_still_opens_with_nothing_lost(tmp_path):
 
     assert [event.id for event in read_events(tmp_path)] == [line["id"] for line in stored]
     for line in stored:
-        assert holds(json.loads(msgspec.json.encode(find_event(tmp_path, line["id"]))), line)
+        event = msgspec.convert(line, Event)
+        assert holds(json.loads(msgspec.json.encode(event)), line)
+        assert whole_layers(event, {}.get) == event.layers
     assert {line["kind"] for line in stored} == {"turn", "side", "count", "warmup", "keep_alive", "skipped"}
 
 
