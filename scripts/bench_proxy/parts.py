@@ -4,16 +4,17 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack
 from itertools import count
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from .growth import prepare_seconds
-from .rig import Bench, Invalid, Rig
+from .rig import Bench, Client, Invalid, Rig
 from .talk import TURNS, Talk
 from .upstream import Ticket
 
-_MOST_MEGABYTES = 250
+_MOST_MEGABYTES = 150
+_TESTS_IN_LONG_LOG = 8400  # about 0.6 MB
 
 
 class Figure(NamedTuple):
@@ -38,15 +39,18 @@ async def delay(bench: Bench, conversations: int = 8) -> AsyncIterator[Figure]:
         async with bench.pxcache() as ours, bench.bare() as bare:
             await ours.warm_up()
             await bare.warm_up()
-            ours_cpu, bare_cpu = ours.cpu_seconds(), bare.cpu_seconds()
-            delays, base = [], []
+            ours_cpu = -ours.cpu_seconds()
+            bare_cpu = -bare.cpu_seconds()
+            delays: list[float] = []
+            base: list[float] = []
             for seed in range(1, conversations + 1):
                 delays += await _converse(ours, seed, pause)
                 await ours.idle()
                 base += await _converse(bare, seed, pause)
-            ours_cpu, bare_cpu = ours.cpu_seconds() - ours_cpu, bare.cpu_seconds() - bare_cpu
-            yield ratio(f"{name}: median", median(delays), median(base), 2.5)
-            yield ratio(f"{name}: 99th percentile", quantiles(delays, n=100)[-1], quantiles(base, n=100)[-1], 8)
+            ours_cpu += ours.cpu_seconds()
+            bare_cpu += bare.cpu_seconds()
+            yield ratio(f"{name}: median", median(delays), median(base), 2)
+            yield ratio(f"{name}: 99th percentile", quantiles(delays, n=100)[-1], quantiles(base, n=100)[-1], 4)
             yield ratio(f"{name}: CPU a request", ours_cpu / len(delays), bare_cpu / len(base))
             basis = f"against {bare.megabytes(peak=True):.0f} MB"
             yield Figure(f"{name}: peak memory", ours.megabytes(peak=True), "MB", _MOST_MEGABYTES, basis)
@@ -56,7 +60,8 @@ async def delay(bench: Bench, conversations: int = 8) -> AsyncIterator[Figure]:
 
 
 async def _converse(rig: Rig, seed: int, pause: float) -> list[float]:
-    talk, delays = Talk(seed), []
+    talk = Talk(seed)
+    delays = []
     async with rig.client() as client:
         for _ in range(TURNS):
             delays.append(await client.turn(talk))
@@ -79,7 +84,8 @@ async def ready(bench: Bench, rounds: int = 5) -> AsyncIterator[Figure]:
 
 async def size(bench: Bench, rounds: int = 3, next_turns: int = 5) -> AsyncIterator[Figure]:
     """The delay of a request with 5,000 messages against one with 500."""
-    small, large = 250, 2500  # turns, of two messages each
+    small = 250  # turns, of two messages each
+    large = 2500
     delays: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
     megabytes = {}
     async with bench.pxcache() as rig:
@@ -98,11 +104,77 @@ async def size(bench: Bench, rounds: int = 3, next_turns: int = 5) -> AsyncItera
         yield Figure("peak memory", rig.megabytes(peak=True), "MB")
 
 
-async def growth(bench: Bench) -> AsyncIterator[Figure]:
-    """The time to prepare one small new turn, at turn 400 against turn 100, without a proxy."""
-    for profile in ("lossless", "balanced"):
-        early, late = prepare_seconds(profile, (100, 400))
-        yield ratio(f"{profile}: turn 400 over 100", late, early, 2)
+async def growth(bench: Bench, early: int = 200, late: int = 2000) -> AsyncIterator[Figure]:
+    """The processor time that pxcache adds to a small turn, on all its threads, late in a conversation over early."""
+    async with bench.pxcache() as rig:
+        ours = await _cpu_around(rig, (early, late))
+    async with bench.bare() as rig:
+        bare = await _cpu_around(rig, (early, late))
+    for turn in (early, late):
+        yield ratio(f"CPU at turn {turn:,}", ours[turn], bare[turn])
+    yield ratio(f"beyond bare: {late:,} over {early:,}", ours[late] - bare[late], ours[early] - bare[early], 2)
+
+
+async def _cpu_around(rig: Rig, turns: tuple[int, ...], samples: int = 100) -> dict[int, float]:
+    """Hold one conversation of small turns, and return the mean processor time of a request around each of `turns`."""
+    talk = Talk(seed=1)
+
+    async def converse(client: Client, requests: int) -> None:
+        for _ in range(requests):
+            await client.send(talk.request(), Ticket(talk.seed, talk.advance([talk.test(3)])))
+        await rig.idle()
+
+    seconds = {}
+    sent = 0
+    async with rig.client() as client:
+        for turn in turns:
+            await converse(client, turn - samples // 2 - sent)
+            before = rig.cpu_seconds()
+            await converse(client, samples)
+            seconds[turn] = (rig.cpu_seconds() - before) / samples
+            sent = turn + samples // 2
+    return seconds
+
+
+async def logs(bench: Bench, rounds: int = 3) -> AsyncIterator[Figure]:
+    """The delay of small requests while nine other clients each send a new test log of 0.6 MB."""
+    seeds = count(1)
+    async with bench.pxcache() as our_rig, bench.bare() as bare_rig:
+        await our_rig.warm_up()
+        await bare_rig.warm_up()
+        for name, is_opening in (("a next turn", False), ("a new conversation", True)):
+            ours: list[float] = []
+            bare: list[float] = []
+            for _ in range(rounds):
+                ours += await _delays_beside_logs(our_rig, seeds, is_opening=is_opening)
+                bare += await _delays_beside_logs(bare_rig, seeds, is_opening=is_opening)
+            basis = f"against {max(bare) * 1e3:.1f} ms; median {median(ours) * 1e3:.1f} ms of {len(ours)} requests"
+            yield Figure(f"{name}: the worst", max(ours) * 1e3, "ms", 100, basis)
+
+
+async def _delays_beside_logs(rig: Rig, seeds: Iterator[int], *, is_opening: bool) -> list[float]:
+    """Return the delays of small requests, 10 ms apart, from the sending of the logs until all are answered."""
+    async with AsyncExitStack() as connected:
+        sends = []
+        for talk in [Talk(next(seeds)) for _ in range(9)]:
+            sender = await connected.enter_async_context(rig.client())
+            await sender.send(talk.request(), Ticket(talk.seed, talk.advance([talk.test(_TESTS_IN_LONG_LOG)])))
+            body = talk.request()
+            sends.append(sender.send(body, Ticket(talk.seed, talk.advance(), usage={"input_tokens": 50_000})))
+        client = await connected.enter_async_context(rig.client())
+        small = Talk(next(seeds))
+        await client.turn(small)
+        await rig.idle()
+        delays = []
+        sending = asyncio.gather(*sends)
+        while not sending.done():
+            await asyncio.sleep(0.01)
+            if is_opening:
+                small = Talk(next(seeds))
+            delays.append(await client.send(small.request(), Ticket(small.seed, small.advance([small.test(3)]))))
+        await sending
+    await rig.idle()
+    return delays
 
 
 async def pdf(bench: Bench, rounds: int = 5) -> AsyncIterator[Figure]:
@@ -123,9 +195,11 @@ async def pdf(bench: Bench, rounds: int = 5) -> AsyncIterator[Figure]:
 
 async def _delays_beside_pdf(rig: Rig, seeds: Iterator[int]) -> list[float]:
     """Return the delays of conversations that open every 10 ms, from a PDF's send until a second after its reply."""
-    heavy, delays = Talk(next(seeds)), []
+    heavy = Talk(next(seeds))
+    delays = []
     heavy.attach_pdf(10_000_000)
-    body, ticket = heavy.request(), Ticket(heavy.seed, heavy.advance(), usage={"input_tokens": 150_000})
+    body = heavy.request()
+    ticket = Ticket(heavy.seed, heavy.advance(), usage={"input_tokens": 150_000})
 
     async def send_pdf() -> None:
         async with rig.client() as sender:
@@ -157,13 +231,15 @@ async def stream(bench: Bench) -> AsyncIterator[Figure]:
 
 
 async def _lateness(rig: Rig, conversations: int = 6) -> tuple[list[float], int]:
-    """Gives the seconds that each event took, and how many pages the other client's requests came to."""
+    """Return the seconds that each event took, and how many pages the other client's requests came to."""
     await rig.warm_up()
     talks = [Talk(seed) for seed in range(2, 2 + conversations)]
     heavy = [list(_heavy_requests(talk)) for talk in talks]  # beforehand, or making them would hold up the stream
-    quiet, done = Talk(seed=1), asyncio.Event()
+    quiet = Talk(seed=1)
+    done = asyncio.Event()
     async with rig.client() as listener, rig.client() as sender:
-        body, held = quiet.request(), Ticket(quiet.seed, quiet.advance(), done)
+        body = quiet.request()
+        held = Ticket(quiet.seed, quiet.advance(), done)
         listening = asyncio.create_task(listener.send(body, held))
         while not (listener.ticks or listening.done()):
             await asyncio.sleep(0.01)
@@ -187,7 +263,8 @@ async def memory(bench: Bench, conversations: int = 200, at_a_time: int = 32) ->
 
     The caches fill in the first two fifths, and single readings swing by a tenth between collections.
     """
-    seeds, resident = iter(range(1, conversations + 1)), list[float]()
+    seeds = iter(range(1, conversations + 1))
+    resident: list[float] = []
 
     async def agent(rig: Rig) -> None:
         for talk in map(Talk, seeds):

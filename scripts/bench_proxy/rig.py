@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import ctypes
 import secrets
 import tempfile
 import time
@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.fakes.proxy import ADDON, Proxy
+from tests.fakes.proxy import Proxy
 
 from .talk import Talk
 from .upstream import TICKET_HEADER, Ticket, Upstream
 
-_IDLE_S = 0.1
+_IDLE_S = 0.3  # longer than the proxy puts off any work
+_IDLE_CPU_S = 0.002  # what its timers take in that time
 _PATIENCE_S = 120
 _NO_FAULT = "fills the context window"  # as the largest requests do
 
@@ -34,17 +35,19 @@ class Client:
     ticks: list[float] = field(default_factory=list)  # when each event of a held reply came
 
     async def turn(self, talk: Talk) -> float:
+        """Send a conversation's next request, and return its delay."""
         return await self.send(talk.request(), Ticket(talk.seed, talk.advance()))
 
     async def send(self, body: bytes, ticket: Ticket) -> float:
-        """Reads the whole reply, and gives the seconds from sending until the upstream had the request."""
+        """Read the whole reply, and return the seconds from sending until the upstream had the request."""
         name = secrets.token_hex(8)
         self.upstream.tickets[name] = ticket
         head = (
             "POST /v1/messages HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
             f"{TICKET_HEADER}: {name}\r\ncontent-length: {len(body)}\r\n\r\n"
         )
-        request, sent = head.encode() + body, time.perf_counter()
+        request = head.encode() + body
+        sent = time.perf_counter()
         self.writer.write(request)
         async with asyncio.timeout(_PATIENCE_S):
             await self._read_reply()
@@ -80,27 +83,34 @@ class Rig:
         await self.idle()
 
     async def idle(self) -> None:
-        """Waits until the proxy has done what it does after a reply."""
-        before = None
-        while before != (before := self.cpu_seconds()):
+        """Wait until the proxy has done what it does after a reply."""
+        while True:
+            before = self.cpu_seconds()
             await asyncio.sleep(_IDLE_S)
+            if self.cpu_seconds() - before < _IDLE_CPU_S:
+                return
 
     def cpu_seconds(self) -> float:
-        user, system = self._proc("stat").rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        """Return the processor time of all the proxy's threads. /proc would give it only in steps of 10 ms."""
+        assert self.proxy.process
+        clock = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(self.proxy.process.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
 
     def megabytes(self, *, peak: bool = False) -> float:
-        """Of resident memory."""
-        return int(self._proc("status").partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) * 1024 / 1e6
-
-    def _proc(self, name: str) -> str:
+        """Return the proxy's resident memory, at present or at its peak."""
         assert self.proxy.process
-        return Path("/proc", str(self.proxy.process.pid), name).read_text()
+        status = Path("/proc", str(self.proxy.process.pid), "status").read_text()
+        kibibytes = status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]
+        return int(kibibytes) * 1024 / 1e6
 
 
 @dataclass(frozen=True)
 class Bench:
+    """Starts proxies: a bare mitmdump, or one with the addon in `script`."""
+
     ca_folder: Path  # made once, since that would hide the time to start
+    script: Path
 
     def bare(self) -> contextlib.AbstractAsyncContextManager[Rig]:
         # Unless told to stream, it would hold each reply back until its end.
@@ -110,8 +120,8 @@ class Bench:
     async def pxcache(
         self, profile: str = "balanced", upstream: Upstream | None = None, **options: object
     ) -> AsyncIterator[Rig]:
-        """Raises Invalid if it took a short cut with any request."""
-        async with self._running(upstream, script=ADDON, pxcache_profile=profile, **options) as rig:
+        """Run the addon. Raises Invalid if it took a short cut with any request."""
+        async with self._running(upstream, script=self.script, pxcache_profile=profile, **options) as rig:
             yield rig
             await rig.idle()
             for event in rig.proxy.events(at_least=1):
@@ -125,6 +135,8 @@ class Bench:
         upstream = upstream or Upstream()
         async with upstream.listening() as port:
             with tempfile.TemporaryDirectory(prefix="pxcache-bench-") as folder:
+                if options["script"] == self.script:
+                    options.setdefault("pxcache_dir", Path(folder, "state"))
                 proxy = Proxy(folder, ca_folder=self.ca_folder, mode=f"reverse:http://127.0.0.1:{port}", **options)
                 launched = time.perf_counter()
                 with proxy:

@@ -36,12 +36,16 @@ async def store(bench: Bench, conversations: int = 8) -> AsyncIterator[Figure]:
                 folder = running.enter_context(TemporaryDirectory(prefix="pxcache-bench-"))
                 on_sqlite = await _start(running, bench, proxies, pxcache_dir=folder)
                 team = await _start(running, bench, proxies, pxcache_store=url)
-                before, delays, base = _spent(server, url, on_sqlite, team), [], []
+                before = _spent(server, url, on_sqlite, team)
+                delays: list[float] = []
+                base: list[float] = []
                 for seed in range(1, conversations + 1):
                     base += await _converse(on_sqlite, seed, pause)
                     delays += await _converse(team, seed, pause)
                 yield ratio(f"{name}: median delay", median(delays), median(base), 1.5)
-                for (what, unit), spent in _spent(server, url, on_sqlite, team).items() if pause else ():
+                if not pause:
+                    continue
+                for (what, unit), spent in _spent(server, url, on_sqlite, team).items():
                     yield Figure(what, (spent - before[what, unit]) / len(delays), unit, basis=f"a request, {name}")
 
 
@@ -55,7 +59,8 @@ async def _start(running: AsyncExitStack, bench: Bench, count: int, **store: str
 
 
 async def _converse(rigs: Sequence[Rig], seed: int, pause: float) -> list[float]:
-    talk, delays = Talk(seed), []
+    talk = Talk(seed)
+    delays = []
     async with AsyncExitStack() as connected:
         clients = [await connected.enter_async_context(rig.client()) for rig in rigs]
         for turn in range(TURNS):

@@ -30,10 +30,11 @@ _Use = tuple[str, Json, str]  # a tool, its arguments and its result
 
 
 class Talk:
-    """Old messages are kept encoded, so that the client takes little of the machine."""
+    """One conversation. Old messages are kept encoded, so that the client takes little of the machine."""
 
     def __init__(self, seed: int, turns: int = 0) -> None:
-        self.seed, self.blocks = seed, len(_TOOLS) + len(_SYSTEM) + 1
+        self.seed = seed
+        self.blocks = len(_TOOLS) + len(_SYSTEM) + 1
         self._choose = random.Random(seed)
         self._history: list[bytes] = []
         self._newest: list[Json] = [{"type": "text", "text": f"Refunds are a cent short. Fix SHOP-{seed}."}]
@@ -55,7 +56,7 @@ class Talk:
         self._newest.insert(0, {"type": "document", "source": source})
 
     def advance(self, uses: Sequence[_Use] = ()) -> list[Json]:
-        """Gives the model's answer to the present request, and runs its tools."""
+        """Return the model's answer to the present request, and run its tools."""
         uses = uses or [self._use() for _ in range(self._choose.choice((1, 1, 2, 3)))]
         calls = [Call(self._call_id(at), *use[:2]) for at, use in enumerate(uses)]
         answer: list[Json] = [{"type": "text", "text": self._choose.choice(_RULES)}]

@@ -87,10 +87,12 @@ async def _stream(writer: asyncio.StreamWriter, ticket: Ticket, usage: Json) -> 
 
 def _block_events(index: int, block: Json) -> list[bytes]:
     if block["type"] == "text":
-        empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        empty = block | {"text": ""}
+        delta = {"type": "text_delta", "text": block["text"]}
     else:
         arguments = orjson.dumps(block["input"]).decode()
-        empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": arguments}
+        empty = block | {"input": {}}
+        delta = {"type": "input_json_delta", "partial_json": arguments}
     return [
         _event("content_block_start", index=index, content_block=empty),
         _event("content_block_delta", index=index, delta=delta),

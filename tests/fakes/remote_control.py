@@ -128,10 +128,8 @@ def hold_renewals():
 async def release_renewals():
     """Returns once every pause has had its renewals, or has been given up."""
     await catch_up()
-    keep_alive = ctx.master.addons.get("pxcache-keep-alive")
-    await asyncio.gather(*keep_alive._notes)
     pkgutil.resolve_name("pxcache_addon.proxy.keep_alive:asyncio").release()
-    await asyncio.gather(*(task for _, task in keep_alive._watches.values()))
+    await ctx.master.addons.get("pxcache-keep-alive").until_idle()
 
 
 def log_fault_as_the_core_does(message):
@@ -168,7 +166,7 @@ async def reset():
     heal()
     await catch_up()
     ctx.master.addons.get("pxcache-keep-alive").done()
-    _service().engine.ledger.owed.__init__()  # or their loss would be warned of in the next test
+    _service().engine.ledger.queued.__init__()  # or their loss would be warned of in the next test
     _service().console.__init__()  # so that it gives each warning again
     ours = [name for name in ctx.options.keys() if name.startswith("pxcache_")]  # noqa: SIM118 (it is no dict)
     kept = ("pxcache_dir", "pxcache_hosts")
@@ -203,8 +201,9 @@ async def tenants_in_memory(names):
 
 
 def spend_on_shadow_checks(tenant, usd):
-    spending = pkgutil.resolve_name("pxcache_core.costs.spending:Spending")
-    spending(_service().engine.ledger, tenant).add(usd, time.time())
+    budget = pkgutil.resolve_name("pxcache_core.costs.budget:SHADOW_CHECKS")
+    view = pkgutil.resolve_name("pxcache_core.ledger.view:LedgerView")(_service().engine.ledger, tenant)
+    budget.reserve(view, usd, time.time(), most_usd=usd)
 
 
 def _service():

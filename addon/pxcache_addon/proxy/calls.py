@@ -17,10 +17,10 @@ from pxcache_addon.proxy.probe import Probe
 from pxcache_addon.proxy.service import SMALL_BYTES, Service, conversation_of, new_id
 from pxcache_addon.proxy.tee import Tee
 from pxcache_core import formats
+from pxcache_core.conversation.exchange import Exchange, Role
+from pxcache_core.conversation.recalls import HistoryNeeded
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats import quota
-from pxcache_core.pipeline.exchange import Exchange, Role
-from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.prompt.jsonio import Unreadable
 
 

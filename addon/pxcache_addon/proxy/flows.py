@@ -9,8 +9,8 @@ from hashlib import sha256
 from mitmproxy import connection, ctx, http
 from mitmproxy.proxy import mode_specs
 
-from pxcache_addon.history.schema import session_key
 from pxcache_addon.reporting.tags import read_tags
+from pxcache_addon.storage.statusline import session_key
 from pxcache_core.catalog.models import Host
 from pxcache_core.diagnostics.event import Event
 

@@ -9,11 +9,10 @@ from functools import partial
 from mitmproxy import http
 
 from pxcache_addon.proxy.service import Service
+from pxcache_core.conversation.exchange import Exchange, Fallback
+from pxcache_core.conversation.refusals import REFUSED
 from pxcache_core.formats import unstreamed
 from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.prepare import REFUSED
-from pxcache_core.pipeline.rewrite import Fallback
 
 # SDKs that follow a 307 with their body and credentials, even with retries off.
 _FOLLOWERS = re.compile(r"(?:Async)?(?:Anthropic|OpenAI)/Python|google-genai-sdk/\S+ gl-python")

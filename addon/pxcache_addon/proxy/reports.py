@@ -18,9 +18,9 @@ from pxcache_addon.proxy import faults, flows
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.faults import FaultPoint
 from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.diagnostics.diagnoser import Diagnosis
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable
 
 _QUIET_S = 0.02

@@ -15,7 +15,6 @@ from pxcache_addon.proxy.flows import Head
 from pxcache_core.prompt.jsonio import Json, dumps
 from pxcache_core.prompt.lru import Lru
 
-FOR_EPOCH = "pxcache needs the whole conversation once, to shorten its old turns."
 AFTER_REFUSAL = "The provider refused a request that pxcache had changed, and has forgotten the previous response."
 
 _CODEX = re.compile(r"codex[\w-]{0,40}/(\d{1,6})\.(\d{1,6})\b")

@@ -19,7 +19,6 @@ from typing import Any, Protocol, TypeVar
 from cachetools import LRUCache
 from mitmproxy import connection, http
 
-from pxcache_addon.history.store import History
 from pxcache_addon.proxy import codings, flows
 from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.console import Console
@@ -30,41 +29,21 @@ from pxcache_addon.proxy.recorder import Recorder
 from pxcache_addon.proxy.reports import Report, Reporter, ReportJob
 from pxcache_addon.proxy.resends import AskedOnce
 from pxcache_addon.storage.folder import state_folder
+from pxcache_addon.storage.history import History
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
 from pxcache_core import formats
+from pxcache_core.conversation.exchange import Exchange, Fallback
+from pxcache_core.conversation.recalls import HistoryNeeded
 from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.billing import Counted
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.engine import Engine
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.recalls import HistoryNeeded
-from pxcache_core.pipeline.rewrite import Fallback
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import repair
 from pxcache_core.steps.settings import STEP_NAMES, Settings
-
-if not hasattr(Recorder, "record"):  # forwards
-    import msgspec
-
-    from pxcache_addon.history.opening import history_of
-
-    class Recorder(Recorder):
-        def __init__(self, state):
-            super().__init__(history_of(state), state.folder)
-            self._log = state.log
-
-        def record(self, event):
-            try:
-                self._log.append(msgspec.json.encode(event))
-            except OSError as error:
-                self.note(unlogged=event)
-                return f"{self._log.path} cannot be written ({error.strerror or 'it is locked'}); events are not kept"
-            self.note()
-            return self.problem
-
 
 T = TypeVar("T")
 
@@ -220,12 +199,14 @@ class Service:
         await self.events.until_room()
         engine = self.engine
         settings = self.config.of_tenant(request.tenant).settings
-        if self.state.store is None:
-            with suppress(Unreadable), waiting_at_most(0):  # the worker meets the same error, and deals with it
+        new_bytes = len(request.body)
+        with suppress(Unreadable), waiting_at_most(0):  # the worker meets the same error, and deals with it
+            if self.state.store is None:
                 exchange = contained(partial(engine.try_prepare, request, settings))
                 if exchange:
                     return exchange
-        return await self.rewrite(partial(self._prepare_on_worker, engine, request, settings), len(request.body))
+            new_bytes = contained(partial(engine.new_bytes, request))
+        return await self.rewrite(partial(self._prepare_on_worker, engine, request, settings), new_bytes)
 
     @waiting_at_most(STORE_WAIT_S)
     def _prepare_on_worker(self, engine: Engine, request: Request, settings: Settings) -> Exchange:

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
@@ -15,14 +15,13 @@ from pxcache_addon.proxy import codings, faults, flows, refusals, resends
 from pxcache_addon.proxy.flows import Head
 from pxcache_addon.proxy.resends import Backoff
 from pxcache_addon.proxy.service import Service, new_id
-from pxcache_addon.proxy.transcripts import Transcript, Transcripts
 from pxcache_core import formats
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.conversation.recalls import HistoryNeeded
+from pxcache_core.conversation.refusals import REFUSED
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats import quota
 from pxcache_core.formats.fields import dig, identifier, word
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.prepare import REFUSED
-from pxcache_core.pipeline.recalls import HistoryNeeded
 from pxcache_core.prompt.jsonio import Json, Unreadable, parse
 from pxcache_core.prompt.usage import Quota, Reply, count
 
@@ -42,7 +41,6 @@ class _SocketCall:
     delay_s: float | None = None
     reply: Reply = field(default_factory=Reply)
     is_asked: bool = True
-    transcript: Transcript | None = None  # FORECAST
 
 
 @dataclass
@@ -80,7 +78,6 @@ class Sockets:
     # The class outlives a reload of the script, as flows do.
     _open: ClassVar[dict[str, _Socket]] = {}  # by flow id
     _backoff: ClassVar[Backoff] = Backoff()
-    _transcripts: ClassVar[Transcripts] = Transcripts()  # FORECAST
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -120,7 +117,6 @@ class Sockets:
             await self._on_provider_frame(flow, socket, message)
 
     def websocket_end(self, flow: http.HTTPFlow) -> None:
-        self._transcripts.forget(flow.id)  # FORECAST
         socket = self._open.pop(flow.id, None)
         if socket is None:
             return
@@ -140,12 +136,10 @@ class Sockets:
                 return
             call = await self._rewrite(flow, socket, message, frame)
         except HistoryNeeded as needed:
-            reason = str(needed)
-            if needed.is_for_epoch and socket.thread:
-                reason = resends.FOR_EPOCH
+            if needed.is_for_epoch:
                 self._backoff.note_asked(socket.thread)
             message.drop()
-            _inject(flow, resends.resend_frame(reason, word(frame.get("stream_id"))), to_client=True)
+            _inject(flow, resends.resend_frame(str(needed), word(frame.get("stream_id"))), to_client=True)
             return
         except Unreadable as error:
             self._service.skip(flow, str(error), delay_s=time.time() - message.timestamp)
@@ -176,28 +170,13 @@ class Sockets:
             can_resend=can_resend,
             resends_for_epoch=may_begin_epoch and not is_backing_off,
         )
-        transcript = no_epoch = None  # FORECAST
-        if can_resend and not config.settings.is_passive:  # FORECAST
-            transcript = self._transcripts.extended(flow.id, document := parse(message.content))  # FORECAST
-        if transcript and transcript.is_delta and request.resends_for_epoch:  # FORECAST
-            await service.until_reported()  # FORECAST
-            whole = replace(request, body=transcript.whole_request(document), can_resend=False)  # FORECAST
-            with faults.swallowed(Unreadable):  # FORECAST
-                no_epoch = await service.rewrite(
-                    partial(service.engine.why_no_epoch, whole, config.settings)
-                )  # FORECAST
-        if no_epoch == "":  # FORECAST
-            needed = HistoryNeeded("")  # FORECAST
-            needed.is_for_epoch = True  # FORECAST
-            raise needed  # FORECAST
         exchange = await service.prepare(request)
-        exchange.changes.no_epoch = no_epoch or exchange.changes.no_epoch  # FORECAST
         if is_backing_off:
             exchange.changes.no_epoch = _BACKING_OFF
         if exchange.changed:
             message.content = await service.run_by_size(partial(_in_ascii, exchange.body), len(exchange.body))
         service.note_sent(exchange)
-        return _SocketCall(exchange, time.time() - message.timestamp, transcript=transcript)
+        return _SocketCall(exchange, time.time() - message.timestamp)
 
     async def _on_provider_frame(self, flow: http.HTTPFlow, socket: _Socket, message: WebSocketMessage) -> None:
         try:
@@ -218,11 +197,6 @@ class Sockets:
             call = lane.calls[0]
             with faults.swallowed(Unreadable, *formats.SHAPE_ERRORS):
                 formats.RESPONSES.read_event(frame, call.reply)
-            if call.transcript:  # FORECAST
-                call.transcript.hear(frame)  # FORECAST
-                if kind == "response.completed":  # FORECAST
-                    with faults.swallowed(Unreadable):  # FORECAST
-                        self._transcripts.complete(flow.id, call.transcript, frame)  # FORECAST
             if kind == "response.completed" and call.exchange and call.exchange.changes.epoch:
                 self._backoff.note_epoch(socket.thread)
             if kind in _ENDINGS:
@@ -245,7 +219,7 @@ class Sockets:
             message.content = resends.resend_frame(resends.AFTER_REFUSAL, word(again.prompt.body.get("stream_id")))
         elif again:
             message.drop()
-            lane.calls.append(_SocketCall(again, transcript=call.transcript))
+            lane.calls.append(_SocketCall(again))
             _inject(flow, _in_ascii(again.body), to_client=False)
         self._settle(flow, socket, call, status)
 

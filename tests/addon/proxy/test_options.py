@@ -1,4 +1,3 @@
-
 import pytest
 from mitmproxy.optmanager import OptManager
 

@@ -22,9 +22,9 @@ def send(clients, *talks):
     "step",
     [
         "steps.pointers:LineIndex.add",
-        "pipeline.decide:_form_of",
+        "conversation.decide:form_of",
         "steps.history:HistoryIndex.add_result",
-        "pipeline.epochs:obstacle",
+        "conversation.epochs:obstacle",
         "steps.breakpoints:place",
     ],
 )
@@ -76,7 +76,7 @@ def test_if_the_whole_engine_fails_the_original_goes_out(proxy, provider, client
 
 
 def test_if_diagnosis_fails_the_usage_is_still_logged(proxy, provider, clients):
-    proxy.do("plant", "pxcache_core.diagnostics.diagnoser:Diagnoser.diagnose", "raise")
+    proxy.do("plant", "pxcache_core.engine:Engine.settle", "raise")
     send(clients, MONDAY)
     [event] = proxy.all_events()
     assert (event["kind"], event["usage"]["input"]) == ("turn", provider.requests[0].usage.total)

@@ -97,7 +97,7 @@ def test_a_slow_reply_holds_up_no_other_client(proxy, provider, clients, connect
 def test_nor_does_slow_rewriting_and_a_client_that_leaves_meanwhile_is_logged_once(proxy, provider, clients):
     provider.queue(hold := Hold())
     under_way = clients.stream(render(reread(), "anthropic", stream=True))
-    proxy.do("plant", "pxcache_core.pipeline.decide:_form_of", "stall")
+    proxy.do("plant", "pxcache_core.conversation.decide:form_of", "stall")
     with clients.hanging_up(render(reread(path="b.py"), "chat")):
         proxy.do("wait_for_stall")
         hold.release()

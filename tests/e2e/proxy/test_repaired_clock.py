@@ -60,7 +60,7 @@ def test_a_locked_ledger(proxy, agent, before):
 @pytest.mark.parametrize("fault", ["raise", "panic"])
 def test_a_fault_of_pxcache(proxy, agent, fault, before):
     agent.work(before)
-    proxy.do("plant", "pxcache_core.pipeline.epochs:obstacle", fault)
+    proxy.do("plant", "pxcache_core.conversation.epochs:obstacle", fault)
     agent.work(2)
     assert agent.knows_the_time
     proxy.wait_for_console("warning: .*so new blocks went as they came")

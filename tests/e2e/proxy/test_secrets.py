@@ -51,7 +51,7 @@ def misbehave(proxy, provider, post):
     post(request, content=request.raw[:-9])
     post(request, headers={"content-encoding": SECRET})
     post(replace(request, path="/api/telemetry"))
-    for step in ("pipeline.decide:_form_of", "diagnostics.diagnoser:Diagnoser.diagnose", "engine:Engine.prepare"):
+    for step in ("conversation.decide:form_of", "engine:Engine.settle", "engine:Engine.prepare"):
         proxy.do("plant", f"pxcache_core.{step}", "raise", QUOTING)
         post(render(reread(TALK, f"{step}.py"), "chat"))
         proxy.do("catch_up")

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from tests.fakes.conversation import render
 from tests.fakes.proxy import ProxyExited
 from tests.fakes.rereading import extends, is_pointer, reread, text_of
