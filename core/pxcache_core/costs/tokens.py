@@ -272,17 +272,6 @@ class Estimator:
             scales[bucket] = _within_factor_two(scale * error**step, self._model.tokenizer)
         return Calibration(scales)
 
-    def corrected(  # forwards
-        self, blocks: Sequence[Block], layers: Sequence[BlockFingerprint], reported: int
-    ) -> Calibration | None:
-        if any(b.attached or b.kind is Kind.OPAQUE or not all(image.size for image in b.images) for b in blocks):
-            return None
-        text_tokens = dict.fromkeys(Bucket, 0)
-        for layer in layers:
-            text_tokens[layer.bucket] += layer.text_tokens  # type: ignore[index]
-        sealed_chars = sum(len(block.ident) for block in blocks if block.kind is Kind.THINKING)
-        return self.calibrated(text_tokens, sum(layer.tokens for layer in layers), sealed_chars, reported)
-
 
 def _bucket(block: Block) -> Bucket:
     if block.static:

@@ -50,13 +50,10 @@ class ReplyReader:
     def _read_all(self, events: Iterable[bytes]) -> None:
         try:
             for data in events:
-                self._hear(data)
+                self._read(data)
         except _EventTooLong:
             self.overflowed = True
             self._framing = None
-
-    def _hear(self, data: bytes) -> None:  # forwards
-        self._read(data)
 
     def _read(self, data: bytes) -> None:
         if not self._admits(data):

@@ -66,9 +66,6 @@ class Wire(ABC):
     def read_event(self, event: Json, reply: Reply) -> None:
         """Add a whole reply, or one event of a streamed one, to `reply`."""
 
-    def hear(self, event: Json, reply: Reply) -> None:  # forwards
-        self.read_event(event, reply)
-
     @abstractmethod
     def text_part(self, text: str) -> Json: ...
 

@@ -1,7 +1,7 @@
 """A cache that several threads may share, bounded by the weight of what it holds."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Generic, TypeVar
 
@@ -25,10 +25,6 @@ class Lru(Generic[K, V]):
         if entry is None:
             return None
         return entry[0]
-
-    def get_many(self, keys: Iterable[K]) -> dict[K, V]:  # forwards
-        with self._lock:
-            return {key: self._entries[key][0] for key in keys if key in self._entries}
 
     def values(self) -> list[V]:
         """Return all values. This counts as a use of each."""
