@@ -12,7 +12,6 @@ from pxcache_core.conversation.reading import route_of
 from pxcache_core.conversation.replies import Replies, UnsettledReply
 from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.rewrite import faults
-from pxcache_core.diagnostics.branch_store import caller_of
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import forget_tools
@@ -22,7 +21,7 @@ from pxcache_core.ledger.view import CachedLedger, LedgerView, WaitUntil
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps.settings import Settings
 
-_MOST_INTERRUPTED = 64
+_INTERRUPTED_BYTES = 32 * 2**20  # of the bodies that wait to be taken up by `prepare`
 
 
 class Engine:
@@ -42,10 +41,10 @@ class Engine:
         self.ledger = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
         self.models = models or ModelTable()
         self.tools = tools or ToolCatalog()
-        self._resources = Resources(self.ledger, self.models, self.tools, caller_of)
+        self._resources = Resources(self.ledger, self.models, self.tools)
         self._replies = Replies(self._resources)
         self._diagnoser = Diagnoser(self.models)
-        self._interrupted: Lru[int, Append] = Lru(_MOST_INTERRUPTED)  # by the identity of the request
+        self._interrupted: Lru[int, Append] = Lru(_INTERRUPTED_BYTES)  # by the identity of the request
 
     def session(self, request: Request) -> LedgerView:
         return LedgerView(self.ledger, request.tenant)
@@ -54,6 +53,7 @@ class Engine:
         """Drop from memory what is held of the tenant whose keys start with `prefix`. The ledger is left alone."""
         self._resources.forget(prefix)
         self._diagnoser.forget(prefix)
+        self._interrupted.drop_where(lambda _: True)
         forget_tools()
 
     def new_bytes(self, request: Request) -> int:
@@ -65,8 +65,8 @@ class Engine:
         """Do what `prepare` does, or return None where that would take long. `prepare` then goes on from there."""
         append = Append(self._resources, self._replies, request, settings)
         exchange = append.run_quickly()
-        if exchange is None:
-            self._interrupted.put(id(request), append)
+        if exchange is None and append.has_begun:
+            self._interrupted.put(id(request), append, len(request.body))
         return exchange
 
     def prepare(self, request: Request, settings: Settings, *, trial: bool = False) -> Exchange:
@@ -75,7 +75,6 @@ class Engine:
         Raises Unreadable for a body that is no request in a known format, and HistoryNeeded for a delta whose client
         should send its whole conversation.
         """
-        request = getattr(request, "request", request)  # forwards
         append = self._interrupted.pop(id(request))
         if append is None:
             append = Append(self._resources, self._replies, request, settings, trial=trial)
@@ -137,14 +136,3 @@ class Engine:
                     kept.index.catch_up()
         except Exception:
             faults.debug("working ahead failed", exc_info=True)
-
-    def parse(self, request):  # forwards
-        from pxcache_core.conversation.reading import read
-
-        return read(request, route_of(request), None)
-
-    def why_no_epoch(self, request, settings):  # forwards
-        return "unknown"
-
-    def analyse(self, exchange: Exchange) -> None:  # forwards
-        pass

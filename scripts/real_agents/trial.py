@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.event_log import read_events
 from tests.fakes.authority import Authority
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import Proxy

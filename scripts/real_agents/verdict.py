@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from pxcache_addon.demo import thinking
-from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.reporting.figures import Figures as Totals
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event

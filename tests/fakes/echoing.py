@@ -4,7 +4,7 @@ client = EchoingClient(driver)
 sent = client.send([text("Go.")], Verbatim(parts=(call,)), delta=True)
 """
 
-from pxcache_core.pipeline.request import Request
+from pxcache_core.conversation.request import Request
 from tests.fakes.conversation import compact, render
 from tests.fakes.script import DEFAULT_REPLY
 from tests.fakes.work import WORDY

@@ -72,6 +72,7 @@ class Append:
         self._trial = trial
         self._view = self._new_view()
         self._known: Conversation | None = None
+        self.has_begun = False  # the body is read, so starting over would lose work
         self._is_hurried = False
         self._stages: Stage[Exchange] | None = None
 
@@ -140,6 +141,7 @@ class Append:
         if new_bytes > _QUICKLY_PARSED_BYTES or self._settings.draws_pages or self._resources.ledger.queued:
             yield
         reading = read(request, route, overlap)
+        self.has_begun = True
         if self._is_hurried and not self._has_seen_model(reading):
             yield  # looking it up may load a price list
         return reading

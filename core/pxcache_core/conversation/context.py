@@ -1,6 +1,5 @@
 """Works out what the steps may know of a request: what its model can take, and which of its blocks must not change."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
@@ -42,7 +41,6 @@ class Resources:
     ledger: CachedLedger
     models: ModelTable
     tools: ToolCatalog
-    caller_of: Callable[[LedgerView, bytes], bytes]  # reads a branch's `Request.caller`, which the diagnosis stores
     conversations: Conversations = field(default_factory=Conversations)
     measures: Lru[bytes, Measure] = field(default_factory=lambda: Lru(30_000))  # token counts, by a block's digest
     pages: PageCache = field(default_factory=lambda: Lru(8 * 2**20))

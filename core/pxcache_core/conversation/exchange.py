@@ -33,7 +33,6 @@ class Exchange:
     def __init__(self, conversation: Conversation, changes: Changes, outgoing: Outgoing, value: Json | None) -> None:
         reading = conversation.reading
         self.conversation = conversation
-        self.checkpoint = type("C", (), {"parsed": reading})  # forwards
         self.role = Role.TURN
         self.turn: Turn | None = None  # as the ledger has it; None if nothing of the request is stored
         self.warnings: list[str] = []

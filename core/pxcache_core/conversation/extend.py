@@ -8,6 +8,7 @@ from msgspec import structs
 from pxcache_core.agents.tools import Use
 from pxcache_core.catalog.models import Model
 from pxcache_core.conversation import blame
+from pxcache_core.conversation.branch_store import caller_of
 from pxcache_core.conversation.context import Resources, context_of, entry_lifetime, expect_model, with_lifetime
 from pxcache_core.conversation.held import with_held_turns
 from pxcache_core.conversation.holdout import HELD_OUT, group_of
@@ -60,7 +61,7 @@ def extend(
     recorded_cache = view.get(CACHE_STATES, match.parent.key) if match.parent else None
     cache = recorded_cache or _guessed_cache(match, earlier)
     if match.inherited and not match.inherited.screened:
-        match.owner = _recorded_owner(resources, view, match.inherited, cache) or request.caller
+        match.owner = _recorded_owner(view, match.inherited, cache) or request.caller
 
     group = group_of(reading, match, settings[HoldoutOptions].holdout_percent)
     settings = _own_settings(view, match, settings, group)
@@ -226,12 +227,12 @@ def _guessed_cache(match: Match, earlier: Conversation | None) -> CacheState | N
     return CacheState(earlier.context.model.name, entries, distrusted=not was_hit)
 
 
-def _recorded_owner(resources: Resources, view: LedgerView, turn: Turn, cache: CacheState | None) -> bytes:
+def _recorded_owner(view: LedgerView, turn: Turn, cache: CacheState | None) -> bytes:
     """Return the caller of a conversation that an earlier release began; empty if the ledger does not show one."""
     owner = view.get(records.OWNERS, turn.conversation)
     if owner:
         return owner
-    return resources.caller_of(view, cache.branch) if cache else b""
+    return caller_of(view, cache.branch) if cache else b""
 
 
 def _own_settings(view: LedgerView, match: Match, settings: Settings, group: str) -> Settings:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 
 from pxcache_core.formats import inline_calls, shell_calls
-from pxcache_core.prompt.blocks import Block, Call, Kind
+from pxcache_core.prompt.blocks import Block, Call, Kind, follow_server_call
 
 _OUTPUT_WITHIN = 4  # texts after the reply; searching it for every later one would be quadratic
 
@@ -38,7 +38,7 @@ def link(
         block.index = index
         block.turn = turn
         if block.server_call:
-            _follow_server_call(block, server_calls)
+            follow_server_call(block, server_calls)
         elif block.kind is Kind.REPLY:
             replies.append(block.text)
         elif block.kind is Kind.CALL and block.call:
@@ -83,11 +83,3 @@ class _Calls:
             self._latest = earlier | self._latest
             self._earlier = ()
         return self._latest.get(ident)
-
-
-def _follow_server_call(block: Block, pending: set[str]) -> None:
-    """Add the block's call to those without a result, or remove the call that it answers."""
-    if "result" in block.name.lower():
-        pending.discard(block.server_call)
-    else:
-        pending.add(block.server_call)

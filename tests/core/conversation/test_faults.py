@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.ledger.interface import LedgerError, MemoryLedger
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.script import Status

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
