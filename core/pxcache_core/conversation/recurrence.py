@@ -86,9 +86,12 @@ class MarkerLookup:
         self._prompt = prompt
         self._model = model
         seed = digest(request.credential, request.host, model.name)
-        self._prefixes = RequestPrefixes(seed, prompt, memo.kept.get("prefixes"))
+        last: RequestPrefixes | None = memo.kept.get("prefixes")
+        self._prefixes = RequestPrefixes(seed, prompt, last)
         memo.kept["prefixes"] = self._prefixes
         self._keys: _SearchKeys | None = None
+        if last is None or self._prefixes.shared_with(last) < len(last.blocks):  # it does not only append
+            self.expect()
 
     def expect(self) -> None:
         """Queue all that `find` may read but the parent's record, so that it joins the next trip to the ledger.

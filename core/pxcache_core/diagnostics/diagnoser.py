@@ -51,7 +51,6 @@ class Diagnosis:
     event: Event
     detail: Detail = _NO_DETAIL
     earlier: Layers = ()  # of the request that it was compared with, as the client sent that
-    layers: Layers = ()  # forwards
     branch: bytes = b""  # the key under which it is remembered
     cache: CacheState | None = None  # what it left in the provider's cache
     tokens: int = 0  # its input, or 0 if the provider did not say
@@ -120,7 +119,7 @@ class _Case:
         self._sent = analysis.shape(exchange, sent, scales, sent=True)
         self._event = self._new_event(outcome)
         self._description = describe(self._event, exchange, analysis, self._client.tokens)
-        self.result = Diagnosis(self._event, earlier=branch.client if branch else (), layers=client)
+        self.result = Diagnosis(self._event, earlier=branch.client if branch else ())
 
     def _new_event(self, outcome: Outcome) -> Event:
         exchange = self._exchange

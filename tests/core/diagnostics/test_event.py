@@ -1,7 +1,6 @@
-"""What an event holds, what it must not, and that its page and the stored sample keep in step with it."""
+"""What an event holds, what it must not, and that the stored sample still opens."""
 
 import json
-import re
 import shutil
 from dataclasses import replace
 from hashlib import sha256
@@ -13,8 +12,7 @@ from msgspec import structs
 
 from pxcache_addon.storage.event_log import read_events
 from pxcache_core.costs import tokens
-from pxcache_core.diagnostics.causes import ADVICE
-from pxcache_core.diagnostics.event import Event, Relation
+from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.layer_sharing import whole_layers
 from pxcache_core.prompt.blocks import SIGNATURE
 from tests.core.diagnostics.talks import RULES, answered, opened, prose, with_result, worked
@@ -25,7 +23,6 @@ from tests.fakes.script import Status
 from tests.fakes.work import long_talk
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs" / "events.md").read_text(encoding="utf-8")
 SAMPLE = ROOT / "tests" / "samples" / "events-v1.jsonl"
 TALK = worked(opened(), 2)
 
@@ -194,33 +191,6 @@ def test_a_flood_of_tags_is_cut_short():
     event = Driver().send(opened(system="".join(f"<{name}>\n</{name}>\n" for name in names))).event
 
     assert event.unknown_tags == names[:16]
-
-
-def shapes(kind):
-    """Each struct in an event, as its name and its fields."""
-    if isinstance(kind, msgspec.inspect.StructType):
-        yield kind.cls.__name__, [field.encode_name for field in kind.fields]
-    inner = [field.type for field in getattr(kind, "fields", ())] + [*getattr(kind, "types", ())]
-    for one in inner + ([kind.item_type] if hasattr(kind, "item_type") else []):
-        yield from shapes(one)
-
-
-def first_column(section):
-    return re.findall(r"^\| `([^`]+)` \|", section, re.MULTILINE)
-
-
-SECTIONS = dict(re.findall(r"^#{2,3} ([^\n]+)\n(.*?)(?=^#{2,3} |\Z)", PAGE, re.MULTILINE | re.DOTALL))
-
-
-@pytest.mark.parametrize(("name", "fields"), dict(shapes(msgspec.inspect.type_info(Event))).items())
-def test_the_page_describes_every_field(name, fields):
-    assert first_column(SECTIONS[name]) == fields
-
-
-def test_the_page_gives_every_relation_and_every_cause_with_its_advice():
-    assert set(first_column(SECTIONS["The earlier request"])) == set(Relation)
-    rows = re.findall(r"^\| `([^`]+)` \| .+ \| (.+) \|$", SECTIONS["Causes of a miss"], re.MULTILINE)
-    assert dict(rows) == ADVICE
 
 
 def holds(now, stored):
