@@ -20,11 +20,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from pxcache_addon.cli.proof import proof_json
 
-from pxcache_addon.storage.folder import HISTORY_FILE as FILE_NAME
-from pxcache_addon.storage.history import History
-from pxcache_addon.storage.history import SqliteHistory as open_history
+from pxcache_addon.reporting.proof_tables import holdout_table, shadow_table
+from pxcache_addon.storage.folder import HISTORY_FILE
+from pxcache_addon.storage.history import History, SqliteHistory
 from pxcache_addon.storage.history_view import GROUPINGS, Selection
 from pxcache_addon.storage.statusline import session_key
 from pxcache_core.diagnostics.event import Event
@@ -40,8 +39,8 @@ def main() -> None:
     for name, default in {"requests": 1_000_000, "days": 90, "tenants": 50, "turns": 40}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
-    with closing(open_history(given.folder)) as history:
-        if not (file := given.folder / FILE_NAME).exists():
+    with closing(SqliteHistory(given.folder)) as history:
+        if not (file := given.folder / HISTORY_FILE).exists():
             began = time.process_time()
             history.add(_events(given))
             print(f"{'making and storing an event':44}{(time.process_time() - began) / given.requests * 1e3:8.2f} ms")
@@ -86,7 +85,8 @@ def _ask_for_tables(history: History, selection: Selection) -> None:
 
 def _ask_for_proof(history: History) -> None:
     with history.reading() as view:
-        proof_json(view.holdout(), view.shadow())
+        holdout_table(view.holdout())
+        shadow_table(view.shadow())
 
 
 def _command(folder: Path, *arguments: str) -> None:

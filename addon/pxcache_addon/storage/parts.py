@@ -8,6 +8,7 @@ Each write gives the parts that it uses a new random stamp. Pruning deletes a pa
 stamp is still the one that it had before the records were read.
 """
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,8 +22,9 @@ DIGEST_BYTES = 16
 _LEAST_SPLIT_BYTES = 4096
 _LEAST_PART_BYTES = 4096
 _MOST_PART_BYTES = 32_768
-_BIT_OF_BYTE = bytes(sha256(bytes([byte])).digest()[0] & 1 for byte in range(256))
-_CUT_BITS = bytes([1, 1, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0])  # so one offset in 4,096 is a place to cut
+_WINDOW_BYTES = 32
+_MULTIPLIER = int.from_bytes(sha256(b"parts").digest()) | 1
+_CUT = re.compile(b"\x01[\x00-\x0f]")  # so one offset in 4,096 is a place to cut
 
 
 @dataclass
@@ -58,23 +60,15 @@ def each_digest(joined: bytes) -> list[bytes]:
 
 
 def _parts_of(value: bytes) -> Iterator[bytes]:
+    """Cut a value at the first place, within the sizes that a part may have, where its rolling hash matches `_CUT`."""
+    # In a long multiplication, each byte of the product depends on the window of bytes before it. So this gives the
+    # hash at every offset, without a loop in Python.
+    product = int.from_bytes(value, "little") * _MULTIPLIER
+    hashes = product.to_bytes(len(value) + _WINDOW_BYTES, "little")
     start = 0
     while start < len(value):
-        end = _end_of_part(value, start)
+        latest = min(start + _MOST_PART_BYTES, len(value))
+        cut = _CUT.search(hashes, start + _LEAST_PART_BYTES, latest)
+        end = cut.start() if cut else latest
         yield value[start:end]
         start = end
-
-
-def _end_of_part(value: bytes, start: int) -> int:
-    """Return the first offset, within the sizes that a part may have, at which the bytes spell `_CUT_BITS`."""
-    earliest = start + _LEAST_PART_BYTES
-    latest = min(start + _MOST_PART_BYTES, len(value))
-    bits = value[earliest:latest].translate(_BIT_OF_BYTE)
-    # Text with few distinct words may lack the whole pattern. Then the longest start of it will do.
-    for length in range(len(_CUT_BITS), 0, -1):
-        offset = bits.find(_CUT_BITS[:length])
-        if offset >= 0:
-            return earliest + offset
-        if latest == len(value):
-            break
-    return latest

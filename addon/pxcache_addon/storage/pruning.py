@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pxcache_addon.storage.parts import each_digest
-from pxcache_core.store import scope_use
+from pxcache_core.ledger.scopes import MARK_EVERY_S, last_continued
 
 RECENT_S = 24 * 60 * 60
-IN_USE_S = 3600 + scope_use.MARK_EVERY_S  # so a conversation with a request in the last hour counts as in use
+IN_USE_S = 3600 + MARK_EVERY_S  # so a conversation with a request in the last hour counts as in use
 ROW_BYTES = 200  # about what a database needs for a row beside its key and value: indexes, and room left in its pages
 
 _OPENINGS_SHARE = 0.25  # of the size limit, which recent first requests may take however full the ledger is
@@ -126,7 +126,7 @@ def drop_unused(
         return len(dropped)
 
     recent = [scope for scope in contents.scopes if now - scope.used < RECENT_S]
-    continued = scope_use.last_continued(read, [scope.name for scope in recent])
+    continued = last_continued(read, [scope.name for scope in recent])
     marked = [scope for scope in recent if scope.name in continued]
     openings = [scope for scope in marked if now - continued[scope.name] >= RECENT_S]
     of_openings = _Size(contents.parts, openings)

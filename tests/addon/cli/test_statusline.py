@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from pxcache_addon.reporting.numbers import duration
-from pxcache_addon.storage.folder import HISTORY_FILE as FILE_NAME
-from pxcache_addon.storage.history import SqliteHistory as open_history
+from pxcache_addon.storage.folder import HISTORY_FILE
+from pxcache_addon.storage.history import SqliteHistory
 from pxcache_addon.storage.opening import history_of
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.statusline import session_key
@@ -40,7 +40,7 @@ def shown(pxcache, state, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: NOW)
 
     def show(*events, stdin=ASKED, options=()):
-        with closing(open_history(state.folder)) as history:
+        with closing(SqliteHistory(state.folder)) as history:
             history.add(events)
         return pxcache("statusline", *options, stdin=stdin).stdout
 
@@ -85,11 +85,11 @@ def test_it_makes_no_folder_and_names_a_history_that_it_cannot_read(shown, state
     assert "no request" in shown()
     assert not state.folder.exists()
     shown(event(1))
-    with closing(sqlite3.connect(state.folder / FILE_NAME)) as db:
+    with closing(sqlite3.connect(state.folder / HISTORY_FILE)) as db:
         db.execute("PRAGMA user_version = 99")
     assert "from a newer pxcache" in shown()
-    (state.folder / FILE_NAME).write_text("damaged" * 99)
-    assert f"{state.folder / FILE_NAME} cannot be read: file is not a database" in shown()
+    (state.folder / HISTORY_FILE).write_text("damaged" * 99)
+    assert f"{state.folder / HISTORY_FILE} cannot be read: file is not a database" in shown()
 
 
 def test_a_store_gives_the_same_line_and_the_same_report(shown, store, pxcache_json):

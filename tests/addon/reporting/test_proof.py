@@ -6,7 +6,7 @@ import pytest
 
 from pxcache_addon.reporting.holdout import Draw, HoldoutReport
 from pxcache_addon.reporting.shadow import ShadowReport
-from pxcache_core.diagnostics import shadow
+from pxcache_core.own_requests import shadow
 from tests.fakes.conversation import Conversation
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.rereading import is_pointer, reread
@@ -82,4 +82,4 @@ def test_a_change_ahead_of_bound_thinking_cannot_be_checked():
     driver = Driver(model=BOUND)
     *_, cut, bound = driver.play(talk)
     session = driver.engine.session(cut.exchange.request)
-    assert [shadow.obstacle(session, one.exchange, one.event) for one in (cut, bound)] == ["", "bound thinking"]
+    assert [shadow.obstacle(session, one.exchange, one.event) for one in (cut, bound)] == [None, "bound thinking"]

@@ -7,17 +7,16 @@ from contextlib import ExitStack, closing, suppress
 from statistics import median
 
 import pytest
-from pxcache_addon.history.postgres import PostgresHistory
 
 from pxcache_addon.proxy.catching_up import repay_some
-from pxcache_addon.storage.history import History
-from pxcache_addon.storage.postgres.ledger import TABLES, PostgresLedger
+from pxcache_addon.storage import migrations
+from pxcache_addon.storage.postgres.history import PostgresHistory
+from pxcache_addon.storage.postgres.ledger import PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
 from pxcache_addon.storage.store_url import StoreUrl, store_url
 from pxcache_addon.storage.waiting import wait_until, waiting_at_most
 from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.ledger.view import CachedLedger
-from pxcache_core.ledger.view import LedgerView as Session
+from pxcache_core.ledger.view import CachedLedger, LedgerView
 from tests.fakes.driver import Driver
 from tests.fakes.relay import Relay
 from tests.fakes.script import PATIENCE
@@ -106,10 +105,11 @@ def test_a_wrong_password_is_named_and_not_shown(store, opened):
     assert "hunter" not in fault_of(ledger.read, [b"k"])
 
 
-def test_several_that_start_at_once_migrate_once(postgres, store, ledger, opened):
-    newer = TABLES._replace(migrations=[*TABLES.migrations, ["UPDATE records SET value = value || '+'"]])
-    pools = [opened(Pool(StoreUrl.parse(store), newer, size=1, statement_s=PATIENCE)) for _ in range(5)]
-    with ThreadPoolExecutor(5) as threads:
+def test_several_that_start_at_once_migrate_once(postgres, store, ledger, opened, monkeypatch):
+    newer = migrations.Migration("ledger", None, lambda db, _: db.execute("UPDATE records SET value = value || '+'"))
+    pools = [opened(Pool(StoreUrl.parse(store), "ledger", size=1, statement_s=PATIENCE)) for _ in range(5)]
+    with monkeypatch.context() as patch, ThreadPoolExecutor(5) as threads:
+        patch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, newer])
         found = threads.map(lambda pool: pool.execute("SELECT value FROM records", (), PATIENCE).fetchall(), pools)
     assert list(found) == [[(b"v+",)]] * 5
     ledger.close()
@@ -152,7 +152,7 @@ def test_only_the_booking_of_a_reply_does_not_wait_for_the_disk(postgres, store,
 
 
 def test_the_urls_own_parameters_win_over_the_defaults(store, opened):
-    pool = opened(Pool(StoreUrl.parse(f"{store}?connect_timeout=59"), TABLES, size=1, statement_s=PATIENCE))
+    pool = opened(Pool(StoreUrl.parse(f"{store}?connect_timeout=59"), "ledger", size=1, statement_s=PATIENCE))
     with pool.connection(PATIENCE) as db:
         assert db.info.get_parameters().items() >= {"connect_timeout": "59", "keepalives_idle": "60"}.items()
 
@@ -182,16 +182,17 @@ def test_slow_calls_share_one_limit(ledger, relay):
     assert relay.round_trips - before < 20
 
 
-def test_a_slow_database_is_not_repaid_for_longer_than_a_request_waits(ledger, relay):
-    session = Session(cached := CachedLedger(ledger))
+def test_a_slow_database_is_not_caught_up_for_longer_than_a_request_waits(ledger, relay):
+    cached = CachedLedger(ledger)
+    view = LedgerView(cached)
     for number in range(100):
-        session.owe(b"s", {b"%d" % number: 1})
+        view.queue_write(b"s", {b"%d" % number: 1})
     relay.delay = 0.1
     with pytest.raises(LedgerError, match="did not answer in time"):
         repay_some(cached)  # every request's write waits for this
-    assert len(cached.owed) >= 70
+    assert len(cached.queued) >= 70
     relay.delay = 0
-    eventually(cached.repay)
+    eventually(cached.flush_queued)
     assert len(ledger.read([b"%d" % number for number in range(100)])) == 100
 
 
@@ -234,10 +235,8 @@ def test_one_proxy_prunes_at_a_time_and_stalls_nobody(postgres, store, ledger, o
 
 
 def test_one_proxy_prunes_the_history_at_a_time(store, opened):
-    other, history = (
-        opened(PostgresHistory(StoreUrl.parse(store))),
-        opened(History(PostgresHistory(StoreUrl.parse(store)))),
-    )
+    other = opened(Pool(StoreUrl.parse(store), "history", size=1, statement_s=PATIENCE))
+    history = opened(PostgresHistory(StoreUrl.parse(store)))
     history.add(traffic(10))
 
     def left_by_pruning():
@@ -245,6 +244,7 @@ def test_one_proxy_prunes_the_history_at_a_time(store, opened):
         with history.reading() as view:
             return view.count_events()
 
-    with other.turn_to_prune() as is_its_turn:
-        assert (is_its_turn, left_by_pruning()) == (True, 10)
+    with other.turn_to_prune(PATIENCE) as db:
+        assert db is not None
+        assert left_by_pruning() == 10
     assert left_by_pruning() == 4

@@ -4,13 +4,16 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from pxcache_addon.sqlite_ledger import LedgerStats, SqliteLedger
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_addon.storage.waiting import wait_until, waiting_at_most
+from pxcache_core.ledger.interface import LedgerError, WouldWait
+from tests.fakes.script import PATIENCE
 
 DAY = 86_400
 NOBODY = 65_534
@@ -42,7 +45,7 @@ def connect(ledger):
 def write_and_die(ledger, then=""):
     program = f"""
 import os, pathlib, sqlite3, sys
-from pxcache_addon.storage.sqlite import SqliteLedger
+from pxcache_addon.sqlite_ledger import SqliteLedger
 ledger = SqliteLedger(pathlib.Path(sys.argv[1]))
 ledger.add(b"s", {{b"k": b"v"}})
 sqlite3.connect(sys.argv[1]).executescript({then!r})
@@ -68,11 +71,26 @@ def test_only_the_owner_has_access(ledger):
     assert [path.stat().st_mode & 0o077 for path in (ledger.path.parent, *ledger.path.parent.iterdir())] == [0] * 4
 
 
-def test_a_lock_is_waited_for_once(ledger):
-    def wait_ms():
-        with ledger._database.connection() as db:
-            return db.execute("PRAGMA busy_timeout").fetchone()[0]
+@pytest.fixture
+def statements(monkeypatch):
+    """Each statement that any connection runs, with the thread that runs it."""
+    seen = []
+    connect = sqlite3.connect
 
+    def traced(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(lambda statement: seen.append((statement, threading.current_thread())))
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    return seen
+
+
+def lock_wait_ms(statements):
+    return [int(text.split()[-1]) for text, _ in statements if text.startswith("PRAGMA busy_timeout")][-1]
+
+
+def test_a_lock_is_waited_for_once(ledger, statements):
     ledger.put(b"s", {b"k": b"v"})
     with connect(ledger) as other:
         other.execute("BEGIN IMMEDIATE")
@@ -80,9 +98,46 @@ def test_a_lock_is_waited_for_once(ledger):
             with pytest.raises(LedgerError, match=r"ledger\.db is locked"):
                 ledger.put(b"s", {})
             assert ledger.read([b"k"]) == {b"k": b"v"}
-            assert wait_ms() == 10
+            assert lock_wait_ms(statements) == 10
     assert ledger.add(b"s", {b"new": b"v"})
-    assert wait_ms() == 1000
+    ledger.check()
+    assert lock_wait_ms(statements) == 1000
+
+
+def test_a_call_that_may_not_wait_gives_up_and_that_is_no_outage(ledger, statements):
+    def add_at_once():
+        with waiting_at_most(0):
+            return ledger.add(b"s", {b"new": b"v"})
+
+    with pytest.raises(WouldWait):  # opening the file waits for the disk
+        add_at_once()
+    ledger.put(b"s", {b"k": b"v"})
+    with connect(ledger) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(WouldWait):
+            add_at_once()
+        assert lock_wait_ms(statements) == 0
+    with closing(ledger.dump()) as reading:
+        next(reading)  # which holds the connection, as another thread would
+        with pytest.raises(WouldWait):
+            add_at_once()
+        with pytest.raises(WouldWait), waiting_at_most(0):
+            ledger.read([b"k"])
+    assert add_at_once()
+    assert ledger.read([b"new"]) == {b"new": b"v"}
+    assert lock_wait_ms(statements) == 1000
+
+
+def test_checkpoints_keep_the_wal_short_from_another_thread(ledger, statements):
+    records = {b"%d" % number: bytes(4000) for number in range(3000)}
+    for key, value in records.items():
+        ledger.add(b"s", {key: value})
+    wal = Path(f"{ledger.path}-wal")
+    assert wait_until(lambda: wal.stat().st_size <= 4 << 20, PATIENCE)
+    checkpointers = {thread for text, thread in statements if "wal_checkpoint" in text}
+    assert checkpointers
+    assert threading.current_thread() not in checkpointers
+    assert ledger.read(list(records)) == records
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from pxcache_addon.cli import main
-from pxcache_addon.storage.event_log import read_log
+from pxcache_addon.storage.event_log import read_events
 from tests.fakes.conversation import render
 from tests.fakes.tenants import post, through
 from tests.fakes.work import WORDY, passes, run
@@ -59,7 +59,7 @@ def test_one_tenant_is_erased_whole_and_no_other(proxy, provider, request, tmp_p
     proxy.do("notice_purges")
     assert (traces_of("alice"), traces_of("bobby")) == ([False, False], [True, True])
     assert proxy.do("tenants_in_memory", ["alice", "bobby"]) == ["bobby"]
-    assert [event["tenant"] for event in read_log(proxy.state_dir)] == ["bobby"]
+    assert [event.tenant for event in read_events(proxy.state_dir)] == ["bobby"]
     assert json.loads(pxcache("report", "--json", *where))["requests"] == 1
 
     proxy.set(pxcache_profile="observe")  # which repeats the forms that are known, and makes no new ones

@@ -1,4 +1,4 @@
-"""The contract of the history. Sums by period and by conversation must equal those of the single events."""
+"""The contract of the history. Sums by day and by conversation must equal those of the single events."""
 
 import math
 import random
@@ -12,11 +12,12 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from pxcache_addon.reporting.figures import Figures
+from pxcache_addon.reporting.figures import Amount, Figures
 from pxcache_addon.storage.history_view import Selection
-from pxcache_core.diagnostics.billing import Bill
-from pxcache_core.diagnostics.causes import Cause
-from pxcache_core.diagnostics.event import EpochReport, Event, Holdout, LayerReport, Removed
+from pxcache_core.diagnostics.causes import Cause, Miss
+from pxcache_core.diagnostics.event import Bill, EpochReport, Event, Holdout, LayerReport, Removed, Rereads, ToolUse
+from pxcache_core.diagnostics.layer_sharing import EventShortener
+from pxcache_core.prompt.usage import Usage
 from tests.fakes.traffic import DAY, START, TOOLS, traffic
 
 EVENTS = list(traffic(700, days=70, turns=8, pause=20_000))
@@ -54,7 +55,7 @@ def selected(selection, events=EVENTS):
 
 def rounded(value):
     if isinstance(value, Figures):
-        return rounded(msgspec.to_builtins(structs.replace(value, written_tokens=0)))
+        return rounded(msgspec.to_builtins(value))
     if isinstance(value, dict):
         return {key: rounded(each) for key, each in value.items()}
     return round(value, 9) if isinstance(value, float) else value
@@ -91,11 +92,12 @@ def test_every_selection_sums_to_what_its_events_do(history):
 
 @pytest.mark.parametrize("zone", ["IST-5:30", "CET-1CEST,M3.5.0,M10.5.0/3"])
 def test_days_are_the_readers_own(history, monkeypatch, zone):
-    history.add(EVENTS)
+    history.add(EVENTS[::2])
     try:
         with monkeypatch.context() as patch:
             patch.setenv("TZ", zone)
             time.tzset()
+            history.add(EVENTS[1::2])  # by a writer in another time zone than the first
             assert_holds(history, EVENTS, Selection())
     finally:
         time.tzset()
@@ -171,11 +173,105 @@ def test_several_writers_store_each_event_once(history, connect):
     assert_holds(history, EVENTS[:200], Selection())
 
 
-def test_what_grows_with_a_conversation_is_not_stored(history):
-    layers = [LayerReport("messages", at, "user", "text", "history", "0" * 64, 1, 1) for at in range(50)]
-    history.add([event("a", layers=layers, epoch=EpochReport("cold", Removed(), ("chunk",) * 50))])
+def growing_turns(count):
+    """Return the whole events of a conversation that grows by one layer in each turn."""
+    layers = [LayerReport("messages", at, "user", "text", "history", f"{at:064x}", 1, 1) for at in range(count)]
+    return [event(f"turn{at}", time=START + at, conversation="talk", layers=layers[: at + 1]) for at in range(count)]
+
+
+def test_layers_are_stored_once_and_read_back_whole(history):
+    turns = growing_turns(1200)  # deeper than Python's recursion goes
+    turns[-1].tools = ToolUse(TOOLS, ["Read"], 0.1)
+    turns[-1].epoch = EpochReport("cold", Removed(), ("chunk",) * 50)
+    history.add(map(EventShortener().shorten, turns))
+    history.add([structs.replace(turns[0], id="turn7", tenant="another", time=START - 1)])
     with history.reading() as view:
-        assert view.event("a") == event("a", epoch=EpochReport("cold", Removed(), ()))
+        assert sum(len(each.layers) for each in view.as_logged(2000)) == 1201
+        for turn in (turns[0], turns[600], turns[-1]):
+            listed = view.event(turn.id)
+            assert listed.layers == []
+            assert view.whole(listed) == turn
+
+
+def test_an_event_whose_base_was_pruned_keeps_all_but_its_layers(history):
+    turns = growing_turns(3)
+    history.add(map(EventShortener().shorten, turns))
+    history.prune(START + 0.5, 10)
+    with history.reading() as view:
+        whole = view.whole(view.event("turn2"))
+    assert whole.base.event == "turn1"
+    assert structs.replace(whole, base=None) == structs.replace(turns[2], layers=[])
+
+
+def test_a_history_worked_out_by_hand(history):
+    """Input costs $1 for 1,000 tokens, and a tenth of that from the cache."""
+    first = event(
+        "first",
+        conversation="talk",
+        model="priced",
+        usage=Usage(input=1000, read=0, written=1000, output=10),
+        bill=Bill("reported", "unchanged", 1000, 1000, 0, 1250, 1250, 1.25, 1.25, 0, output_usd=0.05),
+    )
+    renewal = event(
+        "renewal",
+        time=START + 200,
+        kind="keep_alive",
+        conversation="talk",
+        model="priced",
+        usage=Usage(input=1000, read=1000, output=0),
+        bill=Bill("reported", "counted", 1000, 0, -1000, 100, 0, 0.1, 0, -0.1, output_usd=0),
+    )
+    resumed = event(
+        "resumed",
+        time=START + 400,
+        conversation="talk",
+        model="priced",
+        usage=Usage(input=1500, read=1000, output=30),
+        bill=Bill("reported", "estimated", 1500, 2000, 500, 600, 2500, 0.6, 2.5, 1.9, 1000, 1.15, output_usd=0.15),
+        rereads=[Rereads("mask", 2, 200, 200, 0.2)],
+    )
+    missed = event(
+        "missed",
+        time=START + 3 * DAY,
+        conversation="talk",
+        model="priced",
+        usage=Usage(input=2000, read=0, output=20),
+        bill=Bill("reported", "estimated", 2000, 2400, 400, 2000, 2400, 2.0, 2.4, 0.4, output_usd=0.1),
+        miss=Miss(Cause.EXPIRED, "", 1500, 1.35, "reported", ""),
+    )
+    unpriced = event(
+        "unpriced",
+        time=START + 3 * DAY + 1,
+        conversation="other",
+        model="local",
+        bill=Bill("estimated", "estimated", 700, 1000, 300, 700, 1000, None, None, None),
+    )
+    refused = event("refused", time=START + 3 * DAY + 2, kind="skipped", outcome="rejected")
+    history.add([first, renewal, resumed, missed, unpriced, refused])
+
+    with history.reading() as view:
+        total = view.total()
+        billed_by_conversation = {name: each.billed for name, each in view.groups("conversation").items()}
+        saved_by_day = [each.saved for each in view.groups("day").values()]
+    assert (total.requests, total.failed, total.skipped) == (6, 1, 1)
+    assert (total.fresh_tokens, total.read_tokens, total.written_tokens) == (2500, 2000, 1000)
+    assert total.hit_rate == 2000 / 5500
+    assert total.billed_reported == Amount(4, 5500, 3.95)
+    assert total.billed_estimated == Amount(1, 700, None, unpriced=1)
+    assert total.direct == Amount(5, 6400, 6.15, unpriced=1)
+    assert total.saved_measured == Amount(2, -1000, -0.1)
+    assert total.saved_estimated == Amount(3, 1200, 2.3, unpriced=1)
+    assert total.output == Amount(4, 60, 0.3)
+    assert total.causes == {"entry expired": Amount(1, 1500, 1.35)}
+    assert total.rereads == {"mask": Amount(2, 200, 0.2)}
+    assert total.renewals_net_usd == pytest.approx(1.05)
+    assert total.saved_after_rereads_usd == pytest.approx(2.0)
+    assert total.saved_share == pytest.approx(1 - 4650 / 7150)  # in price units, since one model has no price
+    assert total.saved_share_of_whole == pytest.approx(2.2 / 6.45)
+    assert billed_by_conversation == {"talk": Amount(4, 5500, 3.95), "other": Amount(1, 700, None, 1), "": Amount()}
+    assert [(each.tokens, round(each.usd, 9)) for each in saved_by_day] == [(700, 0.4), (-500, 1.8)]
+    with history.reading(Selection(START + 100, START + 300)) as view:
+        assert view.total().billed == view.total().renewals == Amount(1, 1000, 0.1)
 
 
 @pytest.mark.parametrize("text", ["*", "'; DROP TABLE history_events; --", "100%_?{}", "a\0b", "a,b", "é" * 9000])
@@ -198,7 +294,7 @@ def test_the_most_tags_in_the_widest_letters_fit_every_index(history, length):
 
 @pytest.mark.parametrize(("before", "most"), [(START + 33.3 * DAY, 10**6), (0, 250)])
 def test_pruning_keeps_the_sums_right_and_the_log_does_not_undo_it(history, monkeypatch, before, most):
-    monkeypatch.setattr("pxcache_addon.history.erasing._ROWS_PER_SWEEP", 150)
+    monkeypatch.setattr("pxcache_addon.storage.history._EVENTS_PER_SWEEP", 150)
     history.add(EVENTS)
     history.prune(before, most)
     assert history.add(EVENTS) == 0
@@ -206,11 +302,11 @@ def test_pruning_keeps_the_sums_right_and_the_log_does_not_undo_it(history, monk
     assert_holds(history, selected(Selection(since=before), newest), Selection())
 
 
-@pytest.mark.parametrize("tenant", ["ann", "", None])
-def test_a_purge_erases_one_tenant_or_all(history, monkeypatch, tenant):
+@pytest.mark.parametrize("tenant", ["ann", ""])
+def test_a_purge_erases_one_tenant(history, monkeypatch, tenant):
     history.add(EVENTS)
     monkeypatch.setattr(time, "time", lambda: START + 999 * DAY)
     history.purge(tenant)
-    later = event("later", tenant=tenant or "", time=math.nextafter(START + 999 * DAY, math.inf))
+    later = event("later", tenant=tenant, time=math.nextafter(START + 999 * DAY, math.inf))
     assert history.add([*EVENTS, later]) == 1
-    assert_holds(history, [*(event for event in EVENTS if tenant not in (None, event.tenant)), later], Selection())
+    assert_holds(history, [*(event for event in EVENTS if event.tenant != tenant), later], Selection())
