@@ -1,3 +1,5 @@
+"""`pxcache recover`: prints the original text of a block."""
+
 import sys
 from pathlib import Path
 

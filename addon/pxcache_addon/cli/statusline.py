@@ -1,3 +1,5 @@
+"""`pxcache statusline`. Its usual forms do not come through here; see `pxcache_addon.__main__`."""
+
 from pathlib import Path
 
 import click

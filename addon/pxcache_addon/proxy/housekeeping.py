@@ -1,23 +1,27 @@
-"""Work that no request waits for: loading the vocabulary, pruning what is stored, and freeing ended flows."""
+"""Upkeep of the ledger and the history, for which no request waits.
+
+It prunes both, and it stores the ledger's writes that were queued during an outage. Those do not wait for the next
+request, since the proxy may stop first, or the conversation may go on at another proxy.
+"""
 
 import asyncio
-import gc
-import sys
 import time
+from contextlib import suppress
 
-from pxcache_addon.proxy.catching_up import CatchingUp
-from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
-from pxcache_addon.proxy.shared_store import SharedStore
-from pxcache_addon.proxy.sweeper import Sweeper
-from pxcache_core.costs.tokens import vocabulary
+from pxcache_addon.reporting.numbers import counted, moment
+from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
+from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.ledger.view import CachedLedger
 
-_SWITCH_S = 0.001  # a request changes threads several times, and waits this long each time for a busy one
 _PRUNE_EVERY_S = 3600
 _CHECK_EVERY_S = 1
 _HEADROOM = 0.1  # of the ledger's limit: pruning frees this much, and runs again once this much has been written
 _DAY_S = 86_400
+_FLUSH_EVERY_S = 0.5
+_LAST_FLUSH_S = 10
+_CONSEQUENCE = "After a restart or at another proxy, their conversations may lose their cache and any bound thinking"
 
 
 class Housekeeping:
@@ -25,28 +29,30 @@ class Housekeeping:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._task: asyncio.Task[None] | None = None
-        self._sweeper = Sweeper()
-        self.addons = [SharedStore(service), CatchingUp(service)]
-        service.events.deferred.append(self._sweep)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._is_losing_writes = False
 
     def running(self) -> None:
-        sys.setswitchinterval(_SWITCH_S)
         self._service.recorder.start()
-        self._task = self._task or asyncio.create_task(self._run())
+        if not self._tasks:
+            self._tasks = [asyncio.create_task(self._keep_pruning()), asyncio.create_task(self._keep_flushing())]
 
     def done(self) -> None:
-        if self._task:
-            self._task.cancel()
+        if not self._tasks:
+            return
+        for task in self._tasks:
+            task.cancel()
+        self._flush_for_the_last_time(self._service.engine.ledger)
+        self._service.state.ledger.close()
 
-    def _sweep(self, report: Report) -> None:
-        own = len(report.exchange.request.body) if report.exchange else 0
-        self._sweeper.note(report.flow, own + len(report.flow.request.raw_content or b""))
+    async def prune(self) -> None:
+        config = self._service.config
+        await self._prune_ledger()
+        before = time.time() - config.history_days * _DAY_S if config.history_days else 0
+        with swallowed(Exception):  # the recorder meets the same fault
+            await asyncio.to_thread(self._service.history.prune, before, config.history_requests)
 
-    async def _run(self) -> None:
-        with swallowed(Exception):  # tokens are then estimated from characters
-            await asyncio.to_thread(vocabulary)
-        gc.freeze()  # the collector need not walk all that was loaded, in the middle of some request
+    async def _keep_pruning(self) -> None:
         while True:
             await self.prune()
             due = time.monotonic() + _PRUNE_EVERY_S
@@ -69,9 +75,45 @@ class Housekeeping:
             "Those idle for over an hour may be forgotten, and those in use are kept even above the limit"
         )
 
-    async def prune(self) -> None:
-        config = self._service.config
-        await self._prune_ledger()
-        before = time.time() - config.history_days * _DAY_S if config.history_days else 0
-        with swallowed(Exception):  # the recorder meets the same fault
-            await asyncio.to_thread(self._service.history.prune, before, config.history_requests)
+    async def _keep_flushing(self) -> None:
+        while True:
+            cached = self._service.engine.ledger
+            await asyncio.sleep(_FLUSH_EVERY_S)
+            if cached.queued:
+                with suppress(LedgerError):
+                    await asyncio.to_thread(flush_some, cached)
+            self._warn_of_overflow(cached)
+            if cached is not self._service.engine.ledger:  # an option has named another ledger
+                await asyncio.to_thread(self._flush_for_the_last_time, cached)
+
+    def _flush_for_the_last_time(self, cached: CachedLedger) -> None:
+        with suppress(LedgerError), waiting_at_most(_LAST_FLUSH_S):
+            cached.flush_queued()
+        lost = len(cached.queued) + cached.queued.lost
+        if lost:
+            self._warn_of_loss(lost)
+
+    def _warn_of_overflow(self, cached: CachedLedger) -> None:
+        """Warn when writes begin to be lost, and again with their number when the outage is over."""
+        queued = cached.queued
+        if queued.lost and not self._is_losing_writes:
+            self._is_losing_writes = True
+            self._service.console.warn_once(
+                f"the ledger is away, and since {moment(time.time())} there is no memory for more of its writes. "
+                f"{_CONSEQUENCE}"
+            )
+        if queued.lost and not queued:
+            self._warn_of_loss(queued.lost)
+            self._is_losing_writes = False
+            queued.lost = 0
+
+    def _warn_of_loss(self, writes: int) -> None:
+        self._service.console.warn_once(
+            f"{counted(writes, 'write')} before {moment(time.time())} did not reach the ledger. {_CONSEQUENCE}"
+        )
+
+
+@waiting_at_most(STORE_WAIT_S)
+def flush_some(cached: CachedLedger) -> None:
+    """Store queued writes for only as long as a request would, since every request's write waits for this."""
+    cached.flush_queued()

@@ -17,7 +17,8 @@ class Purging:
     name = "pxcache-purging"
 
     def __init__(self, service: Service, holders: Sequence[Forget]) -> None:
-        self._service, self._holders = service, holders
+        self._service = service
+        self._holders = holders
         self._started = time.time()
         self._seen: set[purges.Purge] = set()
         self._task: asyncio.Task[None] | None = None
@@ -38,15 +39,19 @@ class Purging:
 
     async def catch_up(self) -> None:
         """Carry out the purges that the ledger lists and this proxy has not seen."""
-        service, state = self._service, self._service.state
+        service = self._service
+        state = service.state
         try:
             listed = await asyncio.to_thread(purges.announced, state.ledger)
         except LedgerError:  # requests meet the same fault, and warn
             return
-        if not (new := [purge for purge in listed if purge not in self._seen]):
+        new = [purge for purge in listed if purge not in self._seen]
+        if not new:
             return
-        service.events.catch_up()
-        for purge in (purge for purge in new if purge.time > self._started):
+        await service.until_reported()
+        for purge in new:
+            if purge.time <= self._started:  # memory holds nothing from before it
+                continue
             service.engine.forget(purge.prefix)
             for forget in self._holders:
                 forget(purge.is_of)

@@ -26,9 +26,8 @@ class Recorder:
     The log is also the spool. At the start, and after a fault of the history, what only the log holds is imported.
     """
 
-    def __init__(self, state: State, folder: object = None) -> None:  # forwards
-        self.history = state if folder else history_of(state)  # forwards
-        state = State(folder) if folder else state  # forwards
+    def __init__(self, state: State) -> None:
+        self.history = history_of(state)
         self.problem: str | None = None  # of the last try to store
         self.is_importing = False  # an import of more than one batch is under way
         self._folder = state.folder
@@ -62,11 +61,6 @@ class Recorder:
         self._has_recorded = True
         self._is_behind.set()
         return problem
-
-    def note(self, unlogged: Event | None = None) -> None:  # forwards
-        self._unlogged.extend([unlogged] if unlogged else [])  # forwards
-        self._has_recorded = self._must_import = True  # forwards
-        self._is_behind.set()  # forwards
 
     def flush(self) -> None:
         """Store the queued events now, unless that takes long."""

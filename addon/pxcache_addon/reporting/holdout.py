@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pxcache_addon.reporting.intervals import Interval, Rate
-from pxcache_core.conversation.holdout import HELD_OUT, TREATED
 
+# The values of an event's `holdout.group`.
+TREATED = "treated"
+HELD_OUT = "held_out"
 LEAST_CONVERSATIONS = 30  # in each group
 
 
 @dataclass(frozen=True)
-class Comparison:
+class HoldoutComparison:
     """One measure per typed turn. The difference is treated less held out."""
 
     treated: Interval | None
@@ -43,18 +45,28 @@ class HoldoutReport:
         return {group: len(draws) for group, draws in self._groups.items()}
 
     @property
-    def comparisons(self) -> dict[str, Comparison]:
+    def comparisons(self) -> dict[str, HoldoutComparison]:
         """The measures by name. Cost is in price units unless every model has a price."""
         cost = "input_usd" if self._is_priced else "input_units"
         return {name: self._compare(name) for name in (cost, "output_tokens", "requests", "rereads")}
 
-    def _compare(self, name: str) -> Comparison:
-        treated, held = (
-            Rate.of([(getattr(draw, name), draw.typed_turns) for draw in draws]) for draws in self._groups.values()
-        )
-        if treated is None or held is None or min(self.conversations.values()) < LEAST_CONVERSATIONS:
-            ours, theirs = (rate.interval if rate else None for rate in (treated, held))
-            return Comparison(ours, theirs, None, "too little data")
-        gap = (treated - held).interval
-        verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "no difference shown"
-        return Comparison(treated.interval, held.interval, gap, verdict)
+    def _compare(self, measure: str) -> HoldoutComparison:
+        treated = self._rate(TREATED, measure)
+        held_out = self._rate(HELD_OUT, measure)
+        if treated is None or held_out is None or min(self.conversations.values()) < LEAST_CONVERSATIONS:
+            return HoldoutComparison(_interval(treated), _interval(held_out), None, "too little data")
+        difference = (treated - held_out).interval
+        if difference.low > 0:
+            verdict = "higher"
+        elif difference.high < 0:
+            verdict = "lower"
+        else:
+            verdict = "no difference shown"
+        return HoldoutComparison(treated.interval, held_out.interval, difference, verdict)
+
+    def _rate(self, group: str, measure: str) -> Rate | None:
+        return Rate.of([(getattr(draw, measure), draw.typed_turns) for draw in self._groups[group]])
+
+
+def _interval(rate: Rate | None) -> Interval | None:
+    return rate.interval if rate else None

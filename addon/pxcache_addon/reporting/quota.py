@@ -15,7 +15,9 @@ def _describe(quota: Quota, now: float) -> str:
     if quota.resets is None:
         return f"{quota.window} {quota.used:.0%} used"
     reset = datetime.fromtimestamp(quota.resets)
-    when = f"{reset:%H:%M}" if reset.date() == datetime.fromtimestamp(now).date() else f"{reset:%b %d %H:%M}"
+    when = f"{reset:%H:%M}"
+    if reset.date() != datetime.fromtimestamp(now).date():
+        when = f"{reset:%b %d} {when}"
     if quota.resets <= now:
         return f"{quota.window} was {quota.used:.0%} used, reset {when}"
     return f"{quota.window} {quota.used:.0%} used, resets {when}"

@@ -7,7 +7,8 @@ from statistics import fmean
 from pxcache_addon.reporting.intervals import Interval, Rate
 from pxcache_core.diagnostics.event import Shadow
 
-LEAST_CHECKS, LEAST_CONVERSATIONS = 50, 10
+LEAST_CHECKS = 50
+LEAST_CONVERSATIONS = 10
 ALL_STEPS = "all"
 
 # One imagined check in each direction widens the interval, so that a run of agreements does not look like certainty.
@@ -42,10 +43,15 @@ class ShadowReport:
         return {step: _result(list(self._checks[step].values())) for step in sorted(self._checks)}
 
 
+def _excess(check: Shadow) -> float:
+    return (check.differs or 0) - bool(check.repeat_differs)
+
+
 def _result(conversations: list[list[Shadow]]) -> StepResult:
     checks = [check for own in conversations for check in own]
-    differs, noise = fmean(c.differs or 0 for c in checks), fmean(bool(c.repeat_differs) for c in checks)
-    sums = [(sum((c.differs or 0) - bool(c.repeat_differs) for c in own), len(own)) for own in conversations]
+    differs = fmean(check.differs or 0 for check in checks)
+    noise = fmean(bool(check.repeat_differs) for check in checks)
+    sums = [(sum(map(_excess, own)), len(own)) for own in conversations]
     rate = Rate.of([*sums, *_IMAGINED])
     if rate is None or len(checks) < LEAST_CHECKS or len(conversations) < LEAST_CONVERSATIONS:
         return StepResult(len(checks), len(conversations), differs, noise, None, "too little data")

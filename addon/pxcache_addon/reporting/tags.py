@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 MOST_TAGS = 8
-LONGEST_NAME, LONGEST_VALUE = 40, 80  # in characters
+LONGEST_NAME = 40  # in characters
+LONGEST_VALUE = 80
 
 _HASH_CHARS = 8
 _CUT = f"tags were shortened to names of {LONGEST_NAME} characters and values of {LONGEST_VALUE}"

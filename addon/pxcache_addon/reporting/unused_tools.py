@@ -41,7 +41,10 @@ def unused_tools(sets: Iterable[ToolSet]) -> list[Unused]:
         groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
         for name in one.sent.keys() - called:
             server = _server(name)
-            groups[(server, True) if server and server not in used_servers else (name, False)].append(name)
+            if server and server not in used_servers:
+                groups[server, True].append(name)
+            else:
+                groups[name, False].append(name)
         whole = sum(one.sent.values()) or 1
         for key, names in groups.items():
             tokens = sum(one.sent[name] for name in names)
@@ -52,12 +55,16 @@ def unused_tools(sets: Iterable[ToolSet]) -> list[Unused]:
 
 
 def _summed(shares: list[Unused]) -> Unused:
-    requests, priced = sum(one.requests for one in shares), [one.usd for one in shares if one.usd is not None]
+    requests = sum(one.requests for one in shares)
+    priced = [one.usd for one in shares if one.usd is not None]
     tools = sorted({name for one in shares for name in one.tools})
     tokens = round(sum(one.tokens * one.requests for one in shares) / max(requests, 1))
     return Unused(shares[0].name, shares[0].is_server, tools, tokens, requests, sum(priced) if priced else None)
 
 
-def _server(tool: str) -> str:
+def _server(tool: str) -> str | None:
+    """Return the MCP server that a tool belongs to, if its name tells."""
     found = _MCP_SERVER.match(tool)
-    return found[1] or found[2] if found else ""
+    if found is None:
+        return None
+    return found[1] or found[2]

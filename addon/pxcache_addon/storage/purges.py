@@ -51,13 +51,13 @@ def apply_to_log(state: State, purges: Sequence[Purge]) -> int:
     """
     file = state.folder / _DONE_FILE
     done = file.read_bytes().split() if file.exists() else []
-    due = {line: purge for purge in purges if (line := msgspec.json.encode(purge)) not in done}
+    due = [purge for purge in purges if msgspec.json.encode(purge) not in done]
     if not (due and state.folder.is_dir()):
         return 0
-    erased = state.log.erase(lambda tenant, time: any(time <= one.time and one.is_of(tenant) for one in due.values()))
+    erased = state.log.erase(lambda tenant, time: any(time <= one.time and one.is_of(tenant) for one in due))
     file.touch(mode=0o600)
     with file.open("ab") as lines:
-        lines.write(b"".join(line + b"\n" for line in due))
+        lines.write(b"".join(msgspec.json.encode(purge) + b"\n" for purge in due))
     return erased
 
 

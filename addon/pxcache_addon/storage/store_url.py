@@ -43,10 +43,17 @@ class StoreUrl:
             parts = psycopg.conninfo.conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
             raise BadStoreUrl(_MALFORMED) from None
-        user, host, port, database = (str(parts.get(name, "")) for name in ("user", "host", "port", "dbname"))
+        host = str(parts.get("host", ""))
+        port = str(parts.get("port", ""))
+        database = str(parts.get("dbname", ""))
         if "@" in host + database or not re.fullmatch(r"[\d,]*", port):  # libpq took some of a password for these
             raise BadStoreUrl(_MALFORMED)
-        return cls(f"postgresql://{user and f'{user}@'}{host}{port and f':{port}'}/{database}", url)
+        address = host
+        if parts.get("user"):
+            address = f"{parts['user']}@{address}"
+        if port:
+            address = f"{address}:{port}"
+        return cls(f"postgresql://{address}/{database}", url)
 
 
 def store_url(chosen: str | None = None) -> StoreUrl | None:

@@ -8,7 +8,7 @@ from statistics import median
 
 import pytest
 
-from pxcache_addon.proxy.catching_up import repay_some
+from pxcache_addon.proxy.housekeeping import flush_some
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.postgres.history import PostgresHistory
 from pxcache_addon.storage.postgres.ledger import PostgresLedger
@@ -189,7 +189,7 @@ def test_a_slow_database_is_not_caught_up_for_longer_than_a_request_waits(ledger
         view.queue_write(b"s", {b"%d" % number: 1})
     relay.delay = 0.1
     with pytest.raises(LedgerError, match="did not answer in time"):
-        repay_some(cached)  # every request's write waits for this
+        flush_some(cached)  # every request's write waits for this
     assert len(cached.queued) >= 70
     relay.delay = 0
     eventually(cached.flush_queued)

@@ -52,7 +52,7 @@ def test_all_that_was_sent_and_answered_in_a_long_outage_is_stored_unasked(proxy
 
 
 def test_writes_for_which_there_is_no_memory_are_warned_of_and_the_oldest_are_stored(proxy, clients):
-    proxy.do("assign", "pxcache_core.store:backlog.MOST_BYTES", 50_000)
+    proxy.do("assign", "pxcache_core.ledger:backlog.MOST_BYTES", 50_000)
     send(clients, FIRST)
     proxy.events(1)
     with locked(proxy):

@@ -67,7 +67,7 @@ def test_fallbacks_are_counted_under_their_reason(proxy, provider, clients, grow
     provider.queue(Status(400))
     clients.post(render(reread(), "chat"))
     clients.post(render(reread(), "chat"), content=b"not JSON")
-    proxy.do("plant", "pxcache_core.pipeline.epochs:obstacle", "raise")
+    proxy.do("plant", "pxcache_core.conversation.decide:form_of", "raise")
     clients.post(render(reread(path="b.py"), "chat"))
     proxy.events(4)
     reasons = ("refused by the provider", "unread", "step failed")

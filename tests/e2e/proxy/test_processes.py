@@ -29,10 +29,10 @@ def test_after_kill_9_at_any_point_the_next_request_extends_the_last(start_proxy
     clients = connect(proxy)
     clients.post(render(talk, "anthropic", markers=True))
     points = {
-        "pxcache_addon.storage.sqlite:SqliteLedger._store": "max",  # inside the transaction
-        "before-send": "lossless",  # stored, and not yet sent
-        "in-reply": "balanced",  # sent, and not yet answered
-        "before-log": "observe",  # answered, and not yet logged
+        "pxcache_addon.sqlite_ledger:most_growth": "max",  # inside the transaction
+        "before-send": "lossless",
+        "in-reply": "balanced",
+        "before-log": "observe",
     }
     for point, next_profile in points.items():
         proxy.do("catch_up")

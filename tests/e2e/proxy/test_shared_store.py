@@ -133,7 +133,7 @@ def test_a_request_that_overtakes_the_booking_of_its_reply_waits_for_it(fleet, s
     (workspace / "README.md").write_text("Only the first proxy can read this.")
     fleet[0].set(pxcache_context_pack=workspace)  # which only a proven parent passes on
     fleet[0].do("plant", "pxcache_core.engine:Engine.settle", "stall")
-    fleet[1].do("plant", "pxcache_core.pipeline.handover:_missing", "stall")
+    fleet[1].do("plant", "pxcache_core.conversation.append:wait_for_reply", "stall")
     agent = Agent(provider, busy(WORDY, 1, thinks=True))
     first = agent.ask(senders[0])
     with ThreadPoolExecutor(1) as thread:
@@ -188,7 +188,7 @@ def test_a_usual_request_makes_at_most_three_round_trips_before_it_leaves(
             each.set(pxcache_store=relay.before(store), pxcache_profile="balanced")
             # No request waits for these two, and on a busy machine they would be counted with one.
             each.do("assign", "pxcache_addon.proxy.service:_QUICK_REPLY_S", PATIENCE)
-            each.do("plant", "pxcache_addon.proxy.recorder:Recorder._store", "deny")
+            each.do("plant", "pxcache_addon.storage.history:History.add", "deny")
         at_once(until_ready, fleet[:proxies])
         usual = provider.ask
         provider.ask = lambda *request: trips.append(relay.round_trips - before) or usual(*request)
