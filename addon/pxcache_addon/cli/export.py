@@ -9,11 +9,11 @@ from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import Cell, gain, note, print_fields, print_json
+from pxcache_addon.files.sources import gather
 from pxcache_addon.reporting.summary import counted, dollars, percent, size
 from pxcache_addon.storage.state import MODELS_FILE, State
-from pxcache_addon.workspace.sources import gather
 from pxcache_core.library import Rendered, render
-from pxcache_core.pipeline.settings import OPTIONS
+from pxcache_core.steps.settings import OPTIONS
 
 _FACT_SHEET = "fact-sheet.txt"
 _OWN_FILE = re.compile(r"page-\d{3,}\.png|fact-sheet\.txt")

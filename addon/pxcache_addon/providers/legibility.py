@@ -12,7 +12,7 @@ from typing import get_args
 from pxcache_core import formats
 from pxcache_core.catalog.models import Model, Vision
 from pxcache_core.costs.tokens import count
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.blocks import Image
 from pxcache_core.prompt.jsonio import Json

@@ -1,39 +1,104 @@
-"""Cuts text by whole lines, and says in place which lines are missing."""
+"""Splits text into lines, and works on many lines at once.
+
+A log may have a hundred thousand lines. One pass of a regular expression over all of them is several times quicker
+than one call for each, so these functions join the lines, make that pass and split the result.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import NamedTuple
 
-from pxcache_core.cutting.selection import Budget, Selection
-from pxcache_core.prompt.blocks import SIGNATURE
+_LINE_END = re.compile(r"(\n|\r(?:\r?\n)?)")  # a progress bar ends each of its frames with a bare CR
 
-_LINE_END = re.compile(r"(\r{0,2}\n|\r)")  # a progress bar ends each of its frames with a bare CR
-_LONGEST_LINE = 400
+_CI_JOB_AND_STEP = r"(?:[^\t\n]*+\t[^\t\n]*+\t)?"
+_CI_TIME = r"\ufeff?\d{4}-\d\d-\d\dT[\d:.]++Z ?"
+_TASK_NAMES = (
+    r"#\d++ [\d.]++ ?",  # a container build's step
+    r"\[(?:INFO|(?!err|warn|fatal|fail|crit)[a-z][\w:-]*+)\] ?",  # a task's name, unless it is a level that matters
+    r"[\w@/-]++:[a-z][\w-]*+:(?: |$)",  # a package and its task
+)
+_SERVICE_NAME = r"[\w.-]+-\d++ ++\| ?"
+
+
+class LogLines(NamedTuple):
+    """Lines without terminal colours, and the message in each.
+
+    A message is a line without the prefix that a CI service, a container or a task runner puts ahead of every line.
+    """
+
+    whole: list[str]
+    messages: list[str]
+
+    @classmethod
+    def of(cls, lines: list[str]) -> "LogLines":
+        return cls(lines, edit_lines(lines, _without_prefixes))
 
 
 def split_lines(text: str) -> tuple[list[str], list[str]]:
-    """Return the lines of `text`, and what ends each of them."""
-    pieces = _LINE_END.split(text)
-    lines, ends = pieces[::2], [*pieces[1::2], ""]
-    return (lines, ends) if lines[-1] else (lines[:-1], ends[:-1])
+    """Return the lines of `text`, and the characters that end each of them."""
+    if "\r" in text:
+        pieces = _LINE_END.split(text)
+        lines = pieces[::2]
+        ends = pieces[1::2]
+    else:
+        lines = text.split("\n")
+        ends = ["\n"] * (len(lines) - 1)
+    if lines[-1]:
+        ends.append("")
+    else:
+        lines.pop()
+    return lines, ends
 
 
-def cut_lines(
-    text: str, budget: Budget, shorten: Callable[[str, int], str], spell_note: Callable[[str], str] = str
-) -> str:
-    """Return `text` within about `budget.total` characters.
+def edit_lines(lines: list[str], edit: Callable[[str], str]) -> list[str]:
+    """Return the lines after one call of `edit`, which gets each behind a newline and must keep all newlines."""
+    text = "\n".join(["", *lines])
+    edited = edit(text)
+    if edited == text:
+        return lines
+    return edited.split("\n")[1:]
 
-    `shorten` fits a line that is too long into a number of characters. `spell_note` makes a line of a gap's note.
+
+def replace_in_lines(lines: list[str], pattern: re.Pattern[str], replacement: str) -> list[str]:
+    """Return the lines with every match replaced. The pattern must not match a newline."""
+    return edit_lines(lines, partial(pattern.sub, replacement))
+
+
+def lines_with(lines: Iterable[str], keywords: Iterable[str]) -> list[int]:
+    """Return the indexes of the lines that hold one of the lower-case keywords, in any case.
+
+    A keyword that starts with a newline must stand at the start of its line.
     """
-    lines, ends = split_lines(text)
-    # A long line may be a record that holds a whole log, which needs more room than the start of a message does.
-    longest = max(min(_LONGEST_LINE, budget.total // 3), min(len(text) // max(len(lines), 1), budget.total // 8))
-    selection = Selection(lines, budget, longest)
-    pieces = []
-    for part in selection.parts():
-        if isinstance(part, range):
-            note = f"{SIGNATURE}: lines {part.start + 1}-{part.stop} left out: {selection.held(part)}]"
-            pieces += [spell_note(note), ends[part[-1]]]
-        else:
-            line, room = lines[part], selection.room[part]
-            pieces += [line if len(line) <= room else shorten(line, room), ends[part]]
-    return "".join(pieces)
+    text = "\n".join(["", *lines, ""]).casefold()
+    line_ends = set()
+    for keyword in keywords:
+        found = text.find(keyword)
+        while found >= 0:
+            end = text.index("\n", found + 1)
+            line_ends.add(end)
+            found = text.find(keyword, end)
+    indexes = []
+    index = -1
+    counted_to = 0
+    for end in sorted(line_ends):
+        index += text.count("\n", counted_to, end)
+        counted_to = end
+        indexes.append(index)
+    return indexes
+
+
+def _without_prefixes(text: str) -> str:
+    return _prefix_pattern(has_tabs="\t" in text, has_bars="|" in text).sub("\n", text)
+
+
+@cache
+def _prefix_pattern(*, has_tabs: bool, has_bars: bool) -> re.Pattern[str]:
+    """Return the pattern of a newline and a prefix. Its two slowest parts are left out where they cannot match."""
+    time = _CI_TIME
+    if has_tabs:
+        time = _CI_JOB_AND_STEP + time
+    task = "|".join(_TASK_NAMES)
+    if has_bars:
+        task += f"|{_SERVICE_NAME}"
+    return re.compile(f"\n(?:{time}(?:{task}|)|{task})", re.MULTILINE)

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import groupby, zip_longest
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import zip_longest
 
-from pxcache_core.cutting.templates import Likeness, rare_limit
+from pxcache_core.cutting.lines import lines_with, replace_in_lines
+from pxcache_core.cutting.templates import Similarity, rare_limit
 
 FAILURE = re.compile(
     r"\b(?:ERROR|FAILED|FAIL|FATAL|Traceback|panicked)\b|(?:[Ee]rror|Exception|fatal|panic)(?::|\[| TS\d)"
@@ -15,92 +15,148 @@ FAILURE = re.compile(
 )
 """The usual ways to report a failure. They only raise a line's rank: a rare line is kept without them."""
 
+_FAILURE_KEYWORDS = ("error", "err!", "fail", "fatal", "panic", "exception", "traceback", "not ok", "\ne  ", *"✗✘✕✖❌")
+"""Every match of FAILURE holds one of these. Looking for them first is thirty times quicker."""
+
 MANY = 50
 """Up to this many similar lines may each be news, such as failures or the entries of a listing."""
 
-_TROUBLE = re.compile(r"error|exception|fatal|panic|fail|denied|segmentation|assert", re.IGNORECASE)
+_TROUBLE = ("error", "exception", "fatal", "panic", "fail", "denied", "segmentation", "assert")
 _LOCATION = re.compile(r"\.[A-Za-z]\w{0,9}(?::\d++(?::\d++)?+|\(\d++(?:,\d++)?\)) ?[:\uff1a] ?\S")
+_CAPITALS = re.compile(r"[A-ZÀ-ÞΑ-ΩА-Я](?<![\w./-].)[A-ZÀ-ÞΑ-ΩА-Я]{2,}+(?![\w./-])")
 _LABEL = re.compile(r"(?<![\w./-])(?:[A-ZÀ-ÞΑ-ΩА-Я]{3,}+(?![\w./-])|[^\W\d]{2,}+(?= ?:\s|\uff1a))")
+_COLON = re.compile(r":\s")
+_LOWER_CASE_RUN = re.compile(r"[a-z]\w*+")
 _CHARACTER_RUN = re.compile(r"([A-Z]{2,}+(?![a-z]))|([A-Za-z#][\w#./-]*+)|\w++")
 _OPENING_CHARS = 200
 _SHORT_RUN = 40  # lines
+_RARE_RUN = re.compile(b"\0+")
 
 
-class Ranking(NamedTuple):
-    """Indexes of lines, the most telling first."""
-
-    failures: list[int]
-    unusual: list[int]
+def failing_lines(lines: list[str]) -> list[int]:
+    """Return the indexes of the lines that report a failure in one of the usual ways."""
+    return [at for at in lines_with(lines, _FAILURE_KEYWORDS) if FAILURE.search(lines[at])]
 
 
-class _Kind(NamedTuple):
-    """A coarser likeness than the template, which tells lines apart even where every one of them is rare."""
-
-    shape: str  # the punctuation and the classes of characters in its first two words
-    labels: tuple[str, ...]  # its first words in capitals or before a colon
-
-
-def rank(lines: Sequence[str], likenesses: Sequence[Likeness]) -> Ranking:
-    """Return the lines that report a failure or a place in a file, and the rare lines that stand out in other ways."""
-    wordings = Counter(likeness.wording for likeness in likenesses)
-    known = {wording: _kind(wording) for wording in wordings}
-    kinds = [known[likeness.wording] for likeness in likenesses]
-    kind_counts, shape_counts = Counter(kinds), Counter(kind.shape for kind in kinds)
-    limit = rare_limit(len(lines))
-
-    def ordered(places: Iterable[int]) -> list[int]:
-        """Takes one line of each kind in turn, so that no kind crowds out another, and rare kinds first."""
-        places = list(places)
-        turns = dict(zip(places, occurrences(kinds[at] for at in places), strict=True))
-        return sorted(places, key=lambda at: (turns[at], kind_counts[kinds[at]], shape_counts[kinds[at].shape]))
-
-    def is_failure(at: int) -> bool:
-        if FAILURE.search(lines[at]):
-            return wordings[likenesses[at].wording] <= MANY or turn_in_wording[at] == 0
-        return kind_counts[kinds[at]] <= MANY and bool(_LOCATION.search(lines[at]))
-
-    turn_in_wording = occurrences(likeness.wording for likeness in likenesses)
-    firsts = [
-        at for at, turn in enumerate(occurrences(lines)) if turn == 0 or wordings[likenesses[at].wording] <= limit
-    ]
-    rare = [at for at in firsts if not likenesses[at].is_routine and lines[at].strip()]
-    run_lengths = short_runs(likenesses)
-    unusual = (
-        ordered(at for at in rare if kinds[at].labels and kind_counts[kinds[at]] <= limit),
-        ordered(at for at in rare if shape_counts[kinds[at].shape] <= limit),
-        sorted(ordered(at for at in rare if run_lengths[at]), key=run_lengths.__getitem__),
-        ordered(at for at in rare if _TROUBLE.search(lines[at])),
-    )
-    in_turn = (at for places in zip_longest(*unusual) for at in places if at is not None)
-    # A warning has a place in a file too, and many of them must not crowd out an error.
-    failures = sorted(ordered(filter(is_failure, firsts)), key=lambda at: not FAILURE.search(lines[at]))
-    return Ranking(failures, list(dict.fromkeys(in_turn)))
-
-
-def short_runs(likenesses: Sequence[Likeness]) -> list[int]:
-    """Return for each line the length of the short run of rare lines that it is in, or 0.
+def short_runs(similarity: Similarity) -> dict[int, int]:
+    """Return the lines that are in a short run of rare lines, each with the length of its run.
 
     Such a run interrupts routine output, so its lines are likely to be one message.
     """
-    lengths: list[int] = []
-    for is_routine, run in groupby(likeness.is_routine for likeness in likenesses):
-        length = len(list(run))
-        lengths += [0 if is_routine or length > _SHORT_RUN else length] * length
+    lengths = {}
+    for run in _RARE_RUN.finditer(bytes(similarity.is_routine)):
+        places = range(run.start(), run.end())
+        if len(places) <= _SHORT_RUN:
+            lengths.update(dict.fromkeys(places, len(places)))
     return lengths
 
 
-def occurrences(keys: Iterable[Hashable]) -> list[int]:
-    """Return for each key how many equal keys came before it."""
-    seen: Counter[Hashable] = Counter()
-    counts = []
-    for key in keys:
-        counts.append(seen[key])
-        seen[key] += 1
-    return counts
+class Ranking:
+    """Ranks the lines of one text. Its methods return indexes of lines, the most telling first.
+
+    Lines are told apart by their *kind*, which is coarser than a template and so works even where every line is rare.
+    A kind is a *shape*, which is the punctuation and the classes of characters in a line's first two words, and
+    *labels*, which are its first words that are in capitals or stand before a colon.
+    """
+
+    def __init__(self, lines: list[str], similarity: Similarity) -> None:
+        self._lines = lines
+        self._similarity = similarity
+        self._limit = rare_limit(len(lines))
+        self._first_copies = _first_places(lines)
+        wordings = list(dict.fromkeys(similarity.wordings))
+        kinds, numbers = _kinds(wordings)
+        self._kinds = list(map(dict(zip(wordings, numbers, strict=True)).__getitem__, similarity.wordings))
+        self._kind_counts = Counter(self._kinds)
+        shape_counts: Counter[str] = Counter()
+        for number, (shape, _) in enumerate(kinds):
+            shape_counts[shape] += self._kind_counts[number]
+        self._shape_counts = [shape_counts[shape] for shape, _ in kinds]  # by kind
+        self._has_labels = [bool(labels) for _, labels in kinds]
+
+    def failures(self) -> list[int]:
+        """Return the lines that report a failure, and after them those that report a place in a file.
+
+        A warning has a place in a file too, and many warnings must not crowd out an error.
+        """
+        failing = set(failing_lines(self._lines))
+        first_wordings = _first_places(self._similarity.wordings)
+
+        def is_news(at: int) -> bool:
+            return self._similarity.repeats[at] <= MANY or first_wordings[self._similarity.wordings[at]] == at
+
+        uncommon = {kind for kind, count in self._kind_counts.items() if count <= MANY}
+        located = {at for at in self._of_kinds(uncommon) if _LOCATION.search(self._lines[at])}
+        places = sorted({*filter(is_news, failing), *(located - failing)})
+        return sorted(self._ordered(filter(self._is_fresh, places)), key=lambda at: at not in failing)
+
+    def unusual(self) -> list[int]:
+        """Return the rare lines that stand out: by a label, a shape or a word of trouble, or amid routine lines."""
+        is_routine = self._similarity.is_routine
+
+        def ordered_rare(places: Iterable[int]) -> list[int]:
+            rare = [at for at in places if not is_routine[at] and self._is_fresh(at) and self._lines[at].strip()]
+            return self._ordered(rare)
+
+        counts = self._kind_counts.items()
+        labelled = {kind for kind, count in counts if self._has_labels[kind] and count <= self._limit}
+        odd_shapes = {kind for kind, count in enumerate(self._shape_counts) if count <= self._limit}
+        run_lengths = short_runs(self._similarity)
+        rare_places = [at for at, routine in enumerate(is_routine) if not routine]
+        troubled = lines_with(map(self._lines.__getitem__, rare_places), _TROUBLE)
+        rankings = (
+            ordered_rare(self._of_kinds(labelled)),
+            ordered_rare(self._of_kinds(odd_shapes)),
+            sorted(ordered_rare(run_lengths), key=run_lengths.__getitem__),
+            ordered_rare(map(rare_places.__getitem__, troubled)),
+        )
+        in_turn = (at for places in zip_longest(*rankings) for at in places if at is not None)
+        return list(dict.fromkeys(in_turn))
+
+    def _of_kinds(self, kinds: set[int]) -> list[int]:
+        if not kinds:
+            return []
+        return [at for at, kind in enumerate(self._kinds) if kind in kinds]
+
+    def _is_fresh(self, at: int) -> bool:
+        """Return whether a line is rare in its wording, or else the first with its exact text."""
+        return self._similarity.repeats[at] <= self._limit or self._first_copies[self._lines[at]] == at
+
+    def _ordered(self, places: Iterable[int]) -> list[int]:
+        """Take one line of each kind in turn, so that no kind crowds out another, and rare kinds first."""
+        taken: Counter[int] = Counter()
+        keys = []
+        for at in places:
+            kind = self._kinds[at]
+            keys.append((taken[kind], self._kind_counts[kind], self._shape_counts[kind], at))
+            taken[kind] += 1
+        return [key[-1] for key in sorted(keys)]
 
 
-def _kind(wording: str) -> _Kind:
-    opening = wording[:_OPENING_CHARS]
-    words = " ".join(opening.split()[:2])
-    shape = _CHARACTER_RUN.sub(lambda run: "A" if run[1] else "a" if run[2] else "é", words)
-    return _Kind(shape, tuple(_LABEL.findall(opening)[:2]))
+def _first_places(texts: list[str]) -> dict[str, int]:
+    return dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
+
+
+def _kinds(wordings: list[str]) -> tuple[list[tuple[str, tuple[str, ...]]], list[int]]:
+    """Return the distinct kinds, each as its shape and labels, and for each wording the index of its kind."""
+    openings = [wording[:_OPENING_CHARS] for wording in wordings]
+    first_words = [" ".join(opening.split(None, 2)[:2]) for opening in openings]
+    outlines = replace_in_lines(first_words, _LOWER_CASE_RUN, "a")  # have the same shapes, and far fewer differ
+    shapes = {outline: _CHARACTER_RUN.sub(_class_of, outline) for outline in set(outlines)}
+    kinds: dict[tuple[str, tuple[str, ...]], int] = {}
+    numbers = []
+    for opening, outline in zip(openings, outlines, strict=True):
+        if "\uff1a" in opening or (":" in opening and _COLON.search(opening)):
+            labels = _LABEL.findall(opening)
+        else:
+            labels = _CAPITALS.findall(opening)  # the same labels, found far more quickly
+        numbers.append(kinds.setdefault((shapes[outline], tuple(labels[:2])), len(kinds)))
+    return list(kinds), numbers
+
+
+def _class_of(run: re.Match[str]) -> str:
+    if run[1]:
+        return "A"
+    if run[2]:
+        return "a"
+    return "é"

@@ -1,31 +1,57 @@
-"""Finds the lines of a text that are routine, by comparing each with the others. It knows no language."""
+"""Finds the routine lines of any text, by comparing each line with the others. It knows no language and no tool.
+
+A line's *wording* is the line with its numbers blanked. Its *template* is the wording with a wildcard for each run of
+rare words. A *marker* is a word that a large share of the lines have in the same place, such as `PASSED` or `INFO`.
+
+A line is routine if many lines have its template, and that template has a marker or is most of the line. It is also
+routine if it has a marker, and its rare words stand where other lines have rare words too. That second rule covers
+test names and free text. Each distinct wording and template is judged once, however many lines have it.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby, pairwise
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from itertools import chain, compress, groupby, pairwise
 from typing import NamedTuple
 
-_VARIES = "*"
-_NUMBER = re.compile(r"\b[0-9a-f]{7,}\b|\d+(?:[.:,-]\d+)*+")
-_BAR = re.compile(r"([^\w\s])\1{3,}+")  # a rule or a progress bar, whose length means nothing
-_WORD = re.compile(r'[^\s,"=]+=?|=+')
+from pxcache_core.cutting.lines import edit_lines, replace_in_lines
+
+_WILDCARD = "*"
+# These patterns take their first character before they look behind it, which lets the search skip most of a text.
+_NUMBER = re.compile(  # a word of seven or more hexadecimal digits, or decimal digits with their separators
+    r"[\da-f](?:[0-9a-f](?<=\b[0-9a-f]{2})[0-9a-f]{5,}+\b|(?<=\d)\d*+(?:[.:,-]\d++)*+)"
+)
+_CODE = re.compile(r"\d(?<![\w.-]\d)(?<!\d:\d)\d{0,3}+(?![\w.:%/-])")  # a small whole number, such as a status
+_BAR = re.compile(r"([^\w\s])\1\1\1++")  # a rule or a progress bar, whose length means nothing
+_EQUALS_SIGNS = re.compile(r'=(?:(?<=[^\s,"=]=)|=*+)')  # one that ends a word, or a run of them
 _LETTER = re.compile(r"[^\W\d]|^[^\x00-\x7f]+$")  # or a sign on its own, such as a tick
-_CODE = re.compile(r"(?<![\w.-])(?<!\d:)\d{1,4}(?![\w.:%/-])")  # a small whole number, such as a status
 _RARE_SHARE = 50  # what occurs in one line of this many, or less often, is rare
 _ALWAYS_RARE = 3  # occurrences
-_MARKER_SHARE = 8
+_MARKER_SHARE = 8  # a marker is in at least one line of this many
 _MARKER_PLACES = (0, 1, 2, -3, -2, -1)
+_MOST_CODES = 8  # a column with more distinct numbers holds measurements, and none of them is news
+
+_Words = tuple[str, ...]
 
 
-class Likeness(NamedTuple):
-    """How one line compares with the other lines of its text."""
+class Similarity(NamedTuple):
+    """How the lines of a text compare with one another. Each list has one entry for each line."""
 
-    wording: str  # the line with its numbers blanked
-    template: str  # the line with its numbers and its rare words blanked
-    group: Hashable  # equal for lines whose numbers can be compared column by column
-    is_routine: bool
-    peers: int = 0  # how many lines have its template or its commonest marker, if it is routine
+    wordings: list[str]
+    repeats: list[int]  # how many lines have its wording
+    templates: list[str]
+    is_routine: list[bool]
+    peers: list[int]  # how many lines have its template or its commonest marker
+
+
+class _Verdict(NamedTuple):
+    """What holds for all lines with one template."""
+
+    template: str
+    peers: int
+    group: Hashable  # equal for routine lines whose numbers can be compared column by column; None if none is routine
+    must_be_most: bool  # a line is routine only if the template is at least half of it
 
 
 def rare_limit(total: int) -> int:
@@ -33,73 +59,151 @@ def rare_limit(total: int) -> int:
     return max(_ALWAYS_RARE, total // _RARE_SHARE)
 
 
-def compare(lines: Sequence[str]) -> list[Likeness]:
-    """Return the likeness of each line.
+def compare(lines: list[str]) -> Similarity:
+    """Return how each of the lines compares with the others."""
+    wordings = replace_in_lines(lines, _NUMBER, "#")
+    repeats = Counter(wordings)
+    distinct = list(repeats)
+    shortened = replace_in_lines(distinct, _BAR, r"\1\1\1")
+    if shortened is not distinct:
+        wordings = list(map(dict(zip(distinct, shortened, strict=True)).__getitem__, wordings))
+        repeats = Counter(wordings)
+    verdicts = list(map(_verdicts(repeats).__getitem__, wordings))
+    is_routine = [verdict.group is not None for verdict in verdicts]
+    for at in _with_rare_codes(lines, verdicts):
+        is_routine[at] = False
+    return Similarity(
+        wordings=wordings,
+        repeats=list(map(repeats.__getitem__, wordings)),
+        templates=[verdict.template for verdict in verdicts],
+        is_routine=is_routine,
+        peers=[verdict.peers for verdict in verdicts],
+    )
 
-    A line is routine if many lines have its template, and that template is most of the line. It is also routine if it
-    has a marker, a word that a large share of the lines have in the same place (`PASSED`, `INFO`), and its rare words
-    stand where other lines have rare words too. The second rule covers test names and free text.
-    """
-    wordings = [_BAR.sub(r"\1\1\1", _NUMBER.sub("#", line)) for line in lines]
-    repeats, limit = Counter(wordings), rare_limit(len(lines))
-    words = {wording: _WORD.findall(wording) for wording in repeats}
-    spread = Counter(word for wording in wordings for word in set(words[wording]))
-    templates = {wording: _template(words[wording], spread, limit) for wording in repeats}
-    traits = {wording: _traits(template) for wording, template in templates.items()}
-    template_counts = Counter(templates[wording] for wording in wordings)
-    trait_counts = Counter(trait for wording in wordings for trait in traits[wording])
-    marker_counts = Counter(marker for wording in wordings for marker in _markers(templates[wording]))
 
-    def likeness(wording: str) -> Likeness:
-        template = templates[wording]
+def _verdicts(repeats: Counter[str]) -> dict[str, _Verdict]:
+    """Return the verdict on each wording, given how many lines have it."""
+    spaced = edit_lines(list(repeats), _with_words_apart)
+    counts = list(repeats.values())
+    common = _common_words(spaced, counts)
+    by_common_words = defaultdict(list)
+    for at, wording in enumerate(spaced):
+        by_common_words[tuple(map(common.get, wording.split()))].append(at)
+    by_template = defaultdict(list)
+    for words, places in by_common_words.items():
+        by_template[_template(words)] += places
+    judge = _Judge({template: sum(map(counts.__getitem__, places)) for template, places in by_template.items()})
+    wordings = list(repeats)
+    verdicts = {}
+    for template, places in by_template.items():
+        verdict = judge.verdict(template)
+        verdicts.update(dict.fromkeys(map(wordings.__getitem__, places), verdict))
+        if verdict.must_be_most:
+            not_routine = verdict._replace(group=None)
+            for at in places:
+                if len(" ".join(spaced[at].split())) > 2 * len(verdict.template):
+                    verdicts[wordings[at]] = not_routine
+    return verdicts
+
+
+def _with_words_apart(text: str) -> str:
+    """Return `text` with a space between any two words. Commas and quotes part words, and `=` ends one."""
+    text = text.replace(",", " ").replace('"', " ")
+    if "==" in text:
+        return _EQUALS_SIGNS.sub(r"\g<0> ", text)
+    return text.replace("=", "= ")
+
+
+def _common_words(wordings: list[str], counts: list[int]) -> dict[str, str]:
+    """Return the words that are not rare, each mapped to itself. `counts` says how many lines have each wording."""
+    spread = Counter(chain.from_iterable(map(set, map(str.split, wordings))))
+    for wording, count in zip(wordings, counts, strict=True):
+        if count > 1:
+            for word in set(wording.split()):
+                spread[word] += count - 1
+    limit = rare_limit(sum(counts))
+    return {word: word for word, count in spread.items() if count > limit}
+
+
+def _template(words: tuple[str | None, ...]) -> _Words:
+    """Return the words with one wildcard for each run of rare ones, which are given as None."""
+    template: list[str] = []
+    for word, run in groupby(words):
+        if word is None:
+            template.append(_WILDCARD)
+        else:
+            template += [word for _ in run]
+    return tuple(template)
+
+
+class _Judge:
+    """Judges templates, given how many lines have each."""
+
+    def __init__(self, counts: dict[_Words, int]) -> None:
+        self._counts = counts
+        self._total = sum(counts.values())
+        self._limit = rare_limit(self._total)
+        self._markers = {template: _markers(template) for template in counts}
+        self._marker_counts: Counter[tuple[int, str]] = Counter()
+        for template, count in counts.items():
+            for marker in self._markers[template]:
+                self._marker_counts[marker] += count
+
+    def verdict(self, template: _Words) -> _Verdict:
         text = " ".join(template)
-        marked = max((marker_counts[marker] for marker in _markers(template)), default=0)
-        is_marked, peers = _MARKER_SHARE * marked >= len(lines), max(marked, template_counts[template])
-        if template_counts[template] > limit and (is_marked or 2 * len(text) >= len(" ".join(words[wording]))):
-            return Likeness(wording, text, text, True, peers)
-        rarest = min(traits[wording], key=trait_counts.__getitem__)
-        if is_marked and trait_counts[rarest] > limit:
-            return Likeness(wording, text, rarest, True, peers)
-        return Likeness(wording, text, wording, False)
+        marked = max(map(self._marker_counts.__getitem__, self._markers[template]), default=0)
+        is_marked = _MARKER_SHARE * marked >= self._total
+        peers = max(marked, self._counts[template])
+        if self._counts[template] > self._limit:
+            return _Verdict(text, peers, group=text, must_be_most=not is_marked)
+        if is_marked:
+            rarest = min(_traits(template), key=self._trait_counts.__getitem__)
+            if self._trait_counts[rarest] > self._limit:
+                return _Verdict(text, peers, group=rarest, must_be_most=False)
+        return _Verdict(text, peers, group=None, must_be_most=False)
 
-    known = {wording: likeness(wording) for wording in repeats}
-    found = [known[wording] for wording in wordings]
-    for at in list(_with_rare_codes(lines, found)):
-        found[at] = found[at]._replace(group=lines[at], is_routine=False)
-    return found
-
-
-def _template(words: list[str], spread: Counter[str], limit: int) -> tuple[str, ...]:
-    """Return the words, with one wildcard for each run of rare ones."""
-    runs = groupby(words, key=lambda word: spread[word] > limit)
-    return tuple(word for is_common, run in runs for word in (run if is_common else [_VARIES]))
+    @cached_property
+    def _trait_counts(self) -> Counter[_Words]:
+        counts: Counter[_Words] = Counter()
+        for template, count in self._counts.items():
+            for trait in _traits(template):
+                counts[trait] += count
+        return counts
 
 
-def _traits(template: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _traits(template: _Words) -> list[_Words]:
     """Return a template's words, and its pairs of adjacent words that hold a wildcard or an end of the line.
 
     Pairs of two common words are left out: ten users times ten paths make a hundred pairs, and none is news.
     """
-    pairs = [pair for pair in pairwise(("", *template, "")) if _VARIES in pair or "" in pair]
-    return list(dict.fromkeys([*((word,) for word in template), *pairs]))
+    pairs = [pair for pair in pairwise(("", *template, "")) if _WILDCARD in pair or "" in pair]
+    return list(dict.fromkeys([*zip(template), *pairs]))
 
 
-def _markers(template: tuple[str, ...]) -> Iterator[tuple[int, str]]:
-    """Yield the words near either end of a template, with their places."""
-    places = (at for at in _MARKER_PLACES if -len(template) <= at < len(template))
-    return ((at, template[at]) for at in places if _LETTER.search(template[at]))
+def _markers(template: _Words) -> list[tuple[int, str]]:
+    """Return the words near either end of a template, with their places."""
+    length = len(template)
+    return [(at, template[at]) for at in _MARKER_PLACES if -length <= at < length and _LETTER.search(template[at])]
 
 
-def _with_rare_codes(lines: Sequence[str], found: Sequence[Likeness]) -> Iterator[int]:
-    """Yield the routine lines that have a rare number where their like have one of a few: a 500 among 200s."""
-    columns: defaultdict[Hashable, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for at, line in enumerate(lines):
-        if found[at].is_routine:
-            codes = _CODE.findall(line)
-            for column, code in enumerate(codes):
-                columns[found[at].group, len(codes), column][code].append(at)
-    for places in columns.values():
-        total = sum(map(len, places.values()))
-        rare = [at for same in places.values() if len(same) <= rare_limit(total) for at in same]
-        if len(rare) * _MARKER_SHARE <= total and len(places) <= _MARKER_SHARE:
-            yield from rare
+def _with_rare_codes(lines: list[str], verdicts: list[_Verdict]) -> Iterator[int]:
+    """Yield the routine lines that have a rare number where similar lines have one of a few: a 500 among 200s."""
+    tables: defaultdict[tuple[Hashable, int], list[int]] = defaultdict(list)  # the lines with equally many codes
+    cells: defaultdict[tuple[Hashable, int], list[str]] = defaultdict(list)  # their codes, row by row
+    for at, verdict in enumerate(verdicts):
+        if verdict.group is None:
+            continue
+        codes = _CODE.findall(lines[at])
+        if codes:
+            table = (verdict.group, len(codes))
+            tables[table].append(at)
+            cells[table] += codes
+    for table, places in tables.items():
+        width = table[1]
+        limit = rare_limit(len(places))
+        for first in range(width):
+            column = cells[table][first::width]
+            counts = Counter(column)
+            rare = {code for code, count in counts.items() if count <= limit}
+            if len(counts) <= _MOST_CODES and sum(counts[code] for code in rare) * _MOST_CODES <= len(places):
+                yield from compress(places, map(rare.__contains__, column))

@@ -1,4 +1,4 @@
-"""Cuts a long result of any kind down to a budget of characters, so the model lacks data that it asked for."""
+"""Cuts a long result of any kind down to a budget of characters. The model then lacks data that it asked for."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,11 @@ from msgspec import structs
 
 from pxcache_core.cutting.result import cut
 from pxcache_core.cutting.selection import Budget
+from pxcache_core.ledger.records import BUDGET, Form
 from pxcache_core.steps import repeats
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.way_back import recovery_id, way_back
-from pxcache_core.store.records import BUDGET, Form
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,18 @@ class BudgetOptions(Options):
 
 
 def run(new: NewBlock, form: Form, options: BudgetOptions, context: Context) -> Form:
-    use, words = new.use, context.index.words
-    limits = Budget(options.budget_chars, options.budget_head_chars, options.budget_tail_chars, words)
-    if (
-        use is None
-        or form.drawing
-        or use.name in options.budget_exclude
-        or len(form.text or new.output) <= limits.total
-    ):
+    use = new.use
+    if use is None or form.drawing or use.name in options.budget_exclude:
+        return form
+    if len(form.text or new.output) <= options.budget_chars:
         return form
     if use.prints_files and not options.budget_file_reads:
         return form if form.steps else structs.replace(form, reason="file read")
+    limits = Budget(options.budget_chars, options.budget_head_chars, options.budget_tail_chars, context.index.words)
     text = cut_result(new.output, new, limits, context)
-    return repeats.after_cut(BUDGET, text, new, form, context) if text else form
+    if text is None:
+        return form
+    return repeats.after_cut(BUDGET, text, new, form, context)
 
 
 def cut_result(text: str, new: NewBlock, limits: Budget, context: Context) -> str | None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from pxcache_core.formats import ANTHROPIC
+from pxcache_core.ledger.records import CONTEXT_EDITING, Forms
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.steps.drop_thinking import ThinkingOptions
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.review import EpochOptions
 from pxcache_core.steps.step import Context, Outgoing, Step
-from pxcache_core.store.records import Forms
 
 _BETA = "context-management-2025-06-27"
 
@@ -23,27 +23,38 @@ class EditingOptions(Options):
 
 
 def applies(forms: Forms, context: Context) -> bool:
-    """Return whether the request gets the edit. None with pointers does, since their targets might be cleared."""
-    model, capabilities = context.model, context.capabilities
-    offered = model.binds_thinking and model.host.context_editing and capabilities.wire is ANTHROPIC
-    wanted = context.settings[EditingOptions].context_editing and not (
-        context.prompt.trimmed or capabilities.has_history
-    )
-    return offered and wanted and not any(form.pointers for form in forms.blocks.values())
+    """Return whether the request gets the edit. A request with pointers does not, since their targets might go."""
+    if not context.settings[EditingOptions].context_editing:
+        return False
+    model = context.model
+    if not (model.binds_thinking and model.host.context_editing and context.capabilities.wire is ANTHROPIC):
+        return False
+    if context.prompt.trimmed or context.capabilities.has_history:
+        return False
+    return not any(form.pointers for form in forms.blocks.values())
 
 
 def run(outgoing: Outgoing, options: EditingOptions, context: Context) -> Outgoing:
     if not applies(outgoing.forms, context):
         return outgoing
-    masking = context.settings[EpochOptions]
-    edit: Json = {"type": "clear_tool_uses_20250919", "keep": {"type": "tool_uses", "value": masking.mask_window}}
-    trigger = min(context.settings[ThinkingOptions].drop_thinking_min_tokens, context.model.window // 2)
-    sizes = {"trigger": max(trigger, 1), "clear_at_least": max(context.pricing.least_removal(trigger), 1)}
-    edit |= {name: {"type": "input_tokens", "value": tokens} for name, tokens in sizes.items()}
-    edit |= {"exclude_tools": list(masking.mask_never)} if masking.mask_never else {}
     management = context.prompt.body.get("context_management") or {}
-    management = management | {"edits": [*management.get("edits", []), edit]}
+    management = management | {"edits": [*management.get("edits", []), _edit(context)]}
     return structs.replace(outgoing, fields=outgoing.fields | {"context_management": management}, beta=_BETA)
 
 
-STEP = Step("context_editing", EditingOptions, run)
+def _edit(context: Context) -> Json:
+    """Return the provider's edit that comes closest to what masking would do."""
+    masking = context.settings[EpochOptions]
+    trigger = min(context.settings[ThinkingOptions].drop_thinking_min_tokens, context.model.window // 2)
+    edit: Json = {
+        "type": "clear_tool_uses_20250919",
+        "keep": {"type": "tool_uses", "value": masking.mask_window},
+        "trigger": {"type": "input_tokens", "value": max(trigger, 1)},
+        "clear_at_least": {"type": "input_tokens", "value": max(context.pricing.least_removal(trigger), 1)},
+    }
+    if masking.mask_never:
+        edit["exclude_tools"] = list(masking.mask_never)
+    return edit
+
+
+STEP = Step(CONTEXT_EDITING, EditingOptions, run)

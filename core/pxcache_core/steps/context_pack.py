@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from pxcache_core.ledger.records import CONTEXT_PACK
 from pxcache_core.steps.options import Options
 from pxcache_core.steps.step import Context, HeadDraft, Step
 
@@ -15,9 +16,12 @@ class PackOptions(Options):
 
 
 def run(draft: HeadDraft, options: PackOptions, context: Context) -> HeadDraft:
-    if draft.opens and options.context_pack and (pack := options.context_pack()):
-        return structs.replace(draft, head=structs.replace(draft.head, pack=pack), steps=draft.steps | {STEP.name})
-    return draft
+    if not draft.opens or options.context_pack is None:
+        return draft
+    pack = options.context_pack()
+    if not pack:
+        return draft
+    return structs.replace(draft, head=structs.replace(draft.head, pack=pack), steps=draft.steps | {CONTEXT_PACK})
 
 
-STEP = Step("context_pack", PackOptions, run)
+STEP = Step(CONTEXT_PACK, PackOptions, run)

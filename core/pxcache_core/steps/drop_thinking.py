@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from pxcache_core.costs.planner import Saving
 from pxcache_core.formats import ANTHROPIC, CONVERSE
-from pxcache_core.formats.base import Wire
+from pxcache_core.formats.wire import Wire
+from pxcache_core.ledger.records import DROP_THINKING
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.steps.options import Options, described
-from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal
+from pxcache_core.steps.review import NO_PROPOSAL, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
 
 _REDONE = 0.2  # the share of dropped thinking that is thought again, at the price of output
@@ -35,35 +36,43 @@ def applies(prompt: Prompt, wire: Wire, options: ThinkingOptions) -> bool:
     return is_wanted and _is_typed_turn(prompt) and not _strands_system_message(prompt.blocks)
 
 
-def _strands_system_message(blocks: list[Block]) -> bool:
-    """Return whether a system message precedes a reply of nothing but thinking. It must precede some reply."""
-    answered = {block.turn for block in blocks if block.role == "assistant" and block.kind is not Kind.THINKING}
-    inline = (block for block in blocks if block.role == "system" and block.message is not None)
-    return any(block.turn < blocks[-1].turn and block.turn + 1 not in answered for block in inline)
-
-
 def _is_typed_turn(prompt: Prompt) -> bool:
     """Return whether the model has ended its turn and text follows. Without tools, that may be a command's output."""
-    newest = prompt.newest_turn
-    kinds = {block.kind for block in newest}
-    is_closed = kinds.isdisjoint({Kind.CALL, Kind.RESULT}) and newest[-1].role != "assistant"
-    return is_closed and Kind.TEXT in kinds and bool(prompt.tools)
+    last = prompt.blocks[-1]
+    if last.role == "assistant" or last.kind is Kind.RESULT:
+        return False
+    kinds = {block.kind for block in prompt.newest_turn}
+    return Kind.TEXT in kinds and kinds.isdisjoint({Kind.CALL, Kind.RESULT}) and bool(prompt.tools)
+
+
+def _strands_system_message(blocks: list[Block]) -> bool:
+    """Return whether a system message precedes a reply of nothing but thinking. It must precede some reply."""
+    turns = {block.turn for block in blocks if block.role == "system" and block.message is not None}
+    turns.discard(blocks[-1].turn)
+    if not turns:
+        return False
+    answered = {block.turn - 1 for block in blocks if block.role == "assistant" and block.kind is not Kind.THINKING}
+    return not turns <= answered
 
 
 def run(old: EpochCandidates, options: ThinkingOptions, context: Context) -> Proposal:
+    if not context.may_drop_thinking:
+        return NO_PROPOSAL
     blocks = context.prompt.blocks
     thinking = [block for block in blocks[old.applied.thinking_from :] if block.kind is Kind.THINKING]
-    if not (thinking and context.may_drop_thinking):
-        return Proposal([], lambda _: None)
+    if not thinking:
+        return NO_PROPOSAL
 
     def build(overlay: Overlay) -> None:
         overlay.thinking = len(thinking)
-        overlay.steps.add(STEP.name)
+        overlay.steps.add(DROP_THINKING)
 
-    sizes = ((block, old.sizes[block.index]) for block in thinking)
-    redone = _REDONE * context.model.output
-    savings = [Saving(block.index, size, blocks[-1].turn - block.turn, size * redone) for block, size in sizes]
+    risk_per_token = _REDONE * context.model.output
+    savings = []
+    for block in thinking:
+        tokens = old.sizes[block.index]
+        savings.append(Saving(block.index, tokens, blocks[-1].turn - block.turn, tokens * risk_per_token))
     return Proposal(savings, build, latest=thinking[0].index, least_tokens=options.drop_thinking_min_tokens)
 
 
-STEP = Step("drop_thinking", ThinkingOptions, run)
+STEP = Step(DROP_THINKING, ThinkingOptions, run)

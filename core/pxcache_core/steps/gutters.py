@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from pxcache_core.ledger.records import GUTTERS, Form
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
-from pxcache_core.store.records import GUTTERS, Form
 
-_PADDING = re.compile(r"^ {1,9}(?=\d{1,9}[\t→])", re.MULTILINE)
+_PADDING = re.compile(r"\n {1,9}+(?=\d{1,9}+[\t→])")
 _LEAST_LINES = 10
 
 
@@ -27,8 +27,10 @@ class GutterOptions(Options):
 def run(new: NewBlock, form: Form, options: GutterOptions, context: Context) -> Form:
     if not (new.use and new.use.numbers_lines):
         return form
-    text, lines = _PADDING.subn("", form.text or new.output)
-    return structs.replace(form, steps=(*form.steps, GUTTERS), reason="", text=text) if lines >= _LEAST_LINES else form
+    text, lines = _PADDING.subn("\n", f"\n{form.text or new.output}")
+    if lines < _LEAST_LINES:
+        return form
+    return structs.replace(form, steps=(*form.steps, GUTTERS), reason="", text=text.removeprefix("\n"))
 
 
 STEP = Step(GUTTERS, GutterOptions, run)

@@ -1,20 +1,21 @@
-"""The lines that cuts, stubs and pages took out of view, and whether a new result fetches them again."""
+"""Keeps the lines that cuts, stubs and pages took out of view, and tells whether a new result fetches them again."""
 
 import re
+import sys
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pxcache_core.agents.content import unwrap
 from pxcache_core.agents.tools import Use
+from pxcache_core.ledger.records import Form
 from pxcache_core.prompt.blocks import Block
-from pxcache_core.steps.pointers import split
-from pxcache_core.steps.words import FILE_NAME
-from pxcache_core.store.records import Form
+from pxcache_core.steps.pointers import HASH_BYTES, split
+from pxcache_core.steps.words import NAME_BYTES, file_name_parts
 
 LEAST_CHARS = 150  # less than this may repeat by chance
-MOSTLY = 0.8
+MOSTLY = 0.8  # the share of a result that must be known lines, for it to count as a repeat
 
 _SHORTEST_LINE = 8
 _LEAST_HIDDEN = 0.2  # of a result that is asked for again
@@ -24,19 +25,29 @@ _PUNCTUATION = " \t\r[]{},"
 _MATCH_PREFIX = re.compile(r"(?:[\w./-]{1,200}?[:-])??\d{1,9}[:\t-]|[\w./-]{1,200}:")  # as grep writes it
 
 
-def lines_of(output: str) -> Iterator[str]:
-    """Yield the lines that are long enough to recognise, without gutters. A JSON record counts as a line."""
-    for line in split(output).bare:
-        for piece in _BETWEEN_RECORDS.split(line) if "}," in line else (line,):
-            if len(piece.strip(_PUNCTUATION)) >= _SHORTEST_LINE:
-                yield piece
+def lines_of(output: str) -> list[str]:
+    """Return the lines that are long enough to recognise, without gutters. A JSON record counts as a line."""
+    return [line for line in _pieces(output) if len(line.strip(_PUNCTUATION)) >= _SHORTEST_LINE]
 
 
 def key_of(line: str) -> int:
     return hash(line.strip(_PUNCTUATION))
 
 
-class _Origin(NamedTuple):
+def keys_of(output: str) -> list[int]:
+    """Return the key of each line that `lines_of` gives."""
+    stripped = [line.strip(_PUNCTUATION) for line in _pieces(output)]
+    return [hash(line) for line in stripped if len(line) >= _SHORTEST_LINE]
+
+
+def _pieces(output: str) -> list[str]:
+    lines = split(output).bare
+    if "}" not in output:
+        return lines
+    return _BETWEEN_RECORDS.sub("\n", "\n".join(lines)).split("\n")
+
+
+class _HiddenResult(NamedTuple):
     """The result that a line came in, and the step that hid the line. The step is empty for a line in view."""
 
     step: str
@@ -47,61 +58,92 @@ class _Origin(NamedTuple):
 
 @dataclass
 class HiddenLines:
-    origins: dict[int, _Origin] = field(default_factory=dict)  # by a line's key
-    _edited: int = -1  # the last turn in which a tool changed a file
-    _ran: int = -1  # the last turn with a command that may have
-    _touched: dict[str, int] = field(default_factory=dict)  # file name -> the last turn in which either named it
+    _results: dict[int, _HiddenResult] = field(default_factory=dict)  # by a line's key
+    _last_edit: int = -1  # the last turn in which a tool changed a file
+    _last_command: int = -1  # the last turn with any call that may have changed something
+    _touched: dict[str, int] = field(default_factory=dict)  # by file name, the last turn in which such a call named it
+
+    @property
+    def size(self) -> int:
+        """Its bytes in memory."""
+        lines = sys.getsizeof(self._results) + len(self._results) * HASH_BYTES
+        return lines + sys.getsizeof(self._touched) + len(self._touched) * NAME_BYTES
 
     def copy(self) -> "HiddenLines":
-        return replace(self, origins=dict(self.origins), _touched=dict(self._touched))
+        return replace(self, _results=dict(self._results), _touched=dict(self._touched))
 
     def add(self, block: Block, use: Use, form: Form, hidden_by: str) -> None:
         """Add a result in its form. `hidden_by` is the step that took all of its text out of view, if one did."""
-        if self.origins and not use.harmless:
-            self._edited, self._ran = block.turn if use.changes_files else self._edited, block.turn
-            named = use.target or (block.call.source if block.call else "")
-            self._touched.update(dict.fromkeys(FILE_NAME.findall(named), block.turn))
+        if self._results and not use.harmless:
+            self._add_side_effects(block, use)
         if not (hidden_by or form.is_cut or form.reread):
             return
-        keys = list(map(key_of, lines_of(unwrap(block.text)[0])))
-        origin = _Origin(hidden_by, block.turn, use, len(block.text))
+        keys = keys_of(unwrap(block.text)[0])
+        result = _HiddenResult(hidden_by, block.turn, use, len(block.text))
         if form.is_cut:
-            self.origins.update(dict.fromkeys(keys, origin._replace(step=form.steps[0])))
-            keys = list(map(key_of, lines_of(unwrap(form.text or "")[0])))
-        self.origins.update(dict.fromkeys(keys, origin))
+            self._results.update(dict.fromkeys(keys, result._replace(step=form.steps[0])))
+            keys = keys_of(unwrap(form.text or "")[0])
+        self._results.update(dict.fromkeys(keys, result))
+
+    def _add_side_effects(self, block: Block, use: Use) -> None:
+        self._last_command = block.turn
+        if use.changes_files:
+            self._last_edit = block.turn
+        named = use.target
+        if not named and block.call:
+            named = block.call.source
+        self._touched.update(dict.fromkeys(file_name_parts(named), block.turn))
 
     def fetched_again(self, block: Block, use: Use, output: str, in_view: Container[str], *, repeats: bool) -> str:
         """Return the step that hid what this result fetches again; empty if it fetches nothing hidden.
 
-        `in_view` holds lines that the request has as text. `repeats` says that the same call came just before.
+        `in_view` holds the lines that the request has as text. `repeats` says that the same call came just before.
         """
-        if not self.origins or len(output) < LEAST_CHARS or use.changes_files:
+        if not self._results:
             return ""
-        chars = known = 0
-        hidden: Counter[tuple[int, str]] = Counter()
-        origins: dict[tuple[int, str], _Origin] = {}
-        for line in lines_of(output):
-            if key_of(line) not in self.origins and line not in in_view and (prefix := _MATCH_PREFIX.match(line)):
-                line = line[prefix.end() :]
-            origin, is_in_view = self.origins.get(key_of(line)), line in in_view
-            chars += len(line)
-            known += len(line) * (is_in_view or origin is not None)
-            if origin and origin.step and not is_in_view and origin.turn < block.turn:
-                hidden[origin.turn, origin.step] += len(line)
-                origins[origin.turn, origin.step] = origin
-        if known < MOSTLY * chars or hidden.total() < max(_LEAST_HIDDEN * chars, LEAST_CHARS):
-            return ""
-        origin = origins[hidden.most_common(1)[0][0]]
-        return origin.step if repeats or self._seeks_old_text(use, len(block.text), origin) else ""
+        result = self._main_source(lines_of(output), block.turn, in_view)
+        if result and (repeats or self._seeks_old_text(use, len(block.text), result)):
+            return result.step
+        return ""
 
-    def _seeks_old_text(self, use: Use, chars: int, origin: _Origin) -> bool:
+    def _main_source(self, lines: list[str], turn: int, in_view: Container[str]) -> _HiddenResult | None:
+        """Return the hidden result that most of the lines are from, if they are mostly known and enough are hidden."""
+        most_unknown = (1 - MOSTLY) * sum(map(len, lines)) + 1
+        chars = 0
+        unknown = 0
+        hidden: Counter[tuple[int, str]] = Counter()  # characters, by turn and step
+        results: dict[tuple[int, str], _HiddenResult] = {}
+        for line in lines:
+            result = self._results.get(key_of(line))
+            is_in_view = line in in_view
+            prefix = None if result or is_in_view else _MATCH_PREFIX.match(line)
+            if prefix:
+                line = line[prefix.end() :]
+                result = self._results.get(key_of(line))
+                is_in_view = line in in_view
+            chars += len(line)
+            if is_in_view:
+                continue
+            if result is None:
+                unknown += len(line)
+                if unknown > most_unknown:
+                    return None
+            elif result.step and result.turn < turn:
+                hidden[result.turn, result.step] += len(line)
+                results[result.turn, result.step] = result
+        if chars - unknown < MOSTLY * chars or hidden.total() < max(_LEAST_HIDDEN * chars, LEAST_CHARS):
+            return None
+        return results[max(hidden, key=hidden.__getitem__)]
+
+    def _seeks_old_text(self, use: Use, chars: int, old: _HiddenResult) -> bool:
         """Return whether a call is after what was hidden, and not after what may have changed since."""
         if use.prints_files and use.paths:
-            names = (name for path in use.paths for name in FILE_NAME.findall(path)[-1:])
-            return all(self._touched.get(name, -1) <= origin.turn for name in names)
-        if use.identity == origin.use.identity:
-            return use.harmless and self._ran <= origin.turn
-        is_part = chars <= _LARGEST_PART * origin.chars
-        if self._edited > origin.turn:
-            return is_part and bool(origin.use.target) and "|" in use.target.partition(origin.use.target)[2]
-        return is_part or self._ran <= origin.turn
+            names = (name for path in use.paths for name in file_name_parts(path)[-1:])
+            return all(self._touched.get(name, -1) <= old.turn for name in names)
+        if use.identity == old.use.identity:
+            return use.harmless and self._last_command <= old.turn
+        is_part = chars <= _LARGEST_PART * old.chars
+        if self._last_edit > old.turn:
+            pipes_old_command = bool(old.use.target) and "|" in use.target.partition(old.use.target)[2]
+            return is_part and pipes_old_command
+        return is_part or self._last_command <= old.turn

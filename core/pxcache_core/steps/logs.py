@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pxcache_core.agents.commands import makes_log
 from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.result import shortened_log
+from pxcache_core.ledger.records import LOGS, Form
 from pxcache_core.steps import repeats
 from pxcache_core.steps.budget import BudgetOptions
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.way_back import recovery_id, way_back
-from pxcache_core.store.records import LOGS, Form
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ def run(new: NewBlock, form: Form, options: LogOptions, context: Context) -> For
     if not (context.has_shell and context.can_get_history and makes_log(_command_behind(use, context))):
         return form
     text = shortened_log(new.output, way_back(recovery_id(new.block.text), "the whole log", has_shell=True))
-    return repeats.after_cut(LOGS, text, new, form, context) if text else form
+    if text is None:
+        return form
+    return repeats.after_cut(LOGS, text, new, form, context)
 
 
 def _command_behind(use: Use, context: Context) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from pxcache_core.ledger.records import LONG_LIFETIME
 from pxcache_core.prompt.blocks import Marker
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Outgoing, Step
@@ -23,20 +24,29 @@ class LifetimeOptions(Options):
 
 def run(outgoing: Outgoing, options: LifetimeOptions, context: Context) -> Outgoing:
     """Lengthen every shorter marker, since the provider refuses one that outlives an earlier one."""
-    if not context.lifetime or any(block.inner_markers for block in outgoing.blocks):  # those cannot be lengthened
+    if not context.lifetime:
+        return outgoing
+    marked = [at for at, block in enumerate(outgoing.blocks) if block.marker or block.inner_markers]
+    if any(outgoing.blocks[at].inner_markers for at in marked):  # those cannot be lengthened
         return outgoing
     rules = context.model.cache
 
+    def is_shorter(marker: Marker) -> bool:
+        return rules.seconds(marker.lifetime) < rules.seconds(context.lifetime)
+
     def lengthened(marker: Marker) -> Marker:
-        is_shorter = rules.seconds(marker.lifetime) < rules.seconds(context.lifetime)
-        return Marker(marker.field, marker.value | {"ttl": context.lifetime}) if is_shorter else marker
+        return Marker(marker.field, marker.value | {"ttl": context.lifetime})
 
-    blocks = [block.marked(lengthened(block.marker)) if block.marker else block for block in outgoing.blocks]
-    fields, marker = outgoing.fields, context.prompt.marker
-    if marker and lengthened(marker) is not marker:
-        fields = fields | {marker.field: lengthened(marker).value}
-    is_same = fields is outgoing.fields and blocks == outgoing.blocks
-    return outgoing if is_same else structs.replace(outgoing, blocks=blocks, fields=fields)
+    for at in marked:
+        block = outgoing.blocks[at]
+        if block.marker and is_shorter(block.marker):
+            blocks = list(outgoing.blocks)
+            blocks[at] = block.marked(lengthened(block.marker))
+            outgoing = structs.replace(outgoing, blocks=blocks)
+    marker = context.prompt.marker
+    if marker and is_shorter(marker):
+        outgoing = structs.replace(outgoing, fields=outgoing.fields | {marker.field: lengthened(marker).value})
+    return outgoing
 
 
-STEP = Step("long_lifetime", LifetimeOptions, run)
+STEP = Step(LONG_LIFETIME, LifetimeOptions, run)

@@ -1,24 +1,25 @@
-"""At an epoch, replaces old results and attachments with stubs that say what is missing and how it can be had."""
+"""At an epoch, replaces old results and attachments with stubs that say what is missing and how to get it back."""
 
 import re
-from collections.abc import Sequence
 
 from pxcache_core.agents.content import exit_status, unwrap
 from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.headings import Headings
-from pxcache_core.cutting.ranking import FAILURE
-from pxcache_core.cutting.routine import routine_kinds
+from pxcache_core.cutting.lines import LogLines
+from pxcache_core.cutting.logs import are_routine
+from pxcache_core.cutting.ranking import failing_lines
+from pxcache_core.ledger.records import MASK, Form
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
 from pxcache_core.steps.review import EpochAction, EpochCandidates, EpochOptions, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
 from pxcache_core.steps.way_back import block_id, way_back
 from pxcache_core.steps.words import Words
-from pxcache_core.store.records import MASK, Form
 from pxcache_core.typeset.cells import without_colours
 from pxcache_core.typeset.facts import fact_sheet
 
 _LONGEST_FAILURE = 200
 _SMALL_NUMBER = re.compile(r"-?[\d.]{1,4}[a-zA-Z]{0,2}")  # which says nothing without the words around it
+_FAILURES_NOTE = f"{SIGNATURE}: some of its lines that name an error or a failure, with any headings:]"
 
 
 def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Proposal:
@@ -27,7 +28,7 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
         for block in reversed(old.due(EpochAction.MASK, overlay.first)):
             was = old.applied.forms[block.index]
             room = len(was.text or block.text) * options.mask_facts_percent // 100
-            stub = _stub(block, context.use(block), room, words, context)
+            stub = _stub(block, room, words, context)
             words.add(stub)
             # A pointer gets a stub even if that is longer, because its target may be going too.
             if was.pointers or context.estimator.text(stub) < old.sizes[block.index]:
@@ -39,59 +40,71 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
     return Proposal(old.savings(EpochAction.MASK), build)
 
 
-def _stub(block: Block, use: Use | None, room: int, words: Words, context: Context) -> str:
+def _stub(block: Block, room: int, words: Words, context: Context) -> str:
     """Return the text that stands for a block, with up to `room` characters of its failures and its names.
 
     The names are those that `words` lacks. They stand inside the note, so that nobody takes them for a quotation.
     """
-    facts = [f"turn {block.turn}", *map(_describe, block.images)]
+    use = context.use(block)
     sentence = way_back(block_id(block), "the original", use, has_shell=context.has_shell)
     if use is None:
-        return f"{SIGNATURE}: old attachment left out: {', '.join(facts)}. {sentence}]"
-    if block.text:
-        facts.append(f"{len(block.text):,} characters")
-    status = exit_status(block.status_text) if use.command or use.polled else None
-    if status is not None:
-        facts.append(f"exit status {status}")
+        return f"{SIGNATURE}: old attachment left out: {_facts(block, use)}. {sentence}]"
     output, envelope = unwrap(block.text)
     failures = ""
     if not use.prints_files:
-        lines = without_colours(output).splitlines()
-        kinds = routine_kinds(lines)
-        failures = _failures(lines, kinds, room - room // 3)
-        output = "\n".join(line for line, kind in zip(lines, kinds, strict=True) if not kind)
+        lines = LogLines.of(without_colours(output).splitlines())
+        routine = are_routine(lines)
+        failures = _failures(lines, routine, room - room // 3)
+        output = "\n".join([line for line, is_routine in zip(lines.whole, routine, strict=True) if not is_routine])
 
     def is_needless(name: str) -> bool:
-        return name in words or name in failures or bool(_SMALL_NUMBER.fullmatch(name))
+        return bool(_SMALL_NUMBER.fullmatch(name)) or name in failures or name in words
 
     names = fact_sheet(output, is_needless, room - len(failures))
-    stub = f"{SIGNATURE}: old result left out: {use.label}, {', '.join(facts)}. {sentence}"
-    stub += f" Only some of its strings follow, unordered and unpaired: {names}]" if names else "]"
-    return envelope.wrap_stub(f"{stub}\n{failures}" if failures else stub)
+    stub = f"{SIGNATURE}: old result left out: {use.label}, {_facts(block, use)}. {sentence}"
+    if names:
+        stub += f" Only some of its strings follow, unordered and unpaired: {names}"
+    stub += "]"
+    if failures:
+        stub += f"\n{failures}"
+    return envelope.wrap_stub(stub)
 
 
-def _failures(lines: Sequence[str], routine: Sequence[str], room: int) -> str:
+def _facts(block: Block, use: Use | None) -> str:
+    """Return a block's turn and images, and for a result also its length and its command's exit status."""
+    facts = [f"turn {block.turn}", *map(_describe, block.images)]
+    if use and block.text:
+        facts.append(f"{len(block.text):,} characters")
+    if use and (use.command or use.polled):
+        status = exit_status(block.status_text)
+        if status is not None:
+            facts.append(f"exit status {status}")
+    return ", ".join(facts)
+
+
+def _failures(lines: LogLines, routine: list[bool], room: int) -> str:
     """Return the lines that report a failure and fit in `room` characters, each under its headings, after a note."""
-    failing = [at for at, line in enumerate(lines) if not routine[at] and FAILURE.search(line)]
+    failing = [at for at in failing_lines(lines.whole) if not routine[at] and len(lines.whole[at]) <= _LONGEST_FAILURE]
     if not failing:
         return ""
     headings = Headings(lines)
     kept: set[int] = set()
     for at in failing:
         added = {*headings.of(at), at} - kept
-        size = sum(len(lines[other]) + 1 for other in added)
-        if size <= room and len(lines[at]) <= _LONGEST_FAILURE:
+        size = sum(len(lines.whole[other]) + 1 for other in added)
+        if size <= room:
             kept |= added
             room -= size
     if not kept:
         return ""
-    note = f"{SIGNATURE}: some of its lines that name an error or a failure, with any headings:]"
-    return "\n".join([note, *(lines[at] for at in sorted(kept))])
+    return "\n".join([_FAILURES_NOTE, *(lines.whole[at] for at in sorted(kept))])
 
 
 def _describe(image: Image) -> str:
     size = image.measure()
-    return f"a {size[0]}x{size[1]} {image.media_type}" if size else "an image"
+    if size is None:
+        return "an image"
+    return f"a {size[0]}x{size[1]} {image.media_type}"
 
 
 STEP = Step(MASK, EpochOptions, run)

@@ -7,10 +7,10 @@ from msgspec import structs
 
 from pxcache_core.agents.environment import segments
 from pxcache_core.agents.readings import instructions_in
+from pxcache_core.ledger.records import MOVE_ENVIRONMENT, HeadPart
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, HeadDraft, Step
-from pxcache_core.store.records import HeadPart
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def run(draft: HeadDraft, options: MoveOptions, context: Context) -> HeadDraft:
     if not (note and draft.may_change):
         return draft
     head = structs.replace(draft.head, system=HeadPart(draft.head.system.seen, texts))
-    return structs.replace(draft, head=head, note=note, steps=draft.steps | {STEP.name})
+    return structs.replace(draft, head=head, note=note, steps=draft.steps | {MOVE_ENVIRONMENT})
 
 
 def without_environment(system: Sequence[str]) -> tuple[tuple[str, ...], str]:
@@ -33,7 +33,8 @@ def without_environment(system: Sequence[str]) -> tuple[tuple[str, ...], str]:
 
     A line of a block that may be an instruction stays in the system prompt as well.
     """
-    texts, moved = [], []
+    texts = []
+    moved = []
     for text in system:
         lines = []
         for part in segments(text):
@@ -43,8 +44,9 @@ def without_environment(system: Sequence[str]) -> tuple[tuple[str, ...], str]:
             else:
                 lines.append(part.text)
         texts.append("\n".join(lines))
-    label = f"{SIGNATURE}: not from the user. Details of this session:]"
-    return tuple(texts), "\n".join([label, *moved]) if moved else ""
+    if not moved:
+        return tuple(texts), ""
+    return tuple(texts), "\n".join([f"{SIGNATURE}: not from the user. Details of this session:]", *moved])
 
 
-STEP = Step("move_environment", MoveOptions, run)
+STEP = Step(MOVE_ENVIRONMENT, MoveOptions, run)

@@ -1,7 +1,7 @@
 """How a step declares its options, and how it reads their values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 T = TypeVar("T")
 Group = TypeVar("Group", bound="Options")
 
-_NUMBERS: dict[Any, str] = {int: "a whole number of {} or more", float: "a number of {} or more"}
+_ALLOWED: dict[Any, str] = {int: "a whole number of {} or more", float: "a number of {} or more", bool: "true or false"}
 
 
 def described(default: T, summary: str, least: int = 0, **profiles: T) -> T:
@@ -17,8 +17,9 @@ def described(default: T, summary: str, least: int = 0, **profiles: T) -> T:
 
     `default` holds for `lossless`. `profiles` gives the value for others; `max` follows `balanced` unless it is named.
     """
-    inherited = {"max": profiles["balanced"]} if "balanced" in profiles else {}
-    return field(default=default, metadata={"summary": summary, "least": least, "profiles": inherited | profiles})
+    if "balanced" in profiles:
+        profiles.setdefault("max", profiles["balanced"])
+    return field(default=default, metadata={"summary": summary, "least": least, "profiles": profiles})
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,23 @@ class Options:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value, least = getattr(self, option.name), option.metadata.get("least")
-            if least is None:  # a function, which only the library can pass
-                if not (value is None or callable(value)):
-                    raise ValueError(f"{option.name} must be a function, not {value!r}")
-                continue
-            try:
-                bounds = msgspec.Meta(ge=least, lt=2**62)
-                msgspec.convert(value, Annotated[option.type, bounds] if option.type in _NUMBERS else option.type)
-            except msgspec.ValidationError:
-                wanted = _NUMBERS.get(option.type, "true or false" if option.type is bool else "a list of strings")
-                raise ValueError(f"{option.name} must be {wanted.format(least)}, not {value!r}") from None
+            value = getattr(self, option.name)
+            if option.metadata:
+                _check(option, value)
+            elif value is not None and not callable(value):  # a function, which only the library can pass
+                raise ValueError(f"{option.name} must be a function, not {value!r}")
+
+
+def _check(option: Field[Any], value: object) -> None:
+    least = option.metadata["least"]
+    wanted: Any = option.type
+    if wanted in (int, float):
+        wanted = Annotated[wanted, msgspec.Meta(ge=least, lt=2**62)]
+    try:
+        msgspec.convert(value, wanted)
+    except msgspec.ValidationError:
+        allowed = _ALLOWED.get(option.type, "a list of strings").format(least)
+        raise ValueError(f"{option.name} must be {allowed}, not {value!r}") from None
 
 
 @dataclass(frozen=True)

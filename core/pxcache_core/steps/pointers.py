@@ -1,218 +1,328 @@
-"""Finds the runs of lines that a text shares with earlier ones, and words the pointers that stand for them."""
+"""Finds the runs of lines that a text shares with earlier texts, and writes the pointers that stand for them.
+
+The index holds no text. It knows each line by a 64-bit hash, which takes a fraction of the memory.
+"""
 
 import re
+import sys
+from array import array
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from itertools import pairwise
+from operator import ne
 from typing import NamedTuple
 
+from pxcache_core.ledger.records import Pointer
 from pxcache_core.prompt.blocks import SIGNATURE
-from pxcache_core.store.records import Pointer
+
+HASH_BYTES = 48  # that Python takes for the hash of a line
 
 _GUTTER = re.compile(r"( {0,9}\d{1,9})(\t|→| \| ?|: ?|-)")
+_GUTTER_AFTER_NEWLINE = re.compile(r"\n {0,9}+(\d{1,9}+)(?:[\t→:-]| \|)")
 _SHORTEST_ANCHOR = 8  # shorter lines are everywhere, and only ever extend a run
-_PLACES_KEPT = 6
+_LOOK_BACK = 8  # lines ahead of an anchor that its run may take in
+_PLACES_TRIED = 6  # the newest places of a line
 _LEAST_GAIN = 120  # characters beyond the pointer's own length
 _SAME_SOURCE = "that same text"
+_NONE = -1  # in place of a line's number, or of a place in the index
+_PLACE_BYTES = 32
+_SOURCE_BYTES = 700  # of a source's fields and its label
 
 
-class Lines(NamedTuple):
-    """A text's lines, and the same lines without their line-number gutters."""
+class SplitText(NamedTuple):
+    """A text's lines. Each list has one entry for each line."""
 
     whole: list[str]
-    bare: list[str]
-    numbers: list[int | None]
+    bare: list[str]  # without the gutter, which is a line number and its separator
+    numbers: list[int]
+    hashes: list[int]  # of the bare lines
 
     @property
     def key(self) -> int:
-        """A hash of the text, apart from the padding of its line numbers."""
+        """A hash of the whole text, apart from the padding of its line numbers."""
+        if self.bare is self.whole:
+            return hash(tuple(self.whole))
         pairs = zip(self.whole, self.numbers, strict=True)
-        return hash(
-            tuple(self.whole if self.bare is self.whole else (w if n is None else w.lstrip(" ") for w, n in pairs))
-        )
+        return hash(tuple([line if number == _NONE else line.lstrip(" ") for line, number in pairs]))
 
 
-@dataclass(frozen=True)
-class Source:
-    """Text that pointers may name."""
+@lru_cache(4)  # several steps read the same result, and then it is indexed
+def split(text: str) -> SplitText:
+    """Split a text into lines, and take off their gutters if most of them are numbered."""
+    whole = text.split("\n")
+    numbered = _without_gutters(whole) if _may_be_numbered(text, len(whole)) else None
+    bare, numbers = numbered or (whole, [_NONE] * len(whole))
+    return SplitText(whole, bare, numbers, list(map(hash, bare)))
+
+
+def _may_be_numbered(text: str, lines: int) -> bool:
+    """Return whether half of the lines start with a number, and those numbers change often enough to be counting."""
+    numbers = _GUTTER_AFTER_NEWLINE.findall(f"\n{text}")
+    return 2 * len(numbers) >= lines and 4 * sum(map(ne, numbers, numbers[1:])) >= len(numbers) - 1
+
+
+def _without_gutters(whole: list[str]) -> tuple[list[str], list[int]] | None:
+    """Return the bare lines and their numbers, or None if the numbers do not count up, as dates and times do not."""
+    gutters = list(map(_GUTTER.match, whole))
+    found = list(filter(None, gutters))
+    numbers = [int(gutter[1]) if gutter else _NONE for gutter in gutters]
+    counting = sum([one != _NONE and other == one + 1 for one, other in pairwise(numbers)])
+    if 4 * counting < len(found) - 1:
+        return None
+    ends = [gutter.end() if gutter else 0 for gutter in gutters]
+    # `12: x` is a gutter with a space. In grep's `12:    x`, the space belongs to the line.
+    separators = {gutter[2] for gutter in found}
+    if ": " in separators and any(map(_is_from_grep, found)):
+        for at, gutter in enumerate(gutters):
+            if gutter and gutter[2] == ": ":
+                ends[at] -= 1
+    return [line[end:] for line, end in zip(whole, ends, strict=True)], numbers
+
+
+def _is_from_grep(gutter: re.Match[str]) -> bool:
+    return gutter[2] == "-" or (gutter[2] == ":" and gutter.end() < len(gutter.string))
+
+
+class Origin(NamedTuple):
+    """Where an indexed text stands in the conversation, and the words that name it."""
 
     pointer: Pointer
     what: str  # with `{call}` where the call is to be named
     call: str  # the call's label
     occurrence: int  # among the calls with that label
-    bare: list[str]
-    numbers: list[int | None]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Source:
+    """A text that pointers may name."""
+
+    origin: Origin
+    hashes: Sequence[int]
+    numbers: Sequence[int]
     is_whole: bool  # no line of it was cut or replaced, so its lines can be counted
-    ambiguous: frozenset[tuple[int | None, str]]  # lines that it holds twice, where a pointer could mean either
-
-
-class Run(NamedTuple):
-    start: int
-    length: int
-    source: Source
-    at: int
 
 
 @dataclass
 class LineIndex:
-    places: dict[str, tuple[tuple[Source, int], ...]] = field(default_factory=dict)
-    wholes: dict[int, Source] = field(default_factory=dict)  # by `Lines.key`
-    calls: Counter[str] = field(default_factory=Counter)
+    """The lines of all texts that pointers may name. A *place* numbers a line among those of all the texts."""
+
+    calls: Counter[str] = field(default_factory=Counter)  # how many calls have each label
+    _sources: list[_Source] = field(default_factory=list)
+    _starts: list[int] = field(default_factory=list)  # the place of each source's first line
+    _wholes: dict[int, _Source] = field(default_factory=dict)  # by `SplitText.key`
+    _newest: dict[int, int] = field(default_factory=dict)  # the last place of a line, by its hash
+    _earlier: "array[int]" = field(default_factory=lambda: array("i"))  # for each place, the same line's place before
+
+    @property
+    def size(self) -> int:
+        """Its bytes in memory."""
+        lines = len(self._earlier) * (4 + 4 + 8)  # an earlier place, a number and a hash
+        distinct = sys.getsizeof(self._newest) + len(self._newest) * (HASH_BYTES + _PLACE_BYTES)
+        return lines + distinct + len(self._sources) * _SOURCE_BYTES + sys.getsizeof(self.calls)
 
     def copy(self) -> "LineIndex":
-        return LineIndex(dict(self.places), dict(self.wholes), self.calls.copy())
+        return LineIndex(
+            self.calls.copy(),
+            self._sources.copy(),
+            self._starts.copy(),
+            self._wholes.copy(),
+            self._newest.copy(),
+            self._earlier[:],
+        )
 
-    def add(self, text: str, pointer: Pointer, what: str, call: str = "", *, is_whole: bool = True) -> None:
-        lines, places = split(text), self.places
-        ambiguous = _held_twice(lines, is_whole)
-        source = Source(pointer, what, call, self.calls[call], lines.bare, lines.numbers, is_whole, ambiguous)
-        self.wholes[lines.key] = source
-        for at, line in enumerate(lines.bare):
+    def add(self, text: str, origin: Origin, *, is_whole: bool = True) -> None:
+        lines = split(text)
+        source = _Source(origin, array("q", lines.hashes), array("i", lines.numbers), is_whole)
+        start = len(self._earlier)
+        self._sources.append(source)
+        self._starts.append(start)
+        self._wholes[lines.key] = source
+        self._earlier.extend([_NONE] * len(lines.bare))
+        for place, (line, key) in enumerate(zip(lines.bare, lines.hashes, strict=True), start):
             if len(line) >= _SHORTEST_ANCHOR:
-                earlier = places.get(line)
-                places[line] = ((source, at), *earlier[: _PLACES_KEPT - 1]) if earlier else ((source, at),)
+                self._earlier[place] = self._newest.get(key, _NONE)
+                self._newest[key] = place
 
     def __contains__(self, line: object) -> bool:
-        """Return whether the request holds this line as text."""
-        return any(not source.pointer.on_pages for source, _ in self.places.get(str(line), ()))
+        """Return whether the request holds this line as text, and not only on pages."""
+        key = hash(line)
+        return key in self._newest and any(not source.origin.pointer.on_pages for source, _ in self._copies(key))
 
-    def name(self, source: Source, asking: str) -> str:
-        """Return the words for a source. Calls are counted backwards, which no change to older turns upsets."""
-        back = self.calls[source.call] - source.occurrence + (source.call != asking)
-        return source.what.replace("{call}", f"the {_ordinal(back)}previous {source.call}" if back else "this call", 1)
+    def shorten(self, text: str, asking: str, *, on_pages: bool = False) -> tuple[str, tuple[Pointer, ...]] | None:
+        """Return `text` with pointers for the lines that the index holds, and those pointers; None if there are none.
 
-
-@lru_cache(4)  # several steps read the same result, and then it is indexed
-def split(text: str) -> Lines:
-    whole = text.split("\n")
-    gutters = list(map(_GUTTER.match, whole))
-    numbered = list(filter(None, gutters))
-    if 2 * len(numbered) < len(whole):
-        return Lines(whole, whole, [None] * len(whole))
-    numbers = [int(gutter[1]) if gutter else None for gutter in gutters]
-    # Dates, times and scattered matches start with a number too, but do not count up.
-    counting = sum(one is not None and other == one + 1 for one, other in pairwise(numbers))
-    if 4 * counting < len(numbered) - 1:
-        return Lines(whole, whole, [None] * len(whole))
-    # `12: x` is a gutter with a space; in grep's `12:    x` the space is the line's own.
-    tight = any(g[2] == "-" or (g[2] == ":" and g.end() < len(g.string)) for g in numbered)
-    bare = [line[g.end() - (tight and g[2] == ": ") :] if g else line for line, g in zip(whole, gutters, strict=True)]
-    return Lines(whole, bare, numbers)
-
-
-def _held_twice(lines: Lines, is_whole: bool) -> frozenset[tuple[int | None, str]]:
-    """Return the repeated lines among those that a pointer names by their number or their text, not by counting."""
-    if is_whole and lines.bare is lines.whole:
-        return frozenset()
-    pairs = zip(lines.numbers, lines.bare, strict=True)
-    counts = Counter(pair for pair in pairs if pair[0] is not None or not is_whole)
-    return frozenset(line for line, count in counts.items() if count > 1)
-
-
-def shorten(
-    text: str, index: LineIndex, asking: str, *, on_pages: bool = False
-) -> tuple[str, tuple[Pointer, ...]] | None:
-    """Return `text`, the result of the call labelled `asking`, with pointers for what `index` holds.
-
-    Drawn copies count only with `on_pages`.
-    """
-
-    def may_name(source: Source) -> bool:
-        return on_pages or not source.pointer.on_pages
-
-    lines = split(text)
-    source = index.wholes.get(lines.key)
-    if source and may_name(source) and (source.bare, source.numbers) == (lines.bare, lines.numbers):
-        return f"{SIGNATURE}: this result is identical to {index.name(source, asking)}]", (source.pointer,)
-    pieces: list[str] = []
-    pointers: dict[Pointer, None] = {}
-    done, named = 0, None
-    for run in _runs(lines, index, may_name):
-        if (rest := _after_anchor(run)) is None:
-            continue
-        note = _note(rest, lines, _SAME_SOURCE if run.source is named else index.name(run.source, asking))
-        if sum(map(len, lines.whole[rest.start : rest.start + rest.length])) >= len(note) + _LEAST_GAIN:
-            pieces += [*lines.whole[done : rest.start], note]
-            pointers[run.source.pointer] = None
-            done, named = rest.start + rest.length, run.source
-    return ("\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)) if pointers else None
-
-
-def _after_anchor(run: Run) -> Run | None:
-    """Return the run after its first unambiguous line, which stays so that the model can find the place."""
-    source = run.source
-    for kept, at in enumerate(range(run.at, run.at + run.length - 1), 1):
-        if (source.numbers[at], source.bare[at]) not in source.ambiguous:
-            return Run(run.start + kept, run.length - kept, source, at + 1)
-    return None
-
-
-def _runs(lines: Lines, index: LineIndex, may_name: Callable[[Source], bool]) -> Iterator[Run]:
-    """Yield the longest run from each line on, without overlap."""
-    follows = cache(partial(_follows, lines))  # the same for every source
-    floor = at = 0
-    while at < len(lines.bare):
-        start, end, found = at, at, None
-        for source, there in index.places.get(lines.bare[at], ()):
-            # An agent that asks for line numbers wants the numbers, and should not have to count lines to get them.
-            is_numbered_alike = lines.numbers[at] in (None, source.numbers[there])
-            if not (is_numbered_alike and may_name(source)):
+        `asking` is the label of the call whose result `text` is. Copies that are drawn count only with `on_pages`.
+        """
+        lines = split(text)
+        whole = self._identical(lines)
+        if whole and (on_pages or not whole.pointer.on_pages):
+            return f"{SIGNATURE}: this result is identical to {self._name(whole, asking)}]", (whole.pointer,)
+        matcher = _Matcher(lines)
+        pieces: list[str] = []
+        pointers: dict[Pointer, None] = {}
+        done = 0
+        last_named = None
+        for run in self._runs(matcher, on_pages):
+            rest = matcher.after_anchor(run)
+            if rest is None:
                 continue
-            low, high = _grow(lines.bare, follows, at, floor, source, there - at)
-            if high - low > end - start:
-                start, end, found = low, high, Run(low, high - low, source, low + there - at)
-        if found and sum(map(len, lines.whole[start:end])) > 2 * _LEAST_GAIN:
-            yield found
-            floor = at = end
-        else:
-            at += 1
-            floor = max(floor, at - _SHORTEST_ANCHOR)
+            name = _SAME_SOURCE if run.source is last_named else self._name(run.source.origin, asking)
+            note = _note(rest, lines, name)
+            if matcher.chars(rest) >= len(note) + _LEAST_GAIN:
+                pieces += [*lines.whole[done : rest.start], note]
+                pointers[run.source.origin.pointer] = None
+                done = rest.start + rest.length
+                last_named = run.source
+        if not pointers:
+            return None
+        return "\n".join([*pieces, *lines.whole[done:]]), tuple(pointers)
+
+    def _identical(self, lines: SplitText) -> Origin | None:
+        source = self._wholes.get(lines.key)
+        if source and list(source.hashes) == lines.hashes and list(source.numbers) == lines.numbers:
+            return source.origin
+        return None
+
+    def _copies(self, key: int) -> Iterator[tuple[_Source, int]]:
+        """Yield the newest copies of the line with this hash, each as a source and the index of the line in it."""
+        place = self._newest[key]
+        for _ in range(_PLACES_TRIED):
+            at = bisect_right(self._starts, place) - 1
+            yield self._sources[at], place - self._starts[at]
+            place = self._earlier[place]
+            if place == _NONE:
+                return
+
+    def _runs(self, matcher: "_Matcher", on_pages: bool) -> Iterator["_SharedRun"]:
+        """Yield the longest run around each line that the index holds, without overlap."""
+        lines = matcher.lines
+        done = 0
+        for at in [at for at, key in enumerate(lines.hashes) if key in self._newest]:
+            if at < done:
+                continue
+            best = None
+            for source, there in self._copies(lines.hashes[at]):
+                # An agent that asks for line numbers wants the numbers, and should not have to count lines to get them.
+                is_numbered_alike = lines.numbers[at] in (_NONE, source.numbers[there])
+                if is_numbered_alike and (on_pages or not source.origin.pointer.on_pages):
+                    run = matcher.grow(at, max(done, at - _LOOK_BACK), source, there)
+                    if best is None or run.length > best.length:
+                        best = run
+            if best and matcher.chars(best) > 2 * _LEAST_GAIN:
+                yield best
+                done = best.start + best.length
+
+    def _name(self, origin: Origin, asking: str) -> str:
+        """Return the words for a source. Calls are counted backwards, which no change to older turns upsets."""
+        back = self.calls[origin.call] - origin.occurrence
+        if origin.call != asking:
+            back += 1
+        call = f"the {_ordinal(back)}previous {origin.call}" if back else "this call"
+        return origin.what.replace("{call}", call, 1)
 
 
-def _grow(
-    bare: list[str], follows: Callable[[int], bool], at: int, floor: int, source: Source, shift: int
-) -> tuple[int, int]:
-    """Return the start and end of a run. Both texts must count on within it, so that its numbers say everything."""
-    other, numbers = source.bare, source.numbers
-    start, end, floor, limit = at, at + 1, max(floor, -shift), min(len(bare), len(other) - shift)
-    while start > floor and bare[start - 1] == other[start - 1 + shift]:
-        if not (follows(start) and _counts_on(numbers, start + shift)):
-            break
-        start -= 1
-    while end < limit and bare[end] == other[end + shift] and follows(end) and _counts_on(numbers, end + shift):
-        end += 1
-    return start, end
+class _SharedRun(NamedTuple):
+    """Lines of a new text, from the index `start`, that a source has from the index `at`."""
+
+    start: int
+    length: int
+    source: _Source
+    at: int
 
 
-def _counts_on(numbers: list[int | None], at: int) -> bool:
+class _Matcher:
+    """Compares one new text with sources."""
+
+    def __init__(self, lines: SplitText) -> None:
+        self.lines = lines
+        self._counts: dict[_Source, Counter[tuple[int, int]]] = {}  # of each line's number and hash
+
+    def chars(self, run: _SharedRun) -> int:
+        return sum(map(len, self.lines.whole[run.start : run.start + run.length]))
+
+    def grow(self, at: int, floor: int, source: _Source, there: int) -> _SharedRun:
+        """Return the longest run that pairs line `at` with the source's line `there`, and starts at `floor` or later.
+
+        The numbers of both texts must count on within a run, so that a note's range of numbers says everything.
+        """
+        own = self.lines.hashes
+        other = source.hashes
+        shift = there - at
+        start = at
+        floor = max(floor, -shift)
+        while start > floor and own[start - 1] == other[start - 1 + shift]:
+            if not (self._follows(start) and _counts_on(source.numbers, start + shift)):
+                break
+            start -= 1
+        end = at + 1
+        limit = min(len(own), len(other) - shift)
+        while end < limit and own[end] == other[end + shift]:
+            if not (self._follows(end) and _counts_on(source.numbers, end + shift)):
+                break
+            end += 1
+        return _SharedRun(start, end - start, source, start + shift)
+
+    def after_anchor(self, run: _SharedRun) -> _SharedRun | None:
+        """Return the run after its first unambiguous line, which stays so that the model can find the place."""
+        for kept in range(1, run.length):
+            if not self._is_ambiguous(run.source, run.at + kept - 1):
+                return _SharedRun(run.start + kept, run.length - kept, run.source, run.at + kept)
+        return None
+
+    def _is_ambiguous(self, source: _Source, at: int) -> bool:
+        """Return whether a note would name this line by its number or its text, and the source has two such lines."""
+        if source.is_whole and source.numbers[at] == _NONE:
+            return False  # a note names it by counting
+        if source not in self._counts:
+            self._counts[source] = Counter(zip(source.numbers, source.hashes, strict=True))
+        return self._counts[source][source.numbers[at], source.hashes[at]] > 1
+
+    def _follows(self, at: int) -> bool:
+        """Return whether this line's gutter is the one before it, counted on by one."""
+        whole, bare, numbers, _ = self.lines
+        number = numbers[at]
+        if number == _NONE:
+            return numbers[at - 1] == _NONE
+        if not _counts_on(numbers, at):
+            return False
+        gutter_before = whole[at - 1].removesuffix(bare[at - 1])
+        padding, digits, separator = gutter_before.partition(str(number - 1))
+        if not digits:
+            return False
+        return whole[at] == str(number).rjust(len(padding) + len(digits)) + separator + bare[at]
+
+
+def _counts_on(numbers: Sequence[int], at: int) -> bool:
+    """Return whether this line's number is one more than that of the line before, or neither has a number."""
     previous = numbers[at - 1]
-    return numbers[at] == (None if previous is None else previous + 1)
+    if previous == _NONE:
+        return numbers[at] == _NONE
+    return numbers[at] == previous + 1
 
 
-def _follows(lines: Lines, at: int) -> bool:
-    """Return whether this line's gutter is the one before it, counted on by one."""
-    number = lines.numbers[at]
-    if not _counts_on(lines.numbers, at):
-        return False
-    if number is None:
-        return True
-    before = lines.whole[at - 1][: len(lines.whole[at - 1]) - len(lines.bare[at - 1])]
-    digits, _, separator = before.partition(str(number - 1))
-    return lines.whole[at] == f"{number:>{len(digits) + len(str(number - 1))}}{separator}{lines.bare[at]}"
-
-
-def _note(run: Run, lines: Lines, source: str) -> str:
-    own, theirs = lines.numbers[run.start - 1], run.source.numbers[run.at - 1]
-    here = f"the next {run.length} lines" if own is None else f"lines {own + 1}-{own + run.length}"
-    there = f"lines {run.at + 1}-{run.at + run.length}" if run.source.is_whole else "those that follow the line above"
-    if theirs is not None:
+def _note(run: _SharedRun, lines: SplitText, source_name: str) -> str:
+    own = lines.numbers[run.start - 1]
+    here = f"the next {run.length} lines"
+    if own != _NONE:
+        here = f"lines {own + 1}-{own + run.length}"
+    theirs = run.source.numbers[run.at - 1]
+    if theirs != _NONE:
         there = f"those numbered {theirs + 1}-{theirs + run.length}"
-    return f"{SIGNATURE}: {here} are the same as {there} in {source}]"
+    elif run.source.is_whole:
+        there = f"lines {run.at + 1}-{run.at + run.length}"
+    else:
+        there = "those that follow the line above"
+    return f"{SIGNATURE}: {here} are the same as {there} in {source_name}]"
 
 
 def _ordinal(back: int) -> str:
+    """Return "2nd ", "3rd " and so on, or nothing for the first."""
     if back <= 1:
         return ""
-    return f"{back}{'th' if 11 <= back % 100 <= 13 else {1: 'st', 2: 'nd', 3: 'rd'}.get(back % 10, 'th')} "
+    if 11 <= back % 100 <= 13:
+        return f"{back}th "
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(back % 10, "th")
+    return f"{back}{suffix} "

@@ -13,25 +13,24 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from pxcache_core.agents.commands import RECALL, recalled_ids
+from pxcache_core.agents.commands import RECALL as COMMAND
+from pxcache_core.agents.commands import recalled_ids
 from pxcache_core.agents.content import unwrap
 from pxcache_core.agents.tools import Use
+from pxcache_core.ledger.records import COLLAPSE, COMPACT_INPUT, IMAGE, MASK, RECALL, Form, Head
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind
-from pxcache_core.steps import collapse, compact_inputs
+from pxcache_core.steps.apply import AppliedForms
+from pxcache_core.steps.collapse import transcript
 from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
-from pxcache_core.store.assemble import AppliedForms
-from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, Form, Head
 
-NAME = "recall"
+NAME = RECALL  # forwards
 
 _PART_CHARS = 40_000
-_REQUEST = re.compile(
-    rf"\W*([0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(\d{{1,6}}))?\W*"
-)  # an id, and perhaps a part's number
-_ECHOED = re.compile(rf"^(?:Output: )?({RECALL} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
-_ECHOED_IDS = re.compile(rf"(?<!echo ){RECALL}((?: [0-9a-f]{{{ID_CHARS}}}(?::\d+)?)+)")
+_REQUEST = re.compile(rf"\W*(?P<id>[0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(?P<part>\d{{1,6}}))?\W*")
+_ECHOED = re.compile(rf"^(?:Output: )?({COMMAND} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
+_ECHOED_IDS = re.compile(rf"(?<!echo ){COMMAND}((?: [0-9a-f]{{{ID_CHARS}}}(?::\d+)?)+)")
 _NO_ROOM = "the context window has no room for this text beside the others"
-_PIPED = re.compile(rf"{RECALL} [^|;\n]*\|(?!\|)")
+_PIPED = re.compile(rf"{COMMAND} [^|;\n]*\|(?!\|)")
 _UNKNOWN = "this conversation's history holds no hidden text with this id"
 _NOT_HELD = "the proxy no longer holds the earlier turns of this conversation, so it has no text with this id"
 
@@ -51,14 +50,14 @@ class HiddenContent(NamedTuple):
     is_complete: bool = True  # false if the provider holds earlier turns that the proxy does not
 
     @property
-    def size(self) -> int:
+    def size(self) -> int:  # forwards
         """Its characters, with those of the images' base64."""
         return sum(len(one.text) + sum(len(image.data) for image in one.images) for one in self.by_id.values())
 
     def lacks(self, asked: str) -> bool:
         """Return whether an id may belong to one of the turns that the proxy does not hold."""
         request = _REQUEST.fullmatch(asked)
-        return not self.is_complete and request is not None and request[1] not in self.by_id
+        return not self.is_complete and request is not None and request["id"] not in self.by_id
 
 
 NOTHING_HIDDEN = HiddenContent({})
@@ -86,21 +85,23 @@ class Room:
 
 def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None) -> Iterator[tuple[str, Hidden]]:
     """Yield each id that the notes in a request may name, with what it stands for. `blocks` are the client's."""
-    for part in (head.tools, head.system) if head else ():
-        if part.drawing:
-            yield part.drawing.id, Hidden(IMAGE, "\n\n".join(part.seen))
+    if head:
+        for part in (head.tools, head.system):
+            if part.drawing:
+                yield part.drawing.id, Hidden(IMAGE, "\n\n".join(part.seen))
     for index, form in applied.forms.items():
-        if step := form.hidden_by:
+        step = form.hidden_by
+        if step:
             block = blocks[index]
             output = unwrap(block.text)[0]
             yield recovery_id(block.text), Hidden(step, output)
             if step == MASK and block.images:
                 yield block_id(block), Hidden(step, output, block.images)
     for index in applied.inputs:
-        yield recovery_id(blocks[index].text), Hidden(compact_inputs.STEP.name, blocks[index].text)
+        yield recovery_id(blocks[index].text), Hidden(COMPACT_INPUT, blocks[index].text)
     transcripts = defaultdict(list)  # the chunks of one epoch share an id
     for first, (last, chunk) in sorted(applied.chunks.items()):
-        transcripts[chunk.drawing.id].append(collapse.transcript(blocks[first : last + 1], applied.forms))
+        transcripts[chunk.drawing.id].append(transcript(blocks[first : last + 1], applied.forms))
     for ident, texts in transcripts.items():
         yield ident, Hidden(COLLAPSE, "\n".join(texts))
 
@@ -109,7 +110,7 @@ def own_results(blocks: Sequence[Block]) -> Iterator[tuple[str, Hidden]]:
     """Yield the id of each result, hidden or not. A client that edits its history makes the stored forms unknown."""
     for block in blocks:
         if block.kind is Kind.RESULT and not block.for_program:
-            yield recovery_id(block.text), Hidden(NAME, unwrap(block.text)[0])
+            yield recovery_id(block.text), Hidden(RECALL, unwrap(block.text)[0])
 
 
 def asked_ids(block: Block, use: Use) -> list[str]:
@@ -118,15 +119,15 @@ def asked_ids(block: Block, use: Use) -> list[str]:
     Where its command cannot be read, as with `printf` or an unknown shell tool, they are the ids that stand both in
     the call and in what it echoed.
     """
-    source = block.call.source if block.call else ""
-    if "pxcache" not in source or use.name.endswith(".stderr"):
+    if block.call is None or "pxcache" not in block.call.source or use.name.endswith(".stderr"):
         return []
-    if ids := recalled_ids(use.command):
+    ids = recalled_ids(use.command)
+    if ids:
         return ids
     if not use.action.is_open_ended:
         return []
     echoed = " ".join(_ECHOED_IDS.findall(block.text)).split()
-    return [ident for ident in dict.fromkeys(echoed) if ident in source]
+    return [ident for ident in dict.fromkeys(echoed) if ident in block.call.source]
 
 
 def answer(block: Block, use: Use, hidden: HiddenContent, room: Room) -> Form:
@@ -140,7 +141,7 @@ def answer(block: Block, use: Use, hidden: HiddenContent, room: Room) -> Form:
         texts.insert(0, f"{SIGNATURE}: a pipe does not apply to recalled text, so all of it follows]")
     output, envelope = unwrap(block.text)
     return Form(
-        (NAME,),
+        (RECALL,),
         reread=next((one.step for one in found if one.step), ""),
         text=envelope.wrap(_in_place_of_echo(output, "\n".join(texts))),
         images=tuple(image for one in found for image in one.images),
@@ -150,12 +151,14 @@ def answer(block: Block, use: Use, hidden: HiddenContent, room: Room) -> Form:
 def _looked_up(asked: str, hidden: HiddenContent, room: Room) -> Hidden:
     """Return what goes out for one id. Its `step` is empty if nothing has that id."""
     request = _REQUEST.fullmatch(asked)
-    found = hidden.by_id.get(request[1]) if request else None
-    if request is None or found is None:
-        return Hidden("", f"{SIGNATURE}: {_NOT_HELD if hidden.lacks(asked) else _UNKNOWN}]")
+    if hidden.lacks(asked):
+        return Hidden("", f"{SIGNATURE}: {_NOT_HELD}]")
+    if request is None or request["id"] not in hidden.by_id:
+        return Hidden("", f"{SIGNATURE}: {_UNKNOWN}]")
+    found = hidden.by_id[request["id"]]
     text = found.text or f"{SIGNATURE}: the recalled image follows]"
-    if len(text) > _PART_CHARS and (request[2] or not room.fits(text)):
-        text = _part(text, request[1], int(request[2] or 1))
+    if len(text) > _PART_CHARS and (request["part"] or not room.fits(text)):
+        text = _part(text, request["id"], int(request["part"] or 1))
     if not room.take(text):
         return Hidden("", f"{SIGNATURE}: {_NO_ROOM}]")
     # Only an image that states its size is written from its data; others are taken for the result's own.
@@ -178,5 +181,8 @@ def _in_place_of_echo(output: str, text: str) -> str:
     echoed = _ECHOED.search(output)
     if echoed is None:
         return f"{output}\n{text}" if output.strip() else text
+    answered = output[: echoed.start(1)] + text
     rest = _ECHOED.sub("", output[echoed.end() :])
-    return output[: echoed.start(1)] + text + (f"\n{rest}" if rest else "")
+    if rest:
+        answered += f"\n{rest}"
+    return answered

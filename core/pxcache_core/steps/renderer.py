@@ -1,10 +1,13 @@
-"""Turns text into pages where that pays: the gate, the limits, and the caption and fact sheet that go with them."""
+"""Turns text into pages where that pays, and writes the caption and the fact sheet that go with them.
+
+The *gate* compares the cost of the pages with that of the text, and checks the provider's limits on images.
+"""
 
 import base64
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -12,11 +15,11 @@ from pxcache_core.agents.content import Bucket, bucket_of
 from pxcache_core.catalog.models import Vision
 from pxcache_core.costs.cache import Pricing
 from pxcache_core.costs.tokens import BLOCK_OVERHEAD, Estimator
+from pxcache_core.ledger.records import Drawing, ImagingDecision
 from pxcache_core.prompt.blocks import SIGNATURE, Image
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.way_back import recovery_id, way_back
-from pxcache_core.store.records import Drawing, ImagingDecision
 from pxcache_core.typeset.facts import fact_sheet
 from pxcache_core.typeset.layout import Layout, lay_out, legend
 from pxcache_core.typeset.pages import draw
@@ -29,7 +32,7 @@ NOT_PROFITABLE = "not profitable"
 KEPT_SHARP = "kept sharp"
 LIMIT = "limit"
 
-_MARGIN = 1.1
+_MARGIN = 1.1  # by which pages must be cheaper than text
 _SHEET_SHARE = 0.07  # of the text that it stands beside
 _SHARE_OF_LIMITS = 0.9  # the rest is left for images that the client may yet send
 _BYTES_PER_PIXEL = {"5x8": 0.11, "14px": 0.12}  # in base64, for a dense page
@@ -82,9 +85,13 @@ class ImageOptions(Options):
         return vision.style(columns=self.page_columns, reflow=self.page_reflow, wrap=self.page_wrap)
 
     def drawn_text(self, text: str, bucket: Bucket) -> str:
-        return terse(text) if self.terse and bucket not in (Bucket.JSON, Bucket.LOG) else text
+        """Return the text as it is to be drawn."""
+        if self.terse and bucket not in (Bucket.JSON, Bucket.LOG):
+            return terse(text)
+        return text
 
     def sheet_chars(self, chars: int) -> int:
+        """Return the most characters in the fact sheet of a text of this length."""
         return min(round(chars * _SHEET_SHARE), self.fact_sheet_chars)
 
 
@@ -97,17 +104,23 @@ class ImageBudget:
 
     @classmethod
     def beside(cls, images: list[Image], vision: Vision, earlier: tuple[int, int] = (0, 0)) -> "ImageBudget":
+        """Return what is left beside a request's `images`, and the count and bytes of those that the provider holds."""
+        earlier_images, earlier_bytes = earlier
         oversized = any(max(image.measure() or [0]) > vision.max_side for image in images)
         most = vision.few_images if oversized else vision.max_images
-        used = sum(len(image.data) for image in images)
+        used = _bytes_of(images)
         return cls(
-            int(most * _SHARE_OF_LIMITS) - len(images) - earlier[0],
-            int(vision.max_bytes * _SHARE_OF_LIMITS) - used - earlier[1],
+            int(most * _SHARE_OF_LIMITS) - len(images) - earlier_images,
+            int(vision.max_bytes * _SHARE_OF_LIMITS) - used - earlier_bytes,
         )
 
-    def release(self, pages: Iterable[Image]) -> None:
-        for page in pages:
-            self.images, self.size = self.images + 1, self.size + len(page.data)
+    def take(self, pages: Sequence[Image]) -> None:
+        self.images -= len(pages)
+        self.size -= _bytes_of(pages)
+
+    def release(self, pages: Sequence[Image]) -> None:
+        self.images += len(pages)
+        self.size += _bytes_of(pages)
 
 
 @dataclass(frozen=True)
@@ -139,24 +152,25 @@ class Renderer:
     @property
     def page_chars(self) -> int:
         """About how many characters fill a page."""
-        return (
-            self.style.row_length(self.style.width)
-            * self.style.columns
-            * (self.style.column_height // self.style.cell[1])
-        )
+        rows = self.style.column_height // self.style.cell[1]
+        return self.style.row_length(self.style.width) * self.style.columns * rows
 
     def rough_tokens(self, chars: int, *, whole_pages: bool = True) -> int:
         """Return what pages of so many characters cost with their fact sheet, before any layout."""
-        page = self.vision.tokens([(self.style.width, self.style.height)])
+        page_tokens = self.vision.tokens([(self.style.width, self.style.height)])
         pages = chars / self.page_chars
-        cropped = self.vision.patch > 1 or not whole_pages
-        return round(page * _MARGIN * (pages if cropped else math.ceil(pages)) + self.options.sheet_chars(chars) / 2)
+        if whole_pages and self.vision.patch <= 1:  # a cropped page costs as much as a full one
+            pages = math.ceil(pages)
+        return round(page_tokens * _MARGIN * pages + self.options.sheet_chars(chars) / 2)
 
     def text_tokens(self, text: str, bucket: Bucket) -> int:
-        per_token = self.options.chars_per_token
-        return round(len(text) / per_token) if per_token else self.estimator.text(text, bucket)
+        """Return the tokens of a text for the gate, which counts them with the exact tokenizer."""
+        if self.options.chars_per_token:
+            return round(len(text) / self.options.chars_per_token)
+        return self.estimator.exact_text(text, bucket)
 
     def is_pinned(self, tool: str, text: str) -> bool:
+        """Return whether the user wants this text, or all results of this tool, never to be drawn."""
         if tool in self.options.pin_tools or any(re.search(pattern, text) for pattern in self.options.pin_patterns):
             return True
         try:
@@ -174,8 +188,9 @@ class Renderer:
             f"{legend(self.style)}{remark}",
             "Ids and numbers are easily misread in them.",
             way_back(ident, "the exact text", has_shell=self.has_shell),
-            f"Only some of their exact strings follow, unordered and unpaired: {facts}" if facts else "",
         ]
+        if facts:
+            sentences.append(f"Only some of their exact strings follow, unordered and unpaired: {facts}")
         return " ".join(filter(None, sentences)) + "]"
 
     def sketch(self, text: str, caption: str, *, replaces: int | None = None, bucket: Bucket | None = None) -> Sketch:
@@ -188,28 +203,37 @@ class Renderer:
         layout = lay_out(drawn, self.style)
         text_tokens = self.text_tokens(text, bucket) if replaces is None else replaces
         pages = self.vision.tokens(layout.sizes) + BLOCK_OVERHEAD * len(layout.sizes)
-        image_tokens = round(pages * _MARGIN) + self.estimator.text(caption)
-        text_cost, image_cost = self.pricing.cost(text_tokens), self.pricing.cost(image_tokens)
+        image_tokens = round(pages * _MARGIN) + self.estimator.exact_text(caption)
+        text_cost = self.pricing.cost(text_tokens)
+        image_cost = self.pricing.cost(image_tokens)
         size = sum(width * height for width, height in layout.sizes) * _BYTES_PER_PIXEL[self.style.font]
         if not layout.sizes or image_cost >= text_cost:
             verdict = NOT_PROFITABLE
+        elif len(layout.sizes) > self.room.images or size > self.room.size:
+            verdict = LIMIT
         else:
-            verdict = IMAGED if len(layout.sizes) <= self.room.images and size <= self.room.size else LIMIT
+            verdict = IMAGED
         gate = ImagingDecision(
             verdict, len(text), text_tokens, image_tokens, round(text_cost), round(image_cost), self.pricing.turns
         )
         return Sketch(drawn, layout, caption, gate, len(text) - len(drawn))
 
     def draw(self, sketch: Sketch, original: str) -> Drawing:
-        self.originals[recovery_id(original)] = original
+        """Draw a sketch's pages, and count them against the request's room. `original` is what a recall brings back."""
+        ident = recovery_id(original)
+        self.originals[ident] = original
         key = (self.tenant, sha256(sketch.text.encode()).digest(), self.style)
-        if not (pages := self.cache.get(key)):
+        pages = self.cache.get(key)
+        if not pages:
             pages = tuple(
                 Image(base64.b64encode(png).decode(), size=size, sha=sha256(png).hexdigest())
                 for png, size in zip(draw(sketch.layout), sketch.layout.sizes, strict=True)
             )
-            self.cache.put(key, pages, sum(len(page.data) for page in pages))
-        self.room.images -= len(pages)
-        self.room.size -= sum(len(page.data) for page in pages)
-        missing = {f"U+{ord(char):04X}": n for char, n in sketch.layout.missing.most_common(_MISSING_REPORTED)}
-        return Drawing(sketch.caption, pages, sketch.gate, recovery_id(original), missing, sketch.terse_removed)
+            self.cache.put(key, pages, _bytes_of(pages))
+        self.room.take(pages)
+        missing = {f"U+{ord(char):04X}": count for char, count in sketch.layout.missing.most_common(_MISSING_REPORTED)}
+        return Drawing(sketch.caption, pages, sketch.gate, ident, missing, sketch.terse_removed)
+
+
+def _bytes_of(images: Sequence[Image]) -> int:
+    return sum(len(image.data) for image in images)

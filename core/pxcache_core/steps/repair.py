@@ -1,4 +1,9 @@
-"""Keeps a prefix that the client disturbs without meaning to: reordered tools, and a clock in the system prompt."""
+"""Keeps a prefix that the client disturbs without meaning to: reordered tools, and a clock in the system prompt.
+
+The first-seen head goes out again, and a note tells the model what has changed. A change that is no instruction is
+*drift*. A system prompt consists of segments, which are lines and environment blocks. A *place* names one of them as
+"block:segment", and `told` holds by place the values that notes have given to the model.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,11 +15,11 @@ from msgspec import structs
 from pxcache_core.agents.environment import Segment, segments, steady
 from pxcache_core.agents.identity import adds_identity, is_same_user, may_identify
 from pxcache_core.agents.readings import instructions_in, without_readings
+from pxcache_core.ledger.records import REPAIR, Head
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.prompt.jsonio import dumps, parse
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, HeadDraft, Step
-from pxcache_core.store.records import Head
 
 SUPERSEDED = (
     f"{SIGNATURE}: the session details at the top are current again; earlier updates from this proxy are out of date.]"
@@ -32,11 +37,18 @@ class RepairOptions(Options):
     )
 
 
-class Change(NamedTuple):
+class SegmentChange(NamedTuple):
     """A segment of the system prompt: as the model was last told, and as it is now."""
 
     was: Segment
     now: Segment
+
+
+class _Leniency(NamedTuple):
+    """What is repaired beyond the usual rule."""
+
+    loose_places: Collection[str]  # where any changed date, id or environment line counts as drift
+    repairs_identity: bool  # a change that may identify a user is repaired too
 
 
 def run(draft: HeadDraft, options: RepairOptions, context: Context) -> HeadDraft | Final[HeadDraft]:
@@ -44,37 +56,50 @@ def run(draft: HeadDraft, options: RepairOptions, context: Context) -> HeadDraft
 
     When off, keep it only if the model has been told all the changes, or if bound thinking rests on an earlier repair.
     """
-    own, earlier = draft.head, draft.earlier
+    own = draft.head
+    earlier = draft.earlier
+    if earlier is None:
+        return draft
     # A note follows the newest block of the chain, which must not lie ahead of thinking that is bound.
     follows_thinking = next(reversed(context.chain.keys), -1) >= context.frozen
     is_wanted = options.repair or (draft.was_repaired and context.has_bound_thinking)
     repairs = is_wanted and (follows_thinking or draft.note_waits)
-    if earlier is None or not (own.tools is earlier.tools or (repairs and _only_reordered(earlier, own, context))):
+    if own.tools is not earlier.tools and not (repairs and _only_reordered(earlier, own, context)):
         return draft
     first = earlier.system.seen
-    current = drift(first, own.system.seen, draft.told if context.chain.is_legacy else ())
+    leniency = _leniency_of_earlier_releases(draft, earlier, context)
+    current = drift(first, own.system.seen, leniency.loose_places)
     if current is not None and (repairs or current == draft.told):
-        changes = untold(first, draft.told, current)
-        identifies = any(may_identify(change.was, change.now, own.system.seen) for change in changes)
-        if not identifies or _goes_on_unscreened(draft, first, context):
+        changes = unannounced(first, draft.told, current)
+        if leniency.repairs_identity or not _may_identify(changes, own.system.seen):
             note = note_on(changes)
-            return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {STEP.name}))
+            return Final(structs.replace(draft, head=earlier, told=current, note=note, steps=draft.steps | {REPAIR}))
     return structs.replace(draft, head=structs.replace(own, tools=earlier.tools))
 
 
-def _goes_on_unscreened(draft: HeadDraft, first: Sequence[str], context: Context) -> bool:
-    """Return whether to repair even a change of identity, as the release did that began this conversation.
+def _leniency_of_earlier_releases(draft: HeadDraft, earlier: Head, context: Context) -> _Leniency:
+    """Return what the release that began this conversation repaired in it, which must go on for the same bytes.
 
-    That takes the conversation's own credential. Since users may share one, it also takes a need: bound thinking would
-    be refused under the client's own head, or such a change has been repaired before.
+    Ledger version 1 had a wider rule for drift, which holds on at the places where it was used.
+
+    A conversation whose turns are not screened could have a change of identity repaired. That goes on only under its
+    own credential. Since users may share one, there must also be a need: bound thinking would be refused under the
+    client's own head, or such a change has been repaired before.
     """
-    if not draft.is_unscreened_owner:
-        return False
-    if context.has_bound_thinking:
-        return True
-    if any(may_identify(change.was, change.now, first) for change in untold(first, {}, draft.told)):
-        return True
-    return adds_identity((note.text.partition("\n")[2] for note in draft.notes), first)
+    loose_places = earlier.loose_places
+    if getattr(context.chain, "is_legacy", False):  # forwards
+        loose_places = (*loose_places, *draft.told)  # forwards
+    first = earlier.system.seen
+    repairs_identity = draft.is_unscreened_owner and (
+        context.has_bound_thinking
+        or _may_identify(unannounced(first, {}, draft.told), first)
+        or adds_identity((note.text.partition("\n")[2] for note in draft.notes), first)
+    )
+    return _Leniency(loose_places, repairs_identity)
+
+
+def _may_identify(changes: Sequence[SegmentChange], system: Sequence[str]) -> bool:
+    return any(may_identify(change.was, change.now, system) for change in changes)
 
 
 def is_repairable(first: str, now: str) -> bool:
@@ -83,15 +108,14 @@ def is_repairable(first: str, now: str) -> bool:
 
 
 def _only_reordered(first: Head, now: Head, context: Context) -> bool:
-    """Return whether the tools only changed places. One that is not a plain member of the list may not."""
+    """Return whether the tools only changed places. A tool that is not a plain member of the list may not move."""
     tools = zip(context.prompt.tools, first.tools.seen, strict=False)
-    return all(block.text == text for block, text in tools if block.fixed) and same_tools(
-        first.tools.seen, now.tools.seen
-    )
+    have_fixed_stayed = all(block.text == text for block, text in tools if block.fixed)
+    return have_fixed_stayed and same_tools(first.tools.seen, now.tools.seen)
 
 
 def same_tools(first: Sequence[str], now: Sequence[str]) -> bool:
-    """Whether only the order differs, of the tools or of the keys inside them."""
+    """Return whether only the order differs, of the tools or of the keys inside them."""
     return len(first) == len(now) and (sorted(first) == sorted(now) or _canonical(first) == _canonical(now))
 
 
@@ -99,30 +123,41 @@ def _canonical(tools: Sequence[str]) -> list[bytes]:
     return sorted(dumps(parse(tool.encode()).value, sort_keys=True) for tool in tools)
 
 
-def drift(first: Sequence[str], now: Sequence[str], repaired: Collection[str] = ()) -> dict[str, str] | None:
-    """Return the segments that differ from the first-seen prompt, by place, or None if one may be an instruction.
+def drift(first: Sequence[str], now: Sequence[str], loose_places: Collection[str] = ()) -> dict[str, str] | None:
+    """Return the segments that differ from the first-seen prompt, by place, or None if one may be an instruction."""
+    changes = _changed_segments(first, now)
+    if changes is None:
+        return None
+    for place, (was, is_now) in changes.items():
+        is_loose_drift = place in loose_places and _is_loosely_alike(was, is_now)
+        if not is_loose_drift and _instructions(was) != _instructions(is_now):
+            return None
+    strict = [change.now.text for place, change in changes.items() if place not in loose_places]
+    if strict and _is_ambiguous(strict, now):
+        return None
+    return {place: change.now.text for place, change in changes.items()}
 
-    At the places in `repaired`, any date, id or environment line counts as drift. Ledger version 1 repaired those, and
-    its conversations must go on as they began.
-    """
+
+def _changed_segments(first: Sequence[str], now: Sequence[str]) -> dict[str, SegmentChange] | None:
+    """Return the segments that differ, by place, or None if a block or a segment was added or removed."""
     if len(first) != len(now):
         return None
-    changed = {}
+    changes = {}
     for block, (old_text, new_text) in enumerate(zip(first, now, strict=True)):
         if old_text == new_text:
             continue
-        old, new = list(segments(old_text)), list(segments(new_text))
+        old = list(segments(old_text))
+        new = list(segments(new_text))
         if len(old) != len(new):
             return None
         for at, (was, is_now) in enumerate(zip(old, new, strict=True)):
             if was != is_now:
-                place = f"{block}:{at}"
-                is_alike = (was.is_block and is_now.is_block) or steady(was.text) == steady(is_now.text)
-                if not (place in repaired and is_alike) and _instructions(was) != _instructions(is_now):
-                    return None
-                changed[place] = is_now.text
-    judged = [text for place, text in changed.items() if place not in repaired]
-    return None if judged and _is_ambiguous(judged, now) else changed
+                changes[f"{block}:{at}"] = SegmentChange(was, is_now)
+    return changes
+
+
+def _is_loosely_alike(was: Segment, now: Segment) -> bool:
+    return (was.is_block and now.is_block) or steady(was.text) == steady(now.text)
 
 
 def _instructions(segment: Segment) -> tuple[bool, list[str]]:
@@ -149,7 +184,7 @@ def as_told(first: Sequence[str], told: dict[str, str]) -> list[str]:
     ]
 
 
-def untold(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> list[Change]:
+def unannounced(first: Sequence[str], told: dict[str, str], current: dict[str, str]) -> list[SegmentChange]:
     """Return the segments whose current values the model has not been told."""
     places = [place for place in told | current if told.get(place) != current.get(place)]
     if not places:
@@ -160,27 +195,40 @@ def untold(first: Sequence[str], told: dict[str, str], current: dict[str, str]) 
         part = seen[place]
         was = Segment(told.get(place, part.text), part.is_block)
         now = Segment(current.get(place, part.text), part.is_block)
-        changes.append(Change(was, now))
+        changes.append(SegmentChange(was, now))
     return changes
 
 
-def note_on(changes: Sequence[Change]) -> str:
+def note_on(changes: Sequence[SegmentChange]) -> str:
     """Return the note that brings the model from what it was last told to the current values; empty if it has them."""
+    if not changes:
+        return ""
     lines = [line for change in changes for line in _changed_lines(change.was.text, change.now.text)]
-    return "\n".join([_UPDATE, *lines]) if changes else ""
+    return "\n".join([_UPDATE, *lines])
 
 
 def _changed_lines(was: str, now: str) -> list[str]:
-    """Single lines can replace labelled lines only; a list, such as of changed files, must be given whole."""
-    old, new = was.split("\n"), now.split("\n")
-    changed = [(one, other) for one, other in zip(old, new, strict=False) if one != other]
+    """Return the lines that a note needs: the changed ones if each has a label of its own, and otherwise all.
+
+    A list, such as that of the changed files, must be given whole.
+    """
+    old = was.split("\n")
+    new = now.split("\n")
+    if len(old) != len(new):
+        return new
     labels = Counter(map(_label, old))
-    labelled = all(":" in one and _label(one) == _label(other) and labels[_label(one)] == 1 for one, other in changed)
-    return [other for _, other in changed] if len(old) == len(new) and labelled else new
+    changed = []
+    for one, other in zip(old, new, strict=True):
+        if one == other:
+            continue
+        if ":" not in one or _label(one) != _label(other) or labels[_label(one)] > 1:
+            return new
+        changed.append(other)
+    return changed
 
 
 def _label(line: str) -> str:
     return line.partition(":")[0]
 
 
-STEP = Step("repair", RepairOptions, run, runs_when_off=True)
+STEP = Step(REPAIR, RepairOptions, run, runs_when_off=True)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from pxcache_core.steps import pointers
+from pxcache_core.ledger.records import REPEATS, Form
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
-from pxcache_core.store.records import Form
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,11 @@ def run(new: NewBlock, form: Form, options: RepeatsOptions, context: Context, *,
         return Form(reason="error")
     if not (options.repeats and context.may_point) or new.envelope.shifts_lines:
         return Form(reason="no pointers")
-    if short := pointers.shorten(new.output, context.index.lines, new.use.label, on_pages=on_pages):
-        return Form((STEP.name,), text=short[0], pointers=short[1])
-    return Form(reason="nothing repeated")
+    shortened = context.index.lines.shorten(new.output, new.use.label, on_pages=on_pages)
+    if shortened is None:
+        return Form(reason="nothing repeated")
+    text, pointers = shortened
+    return Form((REPEATS,), text=text, pointers=pointers)
 
 
 def after_cut(step: str, text: str, new: NewBlock, form: Form, context: Context) -> Form:
@@ -44,4 +45,4 @@ def after_cut(step: str, text: str, new: NewBlock, form: Form, context: Context)
     return Form((step, *rest.steps), text=text, pointers=rest.pointers, gate=form.gate)
 
 
-STEP = Step("repeats", RepeatsOptions, run)
+STEP = Step(REPEATS, RepeatsOptions, run)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
+from pxcache_core.ledger.records import BUDGET, COLLAPSE, IMAGE, LOGS, MASK, Form
 from pxcache_core.steps.protect import ProtectOptions
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
-from pxcache_core.store.records import BUDGET, COLLAPSE, IMAGE, LOGS, MASK, Form
 
 _MOST_COUNTED = 4  # re-reads of one step; further ones raise no limit
 # For each step, the options that grow with its re-reads, and by what share of their value each time.
@@ -18,16 +18,24 @@ _RAISED = {
 
 
 def run(new: NewBlock, form: Form, options: ProtectOptions, context: Context) -> Form | Final[Form]:
-    step = context.index.fetched_again(new.block, new.use, new.output) if new.use else ""
-    return Final(Form(reason="asked again", reread=step)) if step else form
+    if new.use is None:
+        return form
+    step = context.index.fetched_again(new.block, new.use, new.output)
+    if not step:
+        return form
+    return Final(Form(reason="asked again", reread=step))
 
 
 def raised_limits(rereads: Mapping[str, int], value: Callable[[str], int]) -> dict[str, int]:
     """Return the options that change for a conversation with this many re-reads of what each step hid."""
     raised: dict[str, int] = {}
     for step, (names, share) in _RAISED.items():
-        if count := min(rereads.get(step, 0), _MOST_COUNTED):
-            raised |= {name: max(int(value(name) * (1 + share * count)), raised.get(name, 0)) for name in names}
+        count = min(rereads.get(step, 0), _MOST_COUNTED)
+        if count == 0:
+            continue
+        for name in names:
+            limit = int(value(name) * (1 + share * count))
+            raised[name] = max(limit, raised.get(name, 0))
     return raised
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from pxcache_core.agents.content import unwrap
+from pxcache_core.ledger.records import RESTORE, Form
 from pxcache_core.steps.history import is_unchanged_note
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
-from pxcache_core.store.records import RESTORE, Form
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,13 @@ class RestoreOptions(Options):
 
 
 def run(new: NewBlock, form: Form, options: RestoreOptions, context: Context) -> Form | Final[Form]:
-    if new.use and is_unchanged_note(new.block, new.use) and (text := context.index.unseen_reads.get(new.use.identity)):
-        step = context.index.fetched_again(new.block, new.use, unwrap(text)[0])
-        return Final(Form((RESTORE,), reread=step, text=text))
-    return form
+    if new.use is None:
+        return form
+    text = context.index.unseen_reads.get(new.use.identity)
+    if not text or not is_unchanged_note(new.block, new.use):
+        return form
+    step = context.index.fetched_again(new.block, new.use, unwrap(text)[0])
+    return Final(Form((RESTORE,), reread=step, text=text))
 
 
 STEP = Step(RESTORE, RestoreOptions, run)

@@ -1,4 +1,4 @@
-"""Which old content an epoch may take out of view. The epoch steps propose their edits from this."""
+"""Finds the old content that an epoch may take out of view. The epoch steps propose their edits from this."""
 
 import math
 import re
@@ -7,20 +7,22 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from pxcache_core.agents.content import REMINDER, unwrap
 from pxcache_core.agents.tools import Action, Use
 from pxcache_core.costs.planner import Saving
+from pxcache_core.costs.tokens import guess_tokens
+from pxcache_core.ledger.records import MASK, Chunk, Form, Head, Pointer, pointers_to
 from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.steps.apply import AppliedForms
 from pxcache_core.steps.history import is_unchanged_note
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.protect import ProtectOptions
 from pxcache_core.steps.renderer import ImageOptions
 from pxcache_core.steps.step import Context
-from pxcache_core.steps.words import FILE_NAME, Words
-from pxcache_core.store.assemble import AppliedForms
-from pxcache_core.store.records import MASK, Chunk, Form, Head, Pointer, pointers_to
+from pxcache_core.steps.words import Words, file_name_parts
 
 _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
 # Agents come back to files, and hardly ever to the output of an old command. A file read stays for this many
@@ -28,9 +30,10 @@ _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
 _FILE_WINDOWS = 2
 _STUB_TOKENS = 75
 _CAPTION_TOKENS = 80
-_FACT_CHARS_PER_TOKEN = 3
 # How agents open the result of a call that the user turned down or commented on.
 _USERS_ANSWER = re.compile(r"\W{0,9}(?:[Ee]rror\W{1,9})?The user .{0,400}?\b(?:said|feedback)\b", re.DOTALL)
+_WRITTEN = (Kind.CALL, Kind.REPLY, Kind.TEXT)  # by the model or the user
+_AS_IT_CAME = Form()
 
 
 @dataclass(frozen=True)
@@ -58,21 +61,21 @@ class EpochAction(Enum):
     IMAGE = auto()
 
 
-class Due(NamedTuple):
-    """A block that may be masked or drawn, for how many turns it could have been, and about the tokens left of it."""
+class DueBlock(NamedTuple):
+    """A block that may be masked or drawn."""
 
     block: Block
     action: EpochAction
-    waited: int
-    tokens: int
+    waited: int  # for how many turns it could have been
+    tokens: int  # about what would be left of it
 
 
-@dataclass
+@dataclass(slots=True)
 class Round:
     """One assistant turn and what answered it, with what may become of them."""
 
     blocks: list[Block]
-    due: dict[int, Due] = field(default_factory=dict)  # by block index
+    due: dict[int, DueBlock] = field(default_factory=dict)  # by block index
     compactable: list[Block] = field(default_factory=list)  # results whose calls may be compacted
     collapsible: bool = False
 
@@ -88,11 +91,17 @@ class EpochCandidates:
 
     def due(self, action: EpochAction, first: int) -> list[Block]:
         """Return the blocks from index `first` on that are due for `action`."""
-        return [d.block for r in self.rounds for at, d in r.due.items() if d.action is action and at >= first]
+        return [due.block for due in self._due_for(action) if due.block.index >= first]
 
     def savings(self, action: EpochAction) -> list[Saving]:
-        due = ((at, d) for round_ in self.rounds for at, d in round_.due.items() if d.action is action)
-        return [Saving(at, self.sizes[at] - d.tokens, d.waited) for at, d in due]
+        """Return what `action` would save on each block that is due for it."""
+        return [
+            Saving(due.block.index, self.sizes[due.block.index] - due.tokens, due.waited)
+            for due in self._due_for(action)
+        ]
+
+    def _due_for(self, action: EpochAction) -> list[DueBlock]:
+        return [due for round_ in self.rounds for due in round_.due.values() if due.action is action]
 
 
 @dataclass
@@ -110,13 +119,19 @@ class Overlay:
 
     def words_that_stay(self, old: EpochCandidates, context: Context) -> Words:
         """Return the strings that stay as text, which a fact sheet need not repeat."""
-        leaving = old.applied.collapsed | {at for round_ in old.rounds for at in round_.due if at >= self.first}
-        leaving |= {block.index for span in self.spans for block in span}
-        leaving |= {block.index for block in context.prompt.blocks if block.for_program}
-        staying = (
-            (b, old.applied.forms.get(b.index) or Form()) for b in context.prompt.blocks if b.index not in leaving
-        )
-        return Words(form.drawing.caption if form.drawing else form.text or block.text for block, form in staying)
+        leaving = set(old.applied.collapsed)
+        leaving.update(at for round_ in old.rounds for at in round_.due if at >= self.first)
+        leaving.update(block.index for span in self.spans for block in span)
+        words = Words()
+        for block in context.prompt.blocks:
+            if block.index in leaving or block.for_program:
+                continue
+            form = old.applied.forms.get(block.index, _AS_IT_CAME)
+            if form.drawing:
+                words.add(form.drawing.caption)
+            else:
+                words.add(form.text or block.text)
+        return words
 
 
 class Proposal(NamedTuple):
@@ -128,93 +143,125 @@ class Proposal(NamedTuple):
     least_tokens: int = 0  # in a shorter request, no epoch may rewrite that block while it is warm
 
 
+NO_PROPOSAL = Proposal([], lambda _: None)
+
+
 class Review:
     """Goes through a conversation from its end, since only later turns show what is still needed."""
 
     def __init__(self, applied: AppliedForms, context: Context) -> None:
-        self._applied, self._context = applied, context
-        self._options, self._imaging = context.settings[EpochOptions], context.settings[ImageOptions]
-        self._needed: set[Pointer] = set()
+        self._applied = applied
+        self._context = context
+        self._options = context.settings[EpochOptions]
+        self._imaging = context.settings[ImageOptions]
+        self._shortens_errors = context.settings[ProtectOptions].shorten_errors
+        self._file_window = self._options.mask_window
+        if not self._options.collapse:
+            self._file_window *= _FILE_WINDOWS
+        # What the later rounds have shown so far:
+        self._pointed_at: set[Pointer] = set()
         self._relied_on: set[str] = set()  # paths for which the client said "unchanged"
-        self._replaced: set[str | int] = set()  # whole files, and calls, that come again later
-        self._named: set[str] = set()  # the file names in what the model and the user wrote lately
-        self._user_spoke = False  # in a later round
+        self._superseded: set[str | int] = set()  # whole files, and calls, that come again
+        self._recent_words: list[frozenset[str]] = []  # of each text that the model or the user wrote lately
+        self._has_user_spoken = False
 
     def rounds(self) -> Iterator[Round]:
         """Yield the rounds that are still text, newest first."""
         blocks = self._context.prompt.blocks
-        live = (block for block in reversed(blocks) if not block.static and block.index not in self._applied.collapsed)
-        for turn, run in groupby(live, key=lambda block: block.turn):
-            yield self._review(Round(list(run)[::-1]), blocks[-1].turn - turn)
+        collapsed = self._applied.collapsed
+        live = [block for block in reversed(blocks) if not block.static and block.index not in collapsed]
+        for turn, run in groupby(live, key=attrgetter("turn")):
+            round_ = Round(list(run)[::-1])
+            self._review(round_, age=blocks[-1].turn - turn)
+            yield round_
 
-    def _review(self, round_: Round, age: int) -> Round:
-        options, context = self._options, self._context
-        old = age >= options.mask_window
-        round_.collapsible = old and options.collapse and context.renderer is not None
-        if age < (1 if options.collapse else _FILE_WINDOWS) * options.mask_window:
-            written = (block.text for block in round_.blocks if block.kind in (Kind.CALL, Kind.REPLY, Kind.TEXT))
-            self._named.update(*map(_file_names, written))
+    def _review(self, round_: Round, age: int) -> None:
+        options = self._options
+        round_.collapsible = options.collapse and age >= options.mask_window and self._context.renderer is not None
+        if age < self._file_window:
+            self._recent_words += [_file_names(block.text) for block in round_.blocks if block.kind in _WRITTEN]
         for block in reversed(round_.blocks):
-            if block.kind is Kind.IMAGE:
-                # No call can fetch an attachment again, so those of the request that is being worked on stay.
-                is_free = old and self._user_spoke and not block.fixed and not self._form(block).steps
-                if options.mask and is_free and self._can_get_back(block, None):
-                    round_.due[block.index] = Due(block, EpochAction.MASK, age - options.mask_window, _STUB_TOKENS)
-            elif block.kind is Kind.RESULT and (use := context.use(block)):
-                self._review_result(round_, block, use, age)
-        self._user_spoke = self._user_spoke or any(map(_is_from_user, round_.blocks))
-        return round_
+            if block.kind is Kind.RESULT:
+                self._review_result(round_, block, age)
+            elif block.kind is Kind.IMAGE:
+                self._review_attachment(round_, block, age)
+        if not self._has_user_spoken:
+            self._has_user_spoken = any(map(_is_from_user, round_.blocks))
 
-    def _review_result(self, round_: Round, block: Block, use: Use, age: int) -> None:
-        options, key, form = self._options, self._context.chain.keys[block.index], self._form(block)
-        superseded = use.identity in self._replaced or (use.action is Action.READ and use.target in self._replaced)
-        in_use = use.prints_files and not superseded and any(map(self._is_in_use, use.paths))
-        relied_on = use.action is Action.READ and use.target in self._relied_on
-        is_words = use.action is Action.WORDS or bool(_USERS_ANSWER.match(block.text))
-        held = in_use or relied_on or is_words or block.fixed or not self._needed.isdisjoint(pointers_to(key))
-        held |= bool(form.reread)
-        if due := None if held else self._due(block, use, form, age, superseded):
+    def _review_attachment(self, round_: Round, block: Block, age: int) -> None:
+        """No call can fetch an attachment again, so those of the task that is being worked on stay."""
+        waited = age - self._options.mask_window
+        is_free = waited >= 0 and self._has_user_spoken and not block.fixed and not self._form(block).steps
+        if self._options.mask and is_free and self._can_get_back(block, None):
+            round_.due[block.index] = DueBlock(block, EpochAction.MASK, waited, _STUB_TOKENS)
+
+    def _review_result(self, round_: Round, block: Block, age: int) -> None:
+        use = self._context.use(block)
+        if use is None:
+            return
+        form = self._form(block)
+        key = self._context.chain.keys[block.index]
+        is_superseded = use.identity in self._superseded
+        if use.action is Action.READ and use.target in self._superseded:
+            is_superseded = True
+        is_needed = bool(form.reread) or self._is_needed(block, key, use, is_superseded)
+        due = None if is_needed else self._due(block, use, form, age, is_superseded)
+        if due:
             round_.due[block.index] = due
-        goes = due is not None and due.action is EpochAction.MASK
-        if not goes:
-            self._needed.update(form.pointers)
-        call = Pointer(key, in_call=True)
-        if options.compact_inputs and use.changes_files and block.is_tool_part and age >= options.mask_window:
-            round_.compactable += [] if call in self._needed or call in self._applied.lost else [block]
+        will_be_masked = due is not None and due.action is EpochAction.MASK
+        if not will_be_masked:
+            self._pointed_at.update(form.pointers)
+        if self._may_compact(block, key, use, age):
+            round_.compactable.append(block)
         if round_.collapsible:
-            stays_in_view = not goes and MASK not in form.steps
-            held |= stays_in_view and bool(form.drawing or block.images or use.name in self._imaging.pin_tools)
-            round_.collapsible = not (held or unwrap(block.text)[1].instructions or call in self._needed)
-        self._note(block, use, form)
+            stays_in_view = not will_be_masked and MASK not in form.steps
+            round_.collapsible = not is_needed and self._may_collapse(block, key, use, stays_in_view)
+        self._remember(block, use, form)
+
+    def _is_needed(self, block: Block, key: bytes, use: Use, is_superseded: bool) -> bool:
+        """Return whether a result must stay: it holds the user's words, or a later turn relies on it."""
+        if block.fixed or use.action is Action.WORDS or _USERS_ANSWER.match(block.text):
+            return True
+        if use.action is Action.READ and use.target in self._relied_on:
+            return True
+        if self._pointed_at and not self._pointed_at.isdisjoint(pointers_to(key)):
+            return True
+        return use.prints_files and not is_superseded and any(map(self._is_in_use, use.paths))
 
     def _is_in_use(self, path: str) -> bool:
         """Return whether a recent turn names the file, in a call or in words."""
-        words = _file_names(path.replace("\\", "/").rpartition("/")[2])
-        return bool(words) and words <= self._named
+        names = {part.rstrip(".") for part in file_name_parts(path.replace("\\", "/").rpartition("/")[2])}
+        return bool(names) and all(any(name in words for words in self._recent_words) for name in names)
 
-    def _due(self, block: Block, use: Use, form: Form, age: int, superseded: bool) -> Due | None:
+    def _due(self, block: Block, use: Use, form: Form, age: int, is_superseded: bool) -> DueBlock | None:
         """Return what may become of a result that nothing relies on."""
-        options, imaging, renderer = self._options, self._imaging, self._context.renderer
-        if MASK in form.steps or (block.error and not self._context.settings[ProtectOptions].shorten_errors):
+        if MASK in form.steps or (block.error and not self._shortens_errors):
             return None
-        size = len(form.text or block.text)
-        window = min(options.mask_window, _SHORTEST_WINDOW) if superseded else options.mask_window
-        may_return = use.prints_files and not (superseded or options.collapse)
-        window *= _FILE_WINDOWS if may_return else 1
-        window = 1 if use.name in options.mask_early else window
-        maskable = options.mask and use.name not in options.mask_never and self._can_get_back(block, use)
+        options = self._options
+        chars = len(form.text or block.text)
+        waited = age - self._window(use, is_superseded)
         # A pointer is short, but would hold its target in view for ever.
-        maskable &= size >= options.mask_min_chars or bool(block.images or form.pointers)
-        if block.error or not imaging.image_old_results or size < imaging.image_old_results_min_chars:
-            renderer = None
-        if age >= window and maskable:
-            facts = size * options.mask_facts_percent // 100 // _FACT_CHARS_PER_TOKEN
-            return Due(block, EpochAction.MASK, age - window, _STUB_TOKENS + facts)
-        if age >= options.mask_window and renderer and not form.drawing:
-            return Due(
-                block, EpochAction.IMAGE, age - options.mask_window, renderer.rough_tokens(size) + _CAPTION_TOKENS
-            )
+        is_worth_masking = chars >= options.mask_min_chars or bool(block.images or form.pointers)
+        may_mask = options.mask and use.name not in options.mask_never
+        if waited >= 0 and is_worth_masking and may_mask and self._can_get_back(block, use):
+            facts = guess_tokens(chars * options.mask_facts_percent // 100)
+            return DueBlock(block, EpochAction.MASK, waited, _STUB_TOKENS + facts)
+        renderer = self._context.renderer
+        waited = age - options.mask_window
+        is_worth_drawing = self._imaging.image_old_results and chars >= self._imaging.image_old_results_min_chars
+        if renderer and waited >= 0 and is_worth_drawing and not block.error and not form.drawing:
+            return DueBlock(block, EpochAction.IMAGE, waited, renderer.rough_tokens(chars) + _CAPTION_TOKENS)
         return None
+
+    def _window(self, use: Use, is_superseded: bool) -> int:
+        """Return for how many turns a result stays in view."""
+        if use.name in self._options.mask_early:
+            return 1
+        if is_superseded:
+            return min(self._options.mask_window, _SHORTEST_WINDOW)
+        if use.prints_files:
+            return self._file_window
+        return self._options.mask_window
 
     def _can_get_back(self, block: Block, use: Use | None) -> bool:
         """Return whether the agent could get a masked block again, by a recall or by safely repeating its call."""
@@ -222,18 +269,31 @@ class Review:
             return all(image.measure() for image in block.images)  # an image that is only referred to is not at hand
         return use is not None and use.harmless
 
-    def _note(self, block: Block, use: Use, form: Form) -> None:
-        """Remember what this result means for those before it."""
-        if is_unchanged_note(block, use) and not form.steps:
+    def _may_compact(self, block: Block, key: bytes, use: Use, age: int) -> bool:
+        options = self._options
+        if not (options.compact_inputs and use.changes_files and block.is_tool_part and age >= options.mask_window):
+            return False
+        call = Pointer(key, in_call=True)
+        return call not in self._pointed_at and call not in self._applied.lost
+
+    def _may_collapse(self, block: Block, key: bytes, use: Use, stays_in_view: bool) -> bool:
+        """Return whether pages may stand for a result and its call."""
+        if stays_in_view and (self._form(block).drawing or block.images or use.name in self._imaging.pin_tools):
+            return False
+        return Pointer(key, in_call=True) not in self._pointed_at and not unwrap(block.text)[1].instructions
+
+    def _remember(self, block: Block, use: Use, form: Form) -> None:
+        """Record what this result means for those before it."""
+        if not form.steps and is_unchanged_note(block, use):
             self._relied_on.add(use.target)
         elif not block.error:
             self._relied_on.discard(use.target)
-            self._replaced.add(use.identity)
+            self._superseded.add(use.identity)
             if use.whole_file and not form.is_cut:
-                self._replaced.add(use.target)
+                self._superseded.add(use.target)
 
     def _form(self, block: Block) -> Form:
-        return self._applied.forms.get(block.index) or Form()
+        return self._applied.forms.get(block.index, _AS_IT_CAME)
 
 
 def _is_from_user(block: Block) -> bool:
@@ -243,4 +303,4 @@ def _is_from_user(block: Block) -> bool:
 @lru_cache(128)  # each review reads the same recent turns
 def _file_names(text: str) -> frozenset[str]:
     """Return the words of a text that could be the name of a file."""
-    return frozenset(word.rstrip(".") for word in set(FILE_NAME.findall(text)))
+    return frozenset([part.rstrip(".") for part in set(file_name_parts(text))])

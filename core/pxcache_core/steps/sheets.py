@@ -9,14 +9,13 @@ from msgspec import structs
 from pxcache_core.agents.content import Bucket
 from pxcache_core.agents.environment import segments, steady
 from pxcache_core.costs.planner import Saving
-from pxcache_core.formats.base import definition
-from pxcache_core.formats.redaction import REDACTED
+from pxcache_core.formats.parts import REDACTED, definition
+from pxcache_core.ledger.records import IMAGE, Head, HeadPart, ImagingDecision
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Prompt
 from pxcache_core.prompt.jsonio import Json, as_text, parse
 from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, ImageOptions, Renderer
-from pxcache_core.steps.review import EpochCandidates, Overlay, Proposal
+from pxcache_core.steps.review import NO_PROPOSAL, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, HeadDraft, Step
-from pxcache_core.store.records import IMAGE, Head, HeadPart, ImagingDecision
 
 _SCHEMA_FIELDS = ("input_schema", "inputSchema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 _SCHEMA_MAPS = ("properties", "$defs", "definitions", "patternProperties")
@@ -43,15 +42,16 @@ def run(draft: HeadDraft, options: ImageOptions, context: Context) -> HeadDraft:
 
 def at_epoch(old: EpochCandidates, options: ImageOptions, context: Context) -> Proposal:
     """Draw a head that has not been weighed yet, as after a switch of profile, in an epoch from the very start."""
-    head, renderer = old.head, context.renderer
+    head = old.head
+    renderer = context.renderer
+    if context.frozen or head is None or renderer is None or not _may_draw(head, context):
+        return NO_PROPOSAL
 
     def build(overlay: Overlay) -> None:
-        if head and renderer and overlay.first == 0:
+        if overlay.first == 0:
             overlay.head, steps = _drawn_head(head, renderer, context.prompt)
             overlay.steps |= steps
 
-    if context.frozen or not (head and renderer and _may_draw(head, context)):
-        return Proposal([], lambda _: None)
     tokens = sum(old.sizes[block.index] for block in context.prompt.static)
     return Proposal([Saving(0, round(tokens * _SHARE_SAVED), context.prompt.blocks[-1].turn)], build)
 
@@ -62,47 +62,60 @@ def _may_draw(head: Head, context: Context) -> bool:
 
 
 def _drawn_head(head: Head, renderer: Renderer, prompt: Prompt) -> tuple[Head, set[str]]:
-    tools, system = head.tools, head.system
+    """Return the head with as much drawn as pays, and the steps that this took."""
+    tools = head.tools
     if renderer.options.image_tools and not tools.drawing:
-        tools = tool_sheet(tools, prompt.tools, renderer)
+        tools = _tool_sheet(tools, prompt.tools, renderer)
+    system = head.system
     if renderer.options.image_system:
-        system = system_pages(system, prompt.system, renderer)
-    is_new = (tools.drawing, system.drawing) != (head.tools.drawing, head.system.drawing)
-    return Head(tools, system, head.pack, weighed=True), {IMAGE} if is_new else set()
+        system = _system_pages(system, prompt.system, renderer)
+    weighed = structs.replace(head, tools=tools, system=system, weighed=True)
+    if tools.drawing == head.tools.drawing and system.drawing == head.system.drawing:
+        return weighed, set()
+    return weighed, {IMAGE}
 
 
-def tool_sheet(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
+def _tool_sheet(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
     """Return the tools with their descriptions drawn, if that pays. Schemas keep their structure."""
-    stubs, entries = [], []
-    for text, block in zip(part.seen, blocks, strict=True):
+    stubs = list(part.seen)
+    entries = []
+    for at, (text, block) in enumerate(zip(part.seen, blocks, strict=True)):
         tool = parse(text.encode()).value
-        stays = block.fixed or REDACTED in text or renderer.is_pinned(definition(tool).get("name", ""), text)
-        entry = "" if stays else _strip(definition(tool))
-        stubs.append(as_text(tool) if entry else text)
-        entries += [entry] if entry else []
-    floor = renderer.options.image_tools_min_chars
-    return _drawn(part, stubs, "\n\n".join(entries), "the tool reference", floor, renderer)
+        if block.fixed or REDACTED in text or renderer.is_pinned(definition(tool).get("name", ""), text):
+            continue
+        entry = _strip(definition(tool))
+        if entry:
+            stubs[at] = as_text(tool)
+            entries.append(entry)
+    least_chars = renderer.options.image_tools_min_chars
+    return _drawn(part, stubs, "\n\n".join(entries), "the tool reference", least_chars, renderer)
 
 
-def system_pages(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
-    stubs, drawn = [], []
-    floor = renderer.options.image_system_min_chars
+def _system_pages(part: HeadPart, blocks: Sequence[Block], renderer: Renderer) -> HeadPart:
+    """Return the system prompt drawn, if that pays. Its opening line and all that changes by the turn stay text."""
+    stubs = []
+    drawn = []
+    least_chars = renderer.options.image_system_min_chars
     for text, block in zip(part.text or part.seen, blocks, strict=True):
-        if block.fixed or len(text) < floor or renderer.is_pinned("", text):
+        if block.fixed or len(text) < least_chars or renderer.is_pinned("", text):
             stubs.append(text)
             continue
-        first, *rest = segments(text)
-        identity = [first.text] if len(first.text) <= _LONGEST_IDENTITY else []
-        rest = rest if identity else [first, *rest]
-        per_turn = [segment.is_block or steady(segment.text) != segment.text for segment in rest]
-        drawn += [segment.text for segment, stays in zip(rest, per_turn, strict=True) if not stays]
-        kept = [segment.text for segment, stays in zip(rest, per_turn, strict=True) if stays]
-        stubs.append("\n".join([*identity, _SEE_PAGES, *kept]))
-    return _drawn(part, stubs, "\n".join(drawn), "this session's settings", floor, renderer)
+        rest = list(segments(text))
+        kept = [_SEE_PAGES]
+        if len(rest[0].text) <= _LONGEST_IDENTITY:
+            kept.insert(0, rest.pop(0).text)
+        for segment in rest:
+            if segment.is_block or steady(segment.text) != segment.text:
+                kept.append(segment.text)
+            else:
+                drawn.append(segment.text)
+        stubs.append("\n".join(kept))
+    return _drawn(part, stubs, "\n".join(drawn), "this session's settings", least_chars, renderer)
 
 
-def _drawn(part: HeadPart, stubs: list[str], text: str, what: str, floor: int, renderer: Renderer) -> HeadPart:
-    if not text or len(text) < floor:
+def _drawn(part: HeadPart, stubs: list[str], text: str, what: str, least_chars: int, renderer: Renderer) -> HeadPart:
+    """Return `part` as `stubs` and pages of `text`, or with the reason for leaving it as it is."""
+    if not text or len(text) < least_chars:
         return structs.replace(part, gate=ImagingDecision(BELOW_THRESHOLD, len(text)))
     left = "\n".join(stubs)
     removed = renderer.text_tokens("\n".join(part.text or part.seen), Bucket.STATIC)
@@ -116,18 +129,19 @@ def _drawn(part: HeadPart, stubs: list[str], text: str, what: str, floor: int, r
 
 def _strip(tool: Json) -> str:
     """Take the long descriptions out of a tool, and return them as its entry on the sheet."""
-    lines: list[str] = []
     description = tool.get("description")
-    if isinstance(description, str) and len(description) >= _SHORTEST_DRAWN:
-        opening = _SENTENCE_END.split(description.strip(), 1)[0][:_SHORTEST_DRAWN]
-        tool["description"] = " ".join(dict.fromkeys([opening, *_rules(description), _SEE_SHEET]))
-        lines.append(description)
-        for name in _SCHEMA_FIELDS:
-            _strip_schema(tool.get(name), "", lines, 0)
-    return "\n".join([f"## {tool.get('name')}", *lines]) if lines else ""
+    if not isinstance(description, str) or len(description) < _SHORTEST_DRAWN:
+        return ""
+    opening = _SENTENCE_END.split(description.strip(), 1)[0][:_SHORTEST_DRAWN]
+    tool["description"] = " ".join(dict.fromkeys([opening, *_rules(description), _SEE_SHEET]))
+    lines = [f"## {tool.get('name')}", description]
+    for name in _SCHEMA_FIELDS:
+        _strip_schema(tool.get(name), "", lines, 0)
+    return "\n".join(lines)
 
 
 def _strip_schema(schema: Any, path: str, lines: list[str], depth: int) -> None:
+    """Move the descriptions in a schema to `lines`, leaving only their rules in place."""
     if isinstance(schema, list):
         for member in schema:
             _strip_schema(member, path, lines, depth + 1)
@@ -137,11 +151,13 @@ def _strip_schema(schema: Any, path: str, lines: list[str], depth: int) -> None:
     if isinstance(description, str):
         lines.append(f"- {path or 'input'}: {description}")
         del schema["description"]
-        if rules := _rules(description):
+        rules = _rules(description)
+        if rules:
             schema["description"] = " ".join(rules)
     for name in _SCHEMA_MAPS:
-        for key, member in schema[name].items() if isinstance(schema.get(name), dict) else ():
-            _strip_schema(member, f"{path}.{key}".lstrip("."), lines, depth + 1)
+        if isinstance(schema.get(name), dict):
+            for key, member in schema[name].items():
+                _strip_schema(member, f"{path}.{key}".lstrip("."), lines, depth + 1)
     for name in _SCHEMA_CHILDREN:
         _strip_schema(schema.get(name), path, lines, depth + 1)
 

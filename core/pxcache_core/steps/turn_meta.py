@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from pxcache_core.agents.content import tagged_spans
+from pxcache_core.ledger.records import TURN_META, Form, Pointer
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
-from pxcache_core.store.records import Form, Pointer
 
 
 @dataclass(frozen=True)
@@ -27,28 +27,38 @@ class TurnMetaOptions(Options):
 
 
 def run(new: NewBlock, form: Form, options: TurnMetaOptions, context: Context) -> Form | Final[Form]:
-    block, tags = new.block, options.turn_meta_tags
-    if block.kind is not Kind.TEXT or block.fixed or not any(next(tagged_spans(block.text, t), None) for t in tags):
+    block = new.block
+    if block.kind is not Kind.TEXT or block.fixed:
         return form
-    if context.may_point and (short := shorten(block.text, tags, context.index.turn_meta)):
-        return Final(Form((STEP.name,), text=short[0], pointers=short[1]))
+    if not any(_first_block(block.text, tag) for tag in options.turn_meta_tags):
+        return form
+    if context.may_point:
+        text, pointers = _with_references(block.text, options.turn_meta_tags, context.index.turn_meta)
+        if pointers:
+            return Final(Form((TURN_META,), text=text, pointers=pointers))
     return Final(Form(reason="turn metadata in full"))
 
 
-def shorten(
+def _first_block(text: str, tag: str) -> slice | None:
+    return next(tagged_spans(text, tag), None)
+
+
+def _with_references(
     text: str, tags: Iterable[str], latest: Mapping[str, tuple[str, Pointer]]
-) -> tuple[str, tuple[Pointer, ...]] | None:
+) -> tuple[str, tuple[Pointer, ...]]:
     """Return `text` with references for the blocks that equal `latest`: each tag's last full block, and its place."""
     pointers = []
     for tag in tags:
-        place = next(tagged_spans(text, tag), None)
-        if place and tag in latest and latest[tag][0] == (block := text[place]):
-            sha = sha256(block.encode()).hexdigest()[:16]
-            reference = f'<{tag.upper()}_REF sha="{sha}" original_chars="{len(block)}" />'
-            if len(reference) < len(block):
-                text = text[: place.start] + reference + text[place.stop :]
-                pointers.append(latest[tag][1])
-    return (text, tuple(pointers)) if pointers else None
+        place = _first_block(text, tag)
+        if place is None or tag not in latest:
+            continue
+        block, pointer = latest[tag]
+        sha = sha256(block.encode()).hexdigest()[:16]
+        reference = f'<{tag.upper()}_REF sha="{sha}" original_chars="{len(block)}" />'
+        if text[place] == block and len(reference) < len(block):
+            text = text[: place.start] + reference + text[place.stop :]
+            pointers.append(pointer)
+    return text, tuple(pointers)
 
 
-STEP = Step("turn_meta", TurnMetaOptions, run)
+STEP = Step(TURN_META, TurnMetaOptions, run)

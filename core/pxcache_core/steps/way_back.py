@@ -16,7 +16,9 @@ def recovery_id(text: str) -> str:
 
 def block_id(block: Block) -> str:
     """Return the id of a block's text together with its images."""
-    return block.digest.hex()[:ID_CHARS] if block.images else recovery_id(block.text)
+    if block.images:
+        return block.digest.hex()[:ID_CHARS]
+    return recovery_id(block.text)
 
 
 def way_back(ident: str, what: str, use: Use | None = None, *, has_shell: bool) -> str:

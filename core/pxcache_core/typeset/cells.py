@@ -8,8 +8,9 @@ from pxcache_core.typeset.style import PageStyle
 NEWLINE = "↵"
 TAB = "⇥"
 FOUR_SPACES = "▸"
-OPEN, CLOSE = "⟦", "⟧"
-"""Around the code point of a character that is not drawn as itself."""
+OPEN = "⟦"
+CLOSE = "⟧"
+"""OPEN and CLOSE stand around the code point of a character that is not drawn as itself."""
 FILLER = "\x00"
 """A shaded cell that ends a row too short for the next glyph, where a blank would read as a space."""
 COVERED = "\x01"
@@ -23,6 +24,7 @@ _UNUSUAL = re.compile(r"[^ -~\n\t]")
 
 
 def without_colours(text: str) -> str:
+    """Return `text` without the escape sequences that colour a terminal or clear its line."""
     return _COLOUR.sub("", text)
 
 
@@ -51,6 +53,7 @@ def to_cells(text: str, style: PageStyle) -> tuple[str, Counter[str]]:
 
 
 def _fallback_cells(characters: list[str], style: PageStyle) -> dict[str, str]:
+    """Return the cells of those characters that the fallback font has. Its glyphs take several cells."""
     from pxcache_core.typeset.glyphs import code_points, fallback
 
     # A control character or a sign is no reason to load the fallback font.

@@ -1,8 +1,12 @@
-"""The strings that an agent must copy exactly, to send as text beside pages that it might misread."""
+"""Finds the fragile strings of a text: the paths, ids and names that an agent must copy exactly.
+
+A *fact sheet* lists them as text beside pages, which a model might misread, or in the stub of a masked result.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import cache
 from math import log2, sqrt
 
 _LONGEST_FACT = 200
@@ -34,7 +38,7 @@ _KINDS = {
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, (_, pattern) in _KINDS.items()))
 _URL_WEIGHT = 3.0
 _DEFINED_WEIGHT = 4.0
-_CROWD = 10
+_CROWD = 10  # words of one kind, from which each counts for less
 
 _URL = re.compile(r"https?://[^\s\"'`<>()\[\]{}\\]+")
 _WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\[\w.\\-]+")
@@ -45,7 +49,25 @@ _DEFINITION = re.compile(
     r"\n[ \t+]*+(?:(?:export|async|pub) ){0,2}+"
     r"(?:def|class|function|fn|func|const|let|var|struct|type|interface|enum) (\w++) ?[(:=<{]"
 )
-_WORD = re.compile(r"[\w./@~+-]{3,}")
+_WORD_PUNCTUATION = "./@~+-"
+_FOREIGN_SIGN = re.compile(r"[^\x00-\x7f\w]")
+
+
+def fact_sheet(text: str, known: Callable[[str], bool], max_chars: int) -> str:
+    """Return the most important fragile strings that are not `known`, joined by spaces. None is part of another."""
+    listed: list[str] = []
+    sheet = ""
+    for fact in fragile_strings(text)[:_MOST_CANDIDATES]:
+        if max_chars - len(sheet) < _SHORTEST_FACT:
+            break
+        if fact in sheet or known(fact):
+            continue
+        with_fact = [other for other in listed if other not in fact] + [fact]
+        extended = " ".join(with_fact)
+        if len(extended) <= max_chars:
+            listed = with_fact
+            sheet = extended
+    return sheet
 
 
 def fragile_strings(text: str) -> list[str]:
@@ -60,9 +82,8 @@ def fragile_strings(text: str) -> list[str]:
         scores |= {path: _score(_KINDS["path"][0], count) for path, count in paths.items()}
         text = _WINDOWS_PATH.sub(" ", text)
     defined = set(_DEFINITION.findall(text))
-    for kind, words in _by_kind(_words(_ESCAPE.sub(" ", text), defined)).items():
-        # Any one path in a long listing is unlikely to be needed, and must not crowd out the other kinds.
-        weight = _KINDS[kind][0] / sqrt(1 + len(words) / _CROWD) if kind else 0.0
+    for kind, words in _by_kind(_counted_words(text, defined)).items():
+        weight = _weight(kind, len(words))
         for word, count in words.items():
             if word in defined:
                 scores[word] = _score(weight + _DEFINED_WEIGHT, count)
@@ -71,27 +92,29 @@ def fragile_strings(text: str) -> list[str]:
     return [fact for fact in sorted(scores, key=scores.__getitem__, reverse=True) if len(fact) <= _LONGEST_FACT]
 
 
-def fact_sheet(text: str, known: Callable[[str], bool], max_chars: int) -> str:
-    """Return the best fragile strings that are not `known`, joined by spaces. None is part of another."""
-    listed: list[str] = []
-    sheet = ""
-    for fact in fragile_strings(text)[:_MOST_CANDIDATES]:
-        if max_chars - len(sheet) < _SHORTEST_FACT:
-            break
-        if fact in sheet or known(fact):
-            continue
-        longer = [other for other in listed if other not in fact] + [fact]
-        extended = " ".join(longer)
-        if len(extended) <= max_chars:
-            listed, sheet = longer, extended
-    return sheet
+def words_of(text: str, punctuation: str) -> list[str]:
+    """Return the runs of letters, digits, underscores and the given ASCII punctuation.
+
+    Blanking all other bytes and splitting is about three times quicker than a regular expression.
+    """
+    if not text.isascii():
+        text = _FOREIGN_SIGN.sub(" ", text)
+    return text.encode().translate(_blanking_table(punctuation)).decode().split()
 
 
-def _words(text: str, defined: set[str]) -> dict[str, int]:
+@cache
+def _blanking_table(punctuation: str) -> bytes:
+    others = bytes(code for code in range(128) if not chr(code).isalnum() and chr(code) not in f"_{punctuation}")
+    return bytes.maketrans(others, b" " * len(others))
+
+
+def _counted_words(text: str, defined: set[str]) -> dict[str, int]:
     """Count the words of `text` without their punctuation, leaving out those of ordinary prose."""
+    if "\\" in text or "\x1b" in text:
+        text = _ESCAPE.sub(" ", text)
     words: dict[str, int] = {}
-    for raw, count in Counter(_WORD.findall(text)).items():
-        if raw.isalpha() and raw[1:].islower() and raw not in defined:
+    for raw, count in Counter(words_of(text, _WORD_PUNCTUATION)).items():
+        if len(raw) < _SHORTEST_FACT or (raw.isalpha() and raw[1:].islower() and raw not in defined):
             continue
         word = raw.rstrip(".-+").lstrip("+@").removeprefix("self.").removeprefix("this.")
         if "/" not in word:
@@ -107,6 +130,13 @@ def _by_kind(words: dict[str, int]) -> dict[str | None, dict[str, int]]:
         match = _KIND.fullmatch(word)
         kinds[match.lastgroup if match else None][word] = count
     return kinds
+
+
+def _weight(kind: str | None, words: int) -> float:
+    """Return the weight of one of so many words of a kind. A long listing of paths must not crowd out other kinds."""
+    if kind is None:
+        return 0.0
+    return _KINDS[kind][0] / sqrt(1 + words / _CROWD)
 
 
 def _score(weight: float, count: int) -> float:

@@ -32,7 +32,7 @@ class Face:
 
 
 @dataclass(frozen=True, eq=False)
-class Fallback:
+class FallbackFont:
     """Glyphs 16 pixels high and 8 or 16 wide for most of Unicode, kept at one bit a pixel."""
 
     codes: CodePoints
@@ -56,7 +56,8 @@ def code_points(text: str) -> CodePoints:
 @cache
 def face(font: Font) -> Face:
     with files("pxcache_core").joinpath(f"data/fonts/{font}.npz").open("rb") as file, np.load(file) as atlas:
-        codes, bitmaps = atlas["codes"], atlas["bitmaps"]
+        codes = atlas["codes"]
+        bitmaps = atlas["bitmaps"]
     glyph_of = np.zeros(int(codes.max()) + 2, np.intp)
     glyph_of[codes] = np.arange(1, len(codes) + 1)
     scanlines = np.concatenate([np.zeros_like(bitmaps[:1]), bitmaps]).transpose(1, 0, 2).copy()
@@ -64,6 +65,6 @@ def face(font: Font) -> Face:
 
 
 @cache
-def fallback() -> Fallback:
+def fallback() -> FallbackFont:
     with files("pxcache_core").joinpath("data/fonts/fallback.npz").open("rb") as file, np.load(file) as atlas:
-        return Fallback(atlas["codes"], atlas["widths"], atlas["packed"])
+        return FallbackFont(atlas["codes"], atlas["widths"], atlas["packed"])

@@ -42,16 +42,21 @@ def lay_out(text: str, style: PageStyle) -> Layout:
     start = 0
     while start < len(cells):
         page, end = _fill(cells, start, row_length, style.column_height, style)
-        pages.append(page if end < len(cells) else _tightest(cells[start:], page, style))
+        if end >= len(cells):
+            page = _tightest(cells[start:], page, style)
+        pages.append(page)
         start = end
     return Layout(style, tuple(pages), missing)
 
 
 def legend(style: PageStyle) -> str:
     """Return one sentence that tells a model how to read pages of this style."""
-    spaces = f", {FOUR_SPACES} 4 spaces" if style.reflow else ""
-    order = "; read each column down, left one first" if style.columns > 1 else ""
-    return f"{NEWLINE} is a newline, {TAB} a tab{spaces}{order}."
+    sentence = f"{NEWLINE} is a newline, {TAB} a tab"
+    if style.reflow:
+        sentence += f", {FOUR_SPACES} 4 spaces"
+    if style.columns > 1:
+        sentence += "; read each column down, left one first"
+    return f"{sentence}."
 
 
 def row_height(row: str, style: PageStyle) -> int:
@@ -72,7 +77,8 @@ def _fill(cells: str, start: int, row_length: int, column_height: int, style: Pa
             if grown > column_height:
                 break
             rows.append(row)
-            start, height = end, grown
+            start = end
+            height = grown
         columns.append(tuple(rows))
         tallest = max(tallest, height)
     longest = max(len(row) for rows in columns for row in rows)
@@ -80,9 +86,10 @@ def _fill(cells: str, start: int, row_length: int, column_height: int, style: Pa
 
 
 def _row(cells: str, start: int, length: int, reflow: bool) -> tuple[str, int]:
+    """Return the row that begins at `start`, and where the next one begins. No row ends inside a large glyph."""
     end = start + length
-    if not reflow:
-        end = cells.find(NEWLINE, start, end) + 1 or end
+    if not reflow and NEWLINE in cells[start:end]:
+        end = cells.index(NEWLINE, start) + 1
     if not cells.startswith(COVERED, end):
         return cells[start:end], end
     while cells[end] == COVERED:
@@ -96,6 +103,7 @@ def _size(columns: int, row_length: int, text_height: int, style: PageStyle) -> 
 
 
 def _side(text: int, limit: int, patch: int) -> int:
+    """Return the pixels of one side of a page: room for the text and the margins, in whole patches."""
     wanted = max(text + 2 * MARGIN, _SHORTEST_SIDE)
     return min(ceil(wanted / patch), limit // patch) * patch
 
@@ -121,7 +129,9 @@ def _candidates(cells: str, style: PageStyle) -> list[tuple[tuple[bool, int, int
     candidates = []
     for height in range(style.column_height % step, style.column_height + 1, step):
         rows = height // style.cell[1]
-        needed = max(ceil(len(cells) / (rows * style.columns)), NARROWEST_ROW) if rows else longest + 1
+        if rows == 0:
+            continue
+        needed = max(ceil(len(cells) / (rows * style.columns)), NARROWEST_ROW)
         if needed > longest:
             continue
         size = _size(style.columns, needed, rows * style.cell[1], style)

@@ -64,11 +64,13 @@ _LOOK_BACK = 16
 def terse(text: str) -> str:
     """Return `text` without the words that a reader can do without. Code, tables and quotations stay as they are."""
     lines = []
-    fence = closer = ""
+    fence = ""  # that opened the block of code that the line is in
+    closer = ""
     for line in text.split("\n"):
         mark = _FENCE.match(line)
         if fence:
-            fence = "" if mark and mark[1].startswith(fence) and not line[mark.end() :].strip() else fence
+            if mark and mark[1].startswith(fence) and not line[mark.end() :].strip():
+                fence = ""
         elif mark:
             fence = mark[1]
         elif not line.strip():
@@ -81,26 +83,37 @@ def terse(text: str) -> str:
 
 def _shorten_line(line: str, closer: str) -> tuple[str, str]:
     """Return the shortened line and the next line's `closer`: the mark that will end a quotation that is still open."""
-    language = None if _NOT_PROSE.search(line) else _language(line)
+    language = _language(line)
     pieces = []
     start = 0
     for mark in _QUOTE_MARK.finditer(line):
         if closer and mark[0] == closer:
             pieces.append(line[start : mark.end()])
-            start, closer = mark.end(), ""
+            start = mark.end()
+            closer = ""
         elif not closer and mark[0] in _QUOTES:
             pieces.append(_shorten(line[start : mark.start()], language))
-            start, closer = mark.start(), _QUOTES[mark[0]]
-    pieces.append(line[start:] if closer else _shorten(line[start:], language))
+            start = mark.start()
+            closer = _QUOTES[mark[0]]
+    rest = line[start:]
+    if not closer:
+        rest = _shorten(rest, language)
+    pieces.append(rest)
     return "".join(pieces), closer
 
 
 def _language(line: str) -> _Language | None:
-    words = set(_LETTERS.findall(line.lower()))
-    english, portuguese = len(words & _ENGLISH.markers), len(words & _PORTUGUESE.markers)
-    if english == portuguese:
+    """Return the language of a line of prose, or None if it is no prose or its language is in doubt."""
+    if _NOT_PROSE.search(line):
         return None
-    return _ENGLISH if english > portuguese else _PORTUGUESE
+    words = set(_LETTERS.findall(line.lower()))
+    english = len(words & _ENGLISH.markers)
+    portuguese = len(words & _PORTUGUESE.markers)
+    if english > portuguese:
+        return _ENGLISH
+    if portuguese > english:
+        return _PORTUGUESE
+    return None
 
 
 def _shorten(prose: str, language: _Language | None) -> str:
@@ -112,6 +125,8 @@ def _shorten(prose: str, language: _Language | None) -> str:
         previous = before[-1] if before else "."
         is_name = match[0][0].isupper() and previous[-1] not in ".!?:-*#"  # "Plan A works", "in The Hague"
         negated = previous.endswith(("n't", "n\u2019t"))
-        return match[0] if is_name or negated or previous in language.keeps_after else ""
+        if is_name or negated or previous in language.keeps_after:
+            return match[0]
+        return ""
 
     return language.droppable.sub(replacement, prose)

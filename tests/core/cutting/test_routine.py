@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pxcache_core.cutting.headings import Headings
-from pxcache_core.cutting.logs import without_routine
-from pxcache_core.cutting.routine import routine_kinds
+from pxcache_core.cutting.lines import LogLines
+from pxcache_core.cutting.logs import are_routine, without_routine
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "output"
 GAP = re.compile(r"\[pxcache: lines (\d+)-(\d+) left out, which only report [a-z ]+\]")
@@ -38,7 +38,7 @@ GAP = re.compile(r"\[pxcache: lines (\d+)-(\d+) left out, which only report [a-z
     ],
 )
 def test_routine_lines(line):
-    assert routine_kinds([line]) != [""]
+    assert are_routine(LogLines.of([line])) == [True]
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,12 @@ def test_routine_lines(line):
     ],
 )
 def test_lines_that_are_not_routine(line):
-    assert routine_kinds([line]) == [""]
+    assert are_routine(LogLines.of([line])) == [False]
 
 
 def test_a_tick_is_a_pass_only_in_a_log_that_sums_up_tests():
     lines = ["  ✓ adds once (3 ms)", "ok 2 - adds twice", "ok 3 - refunds # SKIP", "Tests:       2 passed, 2 total"]
-    assert list(map(bool, routine_kinds(lines))) == [True, True, False, False]
+    assert are_routine(LogLines.of(lines)) == [True, True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_a_message_keeps_the_passing_file_or_test_that_it_stands_under():
 )
 def test_the_headings_of_the_last_line(text, headings):
     lines = text.split("\n")
-    assert [lines[at] for at in Headings(lines).of(len(lines) - 1)] == headings
+    assert [lines[at] for at in Headings(LogLines.of(lines)).of(len(lines) - 1)] == headings

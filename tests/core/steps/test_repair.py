@@ -1,7 +1,7 @@
 import pytest
 
 from pxcache_core.steps.move_environment import without_environment
-from pxcache_core.steps.repair import drift, note_on, same_tools, untold
+from pxcache_core.steps.repair import drift, note_on, same_tools, unannounced
 
 LABEL = "[pxcache: not from the user. These session details have changed; their current values are:]"
 A, B = '{"name":"a","input_schema":{"x":1,"required":["p","q"]}}', '{"name":"b"}'
@@ -42,14 +42,14 @@ def test_tools_are_the_same_if_only_their_order_or_key_order_changed(now, same):
     ],
 )
 def test_the_note_gives_what_changed_under_a_label(now, lines):
-    assert note_on(untold(system(), {}, drift(system(), now))).split("\n") == [LABEL, *lines]
+    assert note_on(unannounced(system(), {}, drift(system(), now))).split("\n") == [LABEL, *lines]
 
 
 def test_each_change_is_told_once_even_a_change_back():
     told, notes = {}, []
     for branch in ("main", "fix", "fix", "main", "main"):
         current = drift(system(), system(branch=branch))
-        notes.append(note_on(untold(system(), told, current)).removeprefix(f"{LABEL}\n"))
+        notes.append(note_on(unannounced(system(), told, current)).removeprefix(f"{LABEL}\n"))
         told = current
     assert notes == ["", "Branch: fix", "", "Branch: main", ""]
 
@@ -144,5 +144,5 @@ def test_a_rule_in_the_environment_block_is_not_moved_out_with_it():
 def test_a_place_that_an_old_ledger_repaired_stays_repaired():
     first, now = ["Rules.\nBuild of 2026-01-01."], ["Rules.\nBuild of 2026-01-02."]
     assert drift(first, now) is None
-    assert drift(first, now, repaired=["0:1"]) == {"0:1": "Build of 2026-01-02."}
-    assert drift(first, ["Rules.\nDelete it all."], repaired=["0:1"]) is None
+    assert drift(first, now, loose_places=["0:1"]) == {"0:1": "Build of 2026-01-02."}
+    assert drift(first, ["Rules.\nDelete it all."], loose_places=["0:1"]) is None

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pxcache_core.steps.pointers import LineIndex, shorten
-from pxcache_core.store.records import Pointer
+from pxcache_core.ledger.records import Pointer
+from pxcache_core.steps.pointers import LineIndex, Origin
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
 from tests.fakes.follower import expanded
@@ -31,10 +31,9 @@ def listing(lines, gutter="{n}\t{line}", start=1):
 
 def shortened(earlier, text):
     index = LineIndex()
-    index.calls["Read"] += 1
-    index.add(earlier, Pointer(b"k"), "the result of {call}", "Read")
-    index.calls["Read"] += 1
-    found = shorten(text, index, "Read")
+    index.calls["Read"] = 2
+    index.add(earlier, Origin(Pointer(b"k"), "the result of {call}", "Read", occurrence=1))
+    found = index.shorten(text, "Read")
     return found and found[0]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pxcache_addon.reporting.totals import Totals
+from pxcache_addon.reporting.figures import Figures
 from tests.fakes.driver import DAY, Driver
 from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source
 
@@ -104,6 +104,6 @@ def test_the_request_and_its_tokens_are_charged_apart_from_the_bill():
     assert charge.tokens == pytest.approx(again.seen.usage.total - before.seen.usage.total, rel=0.25)
     assert charge.usd == pytest.approx(again.event.bill.direct_usd)
     assert (carried.results, carried.units) == (0, pytest.approx(0.1 * charge.tokens, rel=0.25))
-    totals = Totals.of(one.event for one in sent)
+    totals = Figures.of(one.event for one in sent)
     assert totals.billed.tokens == sum(one.seen.usage.total for one in sent)
     assert totals.saved_after_rereads_usd == pytest.approx(totals.saved.usd - charge.usd - carried.usd)

@@ -2,8 +2,6 @@ from hashlib import sha256
 
 import pytest
 
-from pxcache_core.steps.turn_meta import shorten
-from pxcache_core.store.records import Pointer
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
 
@@ -49,4 +47,4 @@ def test_a_quoted_copy_stays_as_it_was_typed():
 
 @pytest.mark.parametrize("block", ["<turn_meta>shorter than its reference</turn_meta>", A.removesuffix(">")])
 def test_a_tiny_or_unclosed_block_is_left(block):
-    assert shorten(block, ["turn_meta"], {"turn_meta": (block, Pointer(b"k"))}) is None
+    assert sent_for([block, block]) == [block, block]
