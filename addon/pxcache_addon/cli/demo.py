@@ -18,7 +18,7 @@ from pxcache_addon.launch.routing import proxy_url, status_at
 from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.summary import cause_of, dollars, percent, place, tokens
 from pxcache_addon.reporting.table import Cell, Row, Styled, Table
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.event_log import read_events
 from pxcache_core.diagnostics.causes import Miss
 from pxcache_core.diagnostics.event import Event
 

@@ -6,21 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.history.opening import history_of
 from pxcache_addon.launch import trust
 from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on, proxy_url, status_at, upstream_of
 from pxcache_addon.launch.tally import exempted_hosts, headline, why_no_saving, why_no_traffic
 from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.summary import counted, moment, size
-from pxcache_addon.storage.events import read_events_backwards
+from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core import LedgerError
@@ -74,12 +72,16 @@ class Checkup:
         yield self._state_folder()
         if self._state.store or self._status.get("store"):
             yield self._store()
+        problems: list[str] = []
+        events = []
         try:
-            events = self._recent_events()
+            events = self._recent_events(problems)
         except (UnreadableFile, LedgerError) as error:
-            yield Finding("traffic", "problem", str(error))
-            return
-        yield self._traffic(events)
+            problems.append(str(error))
+        if problems:
+            yield Finding("traffic", "problem", problems[0], tuple(problems[1:]))
+        else:
+            yield self._traffic(events)
         if events:
             yield _savings(events)
 
@@ -167,12 +169,18 @@ class Checkup:
             return Finding("store", "note", f"{named} works, but the proxy uses {in_use or 'its folder'}")
         return Finding("store", "ok", f"{named}, with {held} in the ledger")
 
-    def _recent_events(self) -> list[Event]:
-        """Return the last events, oldest first."""
-        if self._state.store is None:
-            return list(islice(read_events_backwards(self._state.folder), _RECENT_EVENTS))[::-1]
-        with closing(history_of(self._state)) as history, history.reading() as view:
-            return view.events(_RECENT_EVENTS)[::-1]
+    def _recent_events(self, problems: list[str]) -> list[Event]:
+        """Return the last events, oldest first. Each conversation's last turn has its layers, which explain a bill."""
+        with open_history(self._state, warn=problems.append) as history, history.reading() as view:
+            events = view.events(_RECENT_EVENTS)[::-1]
+            last_turns = {
+                event.conversation: index
+                for index, event in enumerate(events)
+                if event.kind == "turn" and event.outcome == "ok"
+            }
+            for index in last_turns.values():
+                events[index] = view.whole(events[index])
+        return events
 
     def _traffic(self, events: list[Event]) -> Finding:
         if not self._status:

@@ -12,7 +12,7 @@ from pxcache_addon.launch.background import RunSummary
 from pxcache_addon.launch.plan import Limits
 from pxcache_addon.launch.prediction import PREDICTED
 from pxcache_addon.launch.tally import why_no_traffic
-from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.reporting.diff_text import excerpt_rows
 from pxcache_addon.reporting.figures import Amount, Figures, figures_of, real_miss
 from pxcache_addon.reporting.summary import cause_of, counted, kind_of, money, place, tokens

@@ -12,15 +12,15 @@ from dataclasses import asdict
 from mitmproxy import ctx
 from mitmproxy.addonmanager import Loader
 
-from pxcache_addon.app.addon import Pxcache
 from pxcache_addon.launch.guard import Guard
 from pxcache_addon.launch.plan import LIMITS_OPTION, Limits
 from pxcache_addon.launch.prediction import Prediction
 from pxcache_addon.launch.tally import Tally
+from pxcache_addon.proxy.addon import Pxcache
 from pxcache_addon.proxy.keep_alive import renewal_notice
 from pxcache_addon.web.status import Status
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.pipeline.exchange import Exchange
 
 _HANG_UP_S = 0.05  # for the connections of a program that has just ended to be seen closing
 
@@ -44,7 +44,7 @@ class Supervised(Pxcache):
 
     def _tally(self) -> Tally:
         tally = Tally()
-        self._service.events.immediate.append(lambda report: tally.add(report.event))
+        self._service.events.listen(lambda report: tally.add(report.event))
         return tally
 
     def _guard(self, limits: Limits) -> Guard:
@@ -60,7 +60,7 @@ class Supervised(Pxcache):
             return prediction.amend(exchange, outcome)
 
         service.amend = amend
-        service.events.immediate.append(guard.add)
+        service.events.listen(guard.add)
         return guard
 
     def _watch_parent(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -77,7 +77,7 @@ class Supervised(Pxcache):
     async def _report_and_stop(self) -> None:
         try:
             await asyncio.sleep(_HANG_UP_S)
-            await self._service.until_booked()
+            await self._service.until_reported()
             status = next(addon for addon in self.addons if isinstance(addon, Status))
             _tell_parent(asdict(self._summary.outcome(status.as_json(), os.environ)))
         finally:

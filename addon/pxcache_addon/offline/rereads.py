@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from pxcache_core.pipeline.exchange import Exchange
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.jsonio import as_text
 from pxcache_core.prompt.memo import common_length

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from pxcache_addon.offline.provider import Answer, Provider
 from pxcache_addon.offline.recordings.recorded import Recorded
 from pxcache_addon.offline.rereads import RereadEstimate
 from pxcache_addon.providers.endpoints import usual_host
-from pxcache_addon.replay.provider import Answer, Provider
 from pxcache_addon.reporting.figures import Breakdown
 from pxcache_core import formats
 from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.conversation.request import Request
 from pxcache_core.costs.budget import Caps
 from pxcache_core.costs.lifetime import interval
@@ -31,7 +32,6 @@ from pxcache_core.own_requests.abandoned import note_abandoned
 from pxcache_core.own_requests.pauses import plan_pause
 from pxcache_core.own_requests.renewing import Renewing
 from pxcache_core.own_requests.request import OwnRequest
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable, parse
 from pxcache_core.prompt.usage import Reply, Usage
 from pxcache_core.steps.settings import Settings

@@ -78,12 +78,12 @@ ADVICE = {
 class Miss(Struct, frozen=True):
     """A cache miss, as an event records it."""
 
-    cause: Cause
+    cause: Cause  # from the table of causes
     detail: str  # names tools and settings, never prompt text
-    lost_tokens: int
+    lost_tokens: int  # that had been sent before, and were not read from the cache
     lost_usd: float | None  # what those tokens cost above the price of reading them
     basis: str  # reported, or estimated where the provider gave no cache figure
-    advice: str
+    advice: str  # how to avoid such a miss
     place: Break | None = None  # the change to blame: in the client's request, or in the sent one if it is pxcache's
 
 
@@ -199,7 +199,7 @@ def _tools_rule(cause: Cause, description: str, names: Callable[[ToolChanges], S
         cause,
         f"{description} `detail` names the tools.",
         lambda facts: names(facts.blamed_head.tools),
-        detail=lambda facts: name_tools(names(facts.blamed_head.tools)),
+        detail=lambda facts: _name_tools(names(facts.blamed_head.tools)),
         place=lambda facts: facts.blamed_head.place,
     )
 
@@ -218,8 +218,8 @@ def _history_rule(cause: Cause, description: str, applies: Callable[[HistoryChan
         cause,
         description,
         lambda facts: facts.history and applies(facts.history),
-        detail=lambda facts: (facts.history and facts.history.reminder_marker) or "",
-        place=lambda facts: facts.history and facts.history.place,
+        detail=_name_marker,
+        place=lambda facts: facts.history.place if facts.history else None,
     )
 
 
@@ -228,17 +228,27 @@ def _one_shot_rule(cause: Cause, description: str, applies: Callable[[SharedText
         cause,
         description,
         lambda facts: facts.shared and applies(facts.shared),
-        detail=lambda facts: f"{facts.shared and facts.shared.repeated:,} tokens repeat another request",
-        place=lambda facts: facts.shared and facts.shared.place,
+        detail=_name_repeat,
+        place=lambda facts: facts.shared.place if facts.shared else None,
     )
 
 
-def name_tools(names: Sequence[str]) -> str:
+def _name_tools(names: Sequence[str]) -> str:
     """Return the first few names, and how many more there are."""
     listed = ", ".join(names[:_MOST_TOOLS_NAMED])
     if len(names) > _MOST_TOOLS_NAMED:
         return f"{listed} and {len(names) - _MOST_TOOLS_NAMED} more"
     return listed
+
+
+def _name_marker(facts: MissFacts) -> str:
+    assert facts.history
+    return facts.history.reminder_marker or ""
+
+
+def _name_repeat(facts: MissFacts) -> str:
+    assert facts.shared
+    return f"{facts.shared.repeated:,} tokens repeat another request"
 
 
 def _name_minimum(facts: MissFacts) -> str:

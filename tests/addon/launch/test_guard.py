@@ -11,7 +11,7 @@ from pxcache_addon.cli.run import command
 from pxcache_addon.launch.guard import Guard
 from pxcache_addon.launch.plan import Limits, parse_causes
 from pxcache_addon.launch.prediction import Prediction
-from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.proxy.reports import Report
 from pxcache_core.diagnostics.causes import ADVICE, Cause
 from pxcache_core.prompt.usage import Usage
 from tests.fakes.conversation import Conversation
