@@ -99,7 +99,10 @@ def _events_page() -> Iterator[str]:
         yield f"## {shape.cls.__name__}"
         if shape.cls.__doc__:
             yield inspect.cleandoc(shape.cls.__doc__)
-        comments = _comments_of(shape.cls)
+        comments = {}
+        for cls in reversed(shape.cls.__mro__):
+            if cls.__module__.startswith("pxcache"):
+                comments.update(_comments_of(cls))
         if isinstance(shape, types.StructType):
             rows = [(f"`{one.encode_name}`", _type_name(one.type), comments.get(one.name, "")) for one in shape.fields]
             yield _table(("Field", "Type", "Meaning"), rows)

@@ -8,8 +8,6 @@ import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rich.cells import cell_len
-
 from pxcache_addon.reporting.escaping import escape_control
 
 _GAP = "  "
@@ -17,7 +15,7 @@ _RULE = "\N{BOX DRAWINGS LIGHT HORIZONTAL}"
 _NARROWEST_WRAP = 20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Styled:
     """Text with a style for terminals: "bold", "dim", a colour's name, or several of them with spaces between."""
 
@@ -94,6 +92,14 @@ def _escaped(cell: Cell, default_style: str = "") -> Styled:
     return Styled(escape_control(cell), default_style)
 
 
+def _width_on_screen(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # most output is ASCII, and need not wait for rich to load
+
+    return cell_len(text)
+
+
 def _runs_on(table: Table, row: Sequence[Styled], column: int) -> bool:
     """Return whether a cell holds words and ends its row, so that it may be wider than its column."""
     return column == len(row) - 1 and not table.is_right(column)
@@ -104,7 +110,7 @@ def _column_widths(table: Table, rows: Iterable[Sequence[Styled]]) -> dict[int, 
     for row in rows:
         for column, cell in enumerate(row):
             if not _runs_on(table, row, column):
-                widths[column] = max(widths.get(column, 0), cell_len(cell.text))
+                widths[column] = max(widths.get(column, 0), _width_on_screen(cell.text))
     return widths
 
 
@@ -116,7 +122,7 @@ def _line(table: Table, row: Sequence[Styled], widths: Mapping[int, int], paint:
         if _runs_on(table, row, column):
             line += paint(_wrapped(cell.text, indent, width), cell.style)
             break
-        padding = " " * (widths[column] - cell_len(cell.text))
+        padding = " " * (widths[column] - _width_on_screen(cell.text))
         if table.is_right(column):
             line += padding + paint(cell.text, cell.style)
         else:
@@ -127,7 +133,7 @@ def _line(table: Table, row: Sequence[Styled], widths: Mapping[int, int], paint:
 
 def _rule(table: Table, headings: Sequence[Styled], widths: Mapping[int, int], paint: Painter) -> str:
     """Return the line under the headings."""
-    length = cell_len(_line(table, headings, widths, _unpainted, None)) - len(_GAP)
+    length = _width_on_screen(_line(table, headings, widths, _unpainted, None)) - len(_GAP)
     return _GAP + paint(_RULE * length, "dim")
 
 

@@ -8,10 +8,9 @@ from functools import cached_property
 
 import flask
 from mitmproxy import http
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from pxcache_addon.operations.metrics import Metrics
 from pxcache_addon.proxy.draining import Draining
+from pxcache_addon.proxy.metrics import Metrics
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.hosting import HostedApp
 from pxcache_addon.web.viewer import ROOT
@@ -43,6 +42,8 @@ class Monitoring:
         return app
 
     def _current_metrics(self) -> flask.Response:
+        from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest  # only a scraped proxy needs it
+
         return flask.Response(generate_latest(self._metrics.registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _health(self) -> flask.Response:

@@ -8,6 +8,7 @@ from pxcache_addon.cli import COMMANDS, main
 from tests.fakes.work import START
 
 PXCACHE = [sys.executable, "-m", "pxcache_addon.cli"]
+HEAVY_MODULES = {"mitmproxy", "numpy", "PIL", "tiktoken", "sqlalchemy", "jinja2", "rich", "pxcache_core.steps"}
 
 
 def test_help_lists_every_command_and_loads_none():
@@ -15,6 +16,19 @@ def test_help_lists_every_command_and_loads_none():
     assert all(f"\n  {name} " in listing.stdout for name in COMMANDS)
     assert "click" in listing.stderr
     assert not any(heavy in listing.stderr for heavy in ("pxcache_core", "rich", "mitmproxy"))
+
+
+@pytest.mark.parametrize("arguments", [["report"], ["diff", "a", "a"], ["purge", "--yes"], ["serve", "--help"]])
+def test_a_quick_command_loads_no_heavy_library(arguments, tmp_path, agent):
+    agent().send(START)
+    (tmp_path / "a").write_text('{"input": "hi"}')
+    ended = subprocess.run(
+        [sys.executable, "-X", "importtime", *PXCACHE[1:], *arguments], capture_output=True, text=True
+    )
+    assert ended.returncode == 0
+    loaded = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert "click" in loaded
+    assert loaded & HEAVY_MODULES == set()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
