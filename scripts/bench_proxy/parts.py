@@ -14,7 +14,7 @@ from .talk import TURNS, Talk
 from .upstream import Ticket
 
 _MOST_MEGABYTES = 150
-_TESTS_IN_LONG_LOG = 8400  # about 0.6 MB
+_TESTS_IN_LONG_LOG = 9400  # about 0.6 MB
 
 
 class Figure(NamedTuple):

@@ -60,8 +60,12 @@ class Proxy:
             shutil.copytree(ca_folder, self._confdir, dirs_exist_ok=True)
         (self._confdir / "config.yaml").write_text(config)
         self.ca_file = self._confdir / "mitmproxy-ca-cert.pem"
-        self.mode, self.script, self.env = mode, script, env or {}
-        self._control, self._launcher, self._answers = control, launcher, queue.SimpleQueue()
+        self.mode = mode
+        self.script = script
+        self.env = env or {}
+        self._control = control
+        self._launcher = launcher
+        self._answers = queue.SimpleQueue()
         self.options = {"confdir": self._confdir}
         if script == ADDON:
             self.options |= {"pxcache_dir": Path(folder, "state"), "pxcache_hosts": "localhost"}
@@ -132,10 +136,10 @@ class Proxy:
     def _capture(self, output):
         with output:
             for line in output:
-                if line.startswith(_ANSWER):
-                    self._answers.put(json.loads(line.removeprefix(_ANSWER)))
-                else:
-                    self._lines.append(line)
+                text, _, answer = line.partition(_ANSWER)  # another thread may be in the middle of a line
+                self._lines.append(text)
+                if answer:
+                    self._answers.put(json.loads(answer))
 
     def do(self, action, *arguments):
         """Call that function of remote_control.py in the running proxy, and return its result."""
@@ -150,7 +154,8 @@ class Proxy:
         self.options |= options
 
     def switch_mode(self, mode):
-        self.mode, self.port = mode, self.do("switch_mode", mode)
+        self.mode = mode
+        self.port = self.do("switch_mode", mode)
 
     def clear_console(self):
         self._lines.clear()

@@ -12,6 +12,7 @@ import logging
 import os
 import pkgutil
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -147,10 +148,15 @@ async def wait_for_stall():
     await asyncio.to_thread(_stalled.wait)
 
 
-def heal():
-    _healed.set()
+def spare_later_calls():
+    """Take the faults away, but keep the calls that have stalled waiting for `heal`."""
     while _originals:
         setattr(*_originals.pop())
+
+
+def heal():
+    _healed.set()
+    spare_later_calls()
 
 
 async def keep_house():
@@ -223,7 +229,7 @@ def _serve(loop):
         except Exception:  # the test is at fault, and should not have to wait to learn it
             traceback.print_exc()
             os._exit(1)
-        loop.call_soon_threadsafe(print, "remote control:", json.dumps(result))
+        loop.call_soon_threadsafe(sys.stdout.write, f"remote control: {json.dumps(result)}\n")
 
 
 def running():

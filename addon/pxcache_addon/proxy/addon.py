@@ -10,7 +10,6 @@ from mitmproxy.addonmanager import Loader
 from mitmproxy.exceptions import OptionsError
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.operations.metrics import Metrics
 from pxcache_addon.proxy import codings, compat, faults, flows, options, sweeper
 from pxcache_addon.proxy.access import Access
 from pxcache_addon.proxy.calls import Calls
@@ -18,17 +17,18 @@ from pxcache_addon.proxy.draining import Draining
 from pxcache_addon.proxy.housekeeping import Housekeeping
 from pxcache_addon.proxy.htpasswd import Htpasswd
 from pxcache_addon.proxy.keep_alive import KeepAlive
+from pxcache_addon.proxy.metrics import Metrics
 from pxcache_addon.proxy.purging import Purging
 from pxcache_addon.proxy.relay import Relay
 from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.proxy.shadow import ShadowChecks
 from pxcache_addon.proxy.sockets import Sockets
-from pxcache_addon.reporting.recent import Store
 from pxcache_addon.storage.store_url import BadStoreUrl, concealed
 from pxcache_addon.web.explorer import Explorer, page_address
 from pxcache_addon.web.flow_view import FlowView
 from pxcache_addon.web.monitoring import Monitoring
+from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.status import Status
 from pxcache_core.ledger.interface import LedgerError
 from pxcache_core.prompt.bad_input import BadInput
@@ -50,7 +50,7 @@ class Pxcache:
         self._connecting: asyncio.Task[None] | None = None
         keep_alive = KeepAlive(service)
         status = Status(service)
-        store = Store()
+        texts = RecentTexts()
         sockets = Sockets(service)
         metrics = Metrics(service)
         draining = Draining(service, sockets)
@@ -60,15 +60,15 @@ class Pxcache:
             Relay(service),
             status,
             draining,
-            Explorer(service, status, store, Monitoring(service, metrics, draining)),
+            Explorer(service, status, texts, Monitoring(service, metrics, draining)),
             Calls(service, keep_alive),
             sockets,
             metrics,
             keep_alive,
             ShadowChecks(service),
             Housekeeping(service),
-            Purging(service, [keep_alive.forget, store.forget]),
-            FlowView(service, store),
+            Purging(service, [keep_alive.forget, texts.forget]),
+            FlowView(service),
         ]
         service.events.listen(self._export_span)
         service.events.listen(sweeper.Sweeper().on_report)

@@ -108,21 +108,33 @@ def test_nor_does_slow_rewriting_and_a_client_that_leaves_meanwhile_is_logged_on
     assert [event["outcome"] for event in proxy.all_events()] == ["ok", "aborted"]
 
 
-def test_a_request_waits_for_the_accounting_of_its_own_conversation_alone(proxy, provider, clients):
-    slow = [START.assistant("Hi.").user(f"Slow {number}.") for number in range(3)]
-    proxy.do("plant", "pxcache_core.diagnostics.diagnoser:Diagnoser.diagnose", "stall")
-    for number, talk in enumerate(slow):  # more than there are threads for accounting
-        clients.post(render(talk, "anthropic"), headers={"x-api-key": f"key {number}"})
+def test_no_request_waits_for_accounting_and_the_events_keep_their_order(proxy, provider, clients):
+    talks = [longer(START)]
+    talks += [longer(talks[0]), longer(longer(talks[0]))]
+    proxy.do("plant", "pxcache_core.engine:Engine.settle", "stall")
+    clients.post(render(talks[0], "anthropic"))
     proxy.do("wait_for_stall")
-    assert clients.post(render(replace(START, turns=()).user("Quick."), "anthropic")).status_code == 200
-    with ThreadPoolExecutor(1) as pool:
-        later = render(slow[2].assistant("Yes.").user("More."), "anthropic")
-        waiting = pool.submit(clients.post, later, headers={"x-api-key": "key 2"})
-        clients.post(render(replace(START, turns=()).user("Quick too."), "anthropic"))
-        assert len(provider.requests) == 5
+    for talk in (*talks[1:], replace(START, turns=()).user("Another.")):
+        assert clients.post(render(talk, "anthropic")).status_code == 200
+    assert all(extends(later, earlier) for earlier, later in pairwise(provider.requests[:3]))
+    assert proxy.events() == []
+    proxy.do("heal")
+    events = proxy.all_events()
+    assert [event["relation"] for event in events[:3]] == ["new", "extends", "extends"]
+    assert [event["miss"] for event in events[:3]] == [None] * 3
+
+
+def test_large_requests_that_stall_hold_up_no_small_one(proxy, provider, clients, connect):
+    large = [render(START.user(f"{number} " + "word " * 120_000), "anthropic") for number in range(12)]
+    proxy.do("plant", "pxcache_core.engine:Engine.prepare", "stall")
+    with ThreadPoolExecutor(len(large)) as pool:
+        sending = [pool.submit(clients.post, request) for request in large]
+        proxy.do("wait_for_stall")
+        proxy.do("spare_later_calls")
+        assert connect(proxy).post(render(reread(), "chat")).status_code == 200
+        assert len(provider.requests) == 1
         proxy.do("heal")
-        assert waiting.result().status_code == 200
-    assert [event["relation"] for event in proxy.events(6) if event["turn"] == 3] == ["extends"]
+        assert {each.result().status_code for each in sending} == {200}
 
 
 def test_a_reload_keeps_options_forms_and_open_connections(start_proxy, connect, provider, tmp_path):
