@@ -63,7 +63,6 @@ class Pxcache:
             Explorer(service, status, texts, Monitoring(service, metrics, draining)),
             Calls(service, keep_alive),
             sockets,
-            metrics,
             keep_alive,
             ShadowChecks(service),
             Housekeeping(service),

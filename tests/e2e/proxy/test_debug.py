@@ -46,7 +46,7 @@ def test_a_fault_in_the_page(proxy, check):
 
 
 def test_a_fault_in_housekeeping(proxy, check):
-    proxy.do("plant", "pxcache_addon.storage.sqlite:SqliteLedger.prune", "raise", SECRET)
+    proxy.do("plant", "pxcache_addon.sqlite_ledger:SqliteLedger.prune", "raise", SECRET)
     proxy.do("keep_house")
     check(", in faulty\nRuntimeError\n")
 

@@ -21,7 +21,7 @@ def send(clients, *talks):
 @pytest.mark.parametrize(
     "step",
     [
-        "steps.pointers:LineIndex.add",
+        "steps.pointers:LineIndex.shorten",
         "conversation.decide:form_of",
         "steps.history:HistoryIndex.add_result",
         "conversation.epochs:obstacle",
