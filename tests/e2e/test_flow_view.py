@@ -37,7 +37,8 @@ class Web(Proxy):
     """mitmweb, with a client of its web API."""
 
     def __init__(self, folder, **options):
-        port, login = free_port(), {} if IS_11 else {"web_password": PASSWORD}
+        port = free_port()
+        login = {} if IS_11 else {"web_password": PASSWORD}
         super().__init__(folder, web_port=port, web_open_browser=False, **login, **options)
         headers = {"authorization": f"Bearer {PASSWORD}"}
         self.api = httpx2.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False)
@@ -133,7 +134,8 @@ def test_the_open_interface_is_told_and_a_users_comment_stays(running, web):
 
 
 def test_the_content_view_explains_the_request_and_leaves_the_bodies_in_reach(flows, web):
-    shown, layer = web.view(flows[3]), web.events()[-1]["layers"][-3]
+    shown = web.view(flows[3])
+    layer = web.events()[-1]["layers"][-3]
     for expected in ("Miss: history edited", "diverges at", "Layers", layer["sha256"][:8], "image (1 page"):
         assert expected in shown
     assert '"messages"' in web.view(flows[3], name="json")
@@ -233,7 +235,8 @@ def test_the_console_loads_the_script_and_runs_its_command(tmp_path, mitmproxy_c
     os.close(terminal)
 
     def wait_for(text):
-        screen, deadline = b"", time.monotonic() + PATIENCE
+        screen = b""
+        deadline = time.monotonic() + PATIENCE
         while text.encode() not in screen:
             assert select.select([keyboard], [], [], max(deadline - time.monotonic(), 0))[0], screen
             screen += os.read(keyboard, 65536)

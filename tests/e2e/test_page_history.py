@@ -38,7 +38,8 @@ def earlier_events():
     for event in events:
         event.time += NOW - START - 22 * DAY
         event.time -= 7200 * (abs(NOW - 7 * DAY - event.time) < 3600)
-    events[-1].tenant, events[-1].tags = "", {"odd": MARKUP}
+    events[-1].tenant = ""
+    events[-1].tags = {"odd": MARKUP}
     events[-1].quota = [Quota("5h", 0.42, NOW + 3600)]
     return events
 
@@ -50,7 +51,9 @@ class Agent:
     """Works through a conversation of its own, a request at a time. The provider answers as the story goes on."""
 
     def __init__(self, proxy, provider, turns):
-        self._proxy, self._provider, seed = proxy, provider, next(SEEDS)
+        self._proxy = proxy
+        self._provider = provider
+        seed = next(SEEDS)
         self._talk = task(f"Task {seed}", turns, seed)
         self._steps = iter(self._talk.steps())
 
@@ -194,7 +197,8 @@ def test_spending_is_grouped_by_tag_and_tenant_and_names_unused_tools(proxy, pag
     expect(page.locator("#unused")).to_contain_text("github server, 2 tools")
     for by, name in (("tenant", "bo"), ("model", "gpt-5.5"), ("tag", "feature=chat")):
         page.click(f"#by-{by}")
-        group, row = reported[f"by_{by}"][name], page.locator("#groups tr", has_text=name)
+        group = reported[f"by_{by}"][name]
+        row = page.locator("#groups tr", has_text=name)
         for figure in ("billed", "output", "saved"):
             expect(row).to_contain_text(dollars(group[figure]["usd"]))
     expect(page.locator("#groups")).to_contain_text(MARKUP)
@@ -215,7 +219,8 @@ def test_renewals_rereads_and_the_holdout_are_shown(proxy, page, visit):
         expect(page.locator("#renewals")).to_contain_text(dollars(usd))
     for usd in (reported["rereads"]["usd"], reported["saved_after_rereads_usd"]):
         expect(page.locator("#rereads")).to_contain_text(dollars(usd))
-    groups, requests = reported["holdout"]["conversations"], reported["holdout"]["per_typed_turn"]["requests"]
+    groups = reported["holdout"]["conversations"]
+    requests = reported["holdout"]["per_typed_turn"]["requests"]
     expect(page.locator("#holdout")).to_contain_text(
         f"{groups['treated']} conversations treated, {groups['held_out']} held"
     )

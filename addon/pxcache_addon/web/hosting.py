@@ -51,7 +51,7 @@ class HostedApp:
                 return list(body)
 
         flow.request.path = quote(flow.request.data.path, safe=string.punctuation)  # WSGI takes only ASCII
-        async with self._threads, ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+        async with self._threads, ThreadSensitiveContext():
             await asgiapp.serve(asgiapp.WSGIApp(wsgi_app, host="", port=None).asgi_app, flow)
         if errors:
             raise errors[0]

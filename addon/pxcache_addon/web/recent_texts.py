@@ -143,7 +143,7 @@ def _replacements(exchange: Exchange, start: int, *, has_pages: bool) -> list[_R
 
     Without `has_pages`, the model got text in place of any page images that the forms hold.
     """
-    found = []
+    found: list[_Replacement] = []
     sent_blocks = exchange.blocks
     if start:
         sent_blocks = list(takewhile(lambda block: block.index >= start, reversed(sent_blocks)))[::-1]

@@ -20,7 +20,8 @@ def events(agent):
 
 
 def test_the_latest_request_is_shown_with_its_miss_and_layers(pxcache, events):
-    event, out = events[-1], pxcache("inspect").stdout
+    event = events[-1]
+    out = pxcache("inspect").stdout
     imaged = next(layer for layer in event.layers if layer.pages)
     assert out.startswith(f"Request {event.id}\n")
     assert "Miss: system prompt changed" in out

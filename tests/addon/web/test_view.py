@@ -25,7 +25,8 @@ from tests.fakes.traffic import traffic
 
 @pytest.mark.parametrize("wire_format", FORMATS)
 def test_an_epoch_is_shown_with_the_blocks_that_it_changed(wire_format, watch):
-    agent, talk = watch(wire_format, mask_window=2), work.busy(work.START, 12, 60)
+    agent = watch(wire_format, mask_window=2)
+    talk = work.busy(work.START, 12, 60)
     sent = agent.play(talk)
     agent.clock.advance(48 * HOUR)
     sent += agent.play(work.busy(talk, 1))
@@ -108,7 +109,8 @@ def test_a_request_that_has_left_memory_keeps_its_figures_and_signatures(capacit
 
 
 def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversation_by_its_folder(watch):
-    agent, talk = watch(markers=True), task("Go", 3)
+    agent = watch(markers=True)
+    talk = task("Go", 3)
     talk = replace(talk, system=f"<env>\nWorking directory: /srv/shop\n</env>\n{talk.system}")
     agent.play(dated(talk, 11))
     agent.send(dated(trimmed(work.busy(talk, 1), 4), 12))
@@ -121,7 +123,8 @@ def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversatio
 
 
 def test_the_signatures_survive_a_restart(watch):
-    agent, talk = watch(), work.busy(work.START, 3)
+    agent = watch()
+    talk = work.busy(work.START, 3)
     agent.play(talk)
     agent.recent = RecentTexts()
     agent.restart()
@@ -133,7 +136,8 @@ def test_the_signatures_survive_a_restart(watch):
 
 
 def test_a_proxy_draws_from_postgresql_what_another_stored_and_as_from_sqlite(watch, store, tmp_path):
-    agent, events = watch(), list(traffic(150, days=5, turns=5))
+    agent = watch()
+    events = list(traffic(150, days=5, turns=5))
     missed = next(event for event in events if event.miss)
     queries = [{}, {"request": missed.id}, {"conversation": ""}, {"tag": "feature=chat", "tenant": "ann"}]
     queries += [{"view": "misses"}, {"view": "savings"}]
@@ -176,3 +180,15 @@ def test_a_request_is_compared_with_one_of_another_conversation(watch):
     later = structs.replace(first, id="later", time=first.time + 1, conversation="later", compared_with=first.id)
     agent.history.add([later])
     assert f"Place Request {first.id} Request 1 Match tools" in agent.words(request="later")
+
+
+def test_a_request_that_continues_a_stored_response_lists_what_it_adds_and_nothing_as_removed(watch):
+    agent = watch("responses", "observe")
+    talk = work.START.assistant("Done.").user("Go on.")
+    first = agent.send(work.START)
+    second = agent.send(talk, previous_response_id=first.seen.response["id"])
+    assert second.event.relation == "continues"
+    signatures = agent.words(request=second.event.id).partition("Signatures")[2].partition("Changed blocks")[0]
+    assert "The provider holds the earlier messages" in signatures
+    assert "user:6 new" in signatures
+    assert "removed" not in signatures

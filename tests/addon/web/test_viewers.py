@@ -90,7 +90,8 @@ def test_text_is_shown_only_to_its_tenant(team, viewer, readable, is_restarted):
 
 
 def test_a_tenant_sees_no_figure_of_another_and_an_administrator_does(team):
-    own, everybody = team.all_pages(ANN), team.all_pages(ADMINISTRATOR)
+    own = team.all_pages(ANN)
+    everybody = team.all_pages(ADMINISTRATOR)
     assert set(re.findall(r"(\d+) requests</span> <span>since", own)) == {"5"}
     assert "10 requests</span> <span>since" in everybody
     for of_others in (f'id="miss-{team.missed["bo"].id}"', "refused.example", "Only its own tenant", "by-tenant"):
