@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.offline.runner import Profile as Profile

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.prompt.jsonio import as_bytes as encode
