@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pxcache_addon.offline.audit.scanning import LoggedEvent
+from pxcache_addon.offline.audit.scanning import BilledReply
 from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
 from pxcache_addon.offline.audit.what_if import BillChange, Pick
 from pxcache_addon.offline.logs.finding import Log
@@ -100,7 +100,7 @@ class Findings:
             cause: lost.as_json() | {"advice": ADVICE[Cause(cause)]}
             for cause, lost in dearest_first(total.causes).items()
         }
-        dearest = [_miss_as_json(log, logged) for log, logged in spending.dearest_misses]
+        dearest = [_miss_as_json(log, reply) for log, reply in spending.dearest_misses]
         groups = {
             f"by_{grouping}": {name: _sums_as_json(figures) for name, figures in spending.by(grouping).items()}
             for grouping in GROUPINGS
@@ -134,16 +134,16 @@ def _sums_as_json(figures: Figures) -> Json:
     }
 
 
-def _miss_as_json(log: Log, logged: LoggedEvent) -> Json:
-    miss = logged.event.miss
+def _miss_as_json(log: Log, reply: BilledReply) -> Json:
+    miss = reply.miss
     assert miss
     return {
         "cause": miss.cause,
         "detail": miss.detail,
         "tokens": miss.lost_tokens,
         "usd": miss.lost_usd,
-        "time": logged.event.time,
-        "project": logged.project,
-        "model": logged.event.model,
-        "place": f"{log}:{logged.line}",
+        "time": reply.at,
+        "project": reply.project,
+        "model": reply.model,
+        "place": f"{log}:{reply.line}",
     }

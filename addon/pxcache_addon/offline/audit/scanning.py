@@ -1,4 +1,4 @@
-"""Reads one log without its text, and turns each billed reply into an event, with its bill and its cache miss."""
+"""Reads one log without its text, and works out the bill and the cache miss of each reply."""
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -15,23 +15,52 @@ from pxcache_addon.offline.logs.reading import LogReading
 from pxcache_addon.storage.zstd_binding import zstd
 from pxcache_core.catalog.models import CacheRules, Model, ModelTable, plain_id
 from pxcache_core.costs.prices import Cost, cost_of
-from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import RECOUNT_ERROR, HeadChange, Miss, MissFacts, find_cause, price_miss
 from pxcache_core.diagnostics.diff import compare_tools
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.prompt.layers import label
 from pxcache_core.prompt.usage import Usage
 
 _BATCH = 100
 
 
-class LoggedEvent(Struct, array_like=True, gc=False):
-    """The event of a billed reply, with its place in a log."""
+class BilledReply(Struct, array_like=True, gc=False):
+    """A reply in a log, as a worker process hands it on. An event would take several times as long to pass."""
 
     key: int  # the same for all copies of the reply
-    project: str
     line: int
-    event: Event
+    at: float
+    project: str
+    model: str
+    # The counts are those of all the reply's passes together, since the audit shows every token that was billed.
+    input: int
+    read: int
+    written: int
+    output: int
+    units: float
+    input_usd: float | None
+    output_usd: float | None
+    miss: Miss | None
+
+    def as_event(self) -> Event:
+        """Return the event that the proxy would have logged, had it only watched the request."""
+        bill = Bill(
+            billed_basis="reported",
+            direct_basis="unchanged",
+            billed_tokens=self.input,
+            direct_tokens=self.input,
+            saved_tokens=0,
+            billed_units=self.units,
+            direct_units=self.units,
+            billed_usd=self.input_usd,
+            direct_usd=self.input_usd,
+            saved_usd=0.0,
+            output_usd=self.output_usd,
+        )
+        usage = Usage(input=self.input, read=self.read, written=self.written, output=self.output)
+        return Event(
+            id="", time=self.at, kind="turn", host="", model=self.model, usage=usage, bill=bill, miss=self.miss
+        )
 
 
 class Scan(NamedTuple):
@@ -42,11 +71,11 @@ class Scan(NamedTuple):
     conversation: str
     subscription: bool
     problem: str | None
-    batches: list[bytes]  # of events, encoded and compressed, which takes a fraction of the memory
+    batches: list[bytes]  # of replies, encoded and compressed, which takes a fraction of the memory
 
-    def events(self) -> Iterator[LoggedEvent]:
+    def replies(self) -> Iterator[BilledReply]:
         for batch in self.batches:
-            yield from msgspec.msgpack.decode(zstd.decompress(batch), type=list[LoggedEvent])
+            yield from msgspec.msgpack.decode(zstd.decompress(batch), type=list[BilledReply])
 
 
 def scan(catalog: Catalog, log: Log, advance: Advance) -> Scan:
@@ -59,11 +88,8 @@ def scan(catalog: Catalog, log: Log, advance: Advance) -> Scan:
     conversation = ""
     subscription = False
     while batch := list(islice(requests, _BATCH)):
-        events = []
-        for logged in batch:
-            event = _event(logged, models, logged.sent.at or log.written)
-            events.append(LoggedEvent(logged.key, _as_name(logged.project or folder_project), logged.line, event))
-        batches.append(zstd.compress(msgspec.msgpack.encode(events), level=1))
+        replies = [_billed(logged, models, logged.sent.at or log.written, folder_project) for logged in batch]
+        batches.append(zstd.compress(msgspec.msgpack.encode(replies), level=1))
         newest = batch[-1]
         conversation = newest.conversation
         subscription = newest.subscription or models.find(newest.host, newest.sent.model).host.subscription
@@ -78,41 +104,29 @@ def priced(logged: Logged, models: ModelTable, at: float) -> tuple[Model, Cost]:
     return model, cost_of(logged.sent.usage, model, at, find)
 
 
-def _event(logged: Logged, models: ModelTable, at: float) -> Event:
+def _billed(logged: Logged, models: ModelTable, at: float, folder_project: str) -> BilledReply:
     model, cost = priced(logged, models, at)
-    bill = Bill(
-        billed_basis="reported",
-        direct_basis="unchanged",
-        billed_tokens=cost.tokens,
-        direct_tokens=cost.tokens,
-        saved_tokens=0,
-        billed_units=cost.units,
-        direct_units=cost.units,
-        billed_usd=cost.input_usd,
-        direct_usd=cost.input_usd,
-        saved_usd=None if cost.input_usd is None else 0.0,
-        output_usd=cost.output_usd,
-    )
-    return Event(
-        id="",
-        time=at,
-        kind="turn",
-        host=logged.host,
-        model=_as_name(logged.sent.model),
-        usage=_all_passes(logged.sent.usage, cost.tokens),
-        bill=bill,
-        miss=_miss(logged, model, at),
-    )
-
-
-def _all_passes(usage: Usage, size: int) -> Usage:
-    """Return the counts of all of a reply's passes together, since the audit shows every token that was billed."""
+    usage = logged.sent.usage
     read = 0
     written = 0
     for counts in usage.passes or [usage]:
         read += counts.read or 0
         written += counts.written or 0
-    return Usage(input=max(size, read + written), read=read, written=written, output=usage.output or 0)
+    return BilledReply(
+        key=logged.key,
+        line=logged.line,
+        at=at,
+        project=_as_name(logged.project or folder_project),
+        model=_as_name(logged.sent.model),
+        input=max(cost.tokens, read + written),
+        read=read,
+        written=written,
+        output=usage.output or 0,
+        units=cost.units,
+        input_usd=cost.input_usd,
+        output_usd=cost.output_usd,
+        miss=_miss(logged, model, at),
+    )
 
 
 def _miss(logged: Logged, model: Model, at: float) -> Miss | None:

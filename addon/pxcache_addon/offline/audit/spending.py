@@ -1,11 +1,11 @@
-"""Adds up the events of all logs, with each reply counted once however often it was copied."""
+"""Adds up the replies of all logs as events, and counts each once however often it was copied."""
 
 import heapq
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pxcache_addon.offline.audit.scanning import LoggedEvent, Scan
+from pxcache_addon.offline.audit.scanning import BilledReply, Scan
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Amount, Figures, figures_of, local_day
 
@@ -36,25 +36,24 @@ class LoggedSpending:
         self.subscriptions: set[str] = set()  # the conversations that a subscription paid for
         self._sums: dict[tuple[str, str, str, str], Figures] = defaultdict(Figures)  # by all of `GROUPINGS`
         self._outputs: dict[int, int] = {}  # the output tokens of every reply so far, by key
-        self._dearest: list[tuple[tuple[float, int, int], Log, LoggedEvent]] = []  # a heap of misses
+        self._dearest: list[tuple[tuple[float, int, int], Log, BilledReply]] = []  # a heap of misses
 
     def add(self, scan: Scan) -> None:
         share = Share(scan.log, scan.agent, scan.conversation)
         own_keys = array("Q")
-        for logged in scan.events():
-            figures = figures_of(logged.event)
-            output = figures.output.tokens
-            counted_output = self._outputs.get(logged.key)
+        for reply in scan.replies():
+            counted_output = self._outputs.get(reply.key)
             if counted_output is None:
-                own_keys.append(logged.key)
-                self._add_to_share(share, logged, figures)
+                own_keys.append(reply.key)
+                self._add_to_share(share, reply)
+                figures = figures_of(reply.as_event())
             else:
-                share.repeats.add(logged.key)
-                if output <= counted_output:
+                share.repeats.add(reply.key)
+                if reply.output <= counted_output:
                     continue
-                figures = _further_output(figures.output, counted_output)
-            self._outputs[logged.key] = output
-            self._sums[local_day(logged.event.time), logged.project, logged.event.model, scan.agent] += figures
+                figures = _further_output(reply, counted_output)
+            self._outputs[reply.key] = reply.output
+            self._sums[local_day(reply.at), reply.project, reply.model, scan.agent] += figures
         share.repeats.difference_update(own_keys)
         if share.requests:
             self.shares.append(share)
@@ -63,12 +62,13 @@ class LoggedSpending:
         if scan.subscription:
             self.subscriptions.add(scan.conversation)
 
-    def _add_to_share(self, share: Share, logged: LoggedEvent, figures: Figures) -> None:
+    def _add_to_share(self, share: Share, reply: BilledReply) -> None:
         share.requests += 1
-        share.input_usd += figures.billed_reported.usd or 0
-        if logged.event.miss:
-            share.lost_usd += figures.lost.usd or 0
-            heapq.heappush(self._dearest, ((*figures.lost.rank, logged.key), share.log, logged))
+        share.input_usd += reply.input_usd or 0
+        if reply.miss:
+            lost_usd = reply.miss.lost_usd or 0.0
+            share.lost_usd += lost_usd
+            heapq.heappush(self._dearest, ((lost_usd, reply.miss.lost_tokens, reply.key), share.log, reply))
             if len(self._dearest) > _MOST_MISSES:
                 heapq.heappop(self._dearest)
 
@@ -89,8 +89,8 @@ class LoggedSpending:
         return dict(sorted(groups.items(), key=lambda group: whole_bill(group[1]).rank, reverse=True))
 
     @property
-    def dearest_misses(self) -> list[tuple[Log, LoggedEvent]]:
-        return [(log, logged) for _, log, logged in sorted(self._dearest, reverse=True)]
+    def dearest_misses(self) -> list[tuple[Log, BilledReply]]:
+        return [(log, reply) for _, log, reply in sorted(self._dearest, reverse=True)]
 
 
 def whole_bill(figures: Figures) -> Amount:
@@ -99,7 +99,7 @@ def whole_bill(figures: Figures) -> Amount:
     return Amount(figures.requests, tokens, figures.whole_bill_usd, figures.billed.unpriced)
 
 
-def _further_output(output: Amount, counted: int) -> Figures:
+def _further_output(reply: BilledReply, counted: int) -> Figures:
     """Return a reply's output beyond that of an earlier copy, which was made while the reply was still coming."""
-    usd = (output.usd or 0) * (1 - counted / output.tokens)
-    return Figures(output=Amount(0, output.tokens - counted, usd))
+    usd = (reply.output_usd or 0) * (1 - counted / reply.output)
+    return Figures(output=Amount(0, reply.output - counted, usd))

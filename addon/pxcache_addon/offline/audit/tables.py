@@ -85,11 +85,11 @@ def causes(spending: LoggedSpending) -> Table:
 
 def dearest_misses(spending: LoggedSpending) -> Table:
     rows = []
-    for _, logged in spending.dearest_misses:
-        miss = logged.event.miss
+    for _, reply in spending.dearest_misses:
+        miss = reply.miss
         assert miss
-        when = moment(logged.event.time)
-        rows.append((when, dollars(miss.lost_usd), tokens(miss.lost_tokens), cause_of(miss), logged.project))
+        when = moment(reply.at)
+        rows.append((when, dollars(miss.lost_usd), tokens(miss.lost_tokens), cause_of(miss), reply.project))
     return Table("The dearest misses", rows, headings=("time", "lost", "tokens", "cause", "project"), right=(1, 2))
 
 
