@@ -60,6 +60,7 @@ class RequestPrefixes:
             self.hashes = earlier.hashes
             self._marked_blocks += earlier._marked_blocks
         self.hashes = self.hashes.extended(cached.shared, map(identity_of, self.blocks[cached.shared :]))
+        self._hashes_by_head = {self.hashes[self.head]: self.hashes}
         if earlier and cached.has_same_head:
             self._tool_names: list[bytes] = earlier._tool_names
         else:
@@ -95,10 +96,10 @@ class RequestPrefixes:
 
     def hashes_after(self, head_hash: bytes) -> PrefixHashes:
         """Return the hashes of this request's messages, as if they followed a head of equal length with this hash."""
-        if head_hash == self.hashes[self.head]:
-            return self.hashes
-        head = PrefixHashes(head_hash * (self.head + 1))
-        return head.extended(self.head, map(identity_of, self.blocks[self.head :]))
+        if head_hash not in self._hashes_by_head:
+            head = PrefixHashes(head_hash * (self.head + 1))
+            self._hashes_by_head[head_hash] = head.extended(self.head, map(identity_of, self.blocks[self.head :]))
+        return self._hashes_by_head[head_hash]
 
     def shared_ends(self) -> set[int]:
         """Return the lengths at which this request is compared with those of other conversations."""

@@ -7,6 +7,7 @@ only for the blocks that differ, and comes out the same if the memo is empty or 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
+from typing import final
 
 from msgspec import structs
 
@@ -91,6 +92,7 @@ class Contents:
         return Prefixes(whole.hashes[static_length(whole)].hex(), whole.hashes[len(whole)].hex(), chars, len(body))
 
 
+@final
 class RequestAnalysis:
     """Both versions of a request, and the parts of its opening that reports name."""
 

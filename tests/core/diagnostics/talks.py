@@ -44,7 +44,10 @@ def with_result(talk, at, edit):
 
 def answered(driver, talk, usage, reply=None, counted=None, **options):
     """With a usage that the fake provider would not give."""
-    exchange = driver.prepare(talk, **options)
+    return settled(driver, driver.prepare(talk, **options), usage, reply, counted)
+
+
+def settled(driver, exchange, usage, reply=None, counted=None):
     reader = ReplyReader(exchange.wire)
     reader.feed(json.dumps({"usage": usage} | (reply or {})).encode())
     return driver.engine.settle(exchange, Outcome(f"at-{driver.clock()}", reader.close(), counted=counted)).event
