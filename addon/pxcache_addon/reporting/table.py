@@ -143,7 +143,3 @@ def _wrapped(text: str, indent: int, width: int | None) -> str:
         return text
     lines = textwrap.wrap(text, width - indent, break_long_words=False, break_on_hyphens=False)
     return ("\n" + " " * indent).join(lines)
-
-
-def section(title: str, rows: Iterable[Row]) -> str:  # forwards
-    return as_text([Table(title, list(rows))])

@@ -32,7 +32,7 @@ _REPLAYED = "This flow was replayed, and a replay has no event. `pxcache inspect
 class FlowView:
     name = "pxcache-flow-view"
 
-    def __init__(self, service: Service, *_: object) -> None:  # forwards: the second argument goes
+    def __init__(self, service: Service) -> None:
         self._service = service
         service.events.listen_on_loop(self._annotate)
 
