@@ -10,7 +10,7 @@ from mitmproxy import ctx, http
 from pxcache_addon.proxy import codings, faults, flows, outbound, refusals, resends
 from pxcache_addon.proxy.aws_signing import NotSignable, OwnCredentials, Signer
 from pxcache_addon.proxy.faults import FaultPoint
-from pxcache_addon.proxy.flows import HANDLED, Head
+from pxcache_addon.proxy.flows import HANDLED, RequestHeaders
 from pxcache_addon.proxy.holds import Holds
 from pxcache_addon.proxy.keep_alive import KeepAlive
 from pxcache_addon.proxy.probe import Probe
@@ -53,7 +53,7 @@ class Calls:
         self._aws_credentials = OwnCredentials()
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
-        head = Head(flow.request)
+        head = RequestHeaders(flow.request)
         flows.take_own_headers(flow, head)
         if head["content-type"].startswith("application/grpc"):
             flow.request.stream = True  # a call that streams both ways waits for answers before its body ends
@@ -67,12 +67,13 @@ class Calls:
     async def request(self, flow: http.HTTPFlow) -> None:
         if not _is_new_post(flow):
             return
-        host = flows.host_of(flow)
+        head = RequestHeaders(flow.request)
+        host = flows.host_of(flow, head)
         route = self._service.route(flow, host)
         if route is None:
             return
         try:
-            call = await self._prepare(flow, host, route)
+            call = await self._prepare(flow, head, host, route)
         except HistoryNeeded as needed:
             flow.response = resends.thread_not_found(str(needed))
             return
@@ -130,14 +131,13 @@ class Calls:
     def error(self, flow: http.HTTPFlow) -> None:
         self._end(flow)
 
-    async def _prepare(self, flow: http.HTTPFlow, host: str, route: formats.Route) -> _HttpCall:
+    async def _prepare(self, flow: http.HTTPFlow, head: RequestHeaders, host: str, route: formats.Route) -> _HttpCall:
         """Return the call once it may leave. Raises HistoryNeeded or Unreadable."""
         if flow.request.stream and ctx.options.has_changed("stream_large_bodies"):
             raise Unreadable("stream_large_bodies sent it on before it could be read")
         if flow.request.stream:
             raise Unreadable(codings.TOO_LARGE)
         service = self._service
-        head = Head(flow.request)
         signer = None
         warnings: list[str] = []
         if service.config.aws_resign and head.is_signed:

@@ -4,9 +4,13 @@ Metadata holds only plain data, since mitmproxy saves it with the flow.
 """
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 from hashlib import sha256
 
 from mitmproxy import connection, ctx, http
+from mitmproxy.net.http import url
 from mitmproxy.proxy import mode_specs
 
 from pxcache_addon.reporting.tags import read_tags
@@ -34,7 +38,7 @@ _REQUEST_CLASS_HEADER = "x-claude-code-request-class"
 _LOGIN_PREFIXES = ("sk-ant-oat", "eyJ", "ya29.", "gho_", "ghu_", "tid=")
 
 
-class Head(dict[str, str]):
+class RequestHeaders:
     """A copy of a request's headers by lower-case name, and what they say of the request.
 
     mitmproxy scans all headers for each look-up, and a request needs some thirty look-ups before it can leave.
@@ -42,25 +46,34 @@ class Head(dict[str, str]):
 
     def __init__(self, request: http.Request) -> None:
         self._request = request
-        self._path = request.path
-        for raw_name, raw_value in request.headers.fields:
-            name = raw_name.lower().decode("utf-8", "surrogateescape")
-            value = raw_value.decode("utf-8", "surrogateescape")
-            if name in self:
-                value = f"{self[name]}, {value}"
-            self[name] = value
+        fields = request.headers.fields
+        self._values = {name.lower(): value for name, value in fields}
+        if len(self._values) < len(fields):
+            self._values = _joined(fields)
 
-    def __missing__(self, name: str) -> str:
-        return ""
+    def __getitem__(self, name: str) -> str:
+        """Return a header as mitmproxy decodes it, or "" if the request lacks it."""
+        return self._values.get(name.encode(), b"").decode("utf-8", "surrogateescape")
+
+    def has_any(self, *names: str) -> bool:
+        return not self._values.keys().isdisjoint(map(str.encode, names))
+
+    def named_host(self) -> str:
+        """Return mitmproxy's `pretty_host`: the name in the Host header, or else the connection's."""
+        request = self._request
+        authority = self["host"]
+        if request.is_http2 or request.is_http3:
+            authority = request.authority or authority
+        return _host_in(authority) if authority else request.host
 
     @property
     def has_checksum(self) -> bool:
-        return not self.keys().isdisjoint(_CHECKSUM_HEADERS)
+        return self.has_any(*_CHECKSUM_HEADERS)
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         """Whether a signature or a checksum covers the body."""
-        is_sigv4 = self["authorization"].startswith("AWS4-") or "x-amz-signature=" in self._path.lower()
+        is_sigv4 = self["authorization"].startswith("AWS4-") or "x-amz-signature=" in self._request.path.lower()
         return is_sigv4 or self.has_checksum
 
     @property
@@ -72,7 +85,7 @@ class Head(dict[str, str]):
     def is_subagent(self) -> bool:
         """Whether the client says that no person takes a turn here: a sub-agent's task, or a compaction."""
         is_delegated = self[_REQUEST_CLASS_HEADER] in ("subagent", "compaction")
-        return is_delegated or not self.keys().isdisjoint(_SUBAGENT_HEADERS)
+        return is_delegated or self.has_any(*_SUBAGENT_HEADERS)
 
     @property
     def credential(self) -> str:
@@ -83,19 +96,20 @@ class Head(dict[str, str]):
 
     def is_login(self, host: Host) -> bool:
         """Return whether the request may be on a subscription. A metered login that looks like one counts as one."""
-        if host.subscription or "oauth" in self["anthropic-beta"] or "chatgpt-account-id" in self:
+        if host.subscription or "oauth" in self["anthropic-beta"] or self.has_any("chatgpt-account-id"):
             return True
-        return any(secret.startswith(_LOGIN_PREFIXES) for secret in self._secrets())
+        return any(secret.startswith(_LOGIN_PREFIXES) for secret in self._secrets)
 
     def has_api_key(self, host: Host) -> bool:
         """Return whether pxcache may send metered requests of its own with these headers. It signs none of those."""
-        return any(self._secrets()) and not (self.is_login(host) or self.is_signed)
+        return any(self._secrets) and not (self.is_login(host) or self.is_signed)
 
     def is_covered_by_signature(self, name: str) -> bool:
         """Return whether a signature lists this header, and so would fail without it."""
         lists = [self["authorization"], self["signature-input"], self._request.query.get("X-Amz-SignedHeaders", "")]
         return name in re.findall(r"[\w-]+", " ".join(lists).lower())
 
+    @cached_property
     def _secrets(self) -> list[str]:
         secrets = [self[name] for name in _API_KEY_HEADERS] + self._keys_in_url()
         scheme, _, token = self["authorization"].partition(" ")
@@ -104,19 +118,34 @@ class Head(dict[str, str]):
         return secrets
 
     def _keys_in_url(self) -> list[str]:
-        if "key=" not in self._path:
+        if "key=" not in self._request.path:
             return []
         return [self._request.query.get("key", "")]
 
 
-def take_own_headers(flow: http.HTTPFlow, head: Head) -> None:
+@lru_cache(64)  # parsing checks the name, which is slow
+def _host_in(authority: str) -> str:
+    return url.parse_authority(authority, check=False)[0]
+
+
+def _joined(fields: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """Return headers by lower-case name, with commas between the values of one that is repeated."""
+    values = defaultdict(list)
+    for name, value in fields:
+        values[name.lower()].append(value)
+    return {name: b", ".join(repeated) for name, repeated in values.items()}
+
+
+def take_own_headers(flow: http.HTTPFlow, head: RequestHeaders) -> None:
     """Move the headers that are meant for pxcache into the metadata. One that a signature covers also stays."""
+    if not head.has_any(_BYPASS_HEADER, _TAGS_HEADER):
+        return
     if head[_BYPASS_HEADER].strip().lower() == "off":
         flow.metadata[BYPASSED] = True
     if head[_TAGS_HEADER]:  # mitmproxy turns bytes that are not UTF-8 into surrogates, which JSON cannot hold
         flow.metadata[TAGS] = head[_TAGS_HEADER].encode(errors="surrogateescape").decode(errors="backslashreplace")
     for name in (_BYPASS_HEADER, _TAGS_HEADER):
-        if name in head and not head.is_covered_by_signature(name):
+        if head.has_any(name) and not head.is_covered_by_signature(name):
             del flow.request.headers[name]
 
 
@@ -124,7 +153,7 @@ def label(event: Event, flow: http.HTTPFlow) -> None:
     """Give an event the tags and the session of the request that caused it."""
     event.tags, warnings = read_tags(flow.metadata.get(TAGS, ""))
     event.warnings = [*event.warnings, *warnings]
-    head = Head(flow.request)
+    head = RequestHeaders(flow.request)
     sessions = [head[name] for name in _SESSION_HEADERS if head[name]]
     event.session = session_key(sessions[0]) if sessions else ""
 
@@ -143,13 +172,16 @@ def is_reverse(client: connection.Client) -> bool:
     return isinstance(client.proxy_mode, mode_specs.ReverseMode)
 
 
-def host_of(flow: http.HTTPFlow) -> str:
+def host_of(flow: http.HTTPFlow, head: RequestHeaders | None = None) -> str:
     """Return the provider's name. A transparent connection has only an address; a reverse one may name the proxy."""
     if is_reverse(flow.client_conn):
         return flow.request.host
-    return flow.request.pretty_host
+    return (head or RequestHeaders(flow.request)).named_host()
 
 
 def are_kept() -> bool:
     """Return whether anyone can look at a flow after it has ended: in mitmweb, in mitmproxy, or in a file of `-w`."""
     return ctx.master.addons.get("view") is not None or bool(ctx.options.save_stream_file)
+
+
+Head = RequestHeaders  # forwards

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from mitmproxy import http
 
-from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import RequestHeaders
 from pxcache_core.prompt.jsonio import Json, dumps
 from pxcache_core.prompt.lru import Lru
 
@@ -45,7 +45,7 @@ def is_lost_once_refused(frame: Json) -> bool:
     return bool(frame.get("previous_response_id")) and frame.get("store") is False
 
 
-def resending_thread(upgrade: Head) -> str:
+def resending_thread(upgrade: RequestHeaders) -> str:
     """Return the id of the conversation on a socket, which outlasts it; empty unless its client is known to resend."""
     found = _CODEX.match(upgrade["user-agent"])
     if found is None or (int(found[1]), int(found[2])) < _OLDEST_CODEX:

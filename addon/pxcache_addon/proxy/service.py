@@ -6,7 +6,7 @@
 """
 
 import asyncio
-import secrets
+import random
 import time
 from bisect import bisect
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,7 @@ from pxcache_addon.proxy import codings, flows
 from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.faults import Fault, contained
-from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import RequestHeaders
 from pxcache_addon.proxy.flows import is_reverse as is_reverse  # forwards
 from pxcache_addon.proxy.recorder import Recorder
 from pxcache_addon.proxy.reports import Report, Reporter, ReportJob
@@ -57,6 +57,8 @@ _MOST_CONVERSATIONS = 1024
 _CLOSING_S = 5
 _LAST_EVENTS_S = 10  # for a store to take them, since a container's folder goes with it
 
+_ids = random.Random()  # the system's generator would hand the interpreter to another thread for each id
+
 
 class TokenCount(Protocol):
     """A provider's count of the client's own request, which may still be on its way."""
@@ -67,7 +69,8 @@ class TokenCount(Protocol):
 
 
 def new_id() -> str:
-    return secrets.token_hex(5)
+    """Return an id for an event."""
+    return _ids.randbytes(5).hex()
 
 
 def conversation_of(exchange: Exchange) -> tuple[str, bytes] | None:
@@ -176,7 +179,7 @@ class Service:
             self.console.warn_once(str(fault))
             raise
 
-    def request_of(self, flow: http.HTTPFlow, head: Head, host: str, body: bytes, **facts: bool) -> Request:
+    def request_of(self, flow: http.HTTPFlow, head: RequestHeaders, host: str, body: bytes, **facts: bool) -> Request:
         """Return the engine's request for a decoded body or a WebSocket frame. `facts` replace what the flow says."""
         tenant = flows.tenant_of(flow)
         is_bypassed = flows.BYPASSED in flow.metadata

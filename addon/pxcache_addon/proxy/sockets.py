@@ -12,7 +12,7 @@ from mitmproxy import ctx, http
 from mitmproxy.websocket import WebSocketMessage
 
 from pxcache_addon.proxy import codings, faults, flows, refusals, resends
-from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import RequestHeaders
 from pxcache_addon.proxy.resends import Backoff
 from pxcache_addon.proxy.service import Service, new_id
 from pxcache_core import formats
@@ -65,7 +65,7 @@ class _Socket:
     """What is known of one open WebSocket."""
 
     host: str
-    head: Head  # of the request that opened it
+    head: RequestHeaders  # of the request that opened it
     thread: tuple[str, str] | None  # its tenant and conversation, if its client is known to resend
     quota: list[Quota]  # what was reported since its last event
     lanes: defaultdict[str, _SocketLane] = field(default_factory=lambda: defaultdict(_SocketLane))  # by stream id
@@ -97,7 +97,7 @@ class Sockets:
     def websocket_start(self, flow: http.HTTPFlow) -> None:
         if flow.response is None or not self._speaks_responses(flow):
             return
-        head = Head(flow.request)
+        head = RequestHeaders(flow.request)
         thread_id = resends.resending_thread(head)
         thread = (flows.tenant_of(flow), thread_id) if thread_id else None
         self._open[flow.id] = _Socket(flows.host_of(flow), head, thread, quota.from_headers(flow.response.headers))

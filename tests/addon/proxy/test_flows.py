@@ -1,7 +1,7 @@
 import pytest
 from mitmproxy import http
 
-from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import RequestHeaders
 from pxcache_core.catalog.models import ModelTable
 
 MODELS = ModelTable()
@@ -27,5 +27,5 @@ MODELS = ModelTable()
 def test_a_key_is_told_from_a_login(address, headers, kind):
     request = http.Request.make("POST", f"https://{address}", headers=headers)
     host = MODELS.find(request.host, "").host
-    head = Head(request)
+    head = RequestHeaders(request)
     assert (head.has_api_key(host), head.is_login(host)) == (kind == "key", kind == "login")
