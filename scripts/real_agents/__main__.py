@@ -9,8 +9,9 @@ from pathlib import Path
 
 import click
 
-from pxcache_addon.cli.output import note, print_table, say, styled
+from pxcache_addon.cli.output import note, print_tables, say
 from pxcache_addon.reporting.summary import percent
+from pxcache_addon.reporting.table import Styled, Table
 
 from . import samples
 from .agents import AGENTS
@@ -58,10 +59,11 @@ def main(names: tuple[str, ...], profiles: tuple[str, ...], way: str, scratch: P
         versions = {name: install(AGENTS[name], folder) for name in names or AGENTS}
         verdicts = {(name, profile): _trial(name, profile, way, folder) for profile in profiles for name in versions}
     rows = [(name, versions[name], profile, *_figures(verdict)) for (name, profile), verdict in verdicts.items()]
-    print_table("The simulated input bill, in tokens weighted by price", _HEADINGS, rows, left=(0, 1, 2, 10))
+    title = "The simulated input bill, in tokens weighted by price"
+    print_tables(Table(title, list(rows), _HEADINGS, right=range(3, 10)))
     for (name, profile), verdict in verdicts.items():
         for fault in verdict.faults:
-            say(styled("FAILED", "bold red"), f" {name}, {profile}: {fault}")
+            say(Styled("FAILED", "bold red"), f" {name}, {profile}: {fault}")
     sys.exit(int(any(verdict.faults for verdict in verdicts.values())))
 
 

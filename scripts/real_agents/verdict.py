@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from pxcache_addon.demo import thinking
-from pxcache_addon.reporting.figures import Figures as Totals
+from pxcache_addon.reporting.figures import Figures
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event
@@ -57,7 +57,7 @@ def judge(
         requests=len(requests),
         direct=sum(_bill(agent.host, main_model, request.direct) for request in requests),
         billed=sum(_bill(agent.host, main_model, request.sent) for request in requests),
-        reported_saving=Totals.of(events).saved_share,
+        reported_saving=Figures.of(events).saved_share,
         epochs=sum(event.epoch is not None for event in events),
         misses=[f"{n} {cause}" for cause, n in Counter(event.miss.cause for event in events if event.miss).items()],
     )

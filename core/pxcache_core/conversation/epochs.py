@@ -45,7 +45,7 @@ def obstacle(view: LedgerView, conversation: Conversation, changes: Changes) -> 
         return reason
     context = conversation.context
     most_tokens = guess_tokens(conversation.size, Guess.AT_MOST)
-    may_be_full = is_nearly_full(most_tokens, context.model.window)
+    may_be_full = is_nearly_full(most_tokens, context.model.window) and _fills_window(conversation)
     is_warm = not context.may_drop_thinking and _is_warm(conversation, changes)
     if is_warm and not may_be_full and not _is_due(context.prompt.blocks[-1].turn):
         return "warm, and not due for review"
@@ -53,9 +53,21 @@ def obstacle(view: LedgerView, conversation: Conversation, changes: Changes) -> 
         return _TOO_SHORT
     if is_warm and not may_be_full and conversation.match.parent:
         forecast = view.get(records.FORECASTS, conversation.match.parent.turn.base)
-        if forecast and conversation.size <= forecast.largest_size:
+        is_alike = forecast is not None and forecast.settings == conversation.settings.fingerprint
+        if forecast and is_alike and conversation.size <= forecast.largest_size:
             return forecast.reason
     return None
+
+
+def _fills_window(conversation: Conversation) -> bool:
+    """Return whether a large request really comes close to its model's context window."""
+    last_reply = conversation.held[-1].reply if conversation.held else None
+    if last_reply and last_reply.usage.size:
+        added = guess_tokens(len(conversation.reading.request.body), Guess.AT_MOST)
+        tokens = last_reply.usage.size + (last_reply.usage.output or 0) + added
+    else:
+        tokens = _shape(joined(conversation), counts_newest=False).tokens
+    return is_nearly_full(tokens, conversation.context.model.window)
 
 
 def _ruled_out(conversation: Conversation) -> str | None:
@@ -136,14 +148,15 @@ def forecast(resources: Resources, view: LedgerView, conversation: Conversation)
     whole = structs.replace(joined(conversation), cache=cache)
     shape = _shape(whole, counts_newest=True)
     room = _least_tokens(whole, shape) - shape.tokens
+    fingerprint = conversation.settings.fingerprint
     if room > 0:
-        answer = Forecast(_TOO_SHORT, conversation.size + room * Guess.AT_MOST.value)
+        answer = Forecast(_TOO_SHORT, conversation.size + room * Guess.AT_MOST.value, fingerprint)
     else:
         proposals = _proposals(_some_turns_later(resources, whole), shape)
         reason = _why_none_pays(proposals, _planner(whole, shape))
         if reason is None:
             return
-        answer = Forecast(reason, round(conversation.size * _FORESEEN_GROWTH))
+        answer = Forecast(reason, round(conversation.size * _FORESEEN_GROWTH), fingerprint)
     view.stage(conversation.match.own_scope, records.FORECASTS.record(conversation.match.key, answer))
 
 

@@ -5,6 +5,7 @@ turn of a conversation that only appends needs nothing that is not in memory.
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -174,7 +175,7 @@ class MarkerLookup:
         blocks = prefixes.blocks
         newest = blocks[-1].turn
         turns = similar.earlier_turns(newest)
-        if newest and any(block.kind is Kind.RESULT for block in reversed(blocks)):
+        if newest and Kind.RESULT in map(attrgetter("kind"), reversed(blocks)):
             turns = [newest - 1, newest]  # a tool loop adds one turn, or repeats one
         self._keys = _SearchKeys(
             own=similar.reply_key(prefixes.seed, blocks, newest),

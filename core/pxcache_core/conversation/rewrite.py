@@ -1,7 +1,8 @@
 """One request's way from the forms that it inherits to a checked body."""
 
 import logging
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, is_not
 
 from msgspec import structs
 
@@ -11,6 +12,7 @@ from pxcache_core.conversation.exchange import Exchange, Fallback
 from pxcache_core.conversation.state import Changes, Conversation, IndexSlot
 from pxcache_core.conversation.writing import Encoded, encode
 from pxcache_core.ledger.records import BREAKPOINTS, LONG_LIFETIME, RECALL, REPAIR, Form
+from pxcache_core.prompt.blocks import Block
 from pxcache_core.steps import REQUEST_STEPS, context_editing
 from pxcache_core.steps.history import HistoryIndex
 from pxcache_core.steps.renderer import ImageBudget, ImageOptions, Renderer
@@ -191,6 +193,20 @@ def _finish(conversation: Conversation, changes: Changes, context: Context, sett
     return Exchange(structs.replace(conversation, messages=messages, encoded=encoded), changes, outgoing, value)
 
 
+def _limited_blocks(exchange: Exchange) -> list[Block]:
+    """Return the outgoing blocks that have markers or images, with those that the request steps have just marked."""
+    sent = exchange.conversation.sent
+    limited = exchange.conversation.limited
+    if exchange.blocks is sent:
+        return limited
+    if len(exchange.blocks) != len(sent):
+        return exchange.blocks
+    places = list(compress(count(), map(is_not, exchange.blocks, sent)))
+    replaced = {id(sent[place]) for place in places}
+    blocks = [block for block in limited if id(block) not in replaced] + [exchange.blocks[place] for place in places]
+    return sorted(blocks, key=attrgetter("index"))
+
+
 def checked(exchange: Exchange, inherited: Conversation) -> Exchange:
     """Return the exchange, or raise CheckFailed. Turns that go out as they did last time are not checked again."""
     if not exchange.changed:
@@ -206,7 +222,7 @@ def checked(exchange: Exchange, inherited: Conversation) -> Exchange:
         written = exchange.route.read(exchange.wire.write(prompt, recent))
     else:
         written = structs.replace(prompt, blocks=recent)
-    limited = conversation.limited if exchange.blocks is conversation.sent else exchange.blocks
+    limited = _limited_blocks(exchange)
     found = check.problems(written, model) | check.limits_passed(limited, prompt.marker, model)
     if found:  # only what this request's new forms brought about counts
         first = next((block.index for block in recent if not block.static), 0)

@@ -114,7 +114,7 @@ class IndexSlot:
     def catch_up(self) -> None:
         """Do the indexing that was put off until after the send."""
         index = self._index
-        if hasattr(index, "catch_up"):
+        if index:
             index.catch_up()
         self.is_far_behind = False
 
@@ -284,7 +284,7 @@ class Conversations:
         """Keep a conversation in place of the one that it was copied from."""
         tenant = conversation.reading.request.tenant
         index = conversation.index.index if conversation.index else None
-        weight = conversation.weight + (getattr(index, "size", 0) if index else 0)
+        weight = conversation.weight + (index.size if index else 0)
         with self._lock:
             self._remove((tenant, conversation.replaces))
             self._remove((tenant, conversation.match.key))

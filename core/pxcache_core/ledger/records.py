@@ -236,6 +236,7 @@ class Forecast(Record, frozen=True):
 
     reason: str
     largest_size: int  # in bytes
+    settings: bytes  # the fingerprint of those under which it holds
 
 
 FORMS = Table(b"f", Form)  # by chain key

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache, cached_property
 from typing import Any
 
+from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.records import COLLAPSE, IMAGE, REPAIR
 from pxcache_core.steps import BLOCK_STEPS, EPOCH_STEPS, HEAD_STEPS, REQUEST_STEPS
 from pxcache_core.steps.options import Options, OptionValues, described
@@ -77,6 +78,11 @@ class Settings(OptionValues):
     def is_passive(self) -> bool:
         """Whether every step is off."""
         return not any(map(self.is_on, _STEPS))
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """A short digest of all the values that a user can set."""
+        return digest(repr([self.value(option.name) for option in OPTIONS]))[:8]
 
     @cached_property
     def draws_pages(self) -> bool:

@@ -249,12 +249,7 @@ def test_an_epoch_that_finds_no_old_entry_is_not_billed_to_the_client_too():
     driver, talk = Driver("chat", "lossless", mask=True, mask_window=2, expected_turns=1), worked(opened(), 9)
     before = driver.play(talk)[-1].event
     driver.configure("lossless", mask=True, mask_window=2, expected_turns=1000)
-    for step in worked(talk, 4).steps()[-4:]:  # an epoch is weighed some turns ahead, so a new setting takes a while
-        exchange = driver.prepare(step)
-        if exchange.changes.epoch:
-            break
-        before = driver.deliver(exchange).event
-    event = settled(driver, exchange, chat_usage(10_000, 0))
+    event = answered(driver, worked(talk), chat_usage(10_000, 0))
     assert event.epoch.trigger == "pays"
     assert event.bill.direct_units < before.usage.input / 2
     assert event.bill.saved_usd < 0
