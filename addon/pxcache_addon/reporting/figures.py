@@ -11,9 +11,8 @@ from typing import Self
 
 from msgspec import Struct
 
-from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause, Miss
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.prompt.jsonio import Json
 
 

@@ -6,8 +6,7 @@ from datetime import date
 import msgspec
 import pytest
 
-from pxcache_core.diagnostics.billing import Bill
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from tests.fakes.work import START, busy, passes, run, source
 
 TALK = busy(run(replace(START, system=source(0, 100)), "make all", passes("all", 400)), 3)

@@ -15,9 +15,8 @@ from pxcache_addon.storage.opening import history_of
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.statusline import session_key
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause, Miss
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.prompt.usage import Usage
 
 NOW = 1_800_000_000.0

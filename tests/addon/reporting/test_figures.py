@@ -1,9 +1,8 @@
 import pytest
 
 from pxcache_addon.reporting.figures import Amount, Breakdown, Figures
-from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import Cause, Miss
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.prompt.usage import Usage
 
 
