@@ -178,7 +178,7 @@ class LogReader:
             try:
                 found = _decode_identity(text)
             except (ValueError, RecursionError) as error:
-                if text.startswith("{") and not isinstance(error, msgspec.ValidationError):
+                if _is_torn(text, error):
                     self.torn_lines += 1
                 else:
                     self._causes[number] = f"not a pxcache event on one line of UTF-8 ({error})"
@@ -206,6 +206,13 @@ class LogReader:
         first = min(self._causes)
         cause = f"{self._causes[first]}; {counted(len(self._causes), 'line')} could not be read"
         return UnreadableFile(self._name, cause, f"line {first}")
+
+
+def _is_torn(text: str, error: Exception) -> bool:
+    """Return whether a line that cannot be decoded is the start of an event, as opposed to a mistake in a whole one."""
+    if not text.startswith("{") or isinstance(error, msgspec.ValidationError):
+        return False
+    return "truncated" in str(error) or not text.endswith(("}", ","))
 
 
 class LogFile(NamedTuple):

@@ -82,6 +82,7 @@ class View:
 
     def __init__(self, db: Sql, selection: Selection) -> None:
         self._db = db
+        self._bases: dict[tuple[str, float], Event] = {}  # by id and time; neighbouring events share nearly all
         query = f"SELECT since, revision FROM history_scopes WHERE scope = '{EVERYONE}'"
         pruned_before, revision = db.execute(query).fetchone()
         self.revision: int = revision  # grows with every change, by any proxy
@@ -158,8 +159,11 @@ class View:
         for event_id, at, details in self._db.execute(_WITH_ITS_BASES, own).fetchall():
             if (event_id, at) == (own["id"], event.time):
                 event = rows.with_details(event, details)
-            else:
-                bases[event_id] = rows.with_details(structs.replace(event, id=event_id, base=None, layers=[]), details)
+                continue
+            if (event_id, at) not in self._bases:
+                bare = Event(id=event_id, time=at, kind="", host="", tenant=event.tenant)
+                self._bases[event_id, at] = rows.with_details(bare, details)
+            bases[event_id] = self._bases[event_id, at]
         layers = whole_layers(event, bases.get)
         if layers is None:
             return structs.replace(event, layers=[])

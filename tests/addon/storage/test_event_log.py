@@ -155,6 +155,7 @@ def test_a_line_torn_anywhere_is_skipped(tmp_path):
         assert numbers_in(tmp_path) == [1]
         EventLog(tmp_path).append(line(2))
         assert numbers_in(tmp_path) == [1, 2]
+        assert EventLog(tmp_path).erase(lambda *_: True) == 2  # which any other bad line would stop
 
 
 def test_processes_append_and_rotate_at_once(tmp_path):

@@ -94,14 +94,16 @@ def test_a_log_that_an_editor_saved_is_read_again(history, tmp_path, saved):
 
 def test_damage_is_named_each_time_and_hides_no_other_event(history, tmp_path):
     (tmp_path / "events.1.jsonl.zst").write_bytes(b"not zstd")
-    (tmp_path / "events.jsonl").write_bytes(b"\n".join([LINES[0], b"[1]", b"\xff", LINES[1], b""]))
+    (tmp_path / "events.jsonl").write_bytes(
+        b"\n".join([LINES[0], b"[1]", b"\xff", LINES[2][:-1] + b",}", LINES[1], b""])
+    )
     for _ in range(2):
         problems = []
         imported(history, tmp_path, problems.append)
         of_file, of_lines = problems
         assert "events.1.jsonl.zst: the zstd data" in of_file
         assert "events.jsonl, line 2: not a pxcache event" in of_lines
-        assert "2 lines could not be read" in of_lines
+        assert "3 lines could not be read" in of_lines
     assert stored(history) == ids(EVENTS[:2])
 
 
