@@ -103,7 +103,7 @@ def recorded(postgres, store, count):
     """The ids in the store's history, and the number of requests in its sums, once it has `count` events."""
     assert wait_until(lambda: postgres.run("SELECT to_regclass('history_events')", store)[0][0], PATIENCE)
     assert wait_until(lambda: postgres.run("SELECT count(*) FROM history_events", store)[0][0] >= count, PATIENCE)
-    [(summed,)] = postgres.run("SELECT sum(requests) FROM history_conversations WHERE tags = ''", store)
+    [(summed,)] = postgres.run("SELECT sum(requests) FROM history_by_conversation WHERE part = ''", store)
     return sorted(name for (name,) in postgres.run("SELECT id FROM history_events", store)), summed
 
 
