@@ -19,12 +19,15 @@ import click
 MOST_SECONDS = 10
 MOST_MEGABYTES = 300
 REQUESTS_IN_A_CONVERSATION = 200
-HEAD, GROWTH, OUTPUT = 20_000, 900, 150  # tokens
+HEAD = 20_000  # tokens, as are the next two
+GROWTH = 900
+OUTPUT = 150
 
 
 def turn(number: int, text: str) -> Iterator[dict[str, Any]]:
     """Yield one request's entries: a reply in two parts, and a result that is held twice, as Claude Code does."""
-    step, call = number % REQUESTS_IN_A_CONVERSATION, f"toolu_{number:024}"
+    step = number % REQUESTS_IN_A_CONVERSATION
+    call = f"toolu_{number:024}"
     read = HEAD + step * GROWTH if step % 50 else 0
     written = HEAD + (step + 1) * GROWTH - read
     usage = {
@@ -95,12 +98,14 @@ def main(megabytes: int, files: int, result_lines: int) -> None:
         requests = write_logs(folder, megabytes * 10**6, files, result_lines)
         command = [sys.executable, "-m", "pxcache_addon.cli", "audit", "--sample", "0", "--json"]
         environ = {"HOME": home, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         with subprocess.Popen(command, env=environ, stdout=output) as audit:
             while audit.poll() is None:
                 peak = max(peak, resident_bytes(audit.pid))
                 time.sleep(0.05)
-        seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = time.perf_counter() - start
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
         output.seek(0)
         recorded = json.load(output)["recorded"]
     if (recorded["requests"], recorded["output"]) != (requests, requests * OUTPUT):

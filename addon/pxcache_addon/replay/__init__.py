@@ -1,1 +1,0 @@
-"""Recorded traffic, replayed under each profile."""
