@@ -1,8 +1,9 @@
-"""Measure the CPU time that `transform` takes to shorten a 5 MB log, for several kinds of log.
+"""Measure the CPU time that the library takes to shorten a 5 MB log, for several kinds of log.
 
-The time covers two requests: the one that brings the log, and the next one, whose result is looked up in the history
-index. Work that the first request puts off therefore counts. With `--beside`, the same is measured for another
-checkout, and the script exits with 1 unless both send the same bytes and this one takes at most a fifth of the time.
+A case has two requests: the one that brings the log, and the next one, whose result is looked up in the history index.
+Work that the first request puts off therefore counts. The time of `transform` is given alone, and together with that
+of `settle`, which prices the request. With `--beside`, the same is measured for another checkout, and the script exits
+with 1 unless both send the same bytes and `transform` takes at most a fifth of the time here.
 """
 
 import argparse
@@ -15,8 +16,11 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 LARGEST_SHARE = 0.2
+WARM_UP_CHARS = 50_000  # of a first log, which loads what a running proxy has loaded already
+REPLY = {"type": "message", "role": "assistant", "content": [], "usage": {"input_tokens": 5000, "output_tokens": 9}}
 ROOT = Path(__file__).parents[1]
 WORDS = [
     "account",
@@ -62,6 +66,12 @@ WORDS = [
     "widget",
     "worker",
 ]
+
+
+class Measurement(NamedTuple):
+    transform_s: float
+    total_s: float  # with `settle`
+    digest: str  # of the request that was sent
 
 
 def name(rng: random.Random, parts: int, separator: str = "_") -> str:
@@ -137,31 +147,57 @@ def request(results: list[tuple[str, str]]) -> bytes:
         messages.append({"role": "assistant", "content": [call]})
         messages.append({"role": "user", "content": [result]})
     tools = [{"name": "Bash", "description": "Runs a command.", "input_schema": {"type": "object"}}]
-    return json.dumps({"model": "claude-sonnet-4-5", "tools": tools, "messages": messages}, separators=",:").encode()
+    return json.dumps(
+        {"model": "claude-sonnet-4-5", "tools": tools, "messages": messages}, separators=(",", ":")
+    ).encode()
 
 
-def measure(case: str, size: int) -> tuple[float, str]:
-    """Return the CPU seconds for one case, and a digest of what was sent."""
+def measure(case: str, size: int) -> Measurement:
+    """Measure one case in this process.
+
+    Results are not drawn, so that the time is that of cutting and does not depend on the PNG encoder.
+    """
     from pxcache_core import MemoryLedger, transform  # of the checkout that PYTHONPATH names
 
     profile, kind = case.split(":")
-    seconds = 0.0
+    results = [(LOGS[kind][0], log_of(kind, size)), ("git status", log_of("listing", 2000))]
+    bodies = [request(results[:1]), request(results)]
+    ledger = MemoryLedger()
+    transform_s = 0.0
     digest = hashlib.sha256()
-    for chars in (20_000, size):  # the first round loads what a running proxy has loaded already
-        results = [(LOGS[kind][0], log_of(kind, chars)), ("git status", log_of("listing", 2000))]
-        bodies = [request(results[:1]), request(results)]
-        ledger = MemoryLedger()
-        start = time.process_time()
-        sent = [transform(body, ledger, now=0, profile=profile, image_results=False) for body in bodies]
-        seconds = time.process_time() - start
-        digest.update(sent[0].body)
-    return seconds, digest.hexdigest()
+    start = time.process_time()
+    for body in bodies:
+        before = time.process_time()
+        sent = transform(body, ledger, now=0, profile=profile, image_results=False)
+        transform_s += time.process_time() - before
+        sent.settle(REPLY)
+        digest.update(sent.body)
+    return Measurement(transform_s, time.process_time() - start, digest.hexdigest())
 
 
-def measure_in(checkout: Path, cases: list[str], size: int) -> dict[str, tuple[float, str]]:
-    command = [sys.executable, __file__, "--worker", "--size", str(size), *cases]
+def measure_in(checkout: Path, case: str, size: int) -> Measurement:
+    """Measure one case in a new process, which imports the core from `checkout`."""
+    command = [sys.executable, __file__, "--worker", "--size", str(size), case]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout / "core")})
-    return dict(json.loads(printed))
+    return Measurement(*json.loads(printed))
+
+
+def compare(case: str, other: Path, size: int, rounds: int) -> bool:
+    """Print the best times of both checkouts, which take turns, and return whether the target is met."""
+    ours = []
+    theirs = []
+    for _ in range(rounds):
+        ours.append(measure_in(ROOT, case, size))
+        theirs.append(measure_in(other, case, size))
+    here = min(ours)
+    there = min(theirs)
+    share = here.transform_s / there.transform_s
+    verdict = "the same bytes" if here.digest == there.digest else "OTHER BYTES"
+    print(
+        f"{case:<16} transform {here.transform_s:.2f} s of {there.transform_s:.2f} s ({share:.2f}); "
+        f"with settle {here.total_s:.2f} s of {there.total_s:.2f} s ({here.total_s / there.total_s:.2f}); {verdict}"
+    )
+    return share <= LARGEST_SHARE and here.digest == there.digest
 
 
 def main() -> None:
@@ -169,26 +205,20 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, metavar="PROFILE:KIND")
     parser.add_argument("--size", type=int, default=5_000_000, help="characters in each log")
     parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another checkout to compare with")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each case, of which the best counts")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        print(json.dumps({case: measure(case, options.size) for case in options.cases}))
-        return
-    ours = measure_in(ROOT, options.cases, options.size)
-    if options.beside is None:
-        for case, (seconds, _) in ours.items():
-            print(f"{case:<18}{seconds:6.2f} s")
-        return
-    missed = []
-    for case, (other_seconds, other_digest) in measure_in(options.beside, options.cases, options.size).items():
-        seconds, digest = ours[case]
-        share = seconds / other_seconds
-        verdict = "the same bytes" if digest == other_digest else "OTHER BYTES"
-        print(f"{case:<18}{seconds:6.2f} s beside {other_seconds:6.2f} s: {share:.2f} of the time, {verdict}")
-        if share > LARGEST_SHARE or digest != other_digest:
-            missed.append(case)
-    if missed:
-        sys.exit(f"missed the target: {', '.join(missed)}")
+        measure(options.cases[0], WARM_UP_CHARS)
+        print(json.dumps(measure(options.cases[0], options.size)))
+    elif options.beside is None:
+        for case in options.cases:
+            best = min(measure_in(ROOT, case, options.size) for _ in range(options.rounds))
+            print(f"{case:<16} transform {best.transform_s:.2f} s; with settle {best.total_s:.2f} s")
+    else:
+        missed = [case for case in options.cases if not compare(case, options.beside, options.size, options.rounds)]
+        if missed:
+            sys.exit(f"missed the target: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ SIGNS_14PX = {
 
 
 def rasterise(path: Path, size: int, baseline: int, codes: Iterable[int], mode: str) -> Iterator[tuple[str, Pixels]]:
-    """Each visible character that the font has, on a square canvas whose cell starts at (PAD, PAD)."""
+    """Yield each visible character that the font has, on a square canvas whose cell starts at (PAD, PAD)."""
     font = ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
 
     def pixels(char: str) -> Pixels:
@@ -123,7 +123,9 @@ def save_face(font: Font, glyphs: dict[str, Pixels]) -> None:
 
 
 def save_fallback() -> None:
-    codes, widths, packed = [], [], []
+    codes = []
+    widths = []
+    packed = []
     for path, plane in ((UNIFONT, range(0xA1, 0x10000)), (UNIFONT_UPPER, range(0x10000, 0x20000))):
         for char, glyph in rasterise(path, FALLBACK_SIZE, 14, plane, "1"):
             square = crop(glyph, FALLBACK_SIZE, FALLBACK_SIZE)

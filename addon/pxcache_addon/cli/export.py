@@ -1,3 +1,5 @@
+"""`pxcache export`: draws files as the pages that the proxy would send."""
+
 import re
 import sys
 import time
@@ -8,9 +10,10 @@ import click
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
-from pxcache_addon.cli.output import Cell, gain, note, print_fields, print_json
+from pxcache_addon.cli.output import gain, note, print_json, print_tables
 from pxcache_addon.files.sources import gather
 from pxcache_addon.reporting.summary import counted, dollars, percent, size
+from pxcache_addon.reporting.table import Cell, Table
 from pxcache_addon.storage.state import MODELS_FILE, State
 from pxcache_core.library import Rendered, render
 from pxcache_core.steps.settings import OPTIONS
@@ -44,11 +47,9 @@ def command(
     if not paths and sys.stdin.isatty():
         raise click.UsageError("name a file or a folder, or pipe text in")
     state = State(folder)
-    rules, settings, earlier = (
-        state.models().find("", model),
-        settings_of("balanced", assignments),
-        _earlier_export(out),
-    )
+    rules = state.models().find("", model)
+    settings = settings_of("balanced", assignments)
+    earlier = _earlier_export(out)
     options = {option.name: settings.value(option.name) for option in OPTIONS}
     sources = gather(paths or [Path("-")], without=out)
     text = sources.document
@@ -58,7 +59,8 @@ def command(
     if not rendered.pages:
         raise Failure("there is no text to draw")
     pages = _write(rendered, out, earlier)
-    text_usd, image_usd = (rules.dollars(n, n, time.time()) for n in (rendered.text_tokens, rendered.image_tokens))
+    text_usd = rules.dollars(rendered.text_tokens, rendered.text_tokens, time.time())
+    image_usd = rules.dollars(rendered.image_tokens, rendered.image_tokens, time.time())
     if not as_json:
         _print(rendered, f"{counted(len(sources.texts), 'file')} drawn for {model}, in {out}", text_usd, image_usd)
         return
@@ -80,16 +82,21 @@ def command(
 
 def _earlier_export(out: Path) -> list[Path]:
     """Return an earlier export's files. Pages without a fact sheet are not ours, so they raise Failure."""
-    own = [path for path in out.iterdir() if _OWN_FILE.fullmatch(path.name)] if out.exists() else []
+    if not out.exists():
+        return []
+    own = [path for path in out.iterdir() if _OWN_FILE.fullmatch(path.name)]
     if own and out / _FACT_SHEET not in own:
         raise Failure(f"{min(own)} is not from an export and would be lost; choose another folder with --out")
     return own
 
 
 def _write(rendered: Rendered, out: Path, earlier: list[Path]) -> list[Path]:
+    """Write the fact sheet and the pages in place of an `earlier` export, and return the paths of the pages."""
     out.mkdir(parents=True, exist_ok=True)
-    facts = f"Exact strings in them: {rendered.fact_sheet}\n" if rendered.fact_sheet else ""
-    (out / _FACT_SHEET).write_bytes(f"The images hold text. {rendered.legend}\n{facts}".encode())
+    sheet = f"The images hold text. {rendered.legend}\n"
+    if rendered.fact_sheet:
+        sheet += f"Exact strings in them: {rendered.fact_sheet}\n"
+    (out / _FACT_SHEET).write_bytes(sheet.encode())
     digits = max(3, len(str(len(rendered.pages))))
     paths = [out / f"page-{number:0{digits}}.png" for number in range(1, len(rendered.pages) + 1)]
     for path, png in zip(paths, rendered.pages, strict=True):
@@ -107,8 +114,9 @@ def _print(rendered: Rendered, title: str, text_usd: float | None, image_usd: fl
         ("as pages", f"{rendered.image_tokens:,} tokens", dollars(image_usd), gain(verdict, share)),
         ("written", counted(len(rendered.pages), "page"), size(sum(map(len, rendered.pages))), f"and {_FACT_SHEET}"),
     ]
-    print_fields(title, rows)
-    if missing := list(_missing(rendered).items())[:_MISSING_SHOWN]:
+    print_tables(Table(title, rows))
+    missing = list(_missing(rendered).items())[:_MISSING_SHOWN]
+    if missing:
         note("Drawn as code points, for want of a glyph: " + ", ".join(f"{point} ({n:,})" for point, n in missing))
 
 

@@ -1,3 +1,5 @@
+"""`pxcache legibility`: measures how exactly a model reads pages."""
+
 import os
 import random
 from pathlib import Path
@@ -5,11 +7,12 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli.options import base_url_option, dir_option, json_option, key_env_option
-from pxcache_addon.cli.output import gain, print_json, print_table, progress_bar, say, styled
+from pxcache_addon.cli.output import gain, print_json, print_tables, progress_bar, say
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import WIRES, find_endpoint
 from pxcache_addon.providers.legibility import FONTS, Score, Sheet, densest_passing, measure, request_body, table_entry
 from pxcache_addon.reporting.summary import percent
+from pxcache_addon.reporting.table import Cell, Styled, Table
 from pxcache_addon.storage.state import MODELS_FILE, State
 from pxcache_core.prompt.jsonio import Json, dumps
 from pxcache_core.prompt.usage import Reply
@@ -88,17 +91,20 @@ def _as_json(score: Score) -> Json:
 
 
 def _print(title: str, scores: list[Score], min_recall: float) -> None:
-    rows = [
-        (
-            *(score.font, f"{score.exact} of {score.asked}"),
-            gain(percent(score.recall), 1 if score.recall >= min_recall else -1),
-            *(str(score.refusals), f"{score.page_chars:,}"),
-            "unknown" if score.page_tokens is None else f"{score.page_tokens:,}",
-        )
-        for score in scores
-    ]
-    print_table(title, ("style", "exact", "recall", "refusals", "chars a page", "tokens a page"), rows)
+    headings = ("style", "exact", "recall", "refusals", "chars a page", "tokens a page")
+    print_tables(Table(title, [_row(score, min_recall) for score in scores], headings))
     say()
+
+
+def _row(score: Score, min_recall: float) -> tuple[Cell, ...]:
+    return (
+        score.font,
+        f"{score.exact} of {score.asked}",
+        gain(percent(score.recall), 1 if score.recall >= min_recall else -1),
+        str(score.refusals),
+        f"{score.page_chars:,}",
+        "unknown" if score.page_tokens is None else f"{score.page_tokens:,}",
+    )
 
 
 def _advise(entry: str | None, min_recall: float, table: Path) -> None:
@@ -108,4 +114,4 @@ def _advise(entry: str | None, min_recall: float, table: Path) -> None:
     say(f"To have this model get pages in this style, put this in {table}:")
     say()
     for line in entry.split("\n"):
-        say(styled(line, "cyan"))
+        say(Styled(line, "cyan"))

@@ -94,7 +94,8 @@ def make_sheet(style: PageStyle, chance: random.Random) -> Sheet:
     lines: list[str] = []
     for name, value in records:
         line = f'{name} = "{value}"\n'
-        if (room := room - len(line)) < 0:
+        room -= len(line)
+        if room < 0:
             break
         lines.append(line)
     if not lines:
@@ -105,26 +106,28 @@ def make_sheet(style: PageStyle, chance: random.Random) -> Sheet:
     return Sheet(style, draw(layout)[0], layout.sizes[0], len(text), dict(asked))
 
 
-def style_of(model: Model, font: Font) -> PageStyle:
+def _style_of(model: Model, font: Font) -> PageStyle:
     return replace((model.vision or Vision()).style(), font=font)
 
 
-def request_body(sheet: Sheet, model: str, speaks: Wire) -> Json:
-    parts = [speaks.image_part(Image(base64.b64encode(sheet.png).decode())), speaks.text_part(sheet.question)]
-    body = {speaks.messages_key: [{"role": "user", speaks.parts_key: parts}]}
+def request_body(sheet: Sheet, model: str, wire: Wire) -> Json:
+    """Return the request that shows a model the page and asks for its values."""
+    parts = [wire.image_part(Image(base64.b64encode(sheet.png).decode())), wire.text_part(sheet.question)]
+    body = {wire.messages_key: [{"role": "user", wire.parts_key: parts}]}
     extras: dict[Wire, Json] = {
         formats.ANTHROPIC: {"model": model, "max_tokens": _MOST_OUTPUT_TOKENS},
         formats.CHAT: {"model": model},
         formats.RESPONSES: {"model": model, "store": False},
     }
-    return extras.get(speaks, {}) | body
+    return extras.get(wire, {}) | body
 
 
 def measure(model: Model, pages: int, chance: random.Random, ask: Callable[[Sheet], Reply]) -> list[Score]:
+    """Return a score for each font, after having `ask` put so many pages in it before the model."""
     scores = [Score(font) for font in FONTS]
     for score in scores:
         for _ in range(pages):
-            sheet = make_sheet(style_of(model, score.font), chance)
+            sheet = make_sheet(_style_of(model, score.font), chance)
             score.add(sheet, ask(sheet))
     return scores
 
@@ -138,10 +141,9 @@ def table_entry(model: Model, score: Score) -> str:
     lines = [f"[models.{json.dumps(model.name)}]"]
     lines += [f'vision.font = "{score.font}"', "vision.reading_published = true"]
     if model.vision is None:
-        lines += [
-            "vision.patch_tokens = 0",
-            f"vision.base_tokens = {score.page_tokens}  # as billed for a full page"
-            if score.page_tokens
-            else "vision.base_tokens = 1600  # a guess: put the provider's price for an image here",
-        ]
+        lines.append("vision.patch_tokens = 0")
+        if score.page_tokens:
+            lines.append(f"vision.base_tokens = {score.page_tokens}  # as billed for a full page")
+        else:
+            lines.append("vision.base_tokens = 1600  # a guess: put the provider's price for an image here")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pxcache_core.cutting.lines import split_lines
 from pxcache_core.cutting.notes import NOTE_CHARS, clipped, left_out
-from pxcache_core.cutting.selection import Budget, Selection
+from pxcache_core.cutting.selection import Budget, ItemSelection
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.prompt.jsonio import Unreadable, as_text, parse
 
@@ -28,7 +28,7 @@ def cut_lines(text: str, budget: Budget, spell_note: Callable[[str], str] = str,
     # A long line may be a record that holds a whole log, which needs more room than the start of a message does.
     mean_length = len(text) // max(len(lines), 1)
     longest = max(min(_LONGEST_LINE, budget.total // 3), min(mean_length, budget.total // 8))
-    selection = Selection(lines, budget, longest)
+    selection = ItemSelection(lines, budget, longest)
     pieces = []
     for part in selection.parts():
         if isinstance(part, range):
@@ -92,7 +92,7 @@ def _cut_line(line: str, room: int, depth: int) -> str:
 
 
 def _selected(members: list[_Member], texts: list[str], budget: Budget, depth: int) -> list[_Member]:
-    selection = Selection(texts, budget, longest=max(budget.total // 4, NOTE_CHARS))
+    selection = ItemSelection(texts, budget, longest=max(budget.total // 4, NOTE_CHARS))
     kept: list[_Member] = []
     for part in selection.parts():
         if isinstance(part, range):

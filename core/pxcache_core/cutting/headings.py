@@ -6,9 +6,8 @@ Few lines of a long text are kept, so headings are searched for backwards from t
 
 import math
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable
-from itertools import accumulate
 
 from pxcache_core.cutting.lines import LogLines
 
@@ -23,6 +22,7 @@ _MOST_WORDS = 6  # in a line that announces a file
 _MOST_LEVELS = 4
 _BANNER_DEPTH = -0.5  # added to a banner's indentation, so that it heads the lines that are level with it
 _NUMBERED_DEPTH = 0.25  # of a line that starts with a line number, however far that is indented
+_FIRST_WINDOW = 16  # lines that a backward search tries first
 _NONE = -1  # in place of a line's index
 
 
@@ -35,12 +35,10 @@ class Headings:
 
     def __init__(self, lines: LogLines) -> None:
         self._lines = lines.whole
-        self._messages = _openings(lines)
-        self._text = "\n".join(["", *self._messages])
-        self._newlines = list(accumulate([len(message) + 1 for message in self._messages], initial=0))
+        self._messages = lines.messages
         self._parents: dict[int, int] = {}
         self._less_deep: dict[float, _BackwardSearch] = {}
-        self._files = self._search(_FILE_NAME.pattern, self._announces_file)
+        self._files = _BackwardSearch(self._messages, _FILE_NAME.pattern, self._announces_file)
 
     def of(self, at: int) -> list[int]:
         """Return the indexes of the headings of line `at`, in order."""
@@ -87,15 +85,19 @@ class Headings:
         if depth == _BANNER_DEPTH:
             return _NONE
         if depth not in self._less_deep:
-            self._less_deep[depth] = self._search(_less_deep_than(depth), lambda other: self._depth(other) < depth)
+            hint = _less_deep_than(depth)
+            self._less_deep[depth] = _BackwardSearch(self._messages, hint, lambda other: self._depth(other) < depth)
         return self._less_deep[depth].last_before(at)
 
-    def _search(self, hint: str, is_wanted: Callable[[int], bool]) -> "_BackwardSearch":
-        return _BackwardSearch(self._text, self._newlines, hint, is_wanted)
+    def _opening(self, at: int) -> str:
+        """Return the message of a line. Of a line that is too long for a heading, only the start is examined."""
+        if len(self._lines[at]) <= _LONGEST_HEADING:
+            return self._messages[at]
+        return LogLines.of([self._lines[at][: _LONGEST_HEADING + 1]]).messages[0]
 
     def _depth(self, at: int) -> float:
         """Return how deep a line stands. A rule or a blank line is infinitely deep, and so heads nothing."""
-        line = self._messages[at]
+        line = self._opening(at)
         if _RULE_OR_BLANK.fullmatch(line):
             return math.inf
         bare = line.strip()
@@ -114,18 +116,17 @@ class Headings:
         return bool(_FILE_NAME.search(line)) and not _DIAGNOSTIC.search(line)
 
     def _starts_with_place(self, at: int) -> bool:
-        return bool(_STARTS_WITH_PLACE.match(self._messages[at].strip()))
+        return bool(_STARTS_WITH_PLACE.match(self._opening(at).strip()))
 
 
 class _BackwardSearch:
     """Finds the last wanted line ahead of a given one. It keeps its answers, so no part of the text is searched twice.
 
-    `hint` is a pattern that matches in every wanted line. `newlines` has the offset of the newline before each line.
+    `hint` is a pattern that matches in every wanted line. It may start with the newline ahead of that line.
     """
 
-    def __init__(self, text: str, newlines: list[int], hint: str, is_wanted: Callable[[int], bool]) -> None:
-        self._text = text
-        self._newlines = newlines
+    def __init__(self, lines: list[str], hint: str, is_wanted: Callable[[int], bool]) -> None:
+        self._lines = lines
         self._last_hint = re.compile(f".*{hint}", re.DOTALL)
         self._is_wanted = is_wanted
         self._asked = [0]  # ascending
@@ -143,23 +144,21 @@ class _BackwardSearch:
         return answer
 
     def _last_between(self, start: int, stop: int) -> int:
-        while True:
-            hint = self._last_hint.match(self._text, self._newlines[start], self._newlines[stop])
+        """Search in ever larger windows, so that the work is in proportion to the distance."""
+        window = _FIRST_WINDOW
+        while stop > start:
+            first = max(stop - window, start)
+            text = "\n".join(["", *self._lines[first:stop]])
+            hint = self._last_hint.match(text)
             if hint is None:
-                return _NONE
-            stop = bisect_right(self._newlines, hint.end() - 1) - 1
+                stop = first
+                window *= 4
+                continue
+            stop -= 1 + text.count("\n", hint.end())
             if self._is_wanted(stop):
                 return stop
-
-
-def _openings(lines: LogLines) -> list[str]:
-    """Return the message of each line. Of a line that is too long for a heading, only the start is examined."""
-    long = [at for at, line in enumerate(lines.whole) if len(line) > _LONGEST_HEADING]
-    starts = LogLines.of([lines.whole[at][: _LONGEST_HEADING + 1] for at in long])
-    messages = lines.messages.copy()
-    for at, message in zip(long, starts.messages, strict=True):
-        messages[at] = message
-    return messages
+            window = _FIRST_WINDOW
+        return _NONE
 
 
 def _less_deep_than(depth: float) -> str:

@@ -6,7 +6,7 @@ than one call for each, so these functions join the lines, make that pass and sp
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 _LINE_END = re.compile(r"(\n|\r(?:\r?\n)?)")  # a progress bar ends each of its frames with a bare CR
@@ -29,10 +29,28 @@ class LogLines(NamedTuple):
 
     whole: list[str]
     messages: list[str]
+    is_ascii: bool  # as `is_plain_ascii` tells
 
     @classmethod
     def of(cls, lines: list[str]) -> "LogLines":
-        return cls(lines, edit_lines(lines, _without_prefixes))
+        text = "\n".join(["", *lines])
+        is_ascii = is_plain_ascii(text)
+        prefix = quickest(_prefix_pattern(has_tabs="\t" in text, has_bars="|" in text), is_ascii)
+        text, prefixes = prefix.subn("\n", text)
+        return cls(lines, text.split("\n")[1:] if prefixes else lines, is_ascii)
+
+
+def is_plain_ascii(text: str) -> bool:
+    """Return whether a pattern matches `text` alike with and without `re.ASCII`."""
+    return text.isascii() and not any(separator in text for separator in "\x1c\x1d\x1e\x1f")
+
+
+@cache
+def quickest(pattern: re.Pattern[str], is_ascii: bool) -> re.Pattern[str]:
+    """Return the pattern, compiled with `re.ASCII` if it is for plain ASCII text. That saves a third of its time."""
+    if not is_ascii:
+        return pattern
+    return re.compile(pattern.pattern, pattern.flags & ~re.UNICODE | re.ASCII)
 
 
 def split_lines(text: str) -> tuple[list[str], list[str]]:
@@ -62,7 +80,7 @@ def edit_lines(lines: list[str], edit: Callable[[str], str]) -> list[str]:
 
 def replace_in_lines(lines: list[str], pattern: re.Pattern[str], replacement: str) -> list[str]:
     """Return the lines with every match replaced. The pattern must not match a newline."""
-    return edit_lines(lines, partial(pattern.sub, replacement))
+    return edit_lines(lines, lambda text: quickest(pattern, is_plain_ascii(text)).sub(replacement, text))
 
 
 def lines_with(lines: Iterable[str], keywords: Iterable[str]) -> list[int]:
@@ -86,10 +104,6 @@ def lines_with(lines: Iterable[str], keywords: Iterable[str]) -> list[int]:
         counted_to = end
         indexes.append(index)
     return indexes
-
-
-def _without_prefixes(text: str) -> str:
-    return _prefix_pattern(has_tabs="\t" in text, has_bars="|" in text).sub("\n", text)
 
 
 @cache

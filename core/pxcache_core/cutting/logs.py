@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from pxcache_core.cutting.headings import Headings
-from pxcache_core.cutting.lines import LogLines, edit_lines, split_lines
+from pxcache_core.cutting.lines import LogLines, edit_lines, quickest, split_lines
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.typeset.cells import without_colours
@@ -110,7 +110,7 @@ def _kinds(lines: LogLines) -> str:
         for at, line in enumerate(lines.whole):
             if len(line) > _LONGEST_LINE:
                 messages[at] = ""
-    found = zip(map(_ROUTINE.fullmatch, messages), lines.whole, strict=True)
+    found = zip(map(quickest(_ROUTINE, lines.is_ascii).fullmatch, messages), lines.whole, strict=True)
     kinds = "".join([(match and match.lastgroup) or _other_kind(line) for match, line in found])
     if _BARE_PASS in kinds and any(map(_TEST_SUMMARY.match, reversed(messages))):
         return kinds.replace(_BARE_PASS, _PASS)

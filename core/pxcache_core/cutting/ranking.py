@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import zip_longest
 
-from pxcache_core.cutting.lines import lines_with, replace_in_lines
+from pxcache_core.cutting.lines import is_plain_ascii, lines_with, quickest, replace_in_lines
 from pxcache_core.cutting.templates import Similarity, rare_limit
 
 FAILURE = re.compile(
@@ -63,10 +64,9 @@ class Ranking:
         self._lines = lines
         self._similarity = similarity
         self._limit = rare_limit(len(lines))
-        self._first_copies = _first_places(lines)
-        wordings = list(dict.fromkeys(similarity.wordings))
-        kinds, numbers = _kinds(wordings)
-        self._kinds = list(map(dict(zip(wordings, numbers, strict=True)).__getitem__, similarity.wordings))
+        kinds, numbers = _kinds(list(similarity.first_lines))
+        by_first = dict(zip(similarity.first_lines.values(), numbers, strict=True))
+        self._kinds = list(map(by_first.__getitem__, similarity.firsts))
         self._kind_counts = Counter(self._kinds)
         shape_counts: Counter[str] = Counter()
         for number, (shape, _) in enumerate(kinds):
@@ -80,10 +80,9 @@ class Ranking:
         A warning has a place in a file too, and many warnings must not crowd out an error.
         """
         failing = set(failing_lines(self._lines))
-        first_wordings = _first_places(self._similarity.wordings)
 
         def is_news(at: int) -> bool:
-            return self._similarity.repeats[at] <= MANY or first_wordings[self._similarity.wordings[at]] == at
+            return self._similarity.repeats[at] <= MANY or self._similarity.firsts[at] == at
 
         uncommon = {kind for kind, count in self._kind_counts.items() if count <= MANY}
         located = {at for at in self._of_kinds(uncommon) if _LOCATION.search(self._lines[at])}
@@ -122,6 +121,11 @@ class Ranking:
         """Return whether a line is rare in its wording, or else the first with its exact text."""
         return self._similarity.repeats[at] <= self._limit or self._first_copies[self._lines[at]] == at
 
+    @cached_property
+    def _first_copies(self) -> dict[str, int]:
+        """The index of the first line with each text."""
+        return dict(zip(reversed(self._lines), reversed(range(len(self._lines))), strict=True))
+
     def _ordered(self, places: Iterable[int]) -> list[int]:
         """Take one line of each kind in turn, so that no kind crowds out another, and rare kinds first."""
         taken: Counter[int] = Counter()
@@ -133,25 +137,26 @@ class Ranking:
         return [key[-1] for key in sorted(keys)]
 
 
-def _first_places(texts: list[str]) -> dict[str, int]:
-    return dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
-
-
 def _kinds(wordings: list[str]) -> tuple[list[tuple[str, tuple[str, ...]]], list[int]]:
     """Return the distinct kinds, each as its shape and labels, and for each wording the index of its kind."""
     openings = [wording[:_OPENING_CHARS] for wording in wordings]
     first_words = [" ".join(opening.split(None, 2)[:2]) for opening in openings]
     outlines = replace_in_lines(first_words, _LOWER_CASE_RUN, "a")  # have the same shapes, and far fewer differ
     shapes = {outline: _CHARACTER_RUN.sub(_class_of, outline) for outline in set(outlines)}
-    kinds: dict[tuple[str, tuple[str, ...]], int] = {}
-    numbers = []
-    for opening, outline in zip(openings, outlines, strict=True):
-        if "\uff1a" in opening or (":" in opening and _COLON.search(opening)):
-            labels = _LABEL.findall(opening)
-        else:
-            labels = _CAPITALS.findall(opening)  # the same labels, found far more quickly
-        numbers.append(kinds.setdefault((shapes[outline], tuple(labels[:2])), len(kinds)))
-    return list(kinds), numbers
+    labels = [tuple(found[:2]) for found in _labels(openings)]
+    line_kinds = list(zip(map(shapes.__getitem__, outlines), labels, strict=True))
+    numbers = {kind: number for number, kind in enumerate(dict.fromkeys(line_kinds))}
+    return list(numbers), list(map(numbers.__getitem__, line_kinds))
+
+
+def _labels(openings: list[str]) -> Iterator[list[str]]:
+    """Yield the labels of each opening. One without a colon before a space can only have labels in capitals."""
+    text = "".join(openings)
+    find_capitals = quickest(_CAPITALS, is_plain_ascii(text)).findall
+    if "\uff1a" not in text and not _COLON.search(text):
+        return map(find_capitals, openings)
+    find_labels = quickest(_LABEL, is_plain_ascii(text)).findall
+    return (find_labels(line) if "\uff1a" in line or _COLON.search(line) else find_capitals(line) for line in openings)
 
 
 def _class_of(run: re.Match[str]) -> str:

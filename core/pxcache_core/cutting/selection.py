@@ -32,7 +32,7 @@ class Budget:
     hits: Sequence[int] = ()  # the indexes of the lines that a search looked for, the most wanted first
 
 
-class Selection:
+class ItemSelection:
     """The items to keep. An item that is longer than `longest` may be kept in part; `room` says how much of each.
 
     A search's hits come first, then failures with their neighbours, then lines that stand out. The rest of the head's
@@ -205,7 +205,7 @@ def _indent(line: str) -> int:
 
 def _wanted(similarity: Similarity) -> list[int]:
     """Return the lines at the edges, the rare lines, the examples of routine ones, and the entries of short lists."""
-    count = len(similarity.wordings)
+    count = len(similarity.firsts)
     wanted = {*range(count)[:_EDGE_LINES], *range(count)[-_EDGE_LINES:], *_examples(similarity)}
     facts = zip(range(count), similarity.is_routine, similarity.repeats, similarity.peers, strict=True)
     wanted.update(
@@ -229,7 +229,7 @@ def _examples(similarity: Similarity) -> Iterator[int]:
 def _naming_files(lines: Sequence[str], known: Container[str]) -> Iterator[int]:
     """Yield the lines of a listing whose files the conversation has named, as in the user's stack trace."""
     for at, line in enumerate(lines):
-        if "/" in line:
+        if 0 <= line.rfind("/") < line.rfind("."):
             file = _FILE_BACKWARDS.match(line[::-1])
             if file and file[0][::-1] in known:
                 yield at

@@ -12,10 +12,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cached_property
-from itertools import chain, compress, groupby, pairwise
+from itertools import chain, compress, count, groupby, pairwise
 from typing import NamedTuple
 
-from pxcache_core.cutting.lines import edit_lines, replace_in_lines
+from pxcache_core.cutting.lines import edit_lines, is_plain_ascii, quickest, replace_in_lines
 
 _WILDCARD = "*"
 # These patterns take their first character before they look behind it, which lets the search skip most of a text.
@@ -23,7 +23,7 @@ _NUMBER = re.compile(  # a word of seven or more hexadecimal digits, or decimal 
     r"[\da-f](?:[0-9a-f](?<=\b[0-9a-f]{2})[0-9a-f]{5,}+\b|(?<=\d)\d*+(?:[.:,-]\d++)*+)"
 )
 _CODE = re.compile(r"\d(?<![\w.-]\d)(?<!\d:\d)\d{0,3}+(?![\w.:%/-])")  # a small whole number, such as a status
-_BAR = re.compile(r"([^\w\s])\1\1\1++")  # a rule or a progress bar, whose length means nothing
+_BAR = re.compile(r"([^0-9a-z \n])\1\1\1++(?<![\w\s])")  # a rule or a progress bar, whose length means nothing
 _EQUALS_SIGNS = re.compile(r'=(?:(?<=[^\s,"=]=)|=*+)')  # one that ends a word, or a run of them
 _LETTER = re.compile(r"[^\W\d]|^[^\x00-\x7f]+$")  # or a sign on its own, such as a tick
 _RARE_SHARE = 50  # what occurs in one line of this many, or less often, is rare
@@ -38,7 +38,8 @@ _Words = tuple[str, ...]
 class Similarity(NamedTuple):
     """How the lines of a text compare with one another. Each list has one entry for each line."""
 
-    wordings: list[str]
+    first_lines: dict[str, int]  # the index of the first line with each wording
+    firsts: list[int]  # the index of the first line with its wording
     repeats: list[int]  # how many lines have its wording
     templates: list[str]
     is_routine: list[bool]
@@ -61,49 +62,57 @@ def rare_limit(total: int) -> int:
 
 def compare(lines: list[str]) -> Similarity:
     """Return how each of the lines compares with the others."""
-    wordings = replace_in_lines(lines, _NUMBER, "#")
-    repeats = Counter(wordings)
-    distinct = list(repeats)
-    shortened = replace_in_lines(distinct, _BAR, r"\1\1\1")
-    if shortened is not distinct:
-        wordings = list(map(dict(zip(distinct, shortened, strict=True)).__getitem__, wordings))
-        repeats = Counter(wordings)
-    verdicts = list(map(_verdicts(repeats).__getitem__, wordings))
+    first_lines, firsts = _wordings(lines)
+    repeats = Counter(firsts)
+    by_first = dict(zip(repeats, _verdicts(list(first_lines), list(repeats.values())), strict=True))
+    verdicts = list(map(by_first.__getitem__, firsts))
     is_routine = [verdict.group is not None for verdict in verdicts]
     for at in _with_rare_codes(lines, verdicts):
         is_routine[at] = False
     return Similarity(
-        wordings=wordings,
-        repeats=list(map(repeats.__getitem__, wordings)),
+        first_lines=first_lines,
+        firsts=firsts,
+        repeats=list(map(repeats.__getitem__, firsts)),
         templates=[verdict.template for verdict in verdicts],
         is_routine=is_routine,
         peers=[verdict.peers for verdict in verdicts],
     )
 
 
-def _verdicts(repeats: Counter[str]) -> dict[str, _Verdict]:
+def _wordings(lines: list[str]) -> tuple[dict[str, int], list[int]]:
+    """Return the index of the first line with each wording: by the wording, and for each line."""
+    numberless: dict[str, int] = {}
+    firsts = list(map(numberless.setdefault, replace_in_lines(lines, _NUMBER, "#"), count()))
+    distinct = list(numberless)
+    wordings = replace_in_lines(distinct, _BAR, r"\1\1\1")
+    if wordings is distinct:
+        return numberless, firsts
+    first_lines: dict[str, int] = {}
+    merged = {
+        at: first_lines.setdefault(wording, at) for wording, at in zip(wordings, numberless.values(), strict=True)
+    }
+    return first_lines, list(map(merged.__getitem__, firsts))
+
+
+def _verdicts(wordings: list[str], repeats: list[int]) -> list[_Verdict]:
     """Return the verdict on each wording, given how many lines have it."""
-    spaced = edit_lines(list(repeats), _with_words_apart)
-    counts = list(repeats.values())
-    common = _common_words(spaced, counts)
+    spaced = edit_lines(wordings, _with_words_apart)
+    common = _common_words(spaced, repeats)
     by_common_words = defaultdict(list)
     for at, wording in enumerate(spaced):
         by_common_words[tuple(map(common.get, wording.split()))].append(at)
-    by_template = defaultdict(list)
+    by_template: defaultdict[_Words, list[int]] = defaultdict(list)
     for words, places in by_common_words.items():
         by_template[_template(words)] += places
-    judge = _Judge({template: sum(map(counts.__getitem__, places)) for template, places in by_template.items()})
-    wordings = list(repeats)
+    judge = _Judge({template: sum(map(repeats.__getitem__, places)) for template, places in by_template.items()})
     verdicts = {}
     for template, places in by_template.items():
         verdict = judge.verdict(template)
-        verdicts.update(dict.fromkeys(map(wordings.__getitem__, places), verdict))
+        verdicts.update(dict.fromkeys(places, verdict))
         if verdict.must_be_most:
-            not_routine = verdict._replace(group=None)
-            for at in places:
-                if len(" ".join(spaced[at].split())) > 2 * len(verdict.template):
-                    verdicts[wordings[at]] = not_routine
-    return verdicts
+            longer = [at for at in places if len(" ".join(spaced[at].split())) > 2 * len(verdict.template)]
+            verdicts.update(dict.fromkeys(longer, verdict._replace(group=None)))
+    return list(map(verdicts.__getitem__, range(len(wordings))))
 
 
 def _with_words_apart(text: str) -> str:
@@ -114,15 +123,15 @@ def _with_words_apart(text: str) -> str:
     return text.replace("=", "= ")
 
 
-def _common_words(wordings: list[str], counts: list[int]) -> dict[str, str]:
-    """Return the words that are not rare, each mapped to itself. `counts` says how many lines have each wording."""
+def _common_words(wordings: list[str], repeats: list[int]) -> dict[str, str]:
+    """Return the words that are not rare, each mapped to itself. `repeats` says how many lines have each wording."""
     spread = Counter(chain.from_iterable(map(set, map(str.split, wordings))))
-    for wording, count in zip(wordings, counts, strict=True):
-        if count > 1:
+    for wording, lines in zip(wordings, repeats, strict=True):
+        if lines > 1:
             for word in set(wording.split()):
-                spread[word] += count - 1
-    limit = rare_limit(sum(counts))
-    return {word: word for word, count in spread.items() if count > limit}
+                spread[word] += lines - 1
+    limit = rare_limit(sum(repeats))
+    return {word: word for word, lines in spread.items() if lines > limit}
 
 
 def _template(words: tuple[str | None, ...]) -> _Words:
@@ -145,9 +154,9 @@ class _Judge:
         self._limit = rare_limit(self._total)
         self._markers = {template: _markers(template) for template in counts}
         self._marker_counts: Counter[tuple[int, str]] = Counter()
-        for template, count in counts.items():
+        for template, lines in counts.items():
             for marker in self._markers[template]:
-                self._marker_counts[marker] += count
+                self._marker_counts[marker] += lines
 
     def verdict(self, template: _Words) -> _Verdict:
         text = " ".join(template)
@@ -165,9 +174,9 @@ class _Judge:
     @cached_property
     def _trait_counts(self) -> Counter[_Words]:
         counts: Counter[_Words] = Counter()
-        for template, count in self._counts.items():
+        for template, lines in self._counts.items():
             for trait in _traits(template):
-                counts[trait] += count
+                counts[trait] += lines
         return counts
 
 
@@ -188,22 +197,29 @@ def _markers(template: _Words) -> list[tuple[int, str]]:
 
 def _with_rare_codes(lines: list[str], verdicts: list[_Verdict]) -> Iterator[int]:
     """Yield the routine lines that have a rare number where similar lines have one of a few: a 500 among 200s."""
-    tables: defaultdict[tuple[Hashable, int], list[int]] = defaultdict(list)  # the lines with equally many codes
-    cells: defaultdict[tuple[Hashable, int], list[str]] = defaultdict(list)  # their codes, row by row
+    find_codes = quickest(_CODE, is_plain_ascii("".join(lines))).findall
+    groups = defaultdict(list)
     for at, verdict in enumerate(verdicts):
-        if verdict.group is None:
-            continue
-        codes = _CODE.findall(lines[at])
-        if codes:
-            table = (verdict.group, len(codes))
-            tables[table].append(at)
-            cells[table] += codes
-    for table, places in tables.items():
-        width = table[1]
-        limit = rare_limit(len(places))
-        for first in range(width):
-            column = cells[table][first::width]
-            counts = Counter(column)
-            rare = {code for code, count in counts.items() if count <= limit}
-            if len(counts) <= _MOST_CODES and sum(counts[code] for code in rare) * _MOST_CODES <= len(places):
-                yield from compress(places, map(rare.__contains__, column))
+        groups[verdict.group].append(at)
+    groups.pop(None, None)
+    for places in groups.values():
+        rows = list(map(find_codes, map(lines.__getitem__, places)))
+        widths = list(map(len, rows))
+        table = sorted(range(len(rows)), key=widths.__getitem__)
+        for _, run in groupby(table, key=widths.__getitem__):
+            alike = list(run)  # the lines with equally many codes
+            for column in zip(*map(rows.__getitem__, alike), strict=True):
+                rare = _rare_codes(column)
+                if rare:
+                    yield from (places[row] for row in compress(alike, map(rare.__contains__, column)))
+
+
+def _rare_codes(column: tuple[str, ...]) -> set[str]:
+    """Return the numbers that stand out in a column, where nearly all lines have one of a few others."""
+    if len(set(column)) > _MOST_CODES:
+        return set()
+    counts = Counter(column)
+    rare = {code for code, lines in counts.items() if lines <= rare_limit(len(column))}
+    if sum(counts[code] for code in rare) * _MOST_CODES > len(column):
+        return set()
+    return rare

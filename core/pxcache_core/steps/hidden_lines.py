@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import NamedTuple
 
 from pxcache_core.agents.content import unwrap
@@ -81,9 +82,9 @@ class HiddenLines:
         keys = keys_of(unwrap(block.text)[0])
         result = _HiddenResult(hidden_by, block.turn, use, len(block.text))
         if form.is_cut:
-            self._results.update(dict.fromkeys(keys, result._replace(step=form.steps[0])))
+            self._results.update(zip(keys, repeat(result._replace(step=form.steps[0]))))
             keys = keys_of(unwrap(form.text or "")[0])
-        self._results.update(dict.fromkeys(keys, result))
+        self._results.update(zip(keys, repeat(result)))
 
     def _add_side_effects(self, block: Block, use: Use) -> None:
         self._last_command = block.turn

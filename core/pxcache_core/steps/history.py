@@ -68,10 +68,6 @@ class HistoryIndex:
         pending = sum(chars for _, chars in list(self._pending)) * _BYTES_PER_PENDING_CHAR
         return self._lines.size + self._words.size + self._hidden.size + pending
 
-    @property
-    def chars(self) -> int:  # forwards
-        return self.size // 4  # forwards
-
     def catch_up(self) -> None:
         """Index the text of the blocks that have been added."""
         with self._lock:

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from operator import ne
 from typing import NamedTuple
 
 from pxcache_core.ledger.records import Pointer
@@ -21,7 +20,7 @@ from pxcache_core.prompt.blocks import SIGNATURE
 HASH_BYTES = 48  # that Python takes for the hash of a line
 
 _GUTTER = re.compile(r"( {0,9}\d{1,9})(\t|→| \| ?|: ?|-)")
-_GUTTER_AFTER_NEWLINE = re.compile(r"\n {0,9}+(\d{1,9}+)(?:[\t→:-]| \|)")
+_SAMPLED_LINES = 2000  # of a longer text, to see whether any of its lines are numbered
 _SHORTEST_ANCHOR = 8  # shorter lines are everywhere, and only ever extend a run
 _LOOK_BACK = 8  # lines ahead of an anchor that its run may take in
 _PLACES_TRIED = 6  # the newest places of a line
@@ -53,24 +52,32 @@ class SplitText(NamedTuple):
 def split(text: str) -> SplitText:
     """Split a text into lines, and take off their gutters if most of them are numbered."""
     whole = text.split("\n")
-    numbered = _without_gutters(whole) if _may_be_numbered(text, len(whole)) else None
+    numbered = _without_gutters(whole) if _may_be_numbered(whole) else None
     bare, numbers = numbered or (whole, [_NONE] * len(whole))
     return SplitText(whole, bare, numbers, list(map(hash, bare)))
 
 
-def _may_be_numbered(text: str, lines: int) -> bool:
-    """Return whether half of the lines start with a number, and those numbers change often enough to be counting."""
-    numbers = _GUTTER_AFTER_NEWLINE.findall(f"\n{text}")
-    return 2 * len(numbers) >= lines and 4 * sum(map(ne, numbers, numbers[1:])) >= len(numbers) - 1
+def _may_be_numbered(whole: list[str]) -> bool:
+    """Return false for a very long text if, in an even sample, no line's number is one more than the last line's."""
+    if len(whole) <= _SAMPLED_LINES:
+        return True
+    for at in range(1, len(whole), len(whole) // _SAMPLED_LINES):
+        before = _GUTTER.match(whole[at - 1])
+        gutter = _GUTTER.match(whole[at])
+        if before and gutter and int(gutter[1]) == int(before[1]) + 1:
+            return True
+    return False
 
 
 def _without_gutters(whole: list[str]) -> tuple[list[str], list[int]] | None:
-    """Return the bare lines and their numbers, or None if the numbers do not count up, as dates and times do not."""
+    """Return the bare lines and their numbers, or None unless most lines have numbers that count up."""
     gutters = list(map(_GUTTER.match, whole))
     found = list(filter(None, gutters))
+    if 2 * len(found) < len(whole):
+        return None
     numbers = [int(gutter[1]) if gutter else _NONE for gutter in gutters]
     counting = sum([one != _NONE and other == one + 1 for one, other in pairwise(numbers)])
-    if 4 * counting < len(found) - 1:
+    if 4 * counting < len(found) - 1:  # dates, times and scattered matches start with a number too
         return None
     ends = [gutter.end() if gutter else 0 for gutter in gutters]
     # `12: x` is a gutter with a space. In grep's `12:    x`, the space belongs to the line.

@@ -23,8 +23,6 @@ from pxcache_core.steps.apply import AppliedForms
 from pxcache_core.steps.collapse import transcript
 from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
 
-NAME = RECALL  # forwards
-
 _PART_CHARS = 40_000
 _REQUEST = re.compile(rf"\W*(?P<id>[0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(?P<part>\d{{1,6}}))?\W*")
 _ECHOED = re.compile(rf"^(?:Output: )?({COMMAND} [^\r\n]*)(?:\r?\n)?", re.MULTILINE)
@@ -35,7 +33,7 @@ _UNKNOWN = "this conversation's history holds no hidden text with this id"
 _NOT_HELD = "the proxy no longer holds the earlier turns of this conversation, so it has no text with this id"
 
 
-class Hidden(NamedTuple):
+class HiddenText(NamedTuple):
     """Content that a step took out of view."""
 
     step: str
@@ -46,21 +44,13 @@ class Hidden(NamedTuple):
 class HiddenContent(NamedTuple):
     """What is hidden in a conversation, by id."""
 
-    by_id: Mapping[str, Hidden]
+    by_id: Mapping[str, HiddenText]
     is_complete: bool = True  # false if the provider holds earlier turns that the proxy does not
-
-    @property
-    def size(self) -> int:  # forwards
-        """Its characters, with those of the images' base64."""
-        return sum(len(one.text) + sum(len(image.data) for image in one.images) for one in self.by_id.values())
 
     def lacks(self, asked: str) -> bool:
         """Return whether an id may belong to one of the turns that the proxy does not hold."""
         request = _REQUEST.fullmatch(asked)
         return not self.is_complete and request is not None and request["id"] not in self.by_id
-
-
-NOTHING_HIDDEN = HiddenContent({})
 
 
 @dataclass
@@ -83,34 +73,34 @@ class Room:
         return True
 
 
-def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None) -> Iterator[tuple[str, Hidden]]:
+def hidden_in(blocks: Sequence[Block], applied: AppliedForms, head: Head | None) -> Iterator[tuple[str, HiddenText]]:
     """Yield each id that the notes in a request may name, with what it stands for. `blocks` are the client's."""
     if head:
         for part in (head.tools, head.system):
             if part.drawing:
-                yield part.drawing.id, Hidden(IMAGE, "\n\n".join(part.seen))
+                yield part.drawing.id, HiddenText(IMAGE, "\n\n".join(part.seen))
     for index, form in applied.forms.items():
         step = form.hidden_by
         if step:
             block = blocks[index]
             output = unwrap(block.text)[0]
-            yield recovery_id(block.text), Hidden(step, output)
+            yield recovery_id(block.text), HiddenText(step, output)
             if step == MASK and block.images:
-                yield block_id(block), Hidden(step, output, block.images)
+                yield block_id(block), HiddenText(step, output, block.images)
     for index in applied.inputs:
-        yield recovery_id(blocks[index].text), Hidden(COMPACT_INPUT, blocks[index].text)
+        yield recovery_id(blocks[index].text), HiddenText(COMPACT_INPUT, blocks[index].text)
     transcripts = defaultdict(list)  # the chunks of one epoch share an id
     for first, (last, chunk) in sorted(applied.chunks.items()):
         transcripts[chunk.drawing.id].append(transcript(blocks[first : last + 1], applied.forms))
     for ident, texts in transcripts.items():
-        yield ident, Hidden(COLLAPSE, "\n".join(texts))
+        yield ident, HiddenText(COLLAPSE, "\n".join(texts))
 
 
-def own_results(blocks: Sequence[Block]) -> Iterator[tuple[str, Hidden]]:
+def own_results(blocks: Sequence[Block]) -> Iterator[tuple[str, HiddenText]]:
     """Yield the id of each result, hidden or not. A client that edits its history makes the stored forms unknown."""
     for block in blocks:
         if block.kind is Kind.RESULT and not block.for_program:
-            yield recovery_id(block.text), Hidden(RECALL, unwrap(block.text)[0])
+            yield recovery_id(block.text), HiddenText(RECALL, unwrap(block.text)[0])
 
 
 def asked_ids(block: Block, use: Use) -> list[str]:
@@ -148,22 +138,22 @@ def answer(block: Block, use: Use, hidden: HiddenContent, room: Room) -> Form:
     )
 
 
-def _looked_up(asked: str, hidden: HiddenContent, room: Room) -> Hidden:
+def _looked_up(asked: str, hidden: HiddenContent, room: Room) -> HiddenText:
     """Return what goes out for one id. Its `step` is empty if nothing has that id."""
     request = _REQUEST.fullmatch(asked)
     if hidden.lacks(asked):
-        return Hidden("", f"{SIGNATURE}: {_NOT_HELD}]")
+        return HiddenText("", f"{SIGNATURE}: {_NOT_HELD}]")
     if request is None or request["id"] not in hidden.by_id:
-        return Hidden("", f"{SIGNATURE}: {_UNKNOWN}]")
+        return HiddenText("", f"{SIGNATURE}: {_UNKNOWN}]")
     found = hidden.by_id[request["id"]]
     text = found.text or f"{SIGNATURE}: the recalled image follows]"
     if len(text) > _PART_CHARS and (request["part"] or not room.fits(text)):
         text = _part(text, request["id"], int(request["part"] or 1))
     if not room.take(text):
-        return Hidden("", f"{SIGNATURE}: {_NO_ROOM}]")
+        return HiddenText("", f"{SIGNATURE}: {_NO_ROOM}]")
     # Only an image that states its size is written from its data; others are taken for the result's own.
     images = tuple(structs.replace(image, size=image.measure()) for image in found.images)
-    return Hidden(found.step, text, tuple(image for image in images if image.size))
+    return HiddenText(found.step, text, tuple(image for image in images if image.size))
 
 
 def _part(text: str, ident: str, number: int) -> str:

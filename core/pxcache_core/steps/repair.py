@@ -86,16 +86,13 @@ def _leniency_of_earlier_releases(draft: HeadDraft, earlier: Head, context: Cont
     own credential. Since users may share one, there must also be a need: bound thinking would be refused under the
     client's own head, or such a change has been repaired before.
     """
-    loose_places = earlier.loose_places
-    if getattr(context.chain, "is_legacy", False):  # forwards
-        loose_places = (*loose_places, *draft.told)  # forwards
     first = earlier.system.seen
     repairs_identity = draft.is_unscreened_owner and (
         context.has_bound_thinking
         or _may_identify(unannounced(first, {}, draft.told), first)
         or adds_identity((note.text.partition("\n")[2] for note in draft.notes), first)
     )
-    return _Leniency(loose_places, repairs_identity)
+    return _Leniency(earlier.loose_places, repairs_identity)
 
 
 def _may_identify(changes: Sequence[SegmentChange], system: Sequence[str]) -> bool:

@@ -18,7 +18,7 @@ COVERED = "\x01"
 
 SIGNS = frozenset((NEWLINE, TAB, FOUR_SPACES, OPEN, CLOSE, FILLER))
 
-_COLOUR = re.compile(r"\x1b\[[0-9;:]{0,64}[mK]")
+_COLOUR = re.compile(r"\x1b\[[0-9;:]{0,64}+[mK]")
 _BLANK_LINES = re.compile(r"\n\n\n\n+")
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 

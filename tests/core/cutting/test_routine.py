@@ -5,10 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.lines import LogLines
 from pxcache_core.cutting.logs import are_routine, without_routine
+from pxcache_core.cutting.ranking import FAILURE, failing_lines
 
 SAMPLES = Path(__file__).parents[2] / "samples" / "output"
 GAP = re.compile(r"\[pxcache: lines (\d+)-(\d+) left out, which only report [a-z ]+\]")
@@ -117,3 +120,27 @@ def test_a_message_keeps_the_passing_file_or_test_that_it_stands_under():
 def test_the_headings_of_the_last_line(text, headings):
     lines = text.split("\n")
     assert [lines[at] for at in Headings(LogLines.of(lines)).of(len(lines) - 1)] == headings
+
+
+HEADING_LINES = ["", "---", "== run ==", "  == part ==", "src/a.c:", "Checking b.c ...", "12: x", "é" * 301]
+PLAIN_LINES = ["x", " x", "    x", "[INFO]   x"]
+FAILING_LINES = ["a.c:1:2: error: x", "E   assert", "Error: x", '{"Failed": true}', "  not ok 3", "✗ x"]
+MIXED_LINES = st.lists(st.sampled_from([*HEADING_LINES, *PLAIN_LINES, *FAILING_LINES]), max_size=60)
+
+
+@given(MIXED_LINES, st.integers(0, 60))
+def test_the_headings_above_a_stretch_are_those_of_its_lines(lines, start):
+    stretch = range(start, len(lines))
+    one_by_one = Headings(LogLines.of(lines))
+    expected = {heading for at in reversed(stretch) for heading in one_by_one.of(at) if heading < start}
+    assert Headings(LogLines.of(lines)).above(stretch) == expected
+
+
+@given(MIXED_LINES)
+def test_the_search_by_keywords_misses_no_failure(lines):
+    assert failing_lines(lines) == [at for at, line in enumerate(lines) if FAILURE.search(line)]
+
+
+def test_a_heading_is_found_thousands_of_lines_above():
+    lines = ["== suite ==", "src/a.c:", *(f"  case {number} is fine" for number in range(5000)), "  error: z"]
+    assert Headings(LogLines.of(lines)).of(len(lines) - 1) == [0, 1]

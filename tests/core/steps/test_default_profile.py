@@ -218,10 +218,11 @@ def test_a_nearly_full_window_needs_neither():
 def after_epoch(talk):
     """The results of `talk`, once they are old and the cache is cold."""
     driver = Driver()
-    driver.play(talk := busy(talk, 13))
+    talk = busy(talk, 13)
+    earlier = driver.play(talk)
     driver.clock.advance(DAY)
     sent = driver.send(busy(talk, 1))
-    assert sent.event.epoch
+    assert any(one.event.epoch for one in [*earlier, sent])  # a large result makes one pay while the cache is warm
     return sent.results
 
 
@@ -246,6 +247,7 @@ def test_outside_its_notes_a_stub_holds_only_whole_lines_and_it_names_no_test_th
 def test_a_stub_keeps_its_errors_under_their_headings():
     report, errors = lint_report()
     stub = after_epoch(run(WORDY, "npm run lint", report))[0]
+    assert stub.startswith("[pxcache: old result left out")
     assert {line: last_file_above(stub, line) for line in errors} == errors
 
 

@@ -168,3 +168,8 @@ def test_some_results_never_get_pointers(use):
 def test_asking_again_straight_after_a_pointer_gets_the_whole_text():
     assert last_result(*[(*READ, TEXT)] * 2) != TEXT
     assert last_result(*[(*READ, TEXT)] * 3) == TEXT
+
+
+def test_the_numbers_of_a_very_long_listing_are_recognised():
+    lines = [f"    total_{number} = compute_something({number})" for number in range(9000)]
+    assert "those numbered 2-9000" in shortened(listing(lines), listing([*lines, "more"]))

@@ -1,6 +1,8 @@
 import io
 import random
 import string
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -165,3 +167,16 @@ def test_the_fallback_loads_only_when_needed(font):
     assert glyphs.fallback.cache_info().currsize == 0
     draw(lay_out("漢", PageStyle(font)))
     assert glyphs.fallback.cache_info().currsize == 1
+
+
+def test_numpy_and_pillow_load_only_with_the_first_page():
+    program = """
+import sys
+import pxcache_core.steps
+from pxcache_core import render
+
+print("numpy" in sys.modules, "PIL" in sys.modules)
+render("text", "claude-fable-5")
+print("numpy" in sys.modules, "PIL" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False False\nTrue True\n"
