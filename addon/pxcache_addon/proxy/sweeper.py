@@ -14,24 +14,28 @@ from mitmproxy.flow import Flow
 
 from pxcache_addon.proxy.reports import Report
 
-_SLACK_BYTES = 8 * 2**20
-_FLOW_BYTES = 2**15  # besides its bodies
+# For each of the collector's generations, the bytes of ended flows that it may gather. A collection stops all threads,
+# and one of an older generation takes longer, so the young ones go often.
+_SLACK_BYTES = (2**20, 3 * 2**20, 8 * 2**20)
+_FLOW_BYTES = 2**16  # what a flow counts for besides its bodies
 _GROWTH = 1.25  # where flows are kept on purpose, as in mitmweb, collections become ever rarer
 _AUTOMATIC_THRESHOLD = 50_000  # new objects; ordinary LLM traffic is swept before it has made so many
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def take_over_collection() -> None:
     """Make automatic collections rare, and spare them all that was loaded at the start."""
     gc.freeze()
     gc.set_threshold(_AUTOMATIC_THRESHOLD)
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)  # or memory that one thread has freed is of no use to the others
 
 
 class Sweeper:
-    """Collects garbage whenever the ended flows in memory outweigh `slack` bytes."""
+    """Collects a generation of garbage whenever the ended flows in it outweigh its `slack`."""
 
-    def __init__(self, slack: int = _SLACK_BYTES) -> None:
+    def __init__(self, slack: tuple[int, int, int] = _SLACK_BYTES) -> None:
         self._slack = slack
-        self._allowed = slack
+        self._survived = {1: 0, 2: 0}  # by generation, the bytes that its last collection left
         self._sizes: WeakKeyDictionary[Flow, int] = WeakKeyDictionary()
         self._unchecked = 0
 
@@ -45,22 +49,28 @@ class Sweeper:
         """Learn that a flow has ended, and that it holds about `size` bytes."""
         self._sizes[flow] = size
         self._unchecked += size
-        if self._unchecked < self._slack:
+        if self._unchecked < self._slack[0]:
             return
         self._unchecked = 0
-        gc.collect(1)  # quick, and enough unless requests overlap
-        if self._held() > self._allowed:
-            gc.collect()
-            _return_free_memory()
-            self._allowed = round(_GROWTH * self._held()) + self._slack
+        gc.collect(0)
+        if self._has_outgrown(1):
+            gc.collect(1)
+            if self._has_outgrown(2):
+                gc.collect()
+                self._survived[2] = self._held()
+            self._survived[1] = self._held()
+            _call_glibc("malloc_trim", ctypes.c_size_t(0))  # it keeps the holes that bodies leave, unless asked
+
+    def _has_outgrown(self, generation: int) -> bool:
+        return self._held() > _GROWTH * self._survived[generation] + self._slack[generation]
 
     def _held(self) -> int:
         return sum(self._sizes.values())
 
 
-def _return_free_memory() -> None:
-    """Have glibc release the holes that bodies leave between longer-lived objects, which it otherwise keeps."""
+def _call_glibc(name: str, *arguments: object) -> None:
+    """Call a function of the C library, where that has it."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        if hasattr(libc, "malloc_trim"):
-            libc.malloc_trim(ctypes.c_size_t(0))
+        if hasattr(libc, name):
+            getattr(libc, name)(*arguments)
