@@ -4,21 +4,17 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
 
 from pxcache_addon.reporting.escaping import escape_control
-from pxcache_addon.reporting.table import Cell as Cell  # forwards
-from pxcache_addon.reporting.table import Row, Styled, Table, as_text
+from pxcache_addon.reporting.table import Cell, Styled, Table, as_text
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
-
-styled = Styled  # forwards
 
 
 def say(*parts: Cell) -> None:
@@ -49,16 +45,6 @@ def print_tables(*tables: Table) -> None:
     text = as_text(tables, _painted, width)
     if text:
         _echo(text, sys.stdout)
-
-
-def print_fields(title: str, rows: Iterable[Row]) -> None:  # forwards
-    print_tables(Table(title, list(rows)))
-
-
-def print_table(
-    title: str, headings: Sequence[str], rows: Iterable[Row], left: Collection[int] = (0,)
-) -> None:  # forwards
-    print_tables(Table(title, list(rows), headings, set(range(len(headings))) - set(left)))
 
 
 def console(*, stderr: bool = False) -> "Console":
