@@ -94,9 +94,9 @@ class Figures(Struct):
     last: float | None = None
 
     @classmethod
-    def of(cls, events: Iterable[Event]) -> Self:
+    def of(cls, events: Iterable[Event]) -> "Figures":
         """Return the sum of the figures of some events."""
-        total = cls()
+        total = Figures()
         for event in events:
             total += figures_of(event)
         return total

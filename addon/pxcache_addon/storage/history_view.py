@@ -204,7 +204,7 @@ class View:
         """Return the subscription quotas that each host reported last."""
         # Hosts are few and their events are many, so this steps through the index from one host to the next.
         next_host = "SELECT min(listed) FROM history_events WHERE listed <> '' AND listed > :listed"
-        quotas = {}
+        quotas: dict[str, list[Quota]] = {}
         listed = ""
         while True:
             (listed,) = self._db.execute(next_host, {"listed": listed}).fetchone()
