@@ -84,7 +84,9 @@ class _Commands(click.Group):
             raise
         except OSError as error:
             reason = error.strerror or str(error)
-            raise Failure(f"{error.filename}: {reason}" if error.filename else reason) from error
+            if error.filename:
+                reason = f"{error.filename}: {reason}"
+            raise Failure(reason) from error
         except Exception as error:
             argument = _undecodable_argument(error, arguments)
             if argument:

@@ -127,8 +127,9 @@ def one_line(event: Event) -> str:
 def _usage(event: Event) -> str:
     usage = event.usage
     if usage.input is None:
-        is_expected = event.outcome == "ok" and event.kind != "count"
-        return "usage unknown" if is_expected else ""
+        if event.outcome == "ok" and event.kind != "count":
+            return "usage unknown"
+        return ""
     split = ", ".join(f"{name} {tokens(count)}" for name, count in cache_split(usage).items())
     parts = [f"in {tokens(usage.input)}", with_detail(f"hit {percent(event.hit_rate)}", split)]
     if event.bill and usage.passes:

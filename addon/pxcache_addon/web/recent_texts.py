@@ -89,7 +89,9 @@ class RecentTexts:
     def edits(self, event: Event) -> Sequence[Edit] | None:
         """Return a request's edits in the order of its prompt, or None if they are not in memory."""
         request = self._request(event.tenant, event.id)
-        return request.edits if request else None
+        if request is None:
+            return None
+        return request.edits
 
     def change(self, tenant: str, key: bytes) -> TextChange | None:
         """Return the texts of an edit, or None if they are not in memory."""
@@ -127,7 +129,9 @@ class RecentTexts:
         if known:
             return
         blocks = exchange.prompt.blocks
-        title = _first_typed_words(blocks if known is None else blocks[start:])
+        if known is not None:  # the earlier blocks have been searched in vain
+            blocks = blocks[start:]
+        title = _first_typed_words(blocks)
         self._cache.put((event.tenant, "title", event.conversation), title, _ENTRY_BYTES + sys.getsizeof(title))
 
 

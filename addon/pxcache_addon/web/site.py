@@ -85,8 +85,9 @@ class Site:
         history = self._service.history
         with history.reading() as everything:
             state = (scene, history, everything.revision, self._recent.revision)
-        is_sliding = scene.query.since or scene.query.until
-        key = hash((state, time.time() // _SLIDING_S if is_sliding else None))
+        key = hash(state)
+        if scene.query.since or scene.query.until:
+            key = hash((state, time.time() // _SLIDING_S))
         etag = self._etags.get(key)
         if etag and request.if_none_match.contains_weak(etag):
             response = flask.Response()

@@ -101,7 +101,9 @@ def _conversation(visit: Visit, conversation: str, chosen: Event | None) -> Valu
         count = view.count_events()
         if not count:
             return None
-        number = view.count_events(before=chosen) + 1 if chosen else count
+        number = count
+        if chosen:
+            number = view.count_events(before=chosen) + 1
         first = _first_bar(number, count)
         last = min(first + _MOST_BARS - 1, count)
         events = _numbered_events(view, max(first - 1, 1), min(last + 1, count), count)
@@ -132,10 +134,13 @@ def _conversation(visit: Visit, conversation: str, chosen: Event | None) -> Valu
 def _compared_and_card(visit: Visit, event: Event) -> tuple[Event | None, RequestCard]:
     """Return the request that `event` was compared with, which may be in another conversation, and its own card."""
     with visit.history.reading(Selection(tenant=event.tenant)) as view:
-        compared = view.event(event.compared_with) if event.compared_with else None
+        compared = None
+        if event.compared_with:
+            compared = view.event(event.compared_with)
         if visit.viewer.may_read(event.tenant):
             event = view.whole(event)
-            compared = view.whole(compared) if compared else None
+            if compared:
+                compared = view.whole(compared)
     return compared, request_card(visit.prompts, event, compared, visit.query.change)
 
 
