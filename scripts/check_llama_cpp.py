@@ -18,7 +18,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.event_log import read_events
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event
 

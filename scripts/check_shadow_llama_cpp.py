@@ -9,7 +9,7 @@ from pathlib import Path
 
 from check_llama_cpp import ADDON, LOOPBACK, PATHS, PATIENCE_S, arguments, prose, request, serving, wait_for
 
-from pxcache_addon.storage.events import read_events
+from pxcache_addon.storage.event_log import read_events
 from pxcache_core.diagnostics.event import Shadow
 
 SHORT_BUDGET = ("budget=true", "budget_chars=700", "budget_head_chars=200", "budget_tail_chars=200")

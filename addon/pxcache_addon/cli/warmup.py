@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 import click
-import msgspec
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
@@ -22,12 +21,12 @@ from pxcache_addon.cli.options import (
 )
 from pxcache_addon.cli.output import note, print_json, print_tables
 from pxcache_addon.files.reading import UnreadableFile, name_of, read_json
-from pxcache_addon.history.opening import history_of
-from pxcache_addon.history.store import HistoryError
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import find_endpoint
 from pxcache_addon.reporting.summary import dollars
 from pxcache_addon.reporting.table import Table, labelled
+from pxcache_addon.storage.history import HistoryError
+from pxcache_addon.storage.opening import history_of
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core import formats
@@ -140,7 +139,7 @@ def _prepare(state: State, request: Request, settings: Settings) -> OwnRequest:
 
 def _add_to_log(state: State, event: Event) -> None:
     try:
-        state.log.append(msgspec.json.encode(event))
+        state.log.write(event)
     except OSError as error:
         note(f"The cost could not be logged in {state.log.path}: {error.strerror or error}")
 

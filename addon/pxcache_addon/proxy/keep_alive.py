@@ -17,8 +17,8 @@ from cachetools import LRUCache
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
-from pxcache_addon.proxy.event_bus import Report
 from pxcache_addon.proxy.options import Config
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_core.costs.budget import Caps, Obstacle
 from pxcache_core.costs.lifetime import interval, last_chance
@@ -79,8 +79,8 @@ class KeepAlive:
         self._by_branch: WeakValueDictionary[bytes, _Watch] = WeakValueDictionary()
         self._bytes_held = 0
         self._endpoints: LRUCache[tuple[str, bytes], _Endpoint] = LRUCache(_MOST_ENDPOINTS)  # by tenant too
-        service.events.immediate.append(self._note_abandoned)
-        service.events.immediate.append(self._start_watch)
+        service.events.listen(self._note_abandoned)
+        service.events.listen_on_loop(self._start_watch)
 
     def running(self) -> None:
         notice = renewal_notice(self._service.config)
@@ -132,6 +132,8 @@ class KeepAlive:
             return
         was_taken = event.outcome in ("ok", "aborted")  # A person may interrupt a reply.
         if not was_taken or not event.cache_expires:
+            return
+        if self._service.has_gone_on(exchange):  # An event is often made after the next request has left.
             return
         caps = self._caps_of(event.tenant)
         if caps is None or report.diagnosis is None:

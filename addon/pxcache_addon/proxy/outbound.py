@@ -15,11 +15,10 @@ from mitmproxy.options import Options
 from mitmproxy.proxy.commands import StartHook
 
 from pxcache_addon.proxy import codings
-from pxcache_addon.proxy.event_bus import Report
-from pxcache_addon.proxy.labels import TAGS
+from pxcache_addon.proxy.flows import HANDLED, TAGS, TENANT, tenant_of
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service, new_id
 from pxcache_addon.proxy.tee import Tee
-from pxcache_addon.proxy.tenants import TENANT, tenant_of
 from pxcache_core.costs.budget import Obstacle
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
@@ -27,8 +26,6 @@ from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.request import OwnRequest, Payload, RequestSeries
 from pxcache_core.prompt.jsonio import Unreadable
-
-HANDLED = "pxcache"  # the key in a flow's metadata of its event's id; pxcache leaves a flow that has one alone
 
 TIMEOUT_S = 60
 _CLIENT_POLL_S = 0.2

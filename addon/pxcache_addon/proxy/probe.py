@@ -8,10 +8,10 @@ from mitmproxy import http
 from pxcache_addon.proxy import outbound
 from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.diagnostics.billing import Counted
 from pxcache_core.own_requests.probes import counted_tokens, probes
 from pxcache_core.own_requests.request import Payload
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable
 
 _GRACE_S = 2  # after the reply has ended

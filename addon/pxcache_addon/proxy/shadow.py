@@ -8,13 +8,14 @@ from functools import partial
 
 from mitmproxy import http
 
-from pxcache_addon.proxy import logins, outbound
-from pxcache_addon.proxy.event_bus import Report
+from pxcache_addon.proxy import outbound
+from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service, new_id
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.budget import Obstacle
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.own_requests import shadow
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable
 
 _MOST_AT_ONCE = 4  # Each check holds a request in two forms.
@@ -27,7 +28,7 @@ class ShadowChecks:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._checks: set[asyncio.Task[None]] = set()
-        service.events.immediate.append(self._sample)
+        service.events.listen_on_loop(self._sample)
 
     def done(self) -> None:
         for check in self._checks:
@@ -49,7 +50,7 @@ class ShadowChecks:
 
     def _obstacle(self, flow: http.HTTPFlow, exchange: Exchange) -> str | None:
         """Return why the proxy cannot run a check now, whatever the request holds."""
-        if not logins.has_api_key(flow.request, exchange.model.host):
+        if not Head(flow.request).has_api_key(exchange.model.host):
             return "no API key"
         if flow.websocket:
             return "WebSocket"

@@ -129,10 +129,6 @@ class UsageStats(Struct, frozen=True):
 
 USAGE_STATS = Table(b"W", UsageStats)  # one for each tenant, under the empty key
 
-Mover = WaitingFor  # forwards
-Habits = UsageStats  # forwards
-HABITS = USAGE_STATS  # forwards
-
 
 def _interval(seconds: float) -> int:
     return max(bisect_right(BOUNDS, seconds) - 1, 0)

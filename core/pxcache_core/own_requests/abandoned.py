@@ -12,13 +12,12 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from pxcache_core.agents.compaction import asks_for_summary
-from pxcache_core.diagnostics.branches import Relation
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.agents.tasks import asks_for_summary
+from pxcache_core.conversation.exchange import Exchange, Role
+from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats import Purpose
 from pxcache_core.ledger.table import SHARED_SCOPE, Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange, Role
 from pxcache_core.prompt.blocks import Block, Kind
 
 _QUOTED_KINDS = (Kind.TEXT, Kind.REPLY, Kind.RESULT)

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from pxcache_core.conversation.branch_store import is_latest
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.conversation.replies import has_gone_on
 from pxcache_core.costs import lifetime
 from pxcache_core.costs.budget import Caps
 from pxcache_core.costs.cache import CacheState, declines_automatic_marker
 from pxcache_core.costs.lifetime import EntryCosts
 from pxcache_core.costs.waits import USAGE_STATS, UsageStats
-from pxcache_core.diagnostics.branch_store import is_latest
-from pxcache_core.diagnostics.branches import Relation
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.diagnoser import Diagnosis
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.diagnostics.habits import is_warming
 from pxcache_core.diagnostics.outcome import begin_event
 from pxcache_core.formats.sampling import output_limit
@@ -22,8 +23,6 @@ from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.abandoned import IdleHistory, is_abandoned, is_compaction
 from pxcache_core.own_requests.renewal import LastRequest
 from pxcache_core.own_requests.request import ESTIMATE_MARGIN, TOLERATED_OUTPUT, WorstCase, endpoint_of
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.handover import has_gone_on
 from pxcache_core.prompt.blocks import Kind
 
 _LEAST_WHOLE_REPLY = 16_384  # tokens; a host that ignores limits ignores a low one of the client too

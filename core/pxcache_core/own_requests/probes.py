@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.formats import Purpose, unstreamed
 from pxcache_core.formats.fields import dig, without
 from pxcache_core.formats.inertness import possible_action_in_prompt
 from pxcache_core.own_requests.request import Payload
 from pxcache_core.own_requests.warm_up import head_only
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.jsonio import Json, Unreadable, try_parse
 from pxcache_core.prompt.usage import count

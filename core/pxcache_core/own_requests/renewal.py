@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pxcache_core.catalog.models import Model
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.lifetime import MOST_RENEWAL_OUTPUT
 from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
 from pxcache_core.formats.fields import dig
@@ -10,7 +11,6 @@ from pxcache_core.formats.inertness import possible_action
 from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import digest
 from pxcache_core.own_requests.request import Payload
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Json, parse
 
 # Its answer is longer than any renewal's limit, and short all the same. JSON mode is refused unless a prompt names it.

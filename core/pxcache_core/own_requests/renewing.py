@@ -9,9 +9,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from pxcache_core.conversation.branch_store import note_renewal
 from pxcache_core.costs.budget import RENEWALS, Obstacle, Outlay, day_scope
 from pxcache_core.costs.lifetime import interval
-from pxcache_core.diagnostics.branch_store import note_renewal
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.ledger.chain import digest

@@ -6,16 +6,15 @@ from typing import NamedTuple, Protocol
 from msgspec import structs
 
 from pxcache_core.catalog.models import Model
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.budget import Obstacle
 from pxcache_core.costs.prices import cost_of
-from pxcache_core.diagnostics.billing import Bill
-from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import marker_of
 from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.usage import Usage
 
 ESTIMATE_MARGIN = 1.25  # on a count of tokens that the provider did not report

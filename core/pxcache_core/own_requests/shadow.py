@@ -10,6 +10,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from pxcache_core.agents.tools import ToolCatalog
+from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.budget import SHADOW_CHECKS, Obstacle, Outlay
 from pxcache_core.diagnostics.event import Event, Shadow
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
@@ -27,7 +28,6 @@ from pxcache_core.own_requests.request import (
     billed_usd,
     endpoint_of,
 )
-from pxcache_core.pipeline.exchange import Exchange
 from pxcache_core.prompt.jsonio import Unreadable, try_parse
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import context_editing, context_pack

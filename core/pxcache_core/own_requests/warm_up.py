@@ -1,5 +1,7 @@
 """Builds a warm-up: a request that only writes a client's tools and system prompt into the provider's cache."""
 
+from pxcache_core.conversation.exchange import Exchange
+from pxcache_core.conversation.recurrence import WARMED, warm_up_key
 from pxcache_core.diagnostics.outcome import begin_event
 from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
 from pxcache_core.formats.fields import without
@@ -10,8 +12,6 @@ from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.renewal import may_generate, with_shortest_reply
 from pxcache_core.own_requests.request import ESTIMATE_MARGIN, OwnRequest, Payload, WorstCase
-from pxcache_core.pipeline.exchange import Exchange
-from pxcache_core.pipeline.recurrence import WARMED, warm_up_key
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.jsonio import Json, Unreadable
 from pxcache_core.steps import breakpoints

@@ -51,8 +51,8 @@ def test_a_renewal_pays_for_what_is_not_cached_and_for_its_output():
 
 
 def test_unused_renewals_may_make_a_conversation_a_tenth_dearer():
-    assert affordable(ENTRY, CacheState(direct=220_000, cushion=2200)) == 4
-    assert affordable(ENTRY, CacheState(direct=220_000, cushion=-50_000)) == 0
+    assert affordable(ENTRY, CacheState(direct=220_000, saved_so_far=2200)) == 4
+    assert affordable(ENTRY, CacheState(direct=220_000, saved_so_far=-50_000)) == 0
 
 
 def test_the_shipped_waits_are_those_of_the_traces():

@@ -5,5 +5,3 @@ from pxcache_addon.files.reading import open_binary as open_binary
 from pxcache_addon.files.reading import peek as peek
 from pxcache_addon.files.reading import read_json as read_json
 from pxcache_addon.files.reading import read_text as read_text
-from pxcache_addon.workspace.files.json_text import json_values as json_values
-from pxcache_addon.workspace.files.text import read_excerpt as read_excerpt
