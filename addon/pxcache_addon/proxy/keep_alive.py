@@ -58,7 +58,6 @@ class _Watch:
     size: int = 0  # in bytes of memory, from then on
     is_stopped: bool = False
     task: asyncio.Task[None] = field(init=False)
-    __iter__ = lambda self: iter((self, self.task))  # forwards  # noqa: E731
 
 
 @dataclass
@@ -71,7 +70,6 @@ class _Endpoint:
 
 class KeepAlive:
     name = "pxcache-keep-alive"
-    _notes = ()  # forwards
 
     def __init__(self, service: Service) -> None:
         self._service = service

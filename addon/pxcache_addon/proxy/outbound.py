@@ -26,6 +26,7 @@ from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.request import OwnRequest, Payload, RequestSeries
 from pxcache_core.prompt.jsonio import Unreadable
+from pxcache_core.prompt.usage import Reply
 
 TIMEOUT_S = 60
 _CLIENT_POLL_S = 0.2
@@ -49,7 +50,10 @@ class RawReply:
         """Read the reply under the same limits as a reply to a client."""
         tee = Tee(wire, self.encoding)
         tee(bytes(self.body))
-        return Outcome(event_id, tee.close(), self.status, not self.is_whole, was_sent=self.was_sent)
+        reply = tee.close()
+        if tee.warnings:  # Only a part was read, which may not say all that the request cost.
+            reply = Reply()
+        return Outcome(event_id, reply, self.status, not self.is_whole, was_sent=self.was_sent)
 
 
 class _Collector(ReplayHandler):
@@ -187,12 +191,6 @@ async def _replay(handler: ReplayHandler) -> None:
         for transport in handler.transports.values():
             if transport.handler:
                 transport.handler.cancel()
-
-
-def keep_original(flow: http.HTTPFlow) -> None:
-    """Back up the request for `pxcache.diff`, replay and reverting. That is slow, so only if flows are kept."""
-    if ctx.master.addons.get("view") is not None or ctx.options.save_stream_file:
-        flow.backup()
 
 
 def set_body(request: http.Request, encoded: bytes) -> None:

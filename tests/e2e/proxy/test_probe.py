@@ -87,7 +87,7 @@ def test_a_probe_that_cannot_be_made_says_why(proxy, provider, clients):
     assert len(provider.requests) == 1
 
 
-def test_no_request_waits_for_a_slow_probe(proxy, provider, clients, monkeypatch):
+def test_neither_a_request_nor_its_conversation_s_events_wait_for_a_slow_probe(proxy, provider, clients, monkeypatch):
     next_request_came = threading.Event()
 
     def ask(path, body, headers, usual=provider.ask):
@@ -99,7 +99,7 @@ def test_no_request_waits_for_a_slow_probe(proxy, provider, clients, monkeypatch
     proxy.set(pxcache_probe=True)
     proxy.do("assign", "pxcache_addon.proxy.probe:_GRACE_S", 10 * PATIENCE)
     clients.post(render(reread(), "anthropic"))
-    clients.post(render(first_read(), "chat"))
+    clients.post(render(reread().assistant("Done.").user("Go on."), "anthropic"))
     assert proxy.events(1)[0]["bill"]["direct_basis"] == "estimated"
     next_request_came.set()
 
