@@ -83,7 +83,9 @@ def page(window):
     with window.new_page() as page:
         page.set_default_timeout(PATIENCE * 1000)
         faults = []
+        said = []
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: faults.extend([said.text] * ("Content Security Policy" in said.text)))
+        page.on("console", lambda message: said.append(message.text))
         yield page
     assert faults == []
+    assert [text for text in said if "Content Security Policy" in text] == []

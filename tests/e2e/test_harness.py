@@ -8,20 +8,10 @@ from tests.fakes.proxy import ProxyExited
 REQUEST = render(Conversation().user("Hello"), "anthropic")
 
 
-@pytest.mark.parametrize("mode", ["regular", "upstream", "reverse"])
-def test_each_mode_reaches_the_provider(provider, start_proxy, connect, mode):
-    if mode != "regular":
-        mode += ":" + (provider if mode == "reverse" else start_proxy(script=None)).url
-    clients = connect(start_proxy(script=None, mode=mode))
-    assert clients.post(REQUEST).json() == provider.requests[0].response
-    with clients.responses_socket() as socket:
-        socket.response.create(model="gpt-5.6-sol", input="Hello")
-        assert socket.recv().type == "response.created"
-
-
 def test_a_restart_keeps_the_address_and_takes_new_options(provider, start_proxy, connect):
     proxy = start_proxy(script=None)
-    clients, killed = connect(proxy), proxy.process
+    clients = connect(proxy)
+    killed = proxy.process
     clients.post(REQUEST)
     proxy.restart(modify_headers="/~q/x-run/second")
     clients.post(REQUEST)

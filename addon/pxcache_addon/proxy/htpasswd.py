@@ -20,7 +20,7 @@ from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.flows import tenant_of
 from pxcache_addon.reporting.summary import counted
 
-_READ_EVERY_S = 0.5
+READ_EVERY_S = 0.5
 _READS_WHILE_MISSING = 6  # a program that replaces the file may delete it first
 # Some releases of mitmproxy would take the start of a hash, or nothing at all, for a password in plain text.
 _CUT_OFF = re.compile(r"(?:[${].{0,18})?")
@@ -96,7 +96,7 @@ class Htpasswd:
         previous = applied
         failed_reads = 0
         while True:
-            await asyncio.sleep(_READ_EVERY_S)
+            await asyncio.sleep(READ_EVERY_S)
             try:
                 text = await asyncio.to_thread(read_text, path)
                 failed_reads = 0

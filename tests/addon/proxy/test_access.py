@@ -18,7 +18,8 @@ def service(tmp_path):
 
 def client_at(address, mode="regular"):
     client = tflow.tclient_conn()
-    client.peername, client.proxy_mode = (address, 50000), ProxyMode.parse(mode)
+    client.peername = (address, 50000)
+    client.proxy_mode = ProxyMode.parse(mode)
     return client
 
 

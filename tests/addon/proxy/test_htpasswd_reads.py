@@ -25,7 +25,9 @@ def test_a_passing_state_of_the_file_locks_nobody_out(tmp_path, monkeypatch, rea
     option = htpasswd(tmp_path, ["alice", "bob"])
     whole = Path(option[1:]).read_text()
     texts = {"whole": whole, "half": whole.partition("\n")[0], "empty": ""}
-    coming, seen, ended = reads.split(), [], []
+    coming = reads.split()
+    seen = []
+    ended = []
     proxyauth = ProxyAuth()
 
     def read(path):
@@ -44,7 +46,7 @@ def test_a_passing_state_of_the_file_locks_nobody_out(tmp_path, monkeypatch, rea
                 await asyncio.sleep(0)
             addon.done()
 
-    monkeypatch.setattr(module, "_READ_EVERY_S", 0)
+    monkeypatch.setattr(module, "READ_EVERY_S", 0)
     asyncio.run(follow())
     assert "".join(seen[1:]).startswith(bob_gets_in)
     assert any(ended) == renewals_end

@@ -22,7 +22,8 @@ def flow_in_a_cycle():
 
 @pytest.mark.parametrize("old", [False, True])
 def test_ended_flows_are_freed_once_they_outweigh_the_slack(old):
-    sweeper, flow = Sweeper(slack=(100, 100, 100)), flow_in_a_cycle()
+    sweeper = Sweeper(slack=(100, 100, 100))
+    flow = flow_in_a_cycle()
     if old:
         gc.collect()
     sweeper.note(flow, 60)
@@ -37,7 +38,8 @@ def test_ended_flows_are_freed_once_they_outweigh_the_slack(old):
 def test_flows_that_are_kept_on_purpose_cause_few_collections(monkeypatch):
     collections = []
     monkeypatch.setattr(gc, "collect", lambda generation=2: collections.append(generation))
-    sweeper, kept = Sweeper(slack=(100, 100, 100)), [tflow.tflow() for _ in range(500)]
+    sweeper = Sweeper(slack=(100, 100, 100))
+    kept = [tflow.tflow() for _ in range(500)]
     for flow in kept:
         sweeper.note(flow, 100)
     assert 0 < collections.count(2) < 25

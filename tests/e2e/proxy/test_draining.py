@@ -27,7 +27,8 @@ def health(connection):
 def test_replies_under_way_finish(start_proxy, connect, provider, cleanup, tmp_path):
     (tmp_path / "large").write_bytes(LARGE)
     proxy = start_proxy(mode=f"reverse:{provider.url}", map_local=f"|/large|{tmp_path / 'large'}")
-    clients, watcher = connect(proxy), cleanup.enter_context(closing(HTTPConnection("127.0.0.1", proxy.port)))
+    clients = connect(proxy)
+    watcher = cleanup.enter_context(closing(HTTPConnection("127.0.0.1", proxy.port)))
     assert health(watcher) == (200, "ready")
     provider.queue(over_http := Hold(), over_socket := Hold())
     stream = clients.stream(STREAMED)

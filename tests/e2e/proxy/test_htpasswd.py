@@ -21,7 +21,7 @@ REQUEST = render(reread(), "chat")
 @pytest.fixture
 def file(proxy, tmp_path):
     """The file of a proxy that lets in alice and bob."""
-    proxy.do("assign", "pxcache_addon.proxy:htpasswd._READ_EVERY_S", 0.05)
+    proxy.do("assign", "pxcache_addon.proxy:htpasswd.READ_EVERY_S", 0.05)
     proxy.set(proxyauth=(option := htpasswd(tmp_path, ["alice", "bob"])))
     yield Path(option[1:])
     proxy.set(proxyauth=None)
@@ -65,7 +65,8 @@ def test_a_tunnel_that_is_not_read_is_closed_and_another_users_stays(proxy, file
     with socket.create_server(("127.0.0.1", 0)) as server:
         target = f"127.0.0.1:{server.getsockname()[1]}"
         proxy.set(pxcache_relay_hosts=[target])
-        (alice, to_alice), (bob, to_bob) = tunnel("alice"), tunnel("bob")
+        (alice, to_alice) = tunnel("alice")
+        (bob, to_bob) = tunnel("bob")
         with alice, to_alice, bob, to_bob:
             htpasswd(file.parent, ["bob"])
             assert alice.recv(1000) == b""

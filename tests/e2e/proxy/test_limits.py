@@ -17,7 +17,8 @@ from tests.fakes.rereading import is_pointer, reread
 from tests.fakes.script import PATIENCE, Status
 
 REQUEST = render(reread(), "anthropic", stream=True)
-SPARE_BYTES, SPARE_SECONDS = 320 * 2**20, 15
+SPARE_BYTES = 320 * 2**20
+SPARE_SECONDS = 15
 
 
 @pytest.fixture(autouse=True)

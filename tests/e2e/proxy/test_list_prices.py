@@ -17,5 +17,6 @@ def test_an_unlisted_model_is_priced_and_no_other_client_waits_for_that(proxy, p
         proxy.events(1)
         proxy.do("heal")
         assert waiting.result().status_code == 200
-    seen, bill = provider.requests[-1], proxy.events(2)[0]["bill"]
+    seen = provider.requests[-1]
+    bill = proxy.events(2)[0]["bill"]
     assert bill["billed_usd"] == pytest.approx(seen.usage.total * 2 / 1e6)  # o3 costs $2 a million

@@ -30,8 +30,10 @@ class Thread:
     """A client of Anthropic's message threads. As the protocol demands, it answers a 404 by sending everything."""
 
     def __init__(self, clients, provider):
-        self.sdk, self.provider = clients.anthropic, provider
-        self.whole, self.resends = render(START, "anthropic").body, 0
+        self.sdk = clients.anthropic
+        self.provider = provider
+        self.whole = render(START, "anthropic").body
+        self.resends = 0
         self.call = calls(provider, "pytest -v")
         self.create()
 

@@ -36,7 +36,8 @@ def test_an_event_arrives_before_the_next_is_sent(provider, clients, wire_format
 
 @pytest.mark.parametrize("encoding", [None, *ENCODINGS])
 def test_so_does_a_compressed_one_without_a_content_type(provider, clients, encoding):
-    provider.encoding, provider.content_type = encoding, False
+    provider.encoding = encoding
+    provider.content_type = False
     assert_arrives_event_by_event(provider, clients, STREAMED)
 
 
@@ -48,7 +49,8 @@ def test_so_does_the_reply_to_a_request_that_was_passed_on_unread(proxy, provide
 @pytest.mark.parametrize("content_type", [True, False], ids=["typed", "untyped"])
 @pytest.mark.parametrize("encoding", [None, *ENCODINGS])
 def test_a_reply_is_untouched_read_and_kept_on_the_flow(proxy, provider, clients, tmp_path, encoding, content_type):
-    provider.encoding, provider.content_type = encoding, content_type
+    provider.encoding = encoding
+    provider.content_type = content_type
     proxy.set(save_stream_file=tmp_path / "flows")
     received = [b"".join(clients.stream(r).iter_raw()) for r in (STREAMED, render(reread(), "anthropic"))]
 

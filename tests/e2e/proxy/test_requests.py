@@ -23,7 +23,8 @@ def test_an_sdk_request_goes_out_smaller_and_is_reported(proxy, provider, client
     for talk in (first_read(CACHEABLE), reread(CACHEABLE)):
         assert clients.ask(render(talk, wire_format, stream=stream, markers=True)) == "Voilà, 完了 🎉"
 
-    (before, seen), (first, event) = provider.requests, proxy.events(2)
+    (before, seen) = provider.requests
+    (first, event) = proxy.events(2)
     assert extends(seen, before)
     assert seen.results[0] == text_of("a.py")
     assert is_pointer(seen.results[-1])
@@ -178,7 +179,8 @@ BAD_INPUT = {
 def test_bad_input_goes_upstream_byte_for_byte_with_the_reason(proxy, provider, clients):
     for number, (case, (body, encoding, reason)) in enumerate(BAD_INPUT.items(), 1):
         response = clients.post(REQUEST, content=body, headers={"content-encoding": encoding} if encoding else {})
-        seen, event = provider.requests[-1], proxy.events(number)[-1]
+        seen = provider.requests[-1]
+        event = proxy.events(number)[-1]
         assert (seen.raw, response.status_code, response.json()) == (body, seen.status, seen.response), case
         assert event["kind"] == "skipped", case
         assert reason in event["skipped"], case

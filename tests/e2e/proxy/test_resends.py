@@ -19,16 +19,21 @@ class Client:
     """Behaves as Codex does. `asked_at` holds the turn of each `previous_response_not_found` that it got."""
 
     def __init__(self, clients, provider, agent=CODEX):
-        self.clients, self.provider, self.sockets = clients, provider, ExitStack()
+        self.clients = clients
+        self.provider = provider
+        self.sockets = ExitStack()
         self.headers = {"user-agent": agent, "thread-id": secrets.token_hex(8)}
-        self.history, self.asked_at, self.turn = [], [], 0
+        self.history = []
+        self.asked_at = []
+        self.turn = 0
         self.before_resending = lambda: None
         self.connect()
         self.send(OPENING)
 
     def connect(self):
         self.close()
-        self.socket, self.previous = self.sockets.enter_context(self.clients.socket(headers=self.headers)), None
+        self.socket = self.sockets.enter_context(self.clients.socket(headers=self.headers))
+        self.previous = None
 
     def close(self):
         self.sockets.close()
@@ -120,7 +125,8 @@ def test_a_client_that_repeats_its_delta_gets_through(provider, codex):
         ask(codex.socket, **frame)
         if (ending := answer(codex.socket))["type"] == "error":
             break
-        codex.history, codex.previous = ending["response"]["output"], ending["response"]["id"]
+        codex.history = ending["response"]["output"]
+        codex.previous = ending["response"]["id"]
     ask(codex.socket, **frame)
     assert answer(codex.socket)["type"] == "response.completed"
     assert breaks(provider) == []
@@ -153,7 +159,8 @@ def test_after_a_refused_delta_the_client_resends_and_only_the_new_form_is_taken
 
 def test_a_delta_s_own_fault_is_told_after_one_resend(provider, codex):
     codex.work(1)
-    provider.script, items = lambda _: Status(400, {"error": {"code": "its_own"}}), codex.result(log(1, 40))
+    provider.script = lambda _: Status(400, {"error": {"code": "its_own"}})
+    items = codex.result(log(1, 40))
     ask(codex.socket, input=items, previous_response_id=codex.previous, stream_id="main")
     frame = answer(codex.socket)
     assert (frame["error"]["code"], frame["stream_id"]) == ("previous_response_not_found", "main")

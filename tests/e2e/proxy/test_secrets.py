@@ -13,7 +13,8 @@ from tests.fakes.rereading import reread
 from tests.fakes.script import Call, Die, ErrorEvent, Reply, Status
 from tests.fakes.work import log, run
 
-SECRET, MARK = "s3cr3tkey", "zqxmarked"
+SECRET = "s3cr3tkey"
+MARK = "zqxmarked"
 HEADERS = {name: f"{SECRET}-{name}" for name in ("authorization", "x-api-key", "x-goog-api-key", "cookie", "x-odd")}
 QUOTING = f"Cannot process '{MARK}' with the key {SECRET}"
 

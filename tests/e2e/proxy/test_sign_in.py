@@ -68,7 +68,8 @@ def test_in_reverse_mode_authorization_stays_the_providers(proxy, provider, logi
 
 
 def test_a_websocket_has_the_tenant_of_its_upgrade(proxy, provider, logins, reverse):
-    url, headers = f"ws://127.0.0.1:{proxy.port}/v1/responses", BEARER | {"proxy-authorization": basic("alice")}
+    url = f"ws://127.0.0.1:{proxy.port}/v1/responses"
+    headers = BEARER | {"proxy-authorization": basic("alice")}
     with connect(url, additional_headers=headers, proxy=None) as socket:
         socket.send(json.dumps(render(reread(), "responses").body | {"type": "response.create"}))
         while json.loads(socket.recv(PATIENCE))["type"] != "response.completed":

@@ -12,7 +12,8 @@ from tests.fakes.proxy import ProxyExited
 from tests.fakes.rereading import CACHEABLE
 from tests.fakes.script import Reply, Status
 
-TRACE, PARENT = "ab" * 16, "cd" * 8
+TRACE = "ab" * 16
+PARENT = "cd" * 8
 
 
 class Collecting(Handler):
@@ -42,7 +43,8 @@ def attributes(span):
 def test_each_request_has_a_span_without_its_text(start_proxy, connect, provider, collector):
     endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}", "NO_PROXY": "*"}
     proxy = start_proxy(pxcache_otel=True, env=endpoint)
-    clients, talk = connect(proxy), CACHEABLE.user("marmalade")
+    clients = connect(proxy)
+    talk = CACHEABLE.user("marmalade")
     provider.queue(Reply("quince"), Status(429, headers={"retry-after": "1"}))
     headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "x-api-key": KEY}
     clients.post(render(talk, "anthropic", markers=True), headers=headers)

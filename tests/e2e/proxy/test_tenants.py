@@ -45,7 +45,8 @@ def converse(proxy, provider, cleanup, tenants, conversations):
     tenants would prove that they continue it.
     """
     provider.script = lambda seen: Reply("Done." if seen.results else ESSAY)
-    clients, found = {name: cleanup.enter_context(signed_in(proxy, name)) for name in tenants}, []
+    clients = {name: cleanup.enter_context(signed_in(proxy, name)) for name in tenants}
+    found = []
     for number in range(conversations):
         openers = tenants if number % 2 else [tenants[number]]
         for turn, senders in enumerate([openers, tenants]):
@@ -115,7 +116,8 @@ def test_a_page_image_is_only_its_tenants(proxy, provider, cleanup, tmp_path):
     proxy.set(pxcache_dir=folder, pxcache_image_results="on")
     with signed_in(proxy, "user00") as client:
         post(client, render(run(WORDY, "pytest -x", log(1, 150)), "anthropic"), KEY, to=provider.url)
-    browser, own = cleanup.enter_context(direct(proxy)), {"authorization": basic("user00")}
+    browser = cleanup.enter_context(direct(proxy))
+    own = {"authorization": basic("user00")}
     page = browser.get(f"/pxcache?request={proxy.all_events()[0]['id']}", headers=own).text
     image = min(url for change in links(page, "change=") for url in links(browser.get(change, headers=own).text, "png"))
     for url in (image, image.partition("?")[0] + "?tenant=user00"):
@@ -127,7 +129,8 @@ def test_a_page_image_is_only_its_tenants(proxy, provider, cleanup, tmp_path):
 
 
 def test_who_gets_the_page(proxy, cleanup):
-    browser, user = cleanup.enter_context(direct(proxy)), {"authorization": basic("user00")}
+    browser = cleanup.enter_context(direct(proxy))
+    user = {"authorization": basic("user00")}
     for wrong in ({}, {"authorization": basic("user00", "wrong")}):
         refused = browser.get("/pxcache", headers=wrong)
         assert (refused.status_code, refused.headers["www-authenticate"][:5]) == (401, "Basic")
