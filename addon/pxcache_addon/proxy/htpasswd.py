@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from mitmproxy import connection, ctx, http
 
-from pxcache_addon.files.reading import UnreadableFile, read_text
+from pxcache_addon.files.reading import UnreadableFile, decode_text, open_binary
 from pxcache_addon.proxy import compat, faults
 from pxcache_addon.proxy.access import hang_up
 from pxcache_addon.proxy.console import Console
@@ -24,6 +24,7 @@ READ_EVERY_S = 0.5
 _READS_WHILE_MISSING = 6  # a program that replaces the file may delete it first
 # Some releases of mitmproxy would take the start of a hash, or nothing at all, for a password in plain text.
 _CUT_OFF = re.compile(r"(?:[${].{0,18})?")
+_COMMENT = re.compile(rb"^#.*", re.MULTILINE)
 
 
 class HtpasswdUsers(NamedTuple):
@@ -34,6 +35,12 @@ class HtpasswdUsers(NamedTuple):
 
     def accepts(self, user: str, password: str) -> bool:
         return user in self.lines and bool(compat.parse_htpasswd(self.lines[user]).check_password(user, password))
+
+
+def read_without_comments(path: Path) -> str:
+    """Return the file's text, so that a comment in another encoding locks nobody out. Raises UnreadableFile."""
+    with open_binary(path) as stream:
+        return decode_text(_COMMENT.sub(b"", stream.read()), str(path))
 
 
 def users_in(text: str) -> HtpasswdUsers:
@@ -79,7 +86,7 @@ class Htpasswd:
             return
         path = Path(option[1:]).expanduser().absolute()
         if path.is_file():  # a pipe can be read only once
-            text = read_text(path)
+            text = read_without_comments(path)
             self._apply(path, text)
             self._task = asyncio.create_task(self._follow(path, text))
 
@@ -98,7 +105,7 @@ class Htpasswd:
         while True:
             await asyncio.sleep(READ_EVERY_S)
             try:
-                text = await asyncio.to_thread(read_text, path)
+                text = await asyncio.to_thread(read_without_comments, path)
                 failed_reads = 0
             except UnreadableFile as error:
                 failed_reads += 1

@@ -51,6 +51,8 @@ SMALL_BYTES = 2**17  # the event loop can parse or compress this much without a 
 
 _SMALL_WORKERS = 8  # a thread starts only when the others are busy
 _LARGE_SIZES = (SMALL_BYTES, 2**19, 2**21)  # work from each of these sizes on has one thread
+# Checking a body against the limits reads all of it. Up to this size, that is left out if it adds little.
+_UNCHECKED_BYTES = 4 * 2**20
 _SENDING_S = 0.001  # for a request to leave, before other work competes for the interpreter
 _QUICK_REPLY_S = 0.25  # other proxies learn of a request after this long, unless its reply has told them
 _MOST_CONVERSATIONS = 1024
@@ -202,6 +204,10 @@ class Service:
         await self.events.until_room()
         engine = self.engine
         settings = self.config.of_tenant(request.tenant).settings
+        check_limits = partial(codings.check_limits, request.body)
+        is_checked = len(request.body) > _UNCHECKED_BYTES
+        if is_checked:
+            await self.rewrite(check_limits)
         new_bytes = len(request.body)
         with suppress(Unreadable), waiting_at_most(0):  # the worker meets the same error, and deals with it
             if self.state.store is None:
@@ -209,11 +215,12 @@ class Service:
                 if exchange:
                     return exchange
             new_bytes = contained(partial(engine.new_bytes, request))
+        if new_bytes >= SMALL_BYTES and not is_checked:
+            await self.rewrite(check_limits)
         return await self.rewrite(partial(self._prepare_on_worker, engine, request, settings), new_bytes)
 
     @waiting_at_most(STORE_WAIT_S)
     def _prepare_on_worker(self, engine: Engine, request: Request, settings: Settings) -> Exchange:
-        codings.check_limits(request.body)
         try:
             return contained(partial(engine.prepare, request, settings))
         except HistoryNeeded as needed:

@@ -51,3 +51,10 @@ def test_any_split_of_a_reply_passes_unchanged_and_gives_the_same_usage(encoding
 def test_a_request_of_32_mb_with_attachments_and_some_wide_text_is_within_the_limits():
     body = json.dumps(["😀" + TEXT.decode(), "A" * 32_000_000]).encode()
     assert len(codings.decode(body, "")) == len(body)
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_a_body_that_swells_comes_in_small_pieces(encoding):
+    sizes = [len(piece) for piece in codings.Decompressor(encoding).feed(compress(bytes(2**24), encoding))]
+    assert sum(sizes) == 2**24
+    assert max(sizes) <= 2**20

@@ -29,3 +29,13 @@ def test_a_key_is_told_from_a_login(address, headers, kind):
     host = MODELS.find(request.host, "").host
     head = RequestHeaders(request)
     assert (head.has_api_key(host), head.is_login(host)) == (kind == "key", kind == "login")
+
+
+def test_headers_are_read_as_mitmproxy_reads_them():
+    fields = [(b"Host", b"[::1]:8443"), (b"X-Api-Key", b"one"), (b"x-api-key", b"tw\xf6")]
+    request = http.Request.make("POST", "https://192.0.2.7/")
+    request.headers = http.Headers(fields)
+    head = RequestHeaders(request)
+    assert head["x-api-key"] == request.headers["x-api-key"]
+    assert head.named_host() == request.pretty_host
+    assert head["absent"] == ""

@@ -41,7 +41,7 @@ def test_a_passing_state_of_the_file_locks_nobody_out(tmp_path, monkeypatch, rea
         addon = module.Htpasswd(Console(), lambda applies: ended.append(applies("bob")))
         with taddons.context(proxyauth, addon) as context:
             context.options.update(proxyauth=option)
-            monkeypatch.setattr(module, "read_text", read)
+            monkeypatch.setattr(module, "read_without_comments", read)
             while len(seen) <= len(bob_gets_in):
                 await asyncio.sleep(0)
             addon.done()

@@ -68,20 +68,21 @@ def test_a_reply_is_untouched_read_and_kept_on_the_flow(proxy, provider, clients
 
 
 @pytest.mark.parametrize(
-    ("body", "encoding", "warning"),
+    ("body", "encoding", "warnings"),
     [
-        (b"<html>Sign in to the network</html>", "identity", None),
-        (b'{"usage": {"input_tokens": "many"}, "content": 7}', "identity", None),
-        (b"not gzip", "gzip", "not valid in its content encoding"),
-        (b"{}", "lzma", "content encoding other than"),
+        (b"<html>Sign in to the network</html>", "identity", []),
+        (b'{"usage": {"input_tokens": "many"}, "content": 7}', "identity", []),
+        (b"not gzip", "gzip", ["not valid in its content encoding"]),
+        (b"{}", "lzma", ["content encoding other than"]),
     ],
 )
-def test_a_reply_that_cannot_be_read_passes_with_unknown_usage(proxy, provider, clients, body, encoding, warning):
+def test_a_reply_that_cannot_be_read_passes_with_unknown_usage(proxy, provider, clients, body, encoding, warnings):
     provider.queue(Status(200, body, {"content-encoding": encoding}))
     assert b"".join(clients.stream(STREAMED).iter_raw()) == body
     [event] = proxy.events(1)
     assert event["usage"].get("input") is None
-    assert [warning in text for text in event["warnings"]] == [True] * bool(warning)
+    assert len(event["warnings"]) == len(warnings)
+    assert all(part in text for part, text in zip(warnings, event["warnings"], strict=True))
     proxy.wait_for_console("usage unknown")
 
 

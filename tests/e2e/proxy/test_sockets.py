@@ -228,3 +228,10 @@ def test_a_resume_after_a_warm_up_is_the_same_conversation_with_a_warm_cache(pro
     assert provider.requests[-1].usage.read == before.usage.total
     *_, last, _, resumed = proxy.events(17)
     assert (resumed["relation"], resumed["conversation"], resumed["epoch"]) == ("extends", last["conversation"], None)
+
+
+def test_a_socket_says_that_it_is_a_sub_agents_as_a_post_does(proxy, clients):
+    with clients.socket(headers={"x-openai-subagent": "review"}) as socket:
+        ask(socket, input=OPENING)
+        answer(socket)
+    assert proxy.events(1)[0]["subagent"] is True
