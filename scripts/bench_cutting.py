@@ -1,9 +1,9 @@
 """Measure the CPU time that the library takes to shorten a 5 MB log, for several kinds of log.
 
 A case has two requests: the one that brings the log, and the next one, whose result is looked up in the history index.
-Work that the first request puts off therefore counts. The time of `transform` is given alone, and together with that
-of `settle`, which prices the request. With `--beside`, the same is measured for another checkout, and the script exits
-with 1 unless both send the same bytes and `transform` takes at most a fifth of the time here.
+Both are transformed and settled, so work that is put off until after the send counts too. With `--beside`, the same is
+measured for another checkout, and the script exits with 1 unless both send the same bytes and this one takes at most
+a fifth of the time.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import NamedTuple
 LARGEST_SHARE = 0.2
 WARM_UP_CHARS = 50_000  # of a first log, which loads what a running proxy has loaded already
 REPLY = {"type": "message", "role": "assistant", "content": [], "usage": {"input_tokens": 5000, "output_tokens": 9}}
+URL = "https://api.anthropic.com/v1/messages"  # only names the format; nothing is sent
 ROOT = Path(__file__).parents[1]
 WORDS = [
     "account",
@@ -69,9 +70,8 @@ WORDS = [
 
 
 class Measurement(NamedTuple):
-    transform_s: float
-    total_s: float  # with `settle`
-    digest: str  # of the request that was sent
+    seconds: float
+    digest: str  # of the requests that were sent
 
 
 def name(rng: random.Random, parts: int, separator: str = "_") -> str:
@@ -163,16 +163,13 @@ def measure(case: str, size: int) -> Measurement:
     results = [(LOGS[kind][0], log_of(kind, size)), ("git status", log_of("listing", 2000))]
     bodies = [request(results[:1]), request(results)]
     ledger = MemoryLedger()
-    transform_s = 0.0
     digest = hashlib.sha256()
     start = time.process_time()
     for body in bodies:
-        before = time.process_time()
-        sent = transform(body, ledger, now=0, profile=profile, image_results=False)
-        transform_s += time.process_time() - before
+        sent = transform(body, ledger, now=0, url=URL, profile=profile, image_results=False)
         sent.settle(REPLY)
         digest.update(sent.body)
-    return Measurement(transform_s, time.process_time() - start, digest.hexdigest())
+    return Measurement(time.process_time() - start, digest.hexdigest())
 
 
 def measure_in(checkout: Path, case: str, size: int) -> Measurement:
@@ -191,12 +188,9 @@ def compare(case: str, other: Path, size: int, rounds: int) -> bool:
         theirs.append(measure_in(other, case, size))
     here = min(ours)
     there = min(theirs)
-    share = here.transform_s / there.transform_s
+    share = here.seconds / there.seconds
     verdict = "the same bytes" if here.digest == there.digest else "OTHER BYTES"
-    print(
-        f"{case:<16} transform {here.transform_s:.2f} s of {there.transform_s:.2f} s ({share:.2f}); "
-        f"with settle {here.total_s:.2f} s of {there.total_s:.2f} s ({here.total_s / there.total_s:.2f}); {verdict}"
-    )
+    print(f"{case:<16}{here.seconds:6.2f} s beside {there.seconds:.2f} s: {share:.2f} of the time, {verdict}")
     return share <= LARGEST_SHARE and here.digest == there.digest
 
 
@@ -214,7 +208,7 @@ def main() -> None:
     elif options.beside is None:
         for case in options.cases:
             best = min(measure_in(ROOT, case, options.size) for _ in range(options.rounds))
-            print(f"{case:<16} transform {best.transform_s:.2f} s; with settle {best.total_s:.2f} s")
+            print(f"{case:<16}{best.seconds:6.2f} s")
     else:
         missed = [case for case in options.cases if not compare(case, options.beside, options.size, options.rounds)]
         if missed:

@@ -6,7 +6,7 @@ than one call for each, so these functions join the lines, make that pass and sp
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 _LINE_END = re.compile(r"(\n|\r(?:\r?\n)?)")  # a progress bar ends each of its frames with a bare CR
@@ -53,6 +53,12 @@ def quickest(pattern: re.Pattern[str], is_ascii: bool) -> re.Pattern[str]:
     return re.compile(pattern.pattern, pattern.flags & ~re.UNICODE | re.ASCII)
 
 
+@lru_cache(1)  # the steps split the same result one after another
+def split_at_newlines(text: str) -> list[str]:
+    """Return the pieces between the newlines of `text`, in a list that must not be changed."""
+    return text.split("\n")
+
+
 def split_lines(text: str) -> tuple[list[str], list[str]]:
     """Return the lines of `text`, and the characters that end each of them."""
     if "\r" in text:
@@ -60,7 +66,7 @@ def split_lines(text: str) -> tuple[list[str], list[str]]:
         lines = pieces[::2]
         ends = pieces[1::2]
     else:
-        lines = text.split("\n")
+        lines = split_at_newlines(text).copy()
         ends = ["\n"] * (len(lines) - 1)
     if lines[-1]:
         ends.append("")

@@ -7,6 +7,7 @@ of a table do that too. Every other line stays, with its headings.
 import re
 from collections.abc import Iterator
 from itertools import chain
+from operator import indexOf
 
 from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.lines import LogLines, edit_lines, quickest, split_lines
@@ -27,7 +28,9 @@ _ROUTINE_KINDS = "".join(_KIND_NAMES)
 _PERCENT = r"(?: *+\[ *+\d++%\])?"
 _SIZE = r"(?: \([\d.]++ ?[kKMG]?i?B[^()]*+\))?"
 _PACKAGE = r"(?:whl|metadata|tar\.gz|tgz|jar|pom|gem|deb|rpm|conda|crate|nupkg)"
-# Patterns are tried in this order. Those that start with no fixed text are the slowest to fail, and so come late.
+_PROGRESS_BAR = r"(?:Downloading|Building|Installing|Extracting) ++\[[=#>\s.-]++\] ++[\d./%]++"
+_PACKAGE_OR_VERSION = rf"(?:\S+\.{_PACKAGE}|\S++ v?\d++\.\d\S*+)"
+# No line matches patterns of two kinds. Patterns that start with no fixed text are the slowest to fail, and come late.
 _PATTERNS = {
     _PROGRESS: (
         r"(?:Compiling|Checking|Fresh|Documenting) \S++ v\d\S*+(?: \(\S+\))?",  # Cargo
@@ -38,11 +41,11 @@ _PATTERNS = {
         r"Selecting previously unselected package \S++|\(Reading database \.\.\. \d*+%?",
         r"(?:remote: |)(?:(?:Counting|Compressing|Receiving) objects|Resolving deltas): ++\d++% \(\d++/\d++\).*+",
         r"Progress: resolved \d++, reused \d++, downloaded \d++, added \d++",  # pnpm
-        r"(?:Downloading|Building|Installing|Extracting) ++\[[=#>\s.-]++\] ++[\d./%]++",
+        _PROGRESS_BAR,
         r"[━╸╺][━╸╺]*+ [\d./]++ [kMG]?B [\d.?]++(?: [kMG]?B/s)?(?: eta)? ++[\d:-]++",  # pip's bar
     ),
     _DOWNLOAD: (
-        rf"(?:Downloading|Downloaded|Using cached|Fetching) (?:\S+\.{_PACKAGE}|\S++ v?\d++\.\d\S*+){_SIZE}",
+        rf"(?!{_PROGRESS_BAR}$)(?:Downloading|Downloaded|Using cached|Fetching) {_PACKAGE_OR_VERSION}{_SIZE}",
         r"Collecting \S++(?: \(from .+\))?|Requirement already satisfied: \S++ in .++",  # pip
         r"(?:Get|Hit):\d++ \w++://.++",  # APT
         rf"Download(?:ing|ed) from [\w.-]++: \S++{_SIZE}",  # Maven
@@ -63,7 +66,8 @@ _PATTERNS = {
     ),
     _BARE_PASS: (r"[✓✔√] .++|\(pass\) .++|ok \d++[^#]*+|# Subtest: .++|---|\.\.\.|duration_ms: \S++|type: 'test'",),
 }
-_ROUTINE = re.compile("|".join(f"(?:{'|'.join(patterns)})(?P<{kind}>)" for kind, patterns in _PATTERNS.items()))
+_OF_KIND = {kind: re.compile("|".join(patterns)) for kind, patterns in _PATTERNS.items()}
+_ROUTINE = re.compile("|".join(f"(?:{pattern.pattern})(?P<{kind}>)" for kind, pattern in _OF_KIND.items()))
 _TEST_SUMMARY = re.compile(
     r"(?:Tests?(?: Files| Suites)?:? .*\d (?:passed|failed)|\d++ (?:passing|pass$|passed \()|[#\u2139] tests \d"
     r"|TAP version|1\.\.\d++$)"
@@ -110,15 +114,29 @@ def _kinds(lines: LogLines) -> str:
         for at, line in enumerate(lines.whole):
             if len(line) > _LONGEST_LINE:
                 messages[at] = ""
-    found = zip(map(quickest(_ROUTINE, lines.is_ascii).fullmatch, messages), lines.whole, strict=True)
-    kinds = "".join([(match and match.lastgroup) or _other_kind(line) for match, line in found])
+    kinds = "".join(_runs_of_kinds(messages, lines))
     if _BARE_PASS in kinds and any(map(_TEST_SUMMARY.match, reversed(messages))):
         return kinds.replace(_BARE_PASS, _PASS)
     return kinds.replace(_BARE_PASS, _OTHER)
 
 
-def _other_kind(line: str) -> str:
-    return _OTHER if line.strip() else _BLANK
+def _runs_of_kinds(messages: list[str], lines: LogLines) -> Iterator[str]:
+    """Yield the kinds of the messages, run by run. Within a run, only the patterns of its own kind are tried."""
+    routine = quickest(_ROUTINE, lines.is_ascii)
+    of_kind = {kind: quickest(pattern, lines.is_ascii) for kind, pattern in _OF_KIND.items()}
+    following = chain(messages, [""])  # the empty message ends the last run
+    at = 0
+    next(following)
+    while at < len(messages):
+        match = routine.fullmatch(messages[at])
+        if match and match.lastgroup:
+            length = 1 + indexOf(map(of_kind[match.lastgroup].fullmatch, following), None)
+            yield match.lastgroup * length
+            at += length
+        else:
+            yield _OTHER if lines.whole[at].strip() else _BLANK
+            next(following)
+            at += 1
 
 
 def _gaps(lines: LogLines, kinds: str) -> Iterator[range]:

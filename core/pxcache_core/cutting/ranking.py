@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import zip_longest
+from itertools import count, zip_longest
 
 from pxcache_core.cutting.lines import is_plain_ascii, lines_with, quickest, replace_in_lines
 from pxcache_core.cutting.templates import Similarity, rare_limit
@@ -27,11 +27,13 @@ _LOCATION = re.compile(r"\.[A-Za-z]\w{0,9}(?::\d++(?::\d++)?+|\(\d++(?:,\d++)?\)
 _CAPITALS = re.compile(r"[A-ZÀ-ÞΑ-ΩА-Я](?<![\w./-].)[A-ZÀ-ÞΑ-ΩА-Я]{2,}+(?![\w./-])")
 _LABEL = re.compile(r"(?<![\w./-])(?:[A-ZÀ-ÞΑ-ΩА-Я]{3,}+(?![\w./-])|[^\W\d]{2,}+(?= ?:\s|\uff1a))")
 _COLON = re.compile(r":\s")
-_LOWER_CASE_RUN = re.compile(r"[a-z]\w*+")
+_LOWER_CASE_RUN = re.compile(r"[a-z](?:(?<!\w.)[\w#./-]*+|\w*+)")  # which lies within one _CHARACTER_RUN
 _CHARACTER_RUN = re.compile(r"([A-Z]{2,}+(?![a-z]))|([A-Za-z#][\w#./-]*+)|\w++")
 _OPENING_CHARS = 200
 _SHORT_RUN = 40  # lines
 _RARE_RUN = re.compile(b"\0+")
+
+_Kind = tuple[str, tuple[str, ...]]  # a shape and labels
 
 
 def failing_lines(lines: list[str]) -> list[int]:
@@ -69,10 +71,10 @@ class Ranking:
         self._kinds = list(map(by_first.__getitem__, similarity.firsts))
         self._kind_counts = Counter(self._kinds)
         shape_counts: Counter[str] = Counter()
-        for number, (shape, _) in enumerate(kinds):
-            shape_counts[shape] += self._kind_counts[number]
-        self._shape_counts = [shape_counts[shape] for shape, _ in kinds]  # by kind
-        self._has_labels = [bool(labels) for _, labels in kinds]
+        for (shape, _), kind in kinds.items():
+            shape_counts[shape] += self._kind_counts[kind]
+        self._shape_counts = {kind: shape_counts[shape] for (shape, _), kind in kinds.items()}
+        self._labelled = [kind for (_, labels), kind in kinds.items() if labels]
 
     def failures(self) -> list[int]:
         """Return the lines that report a failure, and after them those that report a place in a file.
@@ -84,7 +86,7 @@ class Ranking:
         def is_news(at: int) -> bool:
             return self._similarity.repeats[at] <= MANY or self._similarity.firsts[at] == at
 
-        uncommon = {kind for kind, count in self._kind_counts.items() if count <= MANY}
+        uncommon = {kind for kind, lines in self._kind_counts.items() if lines <= MANY}
         located = {at for at in self._of_kinds(uncommon) if _LOCATION.search(self._lines[at])}
         places = sorted({*filter(is_news, failing), *(located - failing)})
         return sorted(self._ordered(filter(self._is_fresh, places)), key=lambda at: at not in failing)
@@ -97,9 +99,8 @@ class Ranking:
             rare = [at for at in places if not is_routine[at] and self._is_fresh(at) and self._lines[at].strip()]
             return self._ordered(rare)
 
-        counts = self._kind_counts.items()
-        labelled = {kind for kind, count in counts if self._has_labels[kind] and count <= self._limit}
-        odd_shapes = {kind for kind, count in enumerate(self._shape_counts) if count <= self._limit}
+        labelled = {kind for kind in self._labelled if self._kind_counts[kind] <= self._limit}
+        odd_shapes = {kind for kind, lines in self._shape_counts.items() if lines <= self._limit}
         run_lengths = short_runs(self._similarity)
         rare_places = [at for at, routine in enumerate(is_routine) if not routine]
         troubled = lines_with(map(self._lines.__getitem__, rare_places), _TROUBLE)
@@ -137,16 +138,16 @@ class Ranking:
         return [key[-1] for key in sorted(keys)]
 
 
-def _kinds(wordings: list[str]) -> tuple[list[tuple[str, tuple[str, ...]]], list[int]]:
-    """Return the distinct kinds, each as its shape and labels, and for each wording the index of its kind."""
+def _kinds(wordings: list[str]) -> tuple[dict[_Kind, int], list[int]]:
+    """Number the kinds. Return the number of each distinct kind, and that of each wording's kind."""
     openings = [wording[:_OPENING_CHARS] for wording in wordings]
     first_words = [" ".join(opening.split(None, 2)[:2]) for opening in openings]
     outlines = replace_in_lines(first_words, _LOWER_CASE_RUN, "a")  # have the same shapes, and far fewer differ
     shapes = {outline: _CHARACTER_RUN.sub(_class_of, outline) for outline in set(outlines)}
-    labels = [tuple(found[:2]) for found in _labels(openings)]
-    line_kinds = list(zip(map(shapes.__getitem__, outlines), labels, strict=True))
-    numbers = {kind: number for number, kind in enumerate(dict.fromkeys(line_kinds))}
-    return list(numbers), list(map(numbers.__getitem__, line_kinds))
+    labels = (tuple(found[:2]) for found in _labels(openings))
+    kinds: dict[_Kind, int] = {}
+    numbers = list(map(kinds.setdefault, zip(map(shapes.__getitem__, outlines), labels, strict=True), count()))
+    return kinds, numbers
 
 
 def _labels(openings: list[str]) -> Iterator[list[str]]:

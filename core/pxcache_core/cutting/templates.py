@@ -22,6 +22,8 @@ _WILDCARD = "*"
 _NUMBER = re.compile(  # a word of seven or more hexadecimal digits, or decimal digits with their separators
     r"[\da-f](?:[0-9a-f](?<=\b[0-9a-f]{2})[0-9a-f]{5,}+\b|(?<=\d)\d*+(?:[.:,-]\d++)*+)"
 )
+_DECIMAL = re.compile(r"\d\d*+(?:[.:,-]\d++)*+")  # the same, in a text without seven hexadecimal digits in a row
+_HEX_TO_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _CODE = re.compile(r"\d(?<![\w.-]\d)(?<!\d:\d)\d{0,3}+(?![\w.:%/-])")  # a small whole number, such as a status
 _BAR = re.compile(r"([^0-9a-z \n])\1\1\1++(?<![\w\s])")  # a rule or a progress bar, whose length means nothing
 _EQUALS_SIGNS = re.compile(r'=(?:(?<=[^\s,"=]=)|=*+)')  # one that ends a word, or a run of them
@@ -82,7 +84,7 @@ def compare(lines: list[str]) -> Similarity:
 def _wordings(lines: list[str]) -> tuple[dict[str, int], list[int]]:
     """Return the index of the first line with each wording: by the wording, and for each line."""
     numberless: dict[str, int] = {}
-    firsts = list(map(numberless.setdefault, replace_in_lines(lines, _NUMBER, "#"), count()))
+    firsts = list(map(numberless.setdefault, edit_lines(lines, _without_numbers), count()))
     distinct = list(numberless)
     wordings = replace_in_lines(distinct, _BAR, r"\1\1\1")
     if wordings is distinct:
@@ -92,6 +94,11 @@ def _wordings(lines: list[str]) -> tuple[dict[str, int], list[int]]:
         at: first_lines.setdefault(wording, at) for wording, at in zip(wordings, numberless.values(), strict=True)
     }
     return first_lines, list(map(merged.__getitem__, firsts))
+
+
+def _without_numbers(text: str) -> str:
+    may_have_hex = b"0000000" in text.encode().translate(_HEX_TO_ZERO)
+    return quickest(_NUMBER if may_have_hex else _DECIMAL, is_plain_ascii(text)).sub("#", text)
 
 
 def _verdicts(wordings: list[str], repeats: list[int]) -> list[_Verdict]:

@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from pxcache_core.cutting.lines import split_at_newlines
 from pxcache_core.ledger.records import Pointer
 from pxcache_core.prompt.blocks import SIGNATURE
 
@@ -51,7 +52,7 @@ class SplitText(NamedTuple):
 @lru_cache(4)  # several steps read the same result, and then it is indexed
 def split(text: str) -> SplitText:
     """Split a text into lines, and take off their gutters if most of them are numbered."""
-    whole = text.split("\n")
+    whole = split_at_newlines(text)
     numbered = _without_gutters(whole) if _may_be_numbered(whole) else None
     bare, numbers = numbered or (whole, [_NONE] * len(whole))
     return SplitText(whole, bare, numbers, list(map(hash, bare)))

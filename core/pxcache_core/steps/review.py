@@ -162,7 +162,7 @@ class Review:
         self._pointed_at: set[Pointer] = set()
         self._relied_on: set[str] = set()  # paths for which the client said "unchanged"
         self._superseded: set[str | int] = set()  # whole files, and calls, that come again
-        self._recent_words: list[frozenset[str]] = []  # of each text that the model or the user wrote lately
+        self._recent_words: set[str] = set()  # that the model or the user wrote lately
         self._has_user_spoken = False
 
     def rounds(self) -> Iterator[Round]:
@@ -179,7 +179,7 @@ class Review:
         options = self._options
         round_.collapsible = options.collapse and age >= options.mask_window and self._context.renderer is not None
         if age < self._file_window:
-            self._recent_words += [_file_names(block.text) for block in round_.blocks if block.kind in _WRITTEN]
+            self._recent_words.update(*[_file_names(block.text) for block in round_.blocks if block.kind in _WRITTEN])
         for block in reversed(round_.blocks):
             if block.kind is Kind.RESULT:
                 self._review_result(round_, block, age)
@@ -230,8 +230,8 @@ class Review:
 
     def _is_in_use(self, path: str) -> bool:
         """Return whether a recent turn names the file, in a call or in words."""
-        names = {part.rstrip(".") for part in file_name_parts(path.replace("\\", "/").rpartition("/")[2])}
-        return bool(names) and all(any(name in words for words in self._recent_words) for name in names)
+        names = _file_names(path.replace("\\", "/").rpartition("/")[2])
+        return bool(names) and names <= self._recent_words
 
     def _due(self, block: Block, use: Use, form: Form, age: int, is_superseded: bool) -> DueBlock | None:
         """Return what may become of a result that nothing relies on."""
@@ -300,7 +300,7 @@ def _is_from_user(block: Block) -> bool:
     return block.kind is Kind.IMAGE or (block.kind is Kind.TEXT and not block.text.lstrip().startswith(REMINDER))
 
 
-@lru_cache(128)  # each review reads the same recent turns
+@lru_cache(256)  # each review reads the same recent turns
 def _file_names(text: str) -> frozenset[str]:
     """Return the words of a text that could be the name of a file."""
     return frozenset([part.rstrip(".") for part in set(file_name_parts(text))])

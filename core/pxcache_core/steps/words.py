@@ -49,7 +49,9 @@ class Words:
         return word in self._words
 
     def _read(self) -> None:
-        new = set(words_of(" ".join(self._unread), "./-"))
+        new: set[str] = set()
+        for text in self._unread:
+            new.update(words_of(text, "./-"))
         compound = [word for word in new if "." in word or "/" in word]
         self._words |= new
         self._words.update([word.rstrip(".") for word in compound])

@@ -50,7 +50,7 @@ _DEFINITION = re.compile(
     r"(?:def|class|function|fn|func|const|let|var|struct|type|interface|enum) (\w++) ?[(:=<{]"
 )
 _WORD_PUNCTUATION = "./@~+-"
-_FOREIGN_SIGN = re.compile(r"[^\x00-\x7f\w]")
+_FOREIGN_SIGN = re.compile(r"[^\x00-\x7f](?<!\w)")
 
 
 def fact_sheet(text: str, known: Callable[[str], bool], max_chars: int) -> str:
