@@ -1,7 +1,7 @@
 """Keeps the time for the renewals that the core plans for idle conversations. Their credentials stay in memory.
 
-Each answered request starts a watch, and the conversation's next request stops it. A watch that lasts a second has its
-pause planned, and from then on holds only the request's headers and the body that was sent.
+Each answered request starts a watch, and the conversation's next request stops it. A second after the reply its
+pause is planned, and from then on it holds only the request's headers and the body that was sent.
 """
 
 import asyncio
@@ -143,7 +143,7 @@ class KeepAlive:
         if earlier and self._watches.get(earlier.conversation) is earlier:
             self.stop(earlier.conversation)
         watch = _Watch(event.tenant, conversation, caps, report)
-        delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10)
+        delay = min(_PLANNING_DELAY_S, (event.cache_expires - event.time) / 10) - _since_reply(report.flow)
         watch.task = asyncio.create_task(self._watch(watch, delay))
         self._watches[conversation] = watch
         self._by_branch[report.diagnosis.branch] = watch
@@ -227,3 +227,10 @@ class KeepAlive:
             if not renewing.is_still_due:
                 return sent
         return None
+
+
+def _since_reply(flow: http.HTTPFlow) -> float:
+    """Return the seconds since a flow's reply ended. Its event comes later, and much later on a busy proxy."""
+    if flow.response is None or flow.response.timestamp_end is None:
+        return 0
+    return max(time.time() - flow.response.timestamp_end, 0)

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.files.sources import gather as gather
