@@ -1,6 +1,7 @@
 """Paints a page's glyphs with numpy, and has Pillow encode the pixels."""
 
 import io
+import zlib
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,8 @@ from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
 
 _FOUR_GREYS = bytes([255, 255, 255, 170, 170, 170, 85, 85, 85, 0, 0, 0])
 """The RGB palette of a font with two bits of ink a pixel, from paper to full ink."""
-_COMPRESSION_LEVEL = 3
-"""Higher levels take up to twice as long, and save at most 7%."""
+_COMPRESSION_LEVEL = 5
+"""The next level takes half as long again, and saves about 1%."""
 
 
 def png_of(page: Page, style: PageStyle) -> bytes:
@@ -27,7 +28,7 @@ def png_of(page: Page, style: PageStyle) -> bytes:
         image = Image.fromarray(ink)
         image.putpalette(_FOUR_GREYS)
     file = io.BytesIO()
-    image.save(file, "PNG", bits=depth, compress_level=_COMPRESSION_LEVEL)
+    image.save(file, "PNG", bits=depth, compress_level=_COMPRESSION_LEVEL, compress_type=zlib.Z_DEFAULT_STRATEGY)
     return file.getvalue()
 
 
