@@ -121,7 +121,7 @@ class Bench:
         self, profile: str = "balanced", upstream: Upstream | None = None, **options: object
     ) -> AsyncIterator[Rig]:
         """Run the addon. Raises Invalid if it took a short cut with any request."""
-        async with self._running(upstream, script=self.script, pxcache_profile=profile, **options) as rig:
+        async with self._running(upstream, script=self.script, alone=True, pxcache_profile=profile, **options) as rig:
             yield rig
             await rig.idle()
             for event in rig.proxy.events(at_least=1):

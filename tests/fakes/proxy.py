@@ -24,6 +24,7 @@ _ANNOUNCER = Path(__file__).with_name("announce_ready.py")
 _CONTROL = Path(__file__).with_name("remote_control.py")
 _ANSWER = "remote control: "
 _READY = r"ready on port (\d+)"
+_ADDON_READY = r"explains each request at http://127.0.0.1:(\d+)"
 
 
 def create_mitmproxy_ca(folder):
@@ -38,6 +39,7 @@ class Proxy:
     `mode` is as for `--mode`: "regular", f"upstream:{other.url}" or f"reverse:{provider.url}".
     `script=None` gives a bare mitmdump. Proxies given the same `pxcache_dir` share a ledger.
     `control=True` lets `do` work. `launcher` is a command that runs mitmdump, and `config` the text of config.yaml.
+    `alone=True` loads no script but the addon, as most users do.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Proxy:
         script=ADDON,
         env=None,
         control=False,
+        alone=False,
         launcher=(),
         config="",
         **options,
@@ -64,6 +67,7 @@ class Proxy:
         self.script = script
         self.env = env or {}
         self._control = control
+        self._alone = alone
         self._launcher = launcher
         self._answers = queue.SimpleQueue()
         self.options = {"confdir": self._confdir}
@@ -116,8 +120,9 @@ class Proxy:
         )
         self._reader = threading.Thread(target=self._capture, args=(self.process.stdout,), daemon=True)
         self._reader.start()
+        ready = _ADDON_READY if self._alone else _READY
         try:
-            self.port = int(self._wait(lambda: re.search(_READY, self.console[earlier:]), "readiness")[1])
+            self.port = int(self._wait(lambda: re.search(ready, self.console[earlier:]), "readiness")[1])
         except BaseException:
             self.kill()
             raise
@@ -127,7 +132,7 @@ class Proxy:
         command = [MITMDUMP, "--listen-host", "127.0.0.1", "--listen-port", str(self.port), "--mode", self.mode]
         command += ["-s", self.script] if self.script else []
         command += ["-s", _CONTROL] if self._control else []
-        command += ["-s", _ANNOUNCER]
+        command += [] if self._alone else ["-s", _ANNOUNCER]
         for name, values in self.options.items():
             for value in values if isinstance(values, list) else [values]:
                 command += ["--set", f"{name}={str(value).lower() if isinstance(value, bool) else value}"]

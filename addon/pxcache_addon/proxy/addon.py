@@ -46,6 +46,7 @@ class Pxcache:
         service = Service()
         self._service = service
         self._is_running = False
+        self._sweeper = sweeper.Sweeper()
         self._spans: SpanExporter | None = None
         self._connecting: asyncio.Task[None] | None = None
         keep_alive = KeepAlive(service)
@@ -70,7 +71,7 @@ class Pxcache:
             FlowView(service),
         ]
         service.events.listen(self._export_span)
-        service.events.listen(sweeper.Sweeper().on_report)
+        service.events.listen(self._sweeper.on_report)
 
     def load(self, loader: Loader) -> None:
         faults.show_tracebacks(False)
@@ -84,7 +85,8 @@ class Pxcache:
             self._service.console.refuse(str(error))
 
     def configure(self, updated: Collection[str]) -> None:
-        self._service.keeps_flows = flows.are_kept()
+        if self._is_running:
+            self._note_who_reads_flows()
         if not any(name.startswith(options.PREFIX) or name == "proxyauth" for name in updated):
             return
         faults.show_tracebacks(ctx.options.pxcache_debug)
@@ -103,7 +105,7 @@ class Pxcache:
         self._is_running = True
         sys.setswitchinterval(_SWITCH_S)
         sweeper.take_over_collection()
-        service.keeps_flows = flows.are_kept()
+        self._note_who_reads_flows()
         service.console.take_over()
         service.console.say(f"is on with the {service.config.settings.profile} profile; state in {service.state.place}")
         address = page_address()
@@ -117,6 +119,10 @@ class Pxcache:
         self._service.console.hand_back()
         self._service.close()
         self._switch_spans(False)
+
+    def _note_who_reads_flows(self) -> None:
+        self._service.keeps_flows = flows.are_kept()
+        self._sweeper.follow_options()
 
     def _open_store(self) -> None:
         """Hide a shared store's password, since mitmweb shows every option, and connect ahead of the first request."""

@@ -3,6 +3,7 @@
 mitmproxy leaves each flow in a reference cycle. Python's collector goes by the number of objects, not their size, so
 with many clients at once it would let hundreds of megabytes wait. It would also stop whichever request happens to
 allocate one object too many. So its own threshold is raised, and the thread that makes reports runs it instead.
+Where nothing can look at an ended flow, its bodies are simply dropped, and collections are rare.
 """
 
 import ctypes
@@ -10,8 +11,10 @@ import gc
 import sys
 from weakref import WeakKeyDictionary
 
+from mitmproxy import ctx
 from mitmproxy.flow import Flow
 
+from pxcache_addon.proxy import flows
 from pxcache_addon.proxy.reports import Report
 
 # For each of the collector's generations, the bytes of ended flows that it may gather. A collection stops all threads,
@@ -20,14 +23,20 @@ _SLACK_BYTES = (2**20, 3 * 2**20, 8 * 2**20)
 _FLOW_BYTES = 2**16  # what a flow counts for besides its bodies
 _GROWTH = 1.25  # where flows are kept on purpose, as in mitmweb, collections become ever rarer
 _AUTOMATIC_THRESHOLD = 50_000  # new objects; ordinary LLM traffic is swept before it has made so many
-_M_ARENA_MAX = -8  # from glibc's malloc.h
+# Settings of glibc's allocator, by their numbers in malloc.h.
+_MALLOC_SETTINGS = {
+    -8: 1,  # M_ARENA_MAX: memory that one thread has freed serves the others too
+    -3: 4 * 2**20,  # M_MMAP_THRESHOLD: a body reuses the memory of an earlier one, without page faults
+    -1: 8 * 2**20,  # M_TRIM_THRESHOLD: and that memory is not given back after each request
+}
 
 
 def take_over_collection() -> None:
     """Make automatic collections rare, and spare them all that was loaded at the start."""
     gc.freeze()
     gc.set_threshold(_AUTOMATIC_THRESHOLD)
-    _call_glibc("mallopt", _M_ARENA_MAX, 1)  # or memory that one thread has freed is of no use to the others
+    for setting, value in _MALLOC_SETTINGS.items():
+        _call_glibc("mallopt", setting, value)
 
 
 class Sweeper:
@@ -38,12 +47,21 @@ class Sweeper:
         self._survived = {1: 0, 2: 0}  # by generation, the bytes that its last collection left
         self._sizes: WeakKeyDictionary[Flow, int] = WeakKeyDictionary()
         self._unchecked = 0
+        self._drops_bodies = False
+
+    def follow_options(self) -> None:
+        """Drop bodies unless flows are kept, or are open to a HAR file or another script."""
+        has_other_readers = flows.are_kept() or ctx.options.hardump or len(ctx.options.scripts) != 1
+        self._drops_bodies = not has_other_readers
 
     def on_report(self, report: Report) -> None:
-        size = _FLOW_BYTES + len(report.flow.request.raw_content or b"")
-        if report.flow.response:
-            size += len(report.flow.response.raw_content or b"")
-        self.note(report.flow, size)
+        flow = report.flow
+        size = _FLOW_BYTES
+        for message in filter(None, (flow.request, flow.response)):
+            if self._drops_bodies and not flow.live:
+                message.raw_content = b""
+            size += len(message.raw_content or b"")
+        self.note(flow, size)
 
     def note(self, flow: Flow, size: int) -> None:
         """Learn that a flow has ended, and that it holds about `size` bytes."""
@@ -57,9 +75,9 @@ class Sweeper:
             gc.collect(1)
             if self._has_outgrown(2):
                 gc.collect()
+                _call_glibc("malloc_trim", ctypes.c_size_t(0))  # it keeps the holes that bodies leave, unless asked
                 self._survived[2] = self._held()
             self._survived[1] = self._held()
-            _call_glibc("malloc_trim", ctypes.c_size_t(0))  # it keeps the holes that bodies leave, unless asked
 
     def _has_outgrown(self, generation: int) -> bool:
         return self._held() > _GROWTH * self._survived[generation] + self._slack[generation]

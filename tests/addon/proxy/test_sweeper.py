@@ -2,8 +2,13 @@ import gc
 import weakref
 
 import pytest
-from mitmproxy.test import tflow
+from mitmproxy.addonmanager import Loader
+from mitmproxy.addons.save import Save
+from mitmproxy.addons.savehar import SaveHar
+from mitmproxy.addons.script import ScriptLoader
+from mitmproxy.test import taddons, tflow
 
+from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.sweeper import Sweeper
 
 
@@ -43,3 +48,25 @@ def test_flows_that_are_kept_on_purpose_cause_few_collections(monkeypatch):
     for flow in kept:
         sweeper.note(flow, 100)
     assert 0 < collections.count(2) < 25
+
+
+@pytest.mark.parametrize(
+    ("scripts", "options", "is_live", "is_kept"),
+    [
+        (["pxcache.py"], {}, False, False),
+        (["pxcache.py"], {}, True, True),
+        (["pxcache.py", "mine.py"], {}, False, True),
+        (["pxcache.py"], {"hardump": "flows.har"}, False, True),
+        (["pxcache.py"], {"save_stream_file": "flows"}, False, True),
+    ],
+)
+def test_bodies_are_dropped_only_where_nothing_can_read_them(scripts, options, is_live, is_kept):
+    sweeper = Sweeper()
+    with taddons.context() as context:
+        for addon in (Save(), SaveHar(), ScriptLoader()):
+            addon.load(Loader(context.master))  # only for their options
+        context.options.update(scripts=scripts, **options)
+        sweeper.follow_options()
+    flow = tflow.tflow(resp=True, live=is_live)
+    sweeper.on_report(Report(event=None, flow=flow))
+    assert bool(flow.request.raw_content) == bool(flow.response.raw_content) == is_kept
