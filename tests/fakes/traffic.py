@@ -2,9 +2,8 @@
 
 import random
 
-from pxcache_core.diagnostics.billing import Bill
 from pxcache_core.diagnostics.causes import ADVICE, Cause, Miss
-from pxcache_core.diagnostics.event import Event, Holdout, Prefixes, Rereads, Shadow, ToolUse
+from pxcache_core.diagnostics.event import Bill, Event, Holdout, Prefixes, Rereads, Shadow, ToolUse
 from pxcache_core.prompt.usage import Quota, Usage
 
 START = 1_790_000_000.0

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from mitmproxy import http
 
-from pxcache_addon.proxy.flows import Head, is_reverse
+from pxcache_addon.proxy.flows import RequestHeaders, is_reverse
 from pxcache_core.prompt.lru import Lru
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class OwnCredentials:
     def signer_of(self, flow: http.HTTPFlow) -> Signer:
         """Return what signs the flow's request again. This may block. Raises NotSignable."""
         header = _AUTHORIZATION.fullmatch(flow.request.headers.get("authorization", ""))
-        if header is None or Head(flow.request).has_checksum:
+        if header is None or RequestHeaders(flow.request).has_checksum:
             raise NotSignable("only a Signature Version 4 in the Authorization header can be made again")
         try:
             return self._checked(header, flow)

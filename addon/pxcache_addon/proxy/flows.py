@@ -182,6 +182,3 @@ def host_of(flow: http.HTTPFlow, head: RequestHeaders | None = None) -> str:
 def are_kept() -> bool:
     """Return whether anyone can look at a flow after it has ended: in mitmweb, in mitmproxy, or in a file of `-w`."""
     return ctx.master.addons.get("view") is not None or bool(ctx.options.save_stream_file)
-
-
-Head = RequestHeaders  # forwards

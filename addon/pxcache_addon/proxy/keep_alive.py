@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
-from pxcache_addon.proxy.options import Config
+from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service
 from pxcache_core.costs.budget import Caps, Obstacle

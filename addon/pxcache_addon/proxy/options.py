@@ -13,9 +13,7 @@ from mitmproxy.exceptions import OptionsError
 from mitmproxy.optmanager import OptManager
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.proxy.config import OWN_OPTIONS as OWN_OPTIONS  # forwards
-from pxcache_addon.proxy.config import Config as Config  # forwards
-from pxcache_addon.proxy.config import networks
+from pxcache_addon.proxy.config import OWN_OPTIONS, Config, networks
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.hosts import HostPattern
 from pxcache_core.prompt.bad_input import BadInput

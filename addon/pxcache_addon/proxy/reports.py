@@ -87,8 +87,6 @@ class Reporter:
         self._bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._is_closed = False
-        self.immediate = self.deferred = self._loop_listeners  # forwards
-        self.catch_up = self.start  # forwards
 
     def listen(self, listener: Listener) -> None:
         """Call `listener` with each report, on the background thread."""

@@ -24,7 +24,6 @@ from pxcache_addon.proxy.config import Config
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.faults import Fault, contained
 from pxcache_addon.proxy.flows import RequestHeaders
-from pxcache_addon.proxy.flows import is_reverse as is_reverse  # forwards
 from pxcache_addon.proxy.recorder import Recorder
 from pxcache_addon.proxy.reports import Report, Reporter, ReportJob
 from pxcache_addon.proxy.resends import AskedOnce
@@ -142,8 +141,6 @@ class Service:
     async def until_reported(self) -> None:
         """Return when the events of all replies that have ended are logged, and all listeners have had them."""
         await self.events.until_reported()
-
-    until_booked = until_reported  # forwards
 
     def is_llm_host(self, client: connection.Client, host: str, port: int) -> bool:
         if flows.is_reverse(client) or self.engine.models.knows_host(host):

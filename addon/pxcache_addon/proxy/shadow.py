@@ -9,7 +9,7 @@ from functools import partial
 from mitmproxy import http
 
 from pxcache_addon.proxy import outbound
-from pxcache_addon.proxy.flows import Head
+from pxcache_addon.proxy.flows import RequestHeaders
 from pxcache_addon.proxy.reports import Report
 from pxcache_addon.proxy.service import Service, new_id
 from pxcache_core.conversation.exchange import Exchange
@@ -50,7 +50,7 @@ class ShadowChecks:
 
     def _obstacle(self, flow: http.HTTPFlow, exchange: Exchange) -> str | None:
         """Return why the proxy cannot run a check now, whatever the request holds."""
-        if not Head(flow.request).has_api_key(exchange.model.host):
+        if not RequestHeaders(flow.request).has_api_key(exchange.model.host):
             return "no API key"
         if flow.websocket:
             return "WebSocket"

@@ -29,6 +29,7 @@ _PLACEHOLDER = "\0messages"
 _SLICE_BYTES = 2**18  # other threads can run between slices
 _COMMA = re.compile(rb"[ \t\r\n]*,")
 _PRIVATE_USE = re.compile(rb"\xf4\x8f|\\u[dD][bB][fF][efEF]")  # may be a character that stands in for a lone surrogate
+_SURROGATE_START = re.compile(rb"\\u[dD]")
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -238,15 +239,17 @@ def _listed_messages(body: bytes, key: str) -> memoryview:
     members = _decode_members(body)
     if key in members:
         return memoryview(members[key])
-    for wrapper in map(memoryview, members.values()):
-        if wrapper[:1] == b"{" and key in (inner := _decode_members(wrapper)):
+    for member in members.values():
+        is_object = memoryview(member)[0] == ord("{")
+        inner = _decode_members(member) if is_object else {}
+        if key in inner:
             return memoryview(inner[key])
     raise _NotSplittable
 
 
 def _without_surrogates(data: bytes) -> bytes:
     """Return JSON of the same shape and length that the scanner takes. It refuses half of a cut emoji."""
-    return data.replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
+    return _SURROGATE_START.sub(rb"\\u0", data)
 
 
 def _read_tail(data: bytes, route: Route) -> tuple[Document, list[Any], list[Block]]:

@@ -12,7 +12,7 @@ from pxcache_core.costs.cache import TOLERATED_LOSS, CacheState, Shape
 from pxcache_core.costs.lifetime import lifetime_name
 from pxcache_core.costs.prices import FindModel, cost_of, units
 from pxcache_core.diagnostics import sides
-from pxcache_core.diagnostics.event import Bill as Bill  # forwards
+from pxcache_core.diagnostics.event import Bill
 from pxcache_core.prompt.usage import Usage
 
 

@@ -12,7 +12,7 @@ from pxcache_core.conversation.branch_store import BRANCHES, Branch, BranchStore
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.diagnostics import landmarks
-from pxcache_core.diagnostics.event import Relation as Relation  # forwards
+from pxcache_core.diagnostics.event import Relation
 from pxcache_core.diagnostics.traces import Traces
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView

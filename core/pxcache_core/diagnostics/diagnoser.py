@@ -25,8 +25,7 @@ from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.diagnostics.branches import BranchSearch, EarlierRequest
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.describe import describe
-from pxcache_core.diagnostics.details import DETAILS as DETAILS  # forwards
-from pxcache_core.diagnostics.details import Detail as Detail  # forwards
+from pxcache_core.diagnostics.details import DETAILS, Detail
 from pxcache_core.diagnostics.diff import changed_settings
 from pxcache_core.diagnostics.event import Bill, Event, Relation
 from pxcache_core.diagnostics.misses import MissInquiry

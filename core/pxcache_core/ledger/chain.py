@@ -53,8 +53,6 @@ class Chain(Struct, frozen=True):
     # scope, so none is pruned while in use, and conversations that only open alike do not keep each other alive.
     scopes: tuple[tuple[int, bytes], ...] = ()
 
-    is_legacy = False  # forwards
-
     def extended(self, blocks: Iterable[Block], known: Mapping[int, bytes] | None = None, start: int = -1) -> "Chain":
         """Return the chain with these blocks added, in place of any from the index `start` on.
 

@@ -34,9 +34,6 @@ class CachedLedger:
         self.staged: dict[bytes, bytes] = {}  # what views have staged and not yet flushed
         self.queued = Backlog()  # the writes that failed
         self.flushing = threading.Lock()
-        self.owed = self.queued  # forwards
-        self.repaying = self.flushing  # forwards
-        self.repay = self.flush_queued  # forwards
 
     def forget(self, prefix: bytes) -> None:
         """Drop the copies and the queued writes of the tenant whose keys start with `prefix`."""
@@ -232,8 +229,6 @@ class LedgerView:
         encoded = self._encoded(records)
         self._keep_all(records, encoded)
         self._cached.queued.append(PendingWrite(self.prefix + scope, encoded, replaces, self._unsent))
-
-    owe = queue_write  # forwards
 
     def _was_stored_anyway(self, encoded: dict[bytes, bytes]) -> bool:
         """Return whether a write that reported a failure has taken effect, as one does that times out afterwards."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pxcache_addon.workspace.files import read_text
+from pxcache_addon.files.reading import read_text
 from tests.fakes.driver import Driver
 from tests.fakes.work import START, log, run
 

@@ -10,7 +10,7 @@ from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.prompt.blocks import Block, Kind, Marker
 from pxcache_core.prompt.layers import layers_of
 from pxcache_core.prompt.usage import Usage
-from tests.core.diagnostics.talks import answered, chat_usage, opened, prose, settled, worked
+from tests.core.diagnostics.talks import answered, chat_usage, opened, prose, worked
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import Driver
 

@@ -1,1 +1,0 @@
-"""The addon as mitmproxy loads it."""

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.proxy.addon import Pxcache as Pxcache

@@ -1,4 +1,0 @@
-# forwards
-from pxcache_addon.proxy.addon import Pxcache
-
-addons = [Pxcache()]

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.storage.history import SqliteHistory as open_history

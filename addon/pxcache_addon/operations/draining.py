@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.proxy.draining import Draining as Draining

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.proxy.metrics import Metrics as Metrics

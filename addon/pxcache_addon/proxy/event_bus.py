@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.proxy.reports import Report as Report

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.proxy.flows import TAGS as TAGS

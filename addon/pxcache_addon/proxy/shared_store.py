@@ -1,4 +1,0 @@
-# forwards
-class SharedStore:
-    def __init__(self, service):
-        pass

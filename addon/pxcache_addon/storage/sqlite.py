@@ -1,2 +1,0 @@
-# forwards
-from pxcache_addon.sqlite_ledger import SqliteLedger as SqliteLedger

@@ -1,1 +1,0 @@
-"""Reads users' files and folders."""

@@ -1,1 +1,0 @@
-"""The way of a request: recall, decide, plan, check, store."""

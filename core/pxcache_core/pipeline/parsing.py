@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.conversation.reading import Reading as Parsed

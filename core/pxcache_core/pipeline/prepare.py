@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.conversation.refusals import REFUSED as REFUSED

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.conversation.recalls import HistoryNeeded as HistoryNeeded

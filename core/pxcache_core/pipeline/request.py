@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.conversation.request import Request as Request

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.conversation.exchange import Fallback as Fallback

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.typeset.facts import fact_sheet as fact_sheet

@@ -1,2 +1,0 @@
-# forwards
-from pxcache_core.typeset.pages import draw as draw

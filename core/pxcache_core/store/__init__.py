@@ -1,1 +1,0 @@
-"""What was sent, remembered so that it can be sent again."""
