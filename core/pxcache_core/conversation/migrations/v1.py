@@ -326,7 +326,7 @@ class _Conversion:
     def _evidence(self, old: Sequence[Evidence]) -> tuple[Evidence, ...]:
         """Return pieces of evidence under their current keys, with the weights that they had."""
         blocks = self._prompt.blocks
-        keys: dict[int, bytes] = {}
+        keys: dict[bytes, bytes] = {}
         for turn in {piece.turn for piece in old}:
             then = proof.in_turn(blocks, self._old_chain, "", turn)
             now = proof.in_turn(blocks, self._match.chain, self._request.credential, turn)
