@@ -21,7 +21,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 
-from pxcache_addon.reporting.proof_tables import holdout_table, shadow_table
+from pxcache_addon.reporting.proof import holdout_table, shadow_table
 from pxcache_addon.storage.folder import HISTORY_FILE
 from pxcache_addon.storage.history import History, SqliteHistory
 from pxcache_addon.storage.history_view import GROUPINGS, Selection

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli.output import note, print_tables, say
-from pxcache_addon.reporting.summary import percent
+from pxcache_addon.reporting.numbers import percent
 from pxcache_addon.reporting.table import Styled, Table
 
 from . import samples

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.numbers import dollars
 from tests.addon.web.story import TRIMMED, task, trimmed
 from tests.fakes import work
 from tests.fakes.clients import Clients

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from playwright.sync_api import expect
 
 from pxcache_addon.cli import report as report_command
-from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.numbers import dollars
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.prompt.usage import Quota
 from tests.addon.web.story import TRIMMED, dated, task, trimmed

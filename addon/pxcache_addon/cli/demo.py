@@ -8,7 +8,7 @@ import click
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.launching import port_option, profile_option, settings_of
-from pxcache_addon.cli.output import console, gain, print_tables, say
+from pxcache_addon.cli.output import console, print_tables, say
 from pxcache_addon.cli.report import print_total
 from pxcache_addon.demo import Simulator, agent
 from pxcache_addon.demo.prompt import Refusal
@@ -16,8 +16,9 @@ from pxcache_addon.launch.background import BackgroundProxy, ProxyFailed
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import proxy_url, status_at
 from pxcache_addon.reporting.figures import Figures
-from pxcache_addon.reporting.summary import cause_of, dollars, percent, place, tokens
-from pxcache_addon.reporting.table import Cell, Row, Styled, Table
+from pxcache_addon.reporting.numbers import dollars, percent, tokens
+from pxcache_addon.reporting.summary import cause_of, place
+from pxcache_addon.reporting.table import Cell, Row, Styled, Table, gain
 from pxcache_addon.storage.event_log import read_events
 from pxcache_core.diagnostics.causes import Miss
 from pxcache_core.diagnostics.event import Event

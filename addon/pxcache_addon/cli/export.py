@@ -10,10 +10,10 @@ import click
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.assignments import settings_of
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
-from pxcache_addon.cli.output import gain, note, print_json, print_tables
+from pxcache_addon.cli.output import note, print_json, print_tables
 from pxcache_addon.files.sources import gather
-from pxcache_addon.reporting.summary import counted, dollars, percent, size
-from pxcache_addon.reporting.table import Cell, Table
+from pxcache_addon.reporting.numbers import counted, dollars, percent, size
+from pxcache_addon.reporting.table import Cell, Table, gain
 from pxcache_addon.storage.state import MODELS_FILE, State
 from pxcache_core.library import Rendered, render
 from pxcache_core.steps.settings import OPTIONS

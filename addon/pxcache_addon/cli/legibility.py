@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from pxcache_addon.cli.options import base_url_option, dir_option, json_option, key_env_option
-from pxcache_addon.cli.output import gain, print_json, print_tables, progress_bar, say
+from pxcache_addon.cli.output import print_json, print_tables, progress_bar, say
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import WIRES, find_endpoint
 from pxcache_addon.providers.legibility import FONTS, Score, Sheet, densest_passing, measure, request_body, table_entry
-from pxcache_addon.reporting.summary import percent
-from pxcache_addon.reporting.table import Cell, Styled, Table
+from pxcache_addon.reporting.numbers import percent
+from pxcache_addon.reporting.table import Cell, Styled, Table, gain
 from pxcache_addon.storage.state import MODELS_FILE, State
 from pxcache_core.prompt.jsonio import Json, dumps
 from pxcache_core.prompt.usage import Reply

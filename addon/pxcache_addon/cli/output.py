@@ -27,13 +27,6 @@ def note(text: str) -> None:
     _echo(_painted_cell(Styled(text, "dim")), sys.stderr)
 
 
-def gain(text: str, amount: float | None) -> Cell:
-    """Return `text` in green if `amount` is a saving, and in red if it is a loss."""
-    if not amount:
-        return text
-    return Styled(text, "green" if amount > 0 else "red")
-
-
 def print_json(value: Any) -> None:
     # Escaping all but ASCII keeps control characters from the terminal, whatever its encoding.
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))

@@ -5,12 +5,13 @@ import click
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
-from pxcache_addon.cli.output import gain, print_json, print_tables, progress_bar, say
+from pxcache_addon.cli.output import print_json, print_tables, progress_bar, say
 from pxcache_addon.offline.recordings import read_recording
 from pxcache_addon.offline.replay import DIRECT, Replay, in_time
 from pxcache_addon.offline.runner import Lane
-from pxcache_addon.reporting.summary import counted, dollars, money, percent, tokens
-from pxcache_addon.reporting.table import Cell, Row, Styled, Table
+from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
+from pxcache_addon.reporting.summary import money
+from pxcache_addon.reporting.table import Cell, Row, Styled, Table, gain
 from pxcache_addon.storage.state import State
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.steps.settings import PROFILES

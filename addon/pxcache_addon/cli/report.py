@@ -10,7 +10,7 @@ import click
 
 from pxcache_addon.cli.options import dir_option, json_option, store_option
 from pxcache_addon.cli.output import console, note, print_json, print_tables, say
-from pxcache_addon.reporting import proof_tables, report_tables
+from pxcache_addon.reporting import proof, report_tables
 from pxcache_addon.reporting.figures import Figures, Missed
 from pxcache_addon.reporting.numbers import counted, moment
 from pxcache_addon.reporting.table import Table
@@ -152,9 +152,9 @@ def _print_details(view: View, total: Figures, views: Sequence[str], top: int) -
     shadow = view.shadow()
     _print_each(
         report_tables.quota_table(view.quotas()),
-        proof_tables.holdout_table(view.holdout()),
-        proof_tables.shadow_table(shadow),
-        proof_tables.unchecked_table(shadow),
+        proof.holdout_table(view.holdout()),
+        proof.shadow_table(shadow),
+        proof.unchecked_table(shadow),
     )
     for by in views or _VIEWS:
         if by == "cause":

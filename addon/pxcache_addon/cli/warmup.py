@@ -23,7 +23,7 @@ from pxcache_addon.cli.output import note, print_json, print_tables
 from pxcache_addon.files.reading import UnreadableFile, name_of, read_json
 from pxcache_addon.providers.calling import call
 from pxcache_addon.providers.endpoints import find_endpoint
-from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.numbers import dollars
 from pxcache_addon.reporting.table import Table, labelled
 from pxcache_addon.storage.history import HistoryError
 from pxcache_addon.storage.opening import history_of

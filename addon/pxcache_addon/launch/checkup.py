@@ -17,7 +17,7 @@ from pxcache_addon.launch.routing import DEFAULT_PORT, Upstream, is_listened_on,
 from pxcache_addon.launch.tally import exempted_hosts, headline, why_no_saving, why_no_traffic
 from pxcache_addon.proxy.hosts import is_loopback
 from pxcache_addon.reporting.figures import Figures
-from pxcache_addon.reporting.summary import counted, moment, size
+from pxcache_addon.reporting.numbers import counted, moment, size
 from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl

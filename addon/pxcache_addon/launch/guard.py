@@ -15,7 +15,8 @@ from pxcache_addon.launch.tally import why_no_traffic
 from pxcache_addon.proxy.reports import Report
 from pxcache_addon.reporting.diff_text import excerpt_rows
 from pxcache_addon.reporting.figures import Amount, Figures, figures_of, real_miss
-from pxcache_addon.reporting.summary import cause_of, counted, kind_of, money, place, tokens
+from pxcache_addon.reporting.numbers import counted, tokens
+from pxcache_addon.reporting.summary import cause_of, kind_of, money, place
 from pxcache_addon.reporting.table import Row, Table, as_text
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.diagnostics.causes import Cause, Miss, MissFacts, find_cause

@@ -11,8 +11,8 @@ from pxcache_addon.launch.background import RunSummary
 from pxcache_addon.launch.routing import exemptions
 from pxcache_addon.reporting.figures import Breakdown, Figures, Missed
 from pxcache_addon.reporting.hidden import Hidden
-from pxcache_addon.reporting.quota import describe_quota
-from pxcache_addon.reporting.summary import cause_of, counted, dollars, money, percent, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
+from pxcache_addon.reporting.summary import cause_of, describe_quota, money
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event

@@ -18,7 +18,7 @@ from pxcache_addon.proxy import compat, faults
 from pxcache_addon.proxy.access import hang_up
 from pxcache_addon.proxy.console import Console
 from pxcache_addon.proxy.flows import tenant_of
-from pxcache_addon.reporting.summary import counted
+from pxcache_addon.reporting.numbers import counted
 
 READ_EVERY_S = 0.5
 _READS_WHILE_MISSING = 6  # a program that replaces the file may delete it first

@@ -7,12 +7,12 @@ from msgspec import structs
 
 from pxcache_addon.reporting.diff_text import excerpt_rows, is_at
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, size
-from pxcache_addon.reporting.quota import describe_quota
 from pxcache_addon.reporting.summary import (
     HASH_CHARS,
     STATIC_PREFIX_STATES,
     blamed_break,
     cache_split,
+    describe_quota,
     ending,
     kind_of,
     main_break,

@@ -6,9 +6,8 @@ from itertools import islice
 
 from pxcache_addon.reporting.figures import Amount, Figures, Missed
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
-from pxcache_addon.reporting.quota import describe_quota
-from pxcache_addon.reporting.summary import cause_of, money
-from pxcache_addon.reporting.table import Cell, Row, Styled, Table
+from pxcache_addon.reporting.summary import cause_of, describe_quota, money
+from pxcache_addon.reporting.table import Row, Styled, Table, gain
 from pxcache_addon.reporting.unused_tools import Unused
 from pxcache_core.diagnostics.causes import ADVICE, Cause
 from pxcache_core.prompt.usage import Quota
@@ -39,8 +38,8 @@ def group_table(by: str, left_out: str, groups: Mapping[str, Figures], top: int)
             percent(figures.hit_rate),
             f"{figures.lost.requests:,}",
             _money(figures.billed),
-            _coloured(_money(figures.saved), figures.saved_share),
-            _coloured(percent(figures.saved_share), figures.saved_share),
+            gain(_money(figures.saved), figures.saved_share),
+            gain(percent(figures.saved_share), figures.saved_share),
         )
         for name, figures in islice(groups.items(), top)
     ]
@@ -84,13 +83,13 @@ def shown_of(count: int, top: int) -> str:
 
 def _saving_rows(total: Figures) -> Iterator[Row]:
     share = total.saved_share
-    yield "net saving", _coloured(_money(total.saved), share), _tokens(total.saved), _change("input bill", share)
+    yield "net saving", gain(_money(total.saved), share), _tokens(total.saved), _change("input bill", share)
     yield from _part_rows({"measured": total.saved_measured, "estimated": total.saved_estimated})
     for step, charge in sorted(total.rereads.items()):
         yield f"re-reads after {step}", money(charge), _tokens(charge), counted(charge.requests, "result")
     if total.rereads:
         left = total.saved_after_rereads_usd
-        yield "saving less re-reads", _coloured(dollars(left), left)
+        yield "saving less re-reads", gain(dollars(left), left)
 
 
 def _bill_rows(total: Figures) -> Iterator[Row]:
@@ -118,7 +117,7 @@ def _cache_rows(total: Figures) -> Iterator[Row]:
         yield "spent on epochs", money(total.epochs), _tokens(total.epochs), _PART_OF_SAVING
     if total.renewals.requests or total.recovered.requests:
         net = total.renewals_net_usd
-        yield "renewals, net", _coloured(dollars(net), net), "", _PART_OF_SAVING
+        yield "renewals, net", gain(dollars(net), net), "", _PART_OF_SAVING
         yield from _part_rows({"spent": total.renewals, "recovered": total.recovered})
     yield "hit rate", percent(total.hit_rate)
 
@@ -147,13 +146,6 @@ def _change(bill: str, share: float | None) -> str:
         return ""
     direction = "higher" if share < 0 else "lower"
     return f"{bill} {percent(abs(share))} {direction}"
-
-
-def _coloured(text: str, saving: float | None) -> Cell:
-    """Return text in green for a saving, and in red for a loss."""
-    if not saving:
-        return text
-    return Styled(text, "green" if saving > 0 else "red")
 
 
 def _money(amount: Amount) -> str:

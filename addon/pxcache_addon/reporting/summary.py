@@ -1,18 +1,15 @@
 """Events in words: the console's line for a request, and the phrases that the other views share with it."""
 
+from collections.abc import Iterable
+from datetime import datetime
+
 from pxcache_addon.reporting.escaping import escape_control
 from pxcache_addon.reporting.figures import Amount
-from pxcache_addon.reporting.numbers import counted as counted
-from pxcache_addon.reporting.numbers import dollars as dollars
-from pxcache_addon.reporting.numbers import moment as moment
-from pxcache_addon.reporting.numbers import percent as percent
-from pxcache_addon.reporting.numbers import size as size
-from pxcache_addon.reporting.numbers import tokens as tokens
-from pxcache_addon.reporting.quota import describe_quota
+from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
 from pxcache_core.diagnostics.causes import Cause, Miss
 from pxcache_core.diagnostics.diff import Break
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.prompt.usage import Usage
+from pxcache_core.prompt.usage import Quota, Usage
 
 HASH_CHARS = 8
 STATIC_PREFIX_STATES = {True: "held", False: "changed", None: ""}
@@ -95,6 +92,23 @@ def rereads(event: Event) -> str:
     """Describe the request's new re-reads. The text is empty if it has none."""
     new = (one for one in event.rereads if one.results)
     return ", ".join(f"{counted(one.results, 're-read')} after {one.step}, {dollars(one.usd)}" for one in new)
+
+
+def describe_quota(quotas: Iterable[Quota], now: float) -> str:
+    """Return each limit's use and the local time of its reset, as in `5h 42% used, resets 14:30`."""
+    return "; ".join(_quota(quota, now) for quota in quotas)
+
+
+def _quota(quota: Quota, now: float) -> str:
+    if quota.resets is None:
+        return f"{quota.window} {quota.used:.0%} used"
+    reset = datetime.fromtimestamp(quota.resets)
+    when = f"{reset:%H:%M}"
+    if reset.date() != datetime.fromtimestamp(now).date():
+        when = f"{reset:%b %d} {when}"
+    if quota.resets <= now:
+        return f"{quota.window} was {quota.used:.0%} used, reset {when}"
+    return f"{quota.window} {quota.used:.0%} used, resets {when}"
 
 
 def ending(event: Event) -> str:

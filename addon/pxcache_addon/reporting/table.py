@@ -54,6 +54,13 @@ class Table:
         return max((sum(bar.values()) for bar in self.bars), default=0)
 
 
+def gain(text: str, amount: float | None) -> Cell:
+    """Return `text` in green if `amount` is a saving, and in red if it is a loss."""
+    if not amount:
+        return text
+    return Styled(text, "green" if amount > 0 else "red")
+
+
 def labelled(**values: str) -> list[Row]:
     """Return a row for each value that is not empty, with its keyword as the label."""
     return [(label.replace("_", " "), value) for label, value in values.items() if value]

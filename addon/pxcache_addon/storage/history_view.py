@@ -14,8 +14,7 @@ import msgspec
 from msgspec import structs
 
 from pxcache_addon.reporting.figures import Amount, Figures
-from pxcache_addon.reporting.holdout import Draw, HoldoutReport
-from pxcache_addon.reporting.shadow import ShadowReport
+from pxcache_addon.reporting.proof import Draw, HoldoutReport, ShadowReport
 from pxcache_addon.reporting.unused_tools import ToolSet, Unused, unused_tools
 from pxcache_addon.storage import history_rows as rows
 from pxcache_addon.storage.history_rows import DRAW, MILLI, TOOLS, key

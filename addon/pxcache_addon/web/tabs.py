@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pxcache_addon.reporting.chart import Chart, Column, daily_chart, latest_days, token_chart
 from pxcache_addon.reporting.figures import Figures, real_miss
-from pxcache_addon.reporting.proof_tables import holdout_table, shadow_table
+from pxcache_addon.reporting.proof import holdout_table, shadow_table
 from pxcache_addon.reporting.summary import money
 from pxcache_addon.storage.history import History
 from pxcache_addon.storage.history_view import ConversationSummary, Selection, View

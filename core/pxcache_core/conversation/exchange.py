@@ -2,9 +2,8 @@
 
 from enum import StrEnum
 
-from pxcache_core.conversation.holdout import HELD_OUT
 from pxcache_core.conversation.state import Changes, Conversation
-from pxcache_core.ledger.records import Turn
+from pxcache_core.ledger.records import HELD_OUT, Turn
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.steps.step import Outgoing
 

@@ -11,14 +11,14 @@ from pxcache_core.conversation import blame
 from pxcache_core.conversation.branch_store import caller_of
 from pxcache_core.conversation.context import Resources, context_of, entry_lifetime, expect_model, with_lifetime
 from pxcache_core.conversation.held import with_held_turns
-from pxcache_core.conversation.holdout import HELD_OUT, group_of
+from pxcache_core.conversation.holdout import group_of
 from pxcache_core.conversation.match import Match, Matcher
 from pxcache_core.conversation.reading import Reading
 from pxcache_core.conversation.recurrence import PREVIOUS_REQUESTS, MarkerLookup, is_learnt
 from pxcache_core.conversation.state import Conversation
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
 from pxcache_core.ledger import records
-from pxcache_core.ledger.records import IMAGE, Form, Forms, Turn
+from pxcache_core.ledger.records import HELD_OUT, IMAGE, Form, Forms, Turn
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind

@@ -4,9 +4,7 @@ import hmac
 
 from pxcache_core.conversation.match import Match
 from pxcache_core.conversation.reading import Reading
-
-HELD_OUT = "held_out"
-TREATED = "treated"
+from pxcache_core.ledger.records import HELD_OUT, TREATED
 
 _DRAWN_BYTES = 6
 

@@ -29,6 +29,10 @@ REPEATS = "repeats"
 RESTORE = "restore"
 TURN_META = "turn_meta"
 
+# The groups of the holdout.
+HELD_OUT = "held_out"
+TREATED = "treated"
+
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     pass

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from pxcache_addon.reporting.holdout import Draw, HoldoutReport
-from pxcache_addon.reporting.shadow import ShadowReport
+from pxcache_addon.reporting.proof import Draw, HoldoutReport, ShadowReport
 from pxcache_core.own_requests import shadow
 from tests.fakes.conversation import Conversation
 from tests.fakes.driver import BOUND, Driver

@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from pxcache_addon.reporting.quota import describe_quota
+from pxcache_addon.reporting.summary import describe_quota
 from pxcache_core.formats import quota
 from pxcache_core.prompt.usage import Quota
 

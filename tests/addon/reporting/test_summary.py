@@ -4,7 +4,8 @@ import pytest
 
 from pxcache_addon.reporting.escaping import escape_control, escape_control_lines
 from pxcache_addon.reporting.inspection import inspection
-from pxcache_addon.reporting.summary import counted, dollars, one_line, percent, size, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, percent, size, tokens
+from pxcache_addon.reporting.summary import one_line
 from pxcache_core.diagnostics.event import Event, Removed
 from tests.fakes.conversation import Tool
 from tests.fakes.driver import HOUR, Driver

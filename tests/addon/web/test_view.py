@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.numbers import dollars
 from pxcache_addon.storage.event_log import read_events
 from pxcache_addon.storage.opening import history_of, open_history
 from pxcache_addon.storage.state import State

@@ -8,7 +8,7 @@ from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
 from pxcache_addon.offline.audit.what_if import BillChange, Pick
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Figures, dearest_first
-from pxcache_addon.reporting.summary import counted, percent
+from pxcache_addon.reporting.numbers import counted, percent
 from pxcache_core.diagnostics import causes
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.prompt.jsonio import Json

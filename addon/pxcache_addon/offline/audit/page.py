@@ -6,7 +6,7 @@ from pxcache_addon.offline.audit.spending import LoggedSpending
 from pxcache_addon.reporting.chart import Chart, Column, daily_chart, latest_days
 from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.html import environment
-from pxcache_addon.reporting.summary import dollars
+from pxcache_addon.reporting.numbers import dollars
 
 _MOST_ROWS = 20
 _MOST_DAYS = 92

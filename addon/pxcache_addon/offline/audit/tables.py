@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pxcache_addon.offline.audit.findings import ADVICE, ProfileBill
 from pxcache_addon.offline.audit.spending import LoggedSpending, whole_bill
 from pxcache_addon.reporting.figures import Figures, dearest_first
-from pxcache_addon.reporting.summary import cause_of, counted, dollars, moment, money, percent, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
+from pxcache_addon.reporting.summary import cause_of, money
 from pxcache_addon.reporting.table import Row, Table
 from pxcache_core.diagnostics.causes import Cause
 
