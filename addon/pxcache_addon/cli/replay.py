@@ -5,7 +5,7 @@ import click
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
-from pxcache_addon.cli.output import print_json, print_tables, progress_bar, say
+from pxcache_addon.cli.output import note, print_json, print_tables, progress_bar, say
 from pxcache_addon.offline.recordings import read_recording
 from pxcache_addon.offline.replay import DIRECT, Replay, in_time
 from pxcache_addon.offline.runner import Lane
@@ -50,7 +50,7 @@ def command(
     chosen = {name: profile_of(name, assignments) for name in profiles or PROFILES if name != DIRECT}
     replay = Replay(chosen, models, state.tools(), model=model, fallback_model=DEFAULT_MODEL)
     total = _count(files, models)
-    requests = in_time((read_recording(file, models) for file in files), time.time())
+    requests = in_time((read_recording(file, models, note) for file in files), time.time())
     with progress_bar("Replaying") as bar:
         replay.play(bar.track(requests, total))
     if not replay.direct.sums.total.requests:

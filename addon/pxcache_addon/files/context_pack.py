@@ -12,20 +12,17 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from pxcache_addon.files.folders import FolderListing, IgnoreRules, list_folder, rules_above
-from pxcache_addon.files.reading import UnreadableFile, decode_text
-from pxcache_addon.files.redaction import is_secret_file, redact
+from pxcache_addon.files.folders import MOST_ENTRIES, FolderListing, list_folder, rules_above
+from pxcache_addon.files.reading import UnreadableFile, text_stream
+from pxcache_addon.files.redaction import redact
 
 _MAX_FOLDERS = 200
 _MAX_DEPTH = 4
-_MAX_ENTRIES_READ = 2000
 _MAX_ENTRIES_SHOWN = 40
-_MAX_FILE_BYTES = 1 << 22
-_MAX_REDACTED_CHARS = 1 << 16
+_MAX_CHARS_READ = 1 << 16
 _MAX_EXCERPT_CHARS = 3000
 _FRESH_FOR_S = 60
 
-_NEVER_SHOWN = {".hg", ".svn", ".DS_Store", ".venv", "__pycache__", "node_modules"}
 _README = re.compile(r"readme(\.(md|markdown|rst|txt|adoc))?", re.IGNORECASE)
 _CONFIG_FILES = (
     "pyproject.toml",
@@ -68,7 +65,7 @@ class RecentPack:
 def build_pack(folder: Path, max_chars: int = 12_000) -> str:
     """Summarise `folder` in at most `max_chars`, without ignored files, links or secrets. Raises `UnreadableFile`."""
     try:
-        root = _list(folder.resolve(), rules_above(folder.resolve()))
+        root = list_folder(folder.resolve(), rules_above(folder.resolve()))
     except OSError as error:
         raise UnreadableFile(folder, f"cannot be read as a folder ({error.strerror})") from error
     pack = f"Summary of the workspace {_shown(root.path.name)}, as it was when this conversation began.\n"
@@ -77,17 +74,19 @@ def build_pack(folder: Path, max_chars: int = 12_000) -> str:
     names += [name for name in root.files if _README.fullmatch(name)][:1]
     for index, name in enumerate(names):
         share = (max_chars - len(pack)) // (len(names) - index)
-        with suppress(OSError, UnreadableFile):
+        with suppress(OSError):
             pack += _section(name, _first_lines(root.path / name), min(share, _MAX_EXCERPT_CHARS))
     return pack if len(pack) <= max_chars else ""
 
 
 def _first_lines(path: Path) -> list[str]:
-    """Return the whole lines at the start of a file, with its secrets hidden."""
+    """Return the whole lines at the start of a file, with its secrets hidden. A binary file has none."""
     with path.open("rb") as stream:
-        text = decode_text(stream.read(_MAX_FILE_BYTES), str(path))
-    if len(text) > _MAX_REDACTED_CHARS:
-        text = text[:_MAX_REDACTED_CHARS].rpartition("\n")[0]
+        text = text_stream(stream).read(_MAX_CHARS_READ)
+    if "\0" in text:
+        return []
+    if len(text) == _MAX_CHARS_READ:
+        text = text.rpartition("\n")[0]
     return redact(text).strip().split("\n")
 
 
@@ -110,7 +109,7 @@ def _tree(root: FolderListing, max_chars: int) -> list[str]:
         names = [f"{name}/" for name in folder.folders] + folder.files
         shown = [_shown(name) for name in names[:_MAX_ENTRIES_SHOWN]]
         if folder.is_too_large:
-            shown.append(f"(over {_MAX_ENTRIES_READ} entries)")
+            shown.append(f"(over {MOST_ENTRIES} entries)")
         elif len(names) > len(shown):
             shown.append(f"({len(names) - len(shown)} more)")
         if shown:
@@ -128,23 +127,12 @@ def _walk(root: FolderListing) -> Iterator[FolderListing]:
         parent, depth = waiting.popleft()
         for name in parent.folders[:_MAX_ENTRIES_SHOWN]:
             try:
-                folder = _list(parent.path / name, parent.rules)
+                folder = list_folder(parent.path / name, parent.rules)
             except OSError:
                 continue  # Without its ignore rules, nothing in a folder is known to be fit to show.
             yield folder
             if depth < _MAX_DEPTH:
                 waiting.append((folder, depth + 1))
-
-
-def _list(path: Path, inherited: tuple[IgnoreRules, ...]) -> FolderListing:
-    listing = list_folder(path, inherited, _MAX_ENTRIES_READ)
-    listing.files = [name for name in listing.files if _may_be_shown(name)]
-    listing.folders = [name for name in listing.folders if _may_be_shown(name)]
-    return listing
-
-
-def _may_be_shown(name: str) -> bool:
-    return name not in _NEVER_SHOWN and not is_secret_file(name)
 
 
 def _shown(name: str) -> str:

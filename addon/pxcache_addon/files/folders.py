@@ -1,7 +1,7 @@
-"""Lists a folder without what git's ignore rules leave out.
+"""Lists a workspace's folders for the context pack, without links, secrets or what git's ignore rules leave out.
 
-The rules are applied here and not by `git ls-files`, so they also hold outside a repository and where git is not
-installed, and a caller can stop early in a huge tree.
+A request waits for the pack, so the rules are applied here, one folder at a time. `git ls-files` cannot stop early in
+a huge tree, and applies no rules outside a repository.
 """
 
 import os
@@ -15,6 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from pathspec import GitIgnoreSpec
+
+from pxcache_addon.files.reading import text_stream
+from pxcache_addon.files.redaction import is_secret_file
+
+MOST_ENTRIES = 2000  # of a folder that is listed
+
+_NEVER_LISTED = {".git", ".hg", ".svn", ".DS_Store", ".venv", "__pycache__", "node_modules"}
 
 
 @dataclass(frozen=True)
@@ -31,41 +38,32 @@ class FolderListing:
     rules: tuple[IgnoreRules, ...]  # those that hold in it, the nearest last
     files: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    links: list[str] = field(default_factory=list)
     is_too_large: bool = False
 
 
-def list_folder(path: Path, inherited: tuple[IgnoreRules, ...], most_entries: int | None = None) -> FolderListing:
+def list_folder(path: Path, inherited: tuple[IgnoreRules, ...]) -> FolderListing:
     """List a folder under its own ignore rules and the inherited ones. Raises OSError, also for unreadable rules."""
     listing = FolderListing(path, inherited + _rules_in(path))
     with os.scandir(path) as scan:
-        entries = list(scan if most_entries is None else islice(scan, most_entries + 1))
-    if most_entries is not None and len(entries) > most_entries:
+        entries = list(islice(scan, MOST_ENTRIES + 1))
+    if len(entries) > MOST_ENTRIES:
         listing.is_too_large = True  # Which entries come first is up to the file system, so none is listed.
         return listing
     # Each rule file matches paths that start at its own folder.
     rules = [(_prefix(path, each.base), each.spec) for each in reversed(listing.rules)]
     for entry in sorted(entries, key=lambda entry: entry.name):
-        is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name == ".git" or _is_ignored(f"{entry.name}/" if is_folder else entry.name, rules):
+        if entry.name in _NEVER_LISTED or is_secret_file(entry.name):
             continue
-        if is_folder:
+        if entry.is_dir(follow_symlinks=False) and not _is_ignored(f"{entry.name}/", rules):
             listing.folders.append(entry.name)
-        elif entry.is_symlink():
-            listing.links.append(entry.name)
-        elif entry.is_file():
+        elif entry.is_file(follow_symlinks=False) and not _is_ignored(entry.name, rules):
             listing.files.append(entry.name)
     return listing
 
 
-def repository_of(folder: Path) -> Path | None:
-    """Return the top of the git repository that a resolved path is in."""
-    return next((path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")), None)
-
-
 def rules_above(folder: Path) -> tuple[IgnoreRules, ...]:
     """Return the rules that a resolved folder inherits in its repository: the user's own, and its parents'."""
-    top = repository_of(folder)
+    top = next((path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")), None)
     if top is None:
         return ()
     parents = [parent for parent in reversed(folder.parents) if parent.is_relative_to(top)]
@@ -91,7 +89,9 @@ def _rules_in(folder: Path) -> tuple[IgnoreRules, ...]:
 
 def _read_rules(path: Path, base: Path) -> IgnoreRules:
     patterns: list[Any] = []
-    for line in path.read_text("utf-8-sig", errors="surrogateescape").split("\n"):
+    with path.open("rb") as stream:
+        lines = text_stream(stream).read().split("\n")
+    for line in lines:
         with suppress(ValueError, re.error):  # git passes over a rule that it cannot parse.
             patterns += GitIgnoreSpec.from_lines([line]).patterns
     return IgnoreRules(base, GitIgnoreSpec(patterns))

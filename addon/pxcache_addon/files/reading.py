@@ -1,7 +1,7 @@
 """Reads text, JSON and JSON Lines, and says what is wrong with a file that cannot be used.
 
-A file that a person saved is read whole, and may be UTF-8, UTF-16 or UTF-32. A log that a program wrote is UTF-8 and
-may be very large, so it is read a line at a time. Either may be gzipped, and the path "-" is standard input.
+A file may be UTF-8, UTF-16 or UTF-32, and may be gzipped. The path "-" is standard input. A log may be very large and
+partly damaged, so it is read a line at a time, and a bad line is passed over.
 """
 
 import gzip
@@ -17,8 +17,6 @@ from typing import Any, BinaryIO, NoReturn, TextIO, cast
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _BUFFER_BYTES = 1 << 18
-# With more candidates, short or unusual UTF-8 is sometimes taken for another encoding.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 # A power cut can leave zeros in a log, and files that were joined keep their byte-order marks.
 _PADDING = " \t\r\n\0\ufeff"
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")
@@ -72,6 +70,14 @@ def peek(stream: BinaryIO) -> bytes:
     return head
 
 
+def text_stream(stream: BinaryIO, errors: str = "replace") -> TextIO:
+    """Return a seekable stream as text, with every line ending in a plain newline.
+
+    By default, bytes that are not text are replaced, so that they spoil at most their own line.
+    """
+    return io.TextIOWrapper(stream, json.detect_encoding(peek(stream).rstrip(b"\0")), errors)
+
+
 def read_text(path: Path | str) -> str:
     """Return the text of a file, with every line ending in a plain newline."""
     with open_binary(path) as stream:
@@ -79,17 +85,16 @@ def read_text(path: Path | str) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Return the text in a file's bytes, with every line ending in a plain newline."""
-    from charset_normalizer import from_bytes  # Takes 30 ms to import, and most commands read no such file.
-
-    decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"), preemptive_behaviour=False).best()
-    if decoded is None:
-        raise UnreadableFile(name, "this is a binary file, or text that is not Unicode; unpack it, or save it as UTF-8")
-    text = str(decoded)
+    """Return the text in a file's bytes. Raises UnreadableFile unless they are all text."""
+    try:
+        text = text_stream(io.BytesIO(data), "strict").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"byte 0x{error.object[error.start]:02x} is not text; unpack a binary file, or save text as UTF-8"
+        raise UnreadableFile(name, cause, f"line {line}") from error
     if "\0" in text.strip(_PADDING):
-        cause = "this is a binary file, or UTF-16 without a byte-order mark; unpack it, or save it as UTF-8"
-        raise UnreadableFile(name, cause)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise UnreadableFile(name, "this is a binary file, not text; if it is an archive, unpack it first")
+    return text
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -152,7 +157,7 @@ def _syntax_error(error: json.JSONDecodeError, name: str, first_line: int) -> Un
 
 
 def log_lines(stream: BinaryIO) -> TextIO:
-    """Return the lines of a log as text. Bytes that are not UTF-8 are replaced, so they spoil at most their line."""
+    """Return the lines of pxcache's own log. Bytes that are not UTF-8 are replaced, and spoil at most their line."""
     return io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
 
 

@@ -65,6 +65,13 @@ def test_what_git_ignores_is_left_out(pxcache_json, program):
     assert pxcache_json("export", "w/src")["files"] == ["w/src/a.py"]
 
 
+def test_a_tracked_file_is_taken_even_if_an_ignore_rule_matches_it(pxcache_json, program):
+    plant({"w/.gitignore": b"build/", "w/build/kept.py": b"a = 1", "w/build/made.py": b"b = 1"})
+    subprocess.run([program("git"), "init", "-q", "w"], check=True)
+    subprocess.run([program("git"), "-C", "w", "add", "--force", "build/kept.py"], check=True)
+    assert pxcache_json("export", "w")["files"] == ["w/.gitignore", "w/build/kept.py"]
+
+
 def test_a_nested_repository_is_not_left_out_in_silence(pxcache, program):
     plant({"w/a.py": b"a = 1", "w/lib/b.py": b"b = 1"})
     for folder in ("w", "w/lib"):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fakes.agent_logs import Billed, claude_code, save
 from tests.fakes.conversation import FORMATS, render
 from tests.fakes.driver import Driver
 from tests.fakes.work import START, busy, passes, run, source
@@ -85,6 +86,18 @@ def test_requests_that_cannot_be_replayed_are_counted_with_their_reason(pxcache)
     reason = "1 request left out: continues a stored response"
     assert reason in pxcache("replay", record("a", talk=START), "delta").stdout
     assert reason in pxcache("replay", "delta", status=2).output
+
+
+@pytest.mark.parametrize("named", ["logs", "logs/a.jsonl"])
+@pytest.mark.parametrize("line", [1, 3])
+def test_a_damaged_line_of_a_log_is_passed_over_and_named(pxcache, named, line):
+    log = save("logs/a.jsonl", claude_code([Billed(0, written=9000), Billed(9, read=9000)]))
+    lines = log.read_text().splitlines()
+    lines.insert(line - 1, '{"type": "user", "mess')
+    log.write_text("\n".join(lines), "utf-16")
+    result = pxcache("replay", named, "--profile", "observe", "--json")
+    assert json.loads(result.stdout)["requests"] == 2
+    assert f"logs/a.jsonl, line {line}: not valid JSON; it was passed over" in result.stderr
 
 
 def test_a_bad_file_is_named(pxcache):

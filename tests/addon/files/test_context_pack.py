@@ -50,6 +50,12 @@ def test_ignore_rules_nest_and_come_from_above(tmp_path):
     ]
 
 
+def test_files_in_other_encodings_keep_their_rules_and_their_text(tmp_path):
+    files = {".gitignore": "*.log".encode("utf-16"), "a.log": "", "README": b"Caf\xe9 menu", "Makefile": b"\1\2\3\0\4"}
+    pack = build_pack(workspace(tmp_path, files))
+    assert pack.endswith("./: .gitignore, Makefile, README\n\n--- README ---\nCaf\ufffd menu\n")
+
+
 def test_the_users_own_ignore_rules_hold_in_a_repository(tmp_path, monkeypatch):
     workspace(tmp_path, {"config/git/ignore": "*.mine", "app/.git/HEAD": "", "app/a.py": "", "app/notes.mine": ""})
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))

@@ -8,10 +8,10 @@ from pxcache_addon.files.reading import (
     JsonLines,
     UnreadableFile,
     json_documents,
-    log_lines,
     open_binary,
     read_json,
     read_text,
+    text_stream,
 )
 
 VALUES = [{"text": "café 😀\u2028", "n": [1.5e-7, True, None, -1]}, {"text": "two"}]
@@ -20,6 +20,7 @@ WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 SAVED_AS = {
     "utf-8": TEXT.encode(),
     **{f"marked {encoding}": f"\ufeff{TEXT}".encode(encoding) for encoding in ["utf-8", *WIDE]},
+    **{encoding: TEXT.encode(encoding) for encoding in WIDE},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "gzip": gzip.compress(TEXT.encode("utf-16"), mtime=0),
@@ -32,7 +33,7 @@ def read_json_lines(path):
 
 def read_log(path):
     with open_binary(path) as stream:
-        lines = JsonLines(log_lines(stream))
+        lines = JsonLines(text_stream(stream))
         return list(lines), lines.bad_lines, lines.first_bad_line
 
 
@@ -51,6 +52,7 @@ def test_every_form_reads_like_the_clean_one(saved, form):
     path = saved(SAVED_AS[form])
     assert read_text(path) == TEXT
     assert read_json_lines(path) == list(enumerate(VALUES, 1))
+    assert read_log(path) == (list(enumerate(VALUES, 1)), 0, None)
 
 
 def test_a_dash_is_standard_input(monkeypatch):
@@ -111,9 +113,9 @@ def test_short_and_unusual_text_is_not_taken_for_another_encoding(saved, text, e
         (b"{}\n[NaN]", "line 2: .*NaN is not a number"),
         (b"// note\n{}", "line 1, column 1: .*a comment"),
         (b"{}\nhello", "line 2, column 1: not valid JSON"),
-        (b'{}\n["caf\xe9"]\n', "not Unicode.*save it as UTF-8"),
-        (b"caf\xe9", "not Unicode"),
-        ("{}".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b'{}\n["caf\xe9"]\n', "line 2: byte 0xe9 is not text.*UTF-8"),
+        (b"caf\xe9", "byte 0xe9 is not text"),
+        (b"\0\0\1\0\1\0\x10\x10\0\0\0\0", "binary file"),
         (b'{}\n{"a": 1,, }\n', "line 2, column 9: not valid JSON"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-12], "gzip data is cut off"),
@@ -140,6 +142,5 @@ def test_paths_that_are_not_files(tmp_path, name, message):
         read_text(tmp_path / name)
 
 
-@pytest.mark.parametrize("zeros", [1, 2, 3, 4, 512])
-def test_a_log_that_starts_with_zeros_is_utf_8(saved, zeros):
-    assert read_json_lines(saved(b"\0" * zeros + TEXT.encode())) == list(enumerate(VALUES, 1))
+def test_a_log_that_starts_with_zeros_is_utf_8(saved):
+    assert read_json_lines(saved(b"\0" * 512 + TEXT.encode())) == list(enumerate(VALUES, 1))

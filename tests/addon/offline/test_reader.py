@@ -99,7 +99,7 @@ def test_har(read):
     [
         (b"", "file: the file is empty"),
         (b'{"input": ""}\n{"name": "x"}', "file, line 2: expected a request body"),
-        (b'{"input": ""}\n{"input": \n{"input": ""}', "file, line 2: not valid JSON"),
+        (b'{\n "input": "",\n}', "file, line ., column .*: not valid JSON"),
         ([{"input": ""}, 3], "line 1, item 2: expected a request body"),
         ({"log": {"entries": [{}]}}, "entry 1: Object missing required field `request`"),
         ({"system": "", "messages": [{"role": "user", "content": 3}]}, r"got `int` - at `..messages.0..content`"),

@@ -211,6 +211,8 @@ FORMS = {
     "unknown entries": ("a.jsonl", lambda data: b'{"type": "new", "message": "hi"}\n{"a": 1}\n\n' + data),
     "Windows": ("a.jsonl", lambda data: data.decode().replace("\n", "\r\n").encode("utf-8-sig")),
     "UTF-16": ("a.jsonl", lambda data: data.decode().encode("utf-16")),
+    "UTF-16 without a mark": ("a.jsonl", lambda data: data.decode().encode("utf-16-be")),
+    "UTF-32": ("a.jsonl", lambda data: data.decode().encode("utf-32")),
     "half a character": ("a.jsonl", lambda data: data.replace(b"private", rb"\ud83d").replace(b"shop", rb"\ud83d")),
     "bytes that are not text": ("a.jsonl", lambda data: data.replace(b"private", b"\xff")),
     "gzip": ("a.jsonl.gz", gzip.compress),

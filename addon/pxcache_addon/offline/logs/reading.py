@@ -1,13 +1,11 @@
 """Reads a log of any agent, passing over what is damaged."""
 
-import codecs
-import io
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, cast
 
 import msgspec
 
-from pxcache_addon.files.reading import JsonLines, UnreadableFile, decode_text, log_lines, open_binary, peek
+from pxcache_addon.files.reading import JsonLines, UnreadableFile, open_binary, text_stream
 from pxcache_addon.offline.logs import opencode
 from pxcache_addon.offline.logs.claude_code import ClaudeCode
 from pxcache_addon.offline.logs.codex import Codex
@@ -35,6 +33,12 @@ def reader_for(value: Any, *, keeps_text: bool) -> Reader | None:
     return None
 
 
+def passed_over(first_damage: str, count: int) -> str:
+    """Return the remark on a file with so many damaged entries."""
+    others = f" with {count - 1:,} more" if count > 1 else ""
+    return f"{first_damage}; it was passed over{others}, and the rest read"
+
+
 class LogReading:
     """Iterates over the requests of one log. Afterwards, `agent` says whose it is, and `problem` what was wrong."""
 
@@ -43,7 +47,7 @@ class LogReading:
         self._keeps_text = keeps_text
         self._reader: Reader | None = None
         self._is_empty = True
-        self._failure: str | None = None  # what stopped the reading
+        self.failure: str | None = None  # why the log could not be read to its end
         self._damaged = 0
         self._first_damage: tuple[int, str] | None = None  # the entry's number, and the cause
 
@@ -52,11 +56,13 @@ class LogReading:
         try:
             yield from self._requests(entries)
         except UnreadableFile as error:
-            self._failure = str(error)
+            self.failure = str(error)
         except zstd.ZstdError as error:
-            self._failure = f"{self._log}: the zstd data is damaged ({error})"
+            self.failure = f"{self._log}: the zstd data is damaged ({error})"
         if self._reader:
             yield from self._reader.close()
+        elif not self.failure and (self._damaged or not self._is_empty):
+            self.failure = f"{self._log}: not a log of {AGENTS}"
 
     @property
     def agent(self) -> str:
@@ -64,16 +70,14 @@ class LogReading:
 
     @property
     def problem(self) -> str | None:
-        if self._failure:
-            return self._failure
-        if self._reader is None and (self._damaged or not self._is_empty):
-            return f"{self._log}: not a log of {AGENTS}"
+        """Why the log could not be read to its end, or else which of its entries were passed over."""
+        if self.failure:
+            return self.failure
         if self._first_damage is None:
             return None
         number, cause = self._first_damage
         unit = "message" if self._log.is_opencodes else "line"
-        others = f" with {self._damaged - 1:,} more" if self._damaged > 1 else ""
-        return f"{self._log}, {unit} {number}: {cause}; it was passed over{others}, and the rest read"
+        return passed_over(f"{self._log}, {unit} {number}: {cause}", self._damaged)
 
     def _requests(self, entries: Iterable[tuple[int, Any]]) -> Iterator[Logged]:
         """Hand each numbered entry to the reader. One that could not be decoded comes as its error."""
@@ -106,18 +110,13 @@ class LogReading:
 
     def _lines(self) -> Iterator[tuple[int, Any]]:
         with open_binary(self._log.path) as stream:
-            lines = JsonLines(self._text_of(stream), self._decode)
+            unpacked = stream
+            if self._log.path.suffix == ".zst":
+                unpacked = cast(BinaryIO, zstd.ZstdFile(stream))
+            lines = JsonLines(text_stream(unpacked), self._decode)
             yield from lines
         if lines.first_bad_line:
             self._pass_over(lines.first_bad_line, "not valid JSON", lines.bad_lines)
-
-    def _text_of(self, stream: BinaryIO) -> Iterable[str]:
-        """Return the log's lines. An agent's own file is streamed, and a copy saved as UTF-16 is read whole."""
-        if self._log.path.suffix == ".zst":
-            return log_lines(cast(BinaryIO, zstd.ZstdFile(stream)))
-        if peek(stream).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return io.StringIO(decode_text(stream.read(), str(self._log)))
-        return log_lines(stream)
 
     def _decode(self, line: str) -> Any:
         """Return a line's entry, or the error if it has the wrong shape. The first telling entry chooses the reader."""

@@ -1,33 +1,34 @@
 """Tells the kind of a recording from its content, and hands it to that kind's reader."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TextIO
 
 import msgspec
 
 from pxcache_addon.files.reading import (
     JsonLines,
     UnreadableFile,
-    decode_text,
     json_documents,
-    log_lines,
     name_of,
     open_binary,
     peek,
+    text_stream,
 )
 from pxcache_addon.offline.fields import Malformed
 from pxcache_addon.offline.logs.finding import find_logs, holds_logs
 from pxcache_addon.offline.logs.logged import Reader, decode_entry
-from pxcache_addon.offline.logs.reading import AGENTS, LogReading, is_entry, reader_for
+from pxcache_addon.offline.logs.reading import AGENTS, LogReading, is_entry, passed_over, reader_for
 from pxcache_addon.offline.recordings.conversation import is_conversation, read_conversation
 from pxcache_addon.offline.recordings.har import is_har, read_har
 from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_addon.offline.recordings.recorded import Recorded, is_request
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.prompt.jsonio import as_bytes, try_parse
+
+Warn = Callable[[str], None]
 
 _FLOW_FILE_START = re.compile(rb"\d+:\d+:")
 _UNKNOWN_KIND = (
@@ -36,12 +37,17 @@ _UNKNOWN_KIND = (
 )
 
 
-def read_recording(path: Path | str, models: ModelTable | None = None) -> Iterator[Recorded]:
-    """Yield the LLM requests of a file, or of the logs in a folder, in order. Raises `UnreadableFile`."""
+def read_recording(
+    path: Path | str, models: ModelTable | None = None, warn: Warn = lambda remark: None
+) -> Iterator[Recorded]:
+    """Yield the LLM requests of a file, or of the logs in a folder, in order. Raises `UnreadableFile`.
+
+    Damaged lines are passed over, and `warn` gets a remark on each file that has any.
+    """
     name = name_of(path)
     models = models or ModelTable()
     if holds_logs(Path(path)):
-        yield from _read_logs(Path(path), models)
+        yield from _read_logs(Path(path), models, warn)
         return
     with open_binary(path) as stream:
         if _FLOW_FILE_START.match(peek(stream)):
@@ -50,24 +56,27 @@ def read_recording(path: Path | str, models: ModelTable | None = None) -> Iterat
 
             yield from read_flows(stream, name)
         else:
-            yield from _read_json(stream, name, Rebuilder(models, name))
+            values = _json_values(text_stream(stream), name, warn)
+            yield from _read_json(values, name, Rebuilder(models, name))
 
 
-def _read_logs(path: Path, models: ModelTable) -> Iterator[Recorded]:
+def _read_logs(path: Path, models: ModelTable, warn: Warn) -> Iterator[Recorded]:
     problems: list[str] = []
     for log in find_logs([path], problems):
         reading = LogReading(log, keeps_text=True)
         yield from map(Rebuilder(models, str(log)).request, reading)
-        if reading.problem:
-            problems.append(reading.problem)
+        if reading.failure:
+            problems.append(reading.failure)
+        elif reading.problem:
+            warn(reading.problem)
     if problems:
         raise UnreadableFile(path, f"not all of it can be replayed: {problems[0]}")
 
 
-def _read_json(stream: BinaryIO, name: str, rebuilder: Rebuilder) -> Iterator[Recorded]:
+def _read_json(values: Iterable[tuple[int, Any]], name: str, rebuilder: Rebuilder) -> Iterator[Recorded]:
     log: Reader | None = None
     is_empty = True
-    for line, place, source, value in _records(stream, name):
+    for line, place, source, value in _records(values, name):
         is_empty = False
         try:
             if is_har(value):
@@ -90,9 +99,9 @@ def _read_json(stream: BinaryIO, name: str, rebuilder: Rebuilder) -> Iterator[Re
         yield from map(rebuilder.request, log.close())
 
 
-def _records(stream: BinaryIO, name: str) -> Iterator[tuple[int, str, str, Any]]:
+def _records(values: Iterable[tuple[int, Any]], name: str) -> Iterator[tuple[int, str, str, Any]]:
     """Yield the line, place, source and value of each record. An array stands for its items."""
-    for line, value in _json_values(stream, name):
+    for line, value in values:
         if isinstance(value, list):
             for number, item in enumerate(value, 1):
                 yield line, f"line {line}, item {number}", f"{name}:{line}:item {number}", item
@@ -100,15 +109,13 @@ def _records(stream: BinaryIO, name: str) -> Iterator[tuple[int, str, str, Any]]
             yield line, f"line {line}", f"{name}:{line}", value
 
 
-def _json_values(stream: BinaryIO, name: str) -> Iterator[tuple[int, Any]]:
+def _json_values(text: TextIO, name: str, warn: Warn) -> Iterator[tuple[int, Any]]:
     """Yield each JSON value with its line. JSON Lines may be very large and is streamed; other JSON is read whole."""
-    text = log_lines(stream)
-    first_line = text.readline()
-    if try_parse(first_line) is None:
-        stream.seek(0)
-        yield from json_documents(decode_text(stream.read(), name), name)
+    opening = [text.readline(), text.readline()]  # Two, since the first may be damaged.
+    if not any(line.startswith("{") and try_parse(line) for line in opening) or opening[0].strip() == "[":
+        yield from json_documents("".join(opening) + text.read(), name)
         return
-    lines = JsonLines(chain([first_line], text))
+    lines = JsonLines(chain(opening, text))
     yield from lines
     if lines.first_bad_line:
-        raise UnreadableFile(name, "not valid JSON", f"line {lines.first_bad_line}")
+        warn(passed_over(f"{name}, line {lines.first_bad_line}: not valid JSON", lines.bad_lines))
