@@ -30,6 +30,7 @@ _MOST_TEXTS = 3
 _LEAST_TEXT_CHARS = 1000
 _EDGE_CHARS = 200
 _SAMPLED_LINES = 2
+_SAMPLED_CHARS = 100_000  # at the start of a text, from which those lines are taken
 _LEAST_LINE_CHARS = 16
 
 
@@ -76,7 +77,7 @@ def text_keys(seed: bytes, blocks: Sequence[Block]) -> Iterator[bytes]:
     """Yield keys for samples of a request's longest texts. One that repeats much of it is likely to have one."""
     texts = (block.text for block in blocks if block.kind is not Kind.TOOL and len(block.text) >= _LEAST_TEXT_CHARS)
     for text in nlargest(_MOST_TEXTS, texts, key=len):
-        lines = nsmallest(_SAMPLED_LINES, long_lines(text), key=lambda line: crc32(line.encode()))
+        lines = nsmallest(_SAMPLED_LINES, long_lines(text[:_SAMPLED_CHARS]), key=lambda line: crc32(line.encode()))
         for sample in (text[:_EDGE_CHARS], text[-_EDGE_CHARS:], *lines):
             yield key_of(seed, sample.encode())
 

@@ -23,6 +23,7 @@ from pxcache_core.steps.repair import drift
 PIECE_CHARS = 64
 
 _CHECKSUM_BYTES = 4
+_CHECKSUMMED_CHARS = 2**19  # at the start of a message; more would fill most context windows
 _TEXTS_IN_MEMORY = 8_000_000  # characters
 _TEXT_OVERHEAD = 400  # what Python needs to hold even the shortest text in the cache
 _LONGEST_DATED = 50_000
@@ -90,12 +91,15 @@ class Traces:
             return LocatedChange(found)
         same_pieces = common_length(trace.pieces, _pieces(block.text)) // _CHECKSUM_BYTES
         offset = min(same_pieces * PIECE_CHARS, len(block.text))
+        if offset >= _CHECKSUMMED_CHARS:
+            return LocatedChange(found)
         only_clock = trace.steady != 0 and trace.steady == _steady(block)
         return LocatedChange(structs.replace(found, offset=offset, exact=False), None, only_clock)
 
 
 def _pieces(text: str) -> bytes:
-    checksums = [crc32(text[at : at + PIECE_CHARS].encode()) for at in range(0, len(text), PIECE_CHARS)]
+    starts = range(0, min(len(text), _CHECKSUMMED_CHARS), PIECE_CHARS)
+    checksums = [crc32(text[at : at + PIECE_CHARS].encode()) for at in starts]
     return struct.pack(f">{len(checksums)}I", *checksums)
 
 
