@@ -2,22 +2,23 @@
 
 A conversation is one line of requests until it forks, and each such branch has one record: that of its newest request.
 The `CacheState` under any request's turn key names its branch. A request repeats nearly all of the one before it, so
-layers are stored in runs, each of which names the run before it, and only new runs are written.
+layers are stored in runs, and only new runs are written. The head is one run, and each run of messages names the one
+before it.
 """
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct, field, structs
 
 from pxcache_core.costs.cache import CACHE_STATES, CacheState, Entries
-from pxcache_core.costs.measured import equal_length
+from pxcache_core.costs.measured import equal_messages
 from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.prompt.layers import BlockFingerprint
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, static_length
 from pxcache_core.prompt.memo import PrefixMemo
 
 _RUN = 16  # layers
@@ -54,7 +55,9 @@ class Branch(Struct, frozen=True):
     caller: bytes = b""  # a digest of the host and the credential
     parked: dict[bytes, Parked] = {}  # by `cache_key`
     renamed_tools: dict[str, str] = {}
-    # As stored, these name only the last run, and `client` and `sent` hold only the layers that follow it.
+    alike: int = 0  # how many openings in a row, up to its conversation's, repeated one another and had not gone on
+    # The keys of the head's run and of the messages' runs. As stored, these name only the last run of each, and
+    # `client` and `sent` hold only the layers that follow. Earlier releases stored one chain of runs for both.
     client_runs: list[bytes] = []
     sent_runs: list[bytes] = []
 
@@ -94,11 +97,6 @@ BRANCHES = Table(b"b", Branch)
 RUNS = Table(b"l", LayerRun, immutable=True)  # by conversation and content
 
 
-class _WholeLayers(NamedTuple):
-    layers: list[BlockFingerprint]
-    runs: list[bytes]  # the keys of the runs that hold all but the last few
-
-
 class BranchStore:
     """Reads and writes branches with all their layers. The conversation's `memo` has those that were last written."""
 
@@ -124,21 +122,17 @@ class BranchStore:
 
     def records(self, branch: Branch, earlier: Branch | None) -> dict[bytes, Any]:
         """Return the records that store `branch`, given that those of `earlier` are there."""
-        client_before = _WholeLayers([], [])
-        sent_before = client_before
-        if earlier:
-            client_before = _WholeLayers(earlier.client, earlier.client_runs)
-            sent_before = _WholeLayers(earlier.sent, earlier.sent_runs)
+        earlier = earlier or branch  # which has no runs yet
         runs: dict[bytes, LayerRun] = {}
-        client = _split_into_runs(branch.conversation, branch.client, client_before, runs)
-        sent = _split_into_runs(branch.conversation, branch.sent, sent_before, runs)
+        client = _split_into_runs(branch.conversation, branch.client, earlier.client, earlier.client_runs, runs)
+        sent = _split_into_runs(branch.conversation, branch.sent, earlier.sent, earlier.sent_runs, runs)
         self._memo.kept["branch"] = structs.replace(branch, client_runs=client, sent_runs=sent)
         stored = structs.replace(
             branch,
-            client=branch.client[len(client) * _RUN :],
-            sent=branch.sent[len(sent) * _RUN :],
-            client_runs=client[-1:],
-            sent_runs=sent[-1:],
+            client=branch.client[static_length(branch.client) + (len(client) - 1) * _RUN :],
+            sent=branch.sent[static_length(branch.sent) + (len(sent) - 1) * _RUN :],
+            client_runs=[client[0], _last_of(client[1:])],
+            sent_runs=[sent[0], _last_of(sent[1:])],
         )
         return RUNS.records(runs) | BRANCHES.record(branch.key, stored)
 
@@ -146,38 +140,52 @@ class BranchStore:
         last = self._last
         if last and (last.key, last.event, last.at) == (stored.key, stored.event, stored.at):
             return structs.replace(last, sent_cache=stored.sent_cache)  # a renewal may have changed that
-        client = self._read_runs(stored.client_runs, stored.client)
-        sent = self._read_runs(stored.sent_runs, stored.sent)
+        client = self._read_runs(stored.client_runs)
+        sent = self._read_runs(stored.sent_runs)
         if client is None or sent is None:
             return None
+        is_one_chain = len(stored.client_runs) < 2
         return structs.replace(
-            stored, client=client.layers, sent=sent.layers, client_runs=client.runs, sent_runs=sent.runs
+            stored,
+            client=[*chain.from_iterable(client.values()), *stored.client],
+            sent=[*chain.from_iterable(sent.values()), *stored.sent],
+            client_runs=[] if is_one_chain else list(client),
+            sent_runs=[] if is_one_chain else list(sent),
         )
 
-    def _read_runs(self, last: list[bytes], rest: list[BlockFingerprint]) -> _WholeLayers | None:
-        """Return the layers of the runs that lead to `last`, followed by `rest`; None if a run is lost."""
+    def _read_runs(self, ends: list[bytes]) -> dict[bytes, Layers] | None:
+        """Return the runs that lead to these keys, in order and by key; None if one is lost."""
         runs = {}
-        key = _last_of(last)
-        while key:
-            run = self._view.get(RUNS, key)
-            if run is None:
-                return None
-            runs[key] = run.layers
-            key = run.previous
-        return _WholeLayers([*chain.from_iterable(reversed(runs.values())), *rest], list(reversed(runs)))
+        for key in reversed(ends):
+            while key:
+                run = self._view.get(RUNS, key)
+                if run is None:
+                    return None
+                runs[key] = run.layers
+                key = run.previous
+        return dict(reversed(runs.items()))
 
 
 def _split_into_runs(
-    conversation: str, layers: list[BlockFingerprint], earlier: _WholeLayers, new_runs: dict[bytes, LayerRun]
+    conversation: str, layers: Layers, earlier: Layers, earlier_keys: list[bytes], new_runs: dict[bytes, LayerRun]
 ) -> list[bytes]:
-    """Return the keys of the full runs in `layers`, and add to `new_runs` those that `earlier` does not have."""
-    keys = earlier.runs[: equal_length(earlier.layers, layers) // _RUN]
-    for start in range(len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
-        run = LayerRun(_last_of(keys), layers[start : start + _RUN])
+    """Return the keys of the head's run and of the full runs of messages. Add the new ones to `new_runs`."""
+
+    def new_run(previous: bytes, start: int, stop: int) -> bytes:
+        run = LayerRun(previous, list(layers[start:stop]))
         key = digest(conversation, msgspec.msgpack.encode(run))[:16]
-        keys.append(key)
         new_runs[key] = run
-    return keys
+        return key
+
+    head = static_length(layers)
+    if earlier_keys and layers[:head] == earlier[: static_length(earlier)]:
+        head_key = earlier_keys[0]
+    else:
+        head_key = new_run(b"", 0, head)
+    keys = earlier_keys[1 : 1 + equal_messages(earlier, layers) // _RUN]
+    for start in range(head + len(keys) * _RUN, len(layers) - _RUN + 1, _RUN):
+        keys.append(new_run(_last_of(keys), start, start + _RUN))
+    return [head_key, *keys]
 
 
 def _last_of(runs: list[bytes]) -> bytes:

@@ -8,7 +8,7 @@ prediction and holds give it those of a whole account.
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from operator import attrgetter
 
 from msgspec import Struct, field, structs
@@ -19,7 +19,6 @@ from pxcache_core.costs.waits import WaitingFor
 from pxcache_core.formats.fields import dig
 from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Kind, Marker, Prompt
-from pxcache_core.prompt.layers import Layers
 from pxcache_core.prompt.usage import Usage
 
 LOOKBACK = 20
@@ -101,10 +100,10 @@ CACHE_STATES = Table(b"w", CacheState)  # by turn: stored once the provider has 
 class Shape:
     """A request as one model's cache sees it. A prefix is given by its length, in layers."""
 
-    def __init__(self, layers: Layers, sizes: Sequence[int], rules: CacheRules, prompt: Prompt | None = None) -> None:
-        """`sizes` are the layers' tokens, or their `TokenSums`. `prompt` has the request's own cache settings."""
-        if not isinstance(layers, MeasuredLayers):
-            layers = MeasuredLayers(layers)
+    def __init__(
+        self, layers: MeasuredLayers, sums: Sequence[int], rules: CacheRules, prompt: Prompt | None = None
+    ) -> None:
+        """`sums` are the tokens of each prefix, from the empty one on. `prompt` has the request's cache settings."""
         self.layers = layers
         self.rules = rules
         self.needs_markers = rules.kind == "explicit" or bool(prompt and declines_automatic_marker(prompt))
@@ -113,10 +112,7 @@ class Shape:
             self.marks.setdefault(len(layers), prompt.marker.lifetime)
         elif not self.needs_markers:
             self.marks.setdefault(len(layers), "")
-        if isinstance(sizes, TokenSums):
-            self._set_sums(sizes)
-        else:
-            self._set_sums([0, *accumulate(sizes)])
+        self._set_sums(sums)
 
     def _set_sums(self, sums: Sequence[int]) -> None:
         self.sums = sums
@@ -161,7 +157,7 @@ class Shape:
 
     def start(self, length: int) -> "Shape":
         """Return the request that would have ended after `length` layers, with its later markers at that end."""
-        shape = Shape(MeasuredLayers(self.layers[:length], self.layers), self.sizes[:length], self.rules)
+        shape = Shape(MeasuredLayers(self.layers[:length], self.layers), self.sums[: length + 1], self.rules)
         shape.marks = {min(mark, length): lifetime for mark, lifetime in self.marks.items()}
         shape._set_sums(shape.sums)
         return shape

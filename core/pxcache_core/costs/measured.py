@@ -2,9 +2,9 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import mul
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import add, mul
 from typing import Any
 
 from pxcache_core.agents.content import Bucket
@@ -33,50 +33,76 @@ class TokenSums(Sequence[int]):
             return list(map(self._compute, self._lengths[length]))
         return self._compute(self._lengths[length])
 
+    def __iter__(self) -> Iterator[int]:
+        return map(self._compute, self._lengths)
 
-class MeasuredLayers(list[BlockFingerprint]):
-    """A list of layers that knows its prefix hashes, its markers and its totals. Do not change it.
 
-    If `like` is such a list too, only the layers that differ from it cost time.
-    """
+class _Totals:
+    """Running totals over the layers of a head, or over those of the messages."""
 
-    def __init__(self, layers: Iterable[BlockFingerprint] = (), like: Layers = ()) -> None:
-        super().__init__(layers)
-        shared = 0
-        if isinstance(like, MeasuredLayers):
-            shared = equal_length(like, self)
-        if isinstance(like, MeasuredLayers) and shared:
-            self._take_over(like, shared)
-        else:
-            self.hashes = PrefixHashes()
-            self.marked: list[int] = []  # the lengths of the prefixes that end with a marker
-            self.chars: Counter[str] = Counter()  # by kind of text
-            self.calls: Counter[str] = Counter()  # by the tool's name
-            self._totals = array("q", [0] * _ROW)
-        added = self[shared:]
-        self.hashes = self.hashes.extended(shared, [layer.identity for layer in added])
-        row = self._totals[-_ROW:]
-        for length, layer in enumerate(added, shared + 1):
+    def __init__(self) -> None:
+        self.marked: list[int] = []  # the lengths of the prefixes that end with a marker
+        self.chars = dict.fromkeys(_COLUMNS, 0)  # by kind of text
+        self.calls: defaultdict[str, int] = defaultdict(int)  # by the tool's name
+        self._rows = array("q", [0] * _ROW)
+
+    def row(self, length: int) -> Sequence[int]:
+        return self._rows[length * _ROW : (length + 1) * _ROW]
+
+    def with_end(self, kept: int, dropped: Layers, added: Layers) -> "_Totals":
+        """Return the totals if `added` follow the first `kept` layers, in place of `dropped`."""
+        totals = _Totals()
+        totals.marked = self.marked[: bisect_right(self.marked, kept)]
+        totals.chars = self.chars.copy()
+        totals.calls = self.calls.copy()
+        totals._rows = self._rows[: (kept + 1) * _ROW]
+        for layer in dropped:
+            totals._count(layer, -1)
+        row = totals._rows[-_ROW:]
+        for length, layer in enumerate(added, kept + 1):
             row[0] += layer.tokens
             row[_COLUMNS[layer.bucket]] += layer.text_tokens
-            self._totals += row
-            self._count(layer, 1)
+            totals._rows += row
+            totals._count(layer, 1)
             if layer.marker is not None:
-                self.marked.append(length)
-
-    def _take_over(self, like: "MeasuredLayers", shared: int) -> None:
-        self.hashes = like.hashes
-        self.marked = like.marked[: bisect_right(like.marked, shared)]
-        self.chars = like.chars.copy()
-        self.calls = like.calls.copy()
-        self._totals = like._totals[: (shared + 1) * _ROW]
-        for layer in like[shared:]:
-            self._count(layer, -1)
+                totals.marked.append(length)
+        return totals
 
     def _count(self, layer: BlockFingerprint, times: int) -> None:
         self.chars[layer.bucket] += times * layer.chars
         if layer.kind is Kind.CALL:
             self.calls[layer.name] += times
+
+
+class MeasuredLayers(list[BlockFingerprint]):
+    """A list of layers that knows its prefix hashes, its markers and its totals. Do not change it.
+
+    If `like` is such a list too, only the layers that differ from it are counted. The head has totals of its own, so
+    a client with a clock in its system prompt does not have its messages counted again on every turn.
+    """
+
+    hashes = PrefixHashes()
+    _of_head = _Totals()
+    _of_messages = _Totals()
+
+    def __init__(self, layers: Iterable[BlockFingerprint] = (), like: Layers = ()) -> None:
+        super().__init__(layers)
+        if isinstance(like, MeasuredLayers):
+            self.hashes = like.hashes
+            self._of_head = like._of_head
+            self._of_messages = like._of_messages
+        else:
+            like = []
+        self.head = static_length(self)  # in layers
+        earlier_head = static_length(like)
+        kept = equal_messages(like, self)
+        shared = self.head + kept
+        self._of_messages = self._of_messages.with_end(kept, like[earlier_head + kept :], self[shared:])
+        if like[:earlier_head] != self[: self.head]:
+            self._of_head = _Totals().with_end(0, [], self[: self.head])
+            shared = 0
+        self.hashes = self.hashes.extended(shared, [layer.identity for layer in self[shared:]])
+        self._whole = list(map(add, self._of_head.row(self.head), self._of_messages.row(len(self) - self.head)))
 
     def shared_with(self, earlier: Layers) -> int:
         """Return how many layers open both requests, as a cache sees them."""
@@ -85,23 +111,41 @@ class MeasuredLayers(list[BlockFingerprint]):
         return shared_length(earlier, self)
 
     @property
+    def marked(self) -> list[int]:
+        """The lengths of the prefixes that end with a marker."""
+        return self._of_head.marked + [self.head + length for length in self._of_messages.marked]
+
+    @property
+    def called(self) -> set[str]:
+        """The names of the tools that the messages call."""
+        return {name for name, calls in self._of_messages.calls.items() if calls}
+
+    @property
+    def chars(self) -> dict[str, int]:
+        """The characters of each kind of text."""
+        return {bucket: chars + self._of_messages.chars[bucket] for bucket, chars in self._of_head.chars.items()}
+
+    @property
     def text_tokens(self) -> dict[Bucket, int]:
         """The unscaled tokens of each kind of text."""
-        return dict(zip(_BUCKETS, self._totals[-len(_BUCKETS) :], strict=True))
+        return dict(zip(_BUCKETS, self._whole[1:], strict=True))
 
     @property
     def other_tokens(self) -> int:
         """The tokens that are not text, such as those of images."""
-        return self._totals[-_ROW]
+        return int(self._whole[0])
 
     def sums(self, scales: Mapping[Bucket, float]) -> TokenSums:
         """Return the size of each prefix for a model that counts each kind of text at these scales."""
-        weights = [1.0, *(scales[bucket] for bucket in _BUCKETS)]
-        totals = self._totals
+        weights = [1.0, *map(scales.__getitem__, _BUCKETS)]
+        whole_head = self._of_head.row(self.head)
 
         def tokens(length: int) -> int:
-            start = length * _ROW
-            return round(sum(map(mul, totals[start : start + _ROW], weights)))
+            if length <= self.head:
+                row: Iterable[int] = self._of_head.row(length)
+            else:
+                row = map(add, whole_head, self._of_messages.row(length - self.head))
+            return round(sum(map(mul, row, weights)))
 
         return TokenSums(len(self), tokens)
 
@@ -117,10 +161,7 @@ def reused_messages(earlier: Layers, later: Layers) -> int:
     return bisect_left(places, True, key=lambda at: earlier[earlier_head + at] is not later[head + at])
 
 
-def equal_length(earlier: Layers, later: Layers) -> int:
-    """Return how many layers open both requests and are equal in every field, markers included."""
-    head = static_length(later)
-    start = 0
-    if earlier[: static_length(earlier)] == later[:head]:
-        start = head + reused_messages(earlier, later)
-    return start + common_length(earlier[start:], later[start:])
+def equal_messages(earlier: Layers, later: Layers) -> int:
+    """Return how many layers open the messages of both requests and are equal in every field, markers included."""
+    reused = reused_messages(earlier, later)
+    return reused + common_length(earlier[static_length(earlier) + reused :], later[static_length(later) + reused :])

@@ -5,7 +5,7 @@ only for the blocks that differ, and comes out the same if the memo is empty or 
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import final
 
@@ -20,7 +20,7 @@ from pxcache_core.diagnostics.landmarks import Landmarks
 from pxcache_core.formats.fields import dig, word
 from pxcache_core.formats.parts import marker_of
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
-from pxcache_core.prompt.layers import BlockFingerprint, CachedBlocks, MeasureBlock, fingerprints, label, static_length
+from pxcache_core.prompt.layers import BlockFingerprint, CachedBlocks, MeasureBlock, fingerprints, label
 
 
 class Contents:
@@ -29,15 +29,15 @@ class Contents:
     def __init__(self, blocks: list[Block], measure: MeasureBlock, earlier: "Contents | None") -> None:
         earlier_blocks = None
         earlier_layers: list[BlockFingerprint] = []
-        self.namespaces: Counter[str] = Counter()  # of the calls
-        self._counts: Counter[str] = Counter()
-        self._summaries: Counter[int] = Counter()  # by block index
+        self._namespaces: defaultdict[str, int] = defaultdict(int)  # of the calls
+        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._summaries: defaultdict[int, int] = defaultdict(int)  # by block index
         if earlier:
             earlier_blocks = earlier.cached
             earlier_layers = earlier.layers
-            self.namespaces.update(earlier.namespaces)
-            self._counts.update(earlier._counts)
-            self._summaries.update(earlier._summaries)
+            self._namespaces = earlier._namespaces.copy()
+            self._counts = earlier._counts.copy()
+            self._summaries = earlier._summaries.copy()
         self.cached: CachedBlocks = CachedBlocks(blocks, earlier_blocks)
         self.layers: MeasuredLayers = MeasuredLayers(fingerprints(self.cached, measure, earlier_layers), earlier_layers)
         for block in self.cached.dropped:
@@ -59,7 +59,7 @@ class Contents:
         if block.kind is Kind.THINKING:
             counts["sealed chars"] += times * len(block.ident)
         elif block.kind is Kind.CALL:
-            self.namespaces[namespace_of(block)] += times
+            self._namespaces[namespace_of(block)] += times
         elif block.kind is Kind.OPAQUE and block.name == "compaction" and dig(block.node, "content"):
             self._summaries[block.index] += times  # one without content has failed
 
@@ -70,6 +70,11 @@ class Contents:
         if not counts["pages"]:
             return None
         return Pages(counts["pages"], counts["pixels"], counts["page chars"] * 3 // 4)
+
+    @property
+    def namespaces(self) -> set[str]:
+        """The namespaces of its calls."""
+        return {name for name, calls in self._namespaces.items() if calls}
 
     @property
     def is_size_guessed(self) -> bool:
@@ -88,8 +93,8 @@ class Contents:
 
     def prefixes(self, whole: MeasuredLayers, body: bytes) -> Prefixes:
         """Return what an event says of this version. `whole` are its layers with any that the provider holds."""
-        chars = self.layers.chars.total() + sum(len(block.text) for block in self.cached.hidden)
-        return Prefixes(whole.hashes[static_length(whole)].hex(), whole.hashes[len(whole)].hex(), chars, len(body))
+        chars = sum(self.layers.chars.values()) + sum(len(block.text) for block in self.cached.hidden)
+        return Prefixes(whole.hashes[whole.head].hex(), whole.hashes[len(whole)].hex(), chars, len(body))
 
 
 @final
@@ -117,7 +122,7 @@ class RequestAnalysis:
 
     def text_by_bucket(self) -> dict[Bucket, tuple[int, int]]:
         """Return the characters and the unscaled tokens of each kind of text that the client sent."""
-        chars = self.client.layers.chars.copy()
+        chars = self.client.layers.chars
         tokens = self.client.layers.text_tokens
         for block in self._hidden_head():
             _, text_tokens, bucket = self._hidden[block.digest]
@@ -152,6 +157,6 @@ def namespace_of(call: Block) -> str:
 
 def _without_compacted(layers: MeasuredLayers, sums: TokenSums, summary: int) -> TokenSums:
     """Return the sums without the messages ahead of the block with the index `summary`."""
-    head = static_length(layers)
+    head = layers.head
     first = bisect_left(layers, summary, head, key=lambda layer: layer.origin)
     return TokenSums(len(layers), lambda length: sums[min(length, head)] + sums[max(length, first)] - sums[first])

@@ -22,7 +22,7 @@ from pxcache_core.costs.waits import USAGE_STATS
 from pxcache_core.diagnostics import deltas, habits, landmarks, rereads
 from pxcache_core.diagnostics.analysis import Contents, analyse
 from pxcache_core.diagnostics.billing import Account, Counted
-from pxcache_core.diagnostics.branches import BranchSearch, EarlierRequest
+from pxcache_core.diagnostics.branches import BranchSearch
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.describe import describe
 from pxcache_core.diagnostics.details import DETAILS, Detail
@@ -37,7 +37,7 @@ from pxcache_core.ledger.chain import digest
 from pxcache_core.ledger.records import WARM_UPS
 from pxcache_core.ledger.table import SHARED_SCOPE
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.prompt.layers import Layers, static_length
+from pxcache_core.prompt.layers import Layers
 from pxcache_core.prompt.usage import Usage
 
 _NO_DETAIL = Detail()
@@ -100,32 +100,31 @@ class _Case:
 
         client = analysis.client.layers
         sent = analysis.sent.layers
-        self._earlier = EarlierRequest(Relation.NEW)
+        held = None
         if exchange.match.resumed:
-            branch, client, sent = deltas.fill_in(view, self._store, exchange, outcome.reply, client, sent)
-            self._earlier = EarlierRequest(Relation.CONTINUES, branch)
-        self._search = BranchSearch(view, self._store, exchange, client, analysis.client.cached.blocks)
-        self._has_messages = static_length(client) < len(client)
-        if self._has_messages and not exchange.match.resumed and exchange.role is not Role.COUNT:
-            self._earlier = self._search.find(traces, analysis.landmarks.summary)
-        relation, branch, _ = self._earlier
-        self._compared: Comparison | None = None
-        if branch:
-            self._compared = Comparison(view, traces, exchange, client, branch, relation)
+            held, client, sent = deltas.fill_in(view, self._store, exchange, outcome.reply, client, sent)
+        summary = analysis.landmarks.summary
+        compare = partial(Comparison, view, traces, exchange, client, summary)
+        self._search = BranchSearch(view, self._store, exchange, client, analysis.client.cached.blocks, compare)
+        self._is_searched = client.head < len(client) and not exchange.match.resumed and exchange.role is not Role.COUNT
+        self._compared = compare(held) if held else None
+        if self._is_searched:
+            self._compared = self._search.find(has_summary=summary is not None)
+        self._earlier = self._compared.branch if self._compared else None
 
         scales = exchange.context.estimator.scales
         self._client = analysis.shape(exchange, client, scales, sent=False)
         self._sent = analysis.shape(exchange, sent, scales, sent=True)
         self._event = self._new_event(outcome)
         self._description = describe(self._event, exchange, analysis, self._client.tokens)
-        self.result = Diagnosis(self._event, earlier=branch.client if branch else ())
+        self.result = Diagnosis(self._event, earlier=self._earlier.client if self._earlier else ())
 
     def _new_event(self, outcome: Outcome) -> Event:
         exchange = self._exchange
         analysis = self._analysis
         event = outcome.complete(begin_event(exchange, exchange.role))
-        if self._earlier.branch:
-            event.conversation = self._earlier.branch.conversation
+        if self._earlier:
+            event.conversation = self._earlier.conversation
         elif exchange.role is Role.TURN and outcome.was_taken:
             event.conversation = event.id
         if exchange.prompt.blocks:
@@ -141,13 +140,14 @@ class _Case:
         """Note in the event how the request relates to the earlier one."""
         event = self._event
         compared = self._compared
-        event.relation = self._earlier.relation
         if compared is None:
+            event.relation = Relation.CONTINUES if self._exchange.match.resumed else Relation.NEW
             opening = "\n".join(block.text for block in landmarks.opening(self._exchange.prompt.blocks))
             self.result.detail = Detail(environment=describe_environment(opening))
             if self._search.latest_with_head():
                 event.static_prefix_held = True
             return
+        event.relation = compared.relation
         event.compared_with = compared.branch.event
         event.static_prefix_held = compared.has_same_head
         event.changed_tags = landmarks.changed_tags(compared.branch.tags, self._analysis.landmarks.tags)
@@ -160,7 +160,7 @@ class _Case:
         """Work out the bill and the miss of a request that the provider took, and stage the records for the next."""
         exchange = self._exchange
         event = self._event
-        earlier = self._earlier.branch
+        earlier = self._earlier
         settings = {name: digest(value)[:8] for name, value in exchange.prompt.settings.items()}
         changes = []
         if earlier:
@@ -169,22 +169,22 @@ class _Case:
         if earlier and changes:
             switched_to = earlier.parked.get(cache_key(exchange.model.name, settings), Parked())
         one_shot = None
-        if event.relation is Relation.NEW and self._has_messages:
-            one_shot = OneShot(self._view, self._store, self._traces, exchange, self._client)
+        if event.relation is Relation.NEW and self._is_searched:
+            one_shot = OneShot(self._search, exchange, self._client)
         account = self._account(one_shot, switched_to)
         bill = account.bill(exchange.model, event.time, find_model)
         event.bill = bill
         if exchange.role is Role.SIDE:
             return
 
-        own = self._as_branch(account, bill, settings)
+        own = self._as_branch(account, bill, settings, one_shot)
         model = exchange.model.at_tiers(event.usage.tiers)
         event.rereads = rereads.charges(exchange, bill, self._description.rereads)
         event.holdout = rereads.holdout_of(exchange)
-        event.tools = tool_use(account, model, +self._analysis.client.namespaces, self._reply, own.renamed_tools)
+        event.tools = tool_use(account, model, self._analysis.client.namespaces, self._reply, own.renamed_tools)
         event.cache_expires = own.sent_cache.expires or None
         if self._compared:
-            self._explain(MissInquiry(self._compared, account, own, changes, self._earlier.summarised), model)
+            self._explain(MissInquiry(self._compared, account, own, changes), model)
         if one_shot and one_shot.overlap:
             self._explain_one_shot(one_shot.overlap, account, model)
         if exchange.is_renewable:
@@ -194,10 +194,10 @@ class _Case:
     @property
     def _was_rewritten(self) -> bool:
         """Whether pxcache has changed this request or an earlier one of its conversation."""
-        return self._exchange.changed or bool(self._earlier.branch and self._earlier.branch.rewritten)
+        return self._exchange.changed or bool(self._earlier and self._earlier.rewritten)
 
     def _account(self, one_shot: OneShot | None, switched_to: Parked | None) -> Account:
-        earlier = self._earlier.branch
+        earlier = self._earlier
         place = self._event.divergence
         if one_shot and one_shot.overlap:
             earlier = one_shot.overlap.entries
@@ -240,7 +240,7 @@ class _Case:
             self.result.earlier = overlap.branch.client
             self.result.detail = structs.replace(self.result.detail, miss_excerpt=overlap.change.excerpt)
 
-    def _as_branch(self, account: Account, bill: Bill, settings: dict[str, bytes]) -> Branch:
+    def _as_branch(self, account: Account, bill: Bill, settings: dict[str, bytes], one_shot: OneShot | None) -> Branch:
         exchange = self._exchange
         event = self._event
         compared = self._compared
@@ -249,7 +249,9 @@ class _Case:
         missed = account.missed_prediction
         parked = {}
         renamed_tools = self._analysis.landmarks.renamed_tools
+        alike = one_shot.earlier_alike + 1 if one_shot else 0
         if compared:
+            alike = compared.branch.alike
             if compared.succeeds:
                 key = compared.branch.key
             missed = missed and not compared.has_other_caller
@@ -257,7 +259,7 @@ class _Case:
             if exchange.match.resumed:  # the provider may hold the tools
                 renamed_tools = compared.branch.renamed_tools | renamed_tools
         client_cache, sent_cache = account.caches_after(model, bill, missed=missed)
-        waiting_for = habits.waiting_for(exchange, event, self._reply, self._earlier.branch)
+        waiting_for = habits.waiting_for(exchange, event, self._reply, self._earlier)
         ends_hidden = any(block.hidden for block in exchange.prompt.blocks[-1:])
         return Branch(
             key=key,
@@ -280,24 +282,17 @@ class _Case:
             caller=exchange.request.caller,
             parked=parked,
             renamed_tools=renamed_tools,
+            alike=alike,
         )
 
     def _remember(self, own: Branch, one_shot: OneShot | None) -> None:
         exchange = self._exchange
-        new = own.client
-        known = set()
-        if self._compared:
-            new = own.client[self._compared.shared :]
-            known = {layer.digest for layer in self._compared.branch.client[self._compared.shared :]}
-        blocks = [
-            exchange.prompt.blocks[layer.origin] for layer in new if layer.origin >= 0 and layer.digest not in known
-        ]
+        new = self._compared.new_layers if self._compared else own.client
+        blocks = [exchange.prompt.blocks[layer.origin] for layer in new if layer.origin >= 0]
         stored = self._traces.remember(self._view, blocks)
-        stored |= self._store.records(own, self._earlier.branch)
-        stored |= self._search.records(own.key)
+        stored |= self._store.records(own, self._earlier)
+        stored |= self._search.records(own.key, one_shot.keys if one_shot else [])
         stored |= deltas.records(exchange, self._reply, own)
-        if one_shot:
-            stored |= one_shot.records(own.key)
         if exchange.turn:
             stored |= CACHE_STATES.record(exchange.match.key, own.sent_cache)
         if self.result.detail != _NO_DETAIL:

@@ -1,15 +1,14 @@
-"""The parts of a prompt that reports name, and those that tell one conversation from another."""
+"""The parts of a prompt that reports name."""
 
 import re
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 from operator import attrgetter
 from typing import NamedTuple
 
 from pxcache_core.agents.content import REMINDER
-from pxcache_core.agents.environment import ENVIRONMENT_TAGS, describe_environment, steady
+from pxcache_core.agents.environment import ENVIRONMENT_TAGS
 from pxcache_core.formats.parts import definition
 from pxcache_core.ledger.chain import digest
 from pxcache_core.prompt.blocks import Block, Kind
@@ -131,19 +130,6 @@ def _renamed_tools(tools: Sequence[Block]) -> dict[str, str]:
         elif namespace.startswith("mcp__"):
             renamed[label(block.name)] = label(f"{namespace.rstrip('_')}__{block.name}")
     return renamed
-
-
-def same_agent(tools: Sequence[str], system: str, other_tools: Sequence[str], other_system: str) -> bool:
-    """Return whether two heads are mostly alike and name the same folder. Tools are given by name."""
-    return (
-        _mostly_same(tools, other_tools)
-        and _mostly_same(steady(system).split(), steady(other_system).split())
-        and describe_environment(system).folder == describe_environment(other_system).folder
-    )
-
-
-def _mostly_same(one: Sequence[str], other: Sequence[str]) -> bool:
-    return 2 * (Counter(one) & Counter(other)).total() >= max(len(one), len(other))
 
 
 def _tagged_blocks(system: Sequence[Block]) -> dict[str, bytes]:

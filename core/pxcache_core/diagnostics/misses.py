@@ -31,7 +31,6 @@ class MissInquiry(NamedTuple):
     account: Account
     own: Branch  # the request itself, as it will be stored
     settings: list[str]  # those that changed
-    summarised: bool  # the request has a summary in place of the earlier one's history
 
     def miss(self, model: Model) -> Miss | None:
         """Return the request's cache miss with its cause and cost, or None if it read all that it could have."""
@@ -86,17 +85,19 @@ class MissInquiry(NamedTuple):
         return resent - sent.shared_tokens
 
     def _turns_resent(self) -> int:
-        earlier = self.compared.branch.client
-        layers = self.compared.layers
+        """Return how many of the request's turns the earlier one had, in whatever form."""
+        compared = self.compared
+        layers = compared.layers
         newest = layers[-1].turn
-        is_as_long = len(earlier) - static_length(earlier) == len(layers) - static_length(layers)
-        if self.summarised or (is_as_long and self.compared.holds_all_messages):
+        if compared.is_summarised or (compared.holds_all_messages and compared.messages == compared.earlier_messages):
             return newest + 1
-        if self.compared.forks:
-            return layers[min(self.account.client.shared, len(layers) - 1)].turn
-        # Turns may have been put in or taken out, so look for where the earlier request's end is now.
-        end = earlier[-1]
-        moved = (layer.turn for layer in reversed(layers) if layer.turn < newest and layer.identity == end.identity)
+        if compared.forks:
+            return layers[min(compared.shared, len(layers) - 1)].turn
+        # Turns may have been put in or taken out, so look for where the earlier request's end is now. A copy of it in
+        # the part that has not changed, such as an earlier "go on", is not that end.
+        end = compared.branch.client[-1]
+        changed = layers[layers.head + compared.shared_messages :]
+        moved = (layer.turn for layer in reversed(changed) if layer.turn < newest and layer.identity == end.identity)
         return min(next(moved, end.turn) + 1, newest)
 
     def _facts(self, resent: int) -> MissFacts:
@@ -112,7 +113,7 @@ class MissInquiry(NamedTuple):
         last_marker = max(shape.writes, default=0)
         skips_entry = any(sent.hit < length <= last_marker for length in shape.live_entries(sent.cache, sent.now))
         had_entries = bool(branch.sent_cache.entries) or not shape.needs_markers
-        marks_a_message = last_marker > static_length(shape.layers)
+        marks_a_message = last_marker > shape.layers.head
         caches_billing_line = not self.compared.exchange.model.host.strips_billing_line
         return MissFacts(
             minimum=shape.rules.minimum,
@@ -180,7 +181,7 @@ class MissInquiry(NamedTuple):
             place=change.found,
             only_clock=change.only_clock,
             keeps_all=all(layer.identity in remaining for layer in before),
-            drops_turns=self.summarised or (len(now) < len(before) and now[-1].turn < before[-1].turn),
+            drops_turns=self.compared.is_summarised or (len(now) < len(before) and now[-1].turn < before[-1].turn),
         )
 
     def _dropped_reminder(self, change: LocatedChange) -> HistoryChange | None:

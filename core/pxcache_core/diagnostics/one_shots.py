@@ -3,36 +3,26 @@
 Applications send these: one document or one long system prompt, and many questions.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from pxcache_core.catalog.models import Model
 from pxcache_core.conversation import similar
-from pxcache_core.conversation.branch_store import Branch, BranchStore
+from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheState, Shape
 from pxcache_core.costs.prefixes import key_of
 from pxcache_core.diagnostics.billing import Account
+from pxcache_core.diagnostics.branches import BranchSearch
 from pxcache_core.diagnostics.causes import Miss, MissFacts, SharedText, find_cause, price_miss
+from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import first_difference, split_from
-from pxcache_core.diagnostics.traces import LocatedChange, Traces
+from pxcache_core.diagnostics.traces import LocatedChange
 from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
-from pxcache_core.prompt.layers import static_length
 
-_MOST_CANDIDATES = 3
 # Agents open alike too, and then go on. So with tools, only a run of openings that did not go on shows a pattern.
 _LEAST_EARLIER_WITH_TOOLS = 2
-
-
-class Opening(Struct, frozen=True, array_like=True):
-    branch: bytes
-    alike: int  # how many requests in a row, up to this one, repeated one another and had not gone on
-
-
-OPENINGS = Table(b"y", Opening)  # by the keys of samples of the request
 
 
 class Overlap(NamedTuple):
@@ -89,44 +79,38 @@ class Overlap(NamedTuple):
 class OneShot:
     """A request that opens a conversation, beside the recent one under its credential that it repeats most of."""
 
-    def __init__(self, view: LedgerView, store: BranchStore, traces: Traces, exchange: Exchange, shape: Shape) -> None:
+    def __init__(self, search: BranchSearch, exchange: Exchange, shape: Shape) -> None:
         """`shape` is that of the client's request."""
-        self._view = view
-        self._traces = traces
         self._blocks = exchange.prompt.blocks
         self._shape = shape
         request = exchange.request
         layers = shape.layers
         tools = len(exchange.prompt.tools)
         seed = digest(request.host, request.credential, exchange.model.name, layers.hashes[tools])
-        self._keys = [
+        self.keys = [  # by which this request finds others, and they find it
             key_of(seed, layers.hashes[len(layers) - 1]),
             *similar.text_keys(seed, self._blocks),
-            key_of(seed, layers.hashes[static_length(layers)]),
+            key_of(seed, layers.hashes[layers.head]),
         ]
-        alike = {opening.branch: opening.alike for opening in similar.search(view, OPENINGS, self._keys)}
         overlaps = (
-            self._overlap_with(branch)
-            for branch in store.load(list(alike)[:_MOST_CANDIDATES])
-            if branch.client[-1].turn == layers[-1].turn
-            and request.at <= max(branch.at + shape.rules.seconds(), branch.sent_cache.expires)
+            self._overlap_with(earlier)
+            for earlier in search.under(self.keys)
+            if earlier.branch.client[-1].turn == layers[-1].turn
+            and request.at <= max(earlier.branch.at + shape.rules.seconds(), earlier.branch.sent_cache.expires)
         )
         self.overlap = max(filter(None, overlaps), key=lambda overlap: overlap.share, default=None)
-        self._earlier = alike[self.overlap.branch.key] if self.overlap else 0
-        if tools and self._earlier < _LEAST_EARLIER_WITH_TOOLS:
+        self.earlier_alike = self.overlap.branch.alike if self.overlap else 0
+        if tools and self.earlier_alike < _LEAST_EARLIER_WITH_TOOLS:
             self.overlap = None
 
-    def records(self, branch: bytes) -> dict[bytes, Any]:
-        """Return the records by which later one-shot requests find this one, which is stored as `branch`."""
-        return OPENINGS.records(dict.fromkeys(self._keys, Opening(branch, self._earlier + 1)))
-
-    def _overlap_with(self, branch: Branch) -> Overlap | None:
+    def _overlap_with(self, earlier: Comparison) -> Overlap | None:
+        branch = earlier.branch
         shape = self._shape
         split = split_from(branch.client, shape.layers)
         if split is None:
             return None
         first = split.found.layer
-        change = self._traces.locate(self._view, split, self._blocks[split.new.origin])
+        change = earlier.locate(split)
         digests = {layer.digest for layer in branch.client[first:]}
         sizes = shape.sizes
         start = change.found.offset or 0  # the characters of a layer that lie ahead of the difference
@@ -136,7 +120,7 @@ class OneShot:
             if layer.digest in digests:
                 behind += sizes[at]
             elif at < len(branch.client):
-                old = self._traces.text(self._view, branch.client[at].digest) or ""
+                old = earlier.text_of(branch.client[at])
                 repeated = _repeated_chars(old[start:], self._blocks[layer.origin].text[start:])
                 behind += repeated * sizes[at] / max(layer.chars, 1)
             start = 0

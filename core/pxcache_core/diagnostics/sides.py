@@ -7,7 +7,7 @@ from msgspec import structs
 
 from pxcache_core.conversation.branch_store import Branch, Parked
 from pxcache_core.costs.cache import CacheModel, CacheState, Shape
-from pxcache_core.prompt.layers import Layers, same_layers, static_length, turn_start
+from pxcache_core.prompt.layers import Layers, same_layers, turn_start
 
 _ESTIMATE_ERROR = 0.1
 
@@ -56,7 +56,7 @@ class Side:
 
     @property
     def head_tokens(self) -> int:
-        return self.shape.sums[static_length(self.shape.layers)]
+        return self.shape.sums[self.shape.layers.head]
 
     def slack(self, tokens: int) -> float:
         """Return how far a read of about `tokens` may be from its forecast with nothing wrong."""

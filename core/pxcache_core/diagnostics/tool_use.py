@@ -8,7 +8,7 @@ from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.causes import surcharge
 from pxcache_core.diagnostics.event import ToolUse
 from pxcache_core.prompt.blocks import Kind
-from pxcache_core.prompt.layers import label, static_length
+from pxcache_core.prompt.layers import label
 from pxcache_core.prompt.usage import Reply
 
 
@@ -20,7 +20,7 @@ def tool_use(
     `model` is priced at the reply's tiers, and `renamed` has the tools that are reported under another name.
     """
     shape = account.sent.shape
-    head = shape.layers[: static_length(shape.layers)]
+    head = shape.layers[: shape.layers.head]
     sums = shape.sums[: len(head) + 1]
     sent: dict[str, int] = {}
     for at, layer in enumerate(head):
@@ -30,7 +30,7 @@ def tool_use(
     tokens = sum(sent.values())
     if not tokens:
         return None
-    names = {name for name, count in account.client.shape.layers.calls.items() if count}
+    names = account.client.shape.layers.called
     names.update(label(call.name) for call in reply.calls.values())
     names.update(map(label, reply.called))
     called = {renamed.get(name) or name for name in names}

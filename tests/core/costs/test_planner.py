@@ -6,12 +6,13 @@ import pytest
 
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.costs.cache import Pricing, Shape
+from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.costs.planner import Choice, Planner, Saving
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import layers_of
 
 BLOCKS = [Block(Kind.TEXT, "user", str(at), message=at, index=at, turn=at).seal() for at in range(10)]
-SHAPE = Shape(layers_of(BLOCKS), [1000] * 10, CacheRules())
+SHAPE = Shape(MeasuredLayers(layers_of(BLOCKS)), range(0, 11_000, 1000), CacheRules())
 LONG_OVERDUE = 1000
 
 

@@ -1,11 +1,14 @@
 """Every right value is worked out beside its test. Claude Fable 5 costs $10 a million, a read 0.1 and a write 1.25."""
 
+from itertools import accumulate
+
 import pytest
 from msgspec import structs
 
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.conversation.branch_store import Branch, Parked
 from pxcache_core.costs.cache import CacheModel, CacheState, Shape
+from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.prompt.blocks import Block, Kind, Marker
 from pxcache_core.prompt.layers import layers_of
@@ -31,7 +34,7 @@ def request(*sizes, marked=True, lifetime="", system="rules"):
 
 
 def shape(layers, model):
-    return Shape(layers, [layer.tokens for layer in layers], model.cache)
+    return Shape(MeasuredLayers(layers), [0, *accumulate(layer.tokens for layer in layers)], model.cache)
 
 
 def earlier(client, sent, model=FABLE, **fields):

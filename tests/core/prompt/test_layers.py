@@ -11,7 +11,7 @@ from tests.fakes.driver import Driver
 
 def known_of(layers):
     hashes = [layers.hashes[length] for length in range(len(layers) + 1)]
-    return hashes, layers.marked, layers.chars, layers.calls, list(layers.sums(dict.fromkeys(Bucket, 1.3)))
+    return hashes, layers.marked, layers.chars, layers.called, list(layers.sums(dict.fromkeys(Bucket, 1.3)))
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
