@@ -1,7 +1,7 @@
-"""Write the pages in docs/reference from the code: the options, the fields of an event, and the causes of a miss.
+"""Write the generated pages in docs/reference: the commands, the options, an event's fields and the causes of a miss.
 
-An option's text is its declared summary. A field's text is the comment above its line or at the end of it. A cause's
-texts are those of its rules.
+A command's texts are those of its `--help`. An option's text is its declared summary. A field's text is the comment
+above its line or at the end of it. A cause's texts are those of its rules.
 """
 
 import ast
@@ -15,8 +15,10 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
+import click
 from msgspec import inspect as types
 
+from pxcache_addon import cli
 from pxcache_addon.proxy.config import OWN_OPTIONS
 from pxcache_addon.proxy.options import PREFIX
 from pxcache_core.diagnostics.causes import ADVICE, RULES, Cause
@@ -29,10 +31,32 @@ _NOTICE = "<!-- scripts/write_reference.py writes this page from the code. Do no
 _NUMBERS_FOR_USERS = {"holdout_percent"}  # every other number of the steps is a threshold
 _JSON_TYPES = {types.StrType: "text", types.IntType: "integer", types.FloatType: "number", types.BoolType: "boolean"}
 
+_ABOUT_COMMANDS = """\
+`pxcache COMMAND --help` prints the same. Times are local. `--set` takes [an option](options.md), with or without its
+prefix `pxcache_`. A file may be gzipped, in UTF-8, UTF-16 or UTF-32. [Outputs](outputs.md#--json) describes the JSON.
+
+The exit status is 0 when done, 1 for a command's own verdict, 2 for bad input or a failed call, 70 for a bug in
+pxcache, and 141 for a closed pipe."""
+
+_ABOUT_OPTIONS = """\
+Most people need only `pxcache_profile`, which is `observe`, `lossless`, `balanced` (the default) or `max`. A profile is
+a set of defaults, and an option that you set wins over it.
+
+Give an option as `--set NAME=VALUE`, put it in `~/.mitmproxy/config.yaml`, or change it in mitmweb while the proxy
+runs. A change applies only to what has not been sent yet. A wrong value or name is refused.
+
+A switch that the profile sets takes `on`, `off` or `auto`, which leaves it to the profile; `true` and `false` work too.
+For a list, repeat `--set` or use commas. `pxcache_pin_patterns` is never split at commas."""
+
 
 def pages() -> dict[str, str]:
     """Return the text of each page by its file name."""
-    parts = {"options.md": _options_page(), "events.md": _events_page(), "causes.md": _causes_page()}
+    parts = {
+        "commands.md": _commands_page(),
+        "options.md": _options_page(),
+        "events.md": _events_page(),
+        "causes.md": _causes_page(),
+    }
     return {name: "\n\n".join([_NOTICE, *paragraphs]) + "\n" for name, paragraphs in parts.items()}
 
 
@@ -42,13 +66,34 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
+def _commands_page() -> Iterator[str]:
+    yield "# Commands"
+    yield _table(("Command", "Does"), [(f"[`{name}`](#{name})", summary) for name, summary in cli.COMMANDS.items()])
+    yield _ABOUT_COMMANDS
+    group = click.Context(cli.main, info_name="pxcache")
+    for name in cli.COMMANDS:
+        command = cli.main.get_command(group, name)
+        assert command is not None
+        context = click.Context(command, parent=group, info_name=name)
+        yield f"## {name}"
+        yield f"`{' '.join([context.command_path, *command.collect_usage_pieces(context)])}`"
+        yield from _help_paragraphs(command)
+        records = [one.get_help_record(context) for one in command.params if isinstance(one, click.Option)]
+        rows = [(f"`{usage}`", " ".join(text.split())) for usage, text in filter(None, records)]
+        yield _table(("Option", "Meaning"), rows)
+
+
+def _help_paragraphs(command: click.Command) -> Iterator[str]:
+    for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
+        if paragraph.startswith("\b"):  # click's mark for lines that must not be wrapped
+            yield f"```text{paragraph[1:]}\n```"
+        else:
+            yield paragraph
+
+
 def _options_page() -> Iterator[str]:
     yield "# Options"
-    yield (
-        "Give an option as `--set NAME=VALUE`. Most people need only `pxcache_profile`, which is `observe`, "
-        "`lossless`,\n`balanced` (the default) or `max`. A profile is a set of defaults, and an option that you set "
-        "wins over it."
-    )
+    yield _ABOUT_OPTIONS
     groups = defaultdict(list)
     thresholds = []
     for option in OPTIONS:
@@ -93,7 +138,8 @@ def _events_page() -> Iterator[str]:
     yield "# The fields of an event"
     yield (
         f"Each line of `events.jsonl` is one Event of version {EVENT_VERSION}, as JSON. Some objects leave out a field "
-        "that has its\ndefault value. Later releases may add fields."
+        "that has its\ndefault value. Later releases may add fields. [Outputs](outputs.md#the-event-log) shows how to "
+        "read the log."
     )
     for shape in _shapes_in(types.type_info(Event), {}).values():
         yield f"## {shape.cls.__name__}"

@@ -19,7 +19,7 @@ def pages():
 
 
 def test_the_committed_pages_are_current(pages):
-    committed = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs" / "reference").iterdir()}
+    committed = {name: (ROOT / "docs" / "reference" / name).read_text(encoding="utf-8") for name in pages}
     assert committed == pages, "run scripts/write_reference.py"
 
 

@@ -25,10 +25,10 @@ def body(talk, wire_format="anthropic"):
 
 
 def test_the_documented_examples_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/library.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/library.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    assert len(examples) == 4
+    assert len(examples) == 5
     exec("\n".join(examples), {})
 
 

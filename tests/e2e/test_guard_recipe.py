@@ -12,7 +12,7 @@ import pytest
 from tests.fakes.proxy import MITMDUMP
 from tests.fakes.script import PATIENCE
 
-PAGE = (Path(__file__).parents[2] / "docs" / "applications.md").read_text().partition("## The CI guard")[2]
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "guard.md").read_text()
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL))
 
 
