@@ -151,6 +151,8 @@ def _link_delta(view: LedgerView, prompt: Prompt, response: bytes) -> tuple[Chai
         return Chain().extended(prompt.blocks), None
     for block in prompt.blocks:
         block.static &= block.message is None
+        if block.kind is Kind.RESULT and not block.is_tool_part:  # an earlier try has linked it, which changed its kind
+            block.kind = Kind.TEXT
     link(prompt.blocks, resumed.calls, resumed.said, resumed.turn, pending=resumed.pending)
     return Chain({}, resumed.tip, resumed.length, resumed.scopes).extended(prompt.blocks), resumed
 

@@ -12,6 +12,9 @@ class LedgerError(Exception):
 class WouldWait(LedgerError):
     """The caller cannot wait, and the store is busy. Nothing was stored, and the same call may be made again."""
 
+    def __init__(self) -> None:
+        super().__init__("The ledger is busy.")
+
 
 class Ledger(Protocol):
     """Keys are global. A scope groups records that are pruned together; each write marks its scope as in use."""

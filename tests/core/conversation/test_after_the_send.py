@@ -1,13 +1,16 @@
 """A request does not wait for the last reply's accounts, and sends what it would have sent with them."""
 
+import math
 from functools import cache
+from itertools import count
 
 import pytest
 
 from pxcache_core.ledger.interface import MemoryLedger, WouldWait
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver, reply_to
-from tests.fakes.work import WORDY, busy, log, long_talk, read, run, source
+from tests.fakes.script import Status
+from tests.fakes.work import WORDY, at_minute, busy, log, long_talk, passes, read, run, source
 
 
 def play_like_a_proxy(driver, talk):
@@ -67,29 +70,60 @@ def test_a_large_new_result_is_not_worked_on_in_a_hurry():
 
 
 class Busy(MemoryLedger):
-    """Fails every call of one kind while `busy_for` names it."""
+    """Is busy for one call, after it has answered `free_calls` others."""
 
-    busy_for = ""
+    free_calls = math.inf
 
     def __getattribute__(self, name):
-        if name == object.__getattribute__(self, "busy_for"):
-            raise WouldWait("it would have to wait")
-        return object.__getattribute__(self, name)
+        if name in ("read", "add", "put"):
+            self.free_calls -= 1
+            if self.free_calls == -1:
+                raise WouldWait
+        return super().__getattribute__(name)
 
 
-@pytest.mark.parametrize("is_delta", [False, True], ids=["whole", "delta"])
-@pytest.mark.parametrize("call", ["read", "add"])
-def test_a_ledger_that_is_busy_for_a_moment_is_no_fault(call, is_delta):
-    file = source("a.py")
-    earlier = busy(read(WORDY, "a.py", file), 2, 1)
-    talk = read(earlier, "a.py", file)
-    driver = Driver("responses", "lossless", ledger=Busy())
-    driver.play(earlier.steps()[-2])
-    response = driver.send(earlier, reply_to(earlier, talk)).seen.response["id"]
-    request = driver.own_request(talk, **({"previous_response_id": response} if is_delta else {}))
-    driver.ledger.busy_for = call
-    assert driver.engine.try_prepare(request, driver.settings) is None
-    driver.ledger.busy_for = ""
-    sent = driver.deliver(driver.engine.prepare(request, driver.settings))
-    assert sent.results[-1].startswith("[pxcache")
-    assert sent.event.warnings == []
+FILE = source("a.py")
+EARLIER = busy(read(WORDY, "a.py", FILE), 2, 1)
+REREAD = read(EARLIER, "a.py", FILE)
+INLINE = EARLIER.assistant("```bash\nmake\n```").user(f"<returncode>0</returncode>\n{passes(1)}")
+
+
+def whole_request(driver):
+    driver.play(REREAD.steps()[-2])
+    return driver.own_request(REREAD)
+
+
+def delta(driver, talk=REREAD):
+    driver.play(EARLIER.steps()[-2])
+    response = driver.send(EARLIER, reply_to(EARLIER, talk)).seen.response["id"]
+    return driver.own_request(talk, previous_response_id=response, can_resend=True)
+
+
+def delta_with_the_output_of_an_inline_command(driver):
+    return delta(driver, INLINE)
+
+
+def second_try_under_a_later_clock(driver):
+    driver.send(at_minute(0, EARLIER), reply_to(EARLIER, REREAD))
+    driver.send(at_minute(0, REREAD), Status(529))
+    return driver.own_request(at_minute(1, REREAD))
+
+
+@pytest.mark.parametrize(
+    "lead_up", [whole_request, delta, delta_with_the_output_of_an_inline_command, second_try_under_a_later_clock]
+)
+def test_a_ledger_that_is_busy_for_any_one_call_changes_nothing(lead_up):
+    results = []
+    for free_calls in count():
+        driver = Driver("responses", ledger=Busy(), mask=False)
+        request = lead_up(driver)
+        driver.ledger.free_calls = free_calls
+        quick = driver.engine.try_prepare(request, driver.settings)
+        driver.ledger.free_calls = math.inf
+        sent = driver.deliver(quick or driver.engine.prepare(request, driver.settings))
+        results.append((sent.seen.raw, sent.event.steps, sent.event.warnings))
+        if quick:
+            break
+    assert free_calls >= 2
+    assert "[pxcache" in sent.text
+    assert results == [(sent.seen.raw, sent.event.steps, [])] * len(results)
