@@ -12,6 +12,7 @@ from pxcache_core.conversation.reading import route_of
 from pxcache_core.conversation.replies import Replies, UnsettledReply
 from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.rewrite import faults
+from pxcache_core.cutting.lines import split_at_newlines
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import forget_tools
@@ -19,6 +20,7 @@ from pxcache_core.ledger.interface import Ledger, MemoryLedger
 from pxcache_core.ledger.records import Turn
 from pxcache_core.ledger.view import CachedLedger, LedgerView, WaitUntil
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.steps import pointers, review
 from pxcache_core.steps.settings import Settings
 
 _INTERRUPTED_BYTES = 32 * 2**20  # of the bodies that wait to be taken up by `prepare`
@@ -55,6 +57,8 @@ class Engine:
         self._diagnoser.forget(prefix)
         self._interrupted.drop_where(lambda _: True)
         forget_tools()
+        for remembering in (split_at_newlines, pointers.split, review.file_names):
+            remembering.cache_clear()
 
     def new_bytes(self, request: Request) -> int:
         """Return how many bytes a request adds to a conversation in memory, without parsing it."""

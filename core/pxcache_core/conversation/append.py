@@ -85,6 +85,8 @@ class Append:
         except StopIteration as done:
             exchange: Exchange = done.value
             return exchange
+        if not self.has_begun:  # nobody goes on from here, and the stages would keep this object in a reference cycle
+            self._stages = None
         return None
 
     def run(self) -> Exchange:

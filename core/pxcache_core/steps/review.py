@@ -179,7 +179,7 @@ class Review:
         options = self._options
         round_.collapsible = options.collapse and age >= options.mask_window and self._context.renderer is not None
         if age < self._file_window:
-            self._recent_words.update(*[_file_names(block.text) for block in round_.blocks if block.kind in _WRITTEN])
+            self._recent_words.update(*[file_names(block.text) for block in round_.blocks if block.kind in _WRITTEN])
         for block in reversed(round_.blocks):
             if block.kind is Kind.RESULT:
                 self._review_result(round_, block, age)
@@ -230,7 +230,7 @@ class Review:
 
     def _is_in_use(self, path: str) -> bool:
         """Return whether a recent turn names the file, in a call or in words."""
-        names = _file_names(path.replace("\\", "/").rpartition("/")[2])
+        names = file_names(path.replace("\\", "/").rpartition("/")[2])
         return bool(names) and names <= self._recent_words
 
     def _due(self, block: Block, use: Use, form: Form, age: int, is_superseded: bool) -> DueBlock | None:
@@ -301,6 +301,6 @@ def _is_from_user(block: Block) -> bool:
 
 
 @lru_cache(256)  # each review reads the same recent turns
-def _file_names(text: str) -> frozenset[str]:
+def file_names(text: str) -> frozenset[str]:
     """Return the words of a text that could be the name of a file."""
     return frozenset([part.rstrip(".") for part in set(file_name_parts(text))])
