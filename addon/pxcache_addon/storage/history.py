@@ -2,8 +2,9 @@
 
     history_events           Each event, with its layers. It may share some with an earlier event, its `base`.
     history_figures          The figures of each event, as `history_rows` lays them out.
-    history_by_day           Their sums by day, tenant, tags and model.
-    history_by_conversation  Their sums by conversation, tenant, tags and model.
+    history_by_day           Their sums by day and model.
+    history_by_tenant        The same, for each tenant and list of tags.
+    history_by_conversation  The same, for each conversation.
     history_tools            Each list of tools that was sent, and each tool that was called.
     history_scopes           The time before which events were pruned, and that of each tenant's purge.
     history_imports          The rotated log files that have been imported.
@@ -26,7 +27,7 @@ from typing import Protocol, TypeVar
 from pxcache_addon.storage import history_writing, migrations
 from pxcache_addon.storage.database import Database, FileFormat, UnusableFile, version_of
 from pxcache_addon.storage.folder import HISTORY_FILE
-from pxcache_addon.storage.history_rows import key
+from pxcache_addon.storage.history_rows import ROLL_UPS, key
 from pxcache_addon.storage.history_view import EVERYONE, Selection, View
 from pxcache_addon.storage.sql import Sql, one_of
 from pxcache_core.diagnostics.event import Event
@@ -37,7 +38,7 @@ EVENTS_PER_WRITE = 1000
 _EVERYTHING = Selection()
 _EVENTS_PER_SWEEP = 2000
 _PAUSE_S = 0.01  # for another writer to take its turn
-_TABLES_WITH_LATEST = ("history_by_day", "history_by_conversation", "history_tools")
+_TABLES_WITH_LATEST = ("history_tools", *(roll_up.table for roll_up in ROLL_UPS))
 
 
 class HistoryError(LedgerError):
@@ -106,7 +107,10 @@ class History(ABC):
             db.execute("INSERT INTO history_imports VALUES (:file) ON CONFLICT (file) DO NOTHING", {"file": file})
 
     def prune(self, before: float, most_requests: int) -> None:
-        """Drop what is older than `before`, and all but the newest `most_requests`. It pauses for other writers."""
+        """Drop what is older than `before`, and all but the newest `most_requests`. It pauses for other writers.
+
+        An event that stays gets the layers that it shared with one that goes.
+        """
         with self.reader() as db:
             query = "SELECT time FROM history_events ORDER BY time DESC LIMIT 1 OFFSET :kept"
             newest_surplus = db.execute(query, {"kept": most_requests}).fetchone()
@@ -114,6 +118,7 @@ class History(ABC):
             before = max(before, math.nextafter(newest_surplus[0], math.inf))
         with self._writing() as db:
             _refuse_before(db, EVERYONE, before)  # which also hides them from every query at once
+            history_writing.set_details(db, View(db, _EVERYTHING).built_on_pruned())
         while self._sweep():
             time.sleep(_PAUSE_S)
 
@@ -121,8 +126,7 @@ class History(ABC):
         """Erase a tenant's requests, so that they are not imported again from an event log either."""
         with self._writing() as db:
             _refuse_before(db, _purged_scope(tenant), time.time())
-            for table in ("history_events", "history_figures", *_TABLES_WITH_LATEST):
-                db.execute(f"DELETE FROM {table} WHERE tenant = :tenant", {"tenant": key(tenant)})
+            history_writing.delete_tenant(db, tenant)
         self.vacuum()
 
     @contextmanager

@@ -29,6 +29,7 @@ _USUAL_AMOUNTS = ("billed_reported", "billed_estimated", "saved_measured", "save
 _RARE_AMOUNTS = ("direct_without_output", "saved_without_output", "epochs", "renewals", "recovered", "shadow_checks")
 _NAMED_AMOUNTS = ("causes", "rereads")
 
+RARE_PARTS = (*_RARE_AMOUNTS, *_NAMED_AMOUNTS)
 AMOUNT_COLUMNS = ("requests", "tokens", "usd", "unpriced")
 _COLUMNS_OF = {amount: tuple(f"{amount}_{column}" for column in AMOUNT_COLUMNS) for amount in _USUAL_AMOUNTS}
 MAIN_COLUMNS = (*_COUNTS, *_UNITS, *(column for columns in _COLUMNS_OF.values() for column in columns))
@@ -37,6 +38,21 @@ DRAW_COLUMNS = (*AMOUNT_COLUMNS, "units", "typed_turns", "rereads")
 _DEFAULTS = structs.asdict(Event(version=-1, id="", time=-1, kind="", host=""))
 _LONGEST_KEY = 200  # in bytes; PostgreSQL indexes rows of up to 2704, and one may hold eight tags and four other keys
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class RollUp(NamedTuple):
+    """A table of sums, with a row for each value of its key. A row knows its earliest and latest time."""
+
+    table: str
+    key: tuple[str, ...]
+    left_out: str  # the part that nothing asks it for
+
+
+# The smallest comes first. Each key holds the columns of the keys before it.
+BY_DAY = RollUp("history_by_day", ("part", "day", "name", "model"), DRAW)
+BY_TENANT = RollUp("history_by_tenant", (*BY_DAY.key, "tenant", "tags"), DRAW)
+BY_CONVERSATION = RollUp("history_by_conversation", (*BY_TENANT.key, "conversation"), TOOLS)
+ROLL_UPS = (BY_DAY, BY_TENANT, BY_CONVERSATION)
 
 
 class FigureRow(NamedTuple):

@@ -88,8 +88,9 @@ class View:
         since = float(min(max(selection.since, pruned_before), _END_OF_TIME))
         until = float(min(max(selection.until, pruned_before), _END_OF_TIME))
         self._selection = replace(selection, since=since, until=until)
-        self._filter, self._parameters = _filter_of(self._selection)
-        self._summing = Summing(db, self._filter, self._parameters)
+        conditions, self._parameters = _conditions_of(self._selection)
+        self._filter = " AND ".join([*conditions.values(), IN_RANGE])
+        self._summing = Summing(db, conditions, self._parameters)
 
     def total(self) -> Figures:
         return self._summing.total()
@@ -127,8 +128,9 @@ class View:
         order = "lost_usd DESC, lost_tokens DESC, time, id"
         return self._events(condition, order, limit, offset, cause=key(cause or ""))
 
-    def events(self, limit: int, offset: int = 0, *, newest_first: bool = True) -> list[Event]:
-        return self._events("true", _NEWEST_FIRST if newest_first else "time, id", limit, offset)
+    def events(self, limit: int, offset: int = 0) -> list[Event]:
+        """Return events, newest first."""
+        return self._events("true", _NEWEST_FIRST, limit, offset)
 
     def count_events(self, before: Event | None = None) -> int:
         """Return how many events there are, or how many come `before` one: its position, oldest first."""
@@ -151,7 +153,7 @@ class View:
     def whole(self, event: Event) -> Event:
         """Return a listed event with its tools and all its layers.
 
-        If an event that it builds on has been pruned, it has no layers, and `base` stays set.
+        If the history lacks an event that it builds on, it has no layers, and `base` stays set.
         """
         own = {"id": key(event.id), "time": event.time, "owner": key(event.tenant), "talk": key(event.conversation)}
         bases = {}
@@ -167,6 +169,14 @@ class View:
         if layers is None:
             return structs.replace(event, layers=[])
         return structs.replace(event, base=None, layers=layers)
+
+    def built_on_pruned(self) -> list[Event]:
+        """Return, with all their layers, the selected events whose base is from before the selection."""
+        condition = """
+            conversation IN (SELECT conversation FROM history_events WHERE time < :since AND conversation <> '')
+            AND base IN (SELECT id FROM history_events WHERE time < :since)
+        """
+        return [self.whole(rows.decode_event(event)) for (event,) in self._select("event", condition).fetchall()]
 
     def as_logged(self, limit: int, after: Event | None = None) -> list[Event]:
         """Return the oldest events, or those that follow one, as they were logged: with only their own layers."""
@@ -187,7 +197,7 @@ class View:
                 requests=sums["requests"],
                 rereads=sums["rereads"],
             )
-            for sums in self._summing.sums("conversation", ["name"], rows.DRAW_COLUMNS, f"part = '{DRAW}'")
+            for sums in self._summing.sums([DRAW], ["name"], rows.DRAW_COLUMNS)
         ]
         return HoldoutReport(draws)
 
@@ -219,7 +229,7 @@ class View:
         known = dict(self._db.execute(query, self._parameters).fetchall())
         lists = [
             (msgspec.json.decode(known[sums["name"]]), rows.amount_in(sums))
-            for sums in self._summing.sums("day", ["name"], rows.AMOUNT_COLUMNS, f"part = '{TOOLS}'")
+            for sums in self._summing.sums([TOOLS], ["name"], rows.AMOUNT_COLUMNS)
             if known.get(sums["name"])
         ]
         return lists, {name for name, sent in known.items() if not sent}
@@ -238,8 +248,7 @@ class View:
                 return
             day = date.fromtimestamp(newest[0])
             midnight = min(datetime(day.year, day.month, day.day).timestamp(), newest[0])
-            since = max(midnight, self._selection.since)
-            that_day = replace(self._selection, since=since, until=math.nextafter(newest[0], math.inf))
+            that_day = replace(self._selection, since=max(midnight, self._selection.since), until=until)
             yield day.isoformat(), View(self._db, that_day).total()
             until = midnight
 
@@ -263,21 +272,20 @@ class View:
 
     def _select(self, columns: str, condition: str, ending: str = "", **parameters: Any) -> Any:
         """Run a query on those of the selected events that meet a condition."""
-        query = f"SELECT {columns} FROM history_events WHERE {condition} AND {self._filter} AND {IN_RANGE} {ending}"
+        query = f"SELECT {columns} FROM history_events WHERE {condition} AND {self._filter} {ending}"
         return self._db.execute(query, self._parameters | parameters)
 
 
-def _filter_of(selection: Selection) -> tuple[str, dict[str, Any]]:
-    """Return the selection's condition on all but time, and the parameters of that and of its time range."""
-    conditions = ["true"]
+def _conditions_of(selection: Selection) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return the selection's condition on each column but time, and the parameters of those and of its time range."""
+    conditions = {}
     parameters: dict[str, Any] = {"since": selection.since, "until": selection.until}
-    if selection.tenant is not None:
-        conditions.append("tenant = :tenant")
-        parameters["tenant"] = key(selection.tenant)
-    if selection.conversation is not None:
-        conditions.append("conversation = :conversation")
-        parameters["conversation"] = key(selection.conversation)
-    for number, tag in enumerate(selection.tags):
-        conditions.append(f"replace(tags, :tag{number}, '') <> tags")
-        parameters[f"tag{number}"] = rows.tag_list([tag])
-    return " AND ".join(conditions), parameters
+    for column, value in (("tenant", selection.tenant), ("conversation", selection.conversation)):
+        if value is not None:
+            conditions[column] = f"{column} = :{column}"
+            parameters[column] = key(value)
+    if selection.tags:
+        tags = {f"tag{number}": rows.tag_list([tag]) for number, tag in enumerate(selection.tags)}
+        conditions["tags"] = " AND ".join(f"replace(tags, :{name}, '') <> tags" for name in tags)
+        parameters |= tags
+    return conditions, parameters

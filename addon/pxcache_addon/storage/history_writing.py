@@ -10,8 +10,8 @@ import msgspec
 
 from pxcache_addon.reporting.figures import Amount, real_miss
 from pxcache_addon.storage import history_rows as rows
-from pxcache_addon.storage.history_rows import DRAW, MILLI, TOOLS, FigureRow, key
-from pxcache_addon.storage.sql import Sql, placeholders
+from pxcache_addon.storage.history_rows import BY_CONVERSATION, BY_DAY, BY_TENANT, DRAW, MILLI, FigureRow, key
+from pxcache_addon.storage.sql import Sql, placeholders, sums_of
 from pxcache_core.diagnostics.event import Event
 
 Labels = dict[str, Any]  # the columns that say which request a row is of
@@ -47,15 +47,27 @@ def insert(db: Sql, events: Sequence[Event]) -> None:
     db.executemany(_INSERT_EVENT, event_rows)
     for columns, figure_rows in by_columns.items():
         db.executemany(_insert_figures(columns), figure_rows)
-        # There are as many draws as conversations, and nothing asks what the tools of one conversation cost.
-        db.executemany(_roll_up("day", columns), (row for row in figure_rows if row["part"] != DRAW))
-        db.executemany(_roll_up("conversation", columns), (row for row in figure_rows if row["part"] != TOOLS))
+        for roll_up in rows.ROLL_UPS:
+            db.executemany(_add_to(roll_up, columns), (row for row in figure_rows if row["part"] != roll_up.left_out))
     db.executemany(_NOTE_TOOLS, _tool_rows(events))
 
 
 def set_details(db: Sql, events: Sequence[Event]) -> None:
-    """Give stored events the details that a history of version 1 left out."""
+    """Replace the layers and other details of stored events. A history of version 1 left them out."""
     db.executemany(_SET_DETAILS, [_labels(event) | _detail_columns(event) for event in events])
+
+
+def delete_tenant(db: Sql, tenant: str) -> None:
+    """Delete a tenant's rows. The sums by day name no tenant, so they are added up again from those that remain."""
+    for table in ("history_events", "history_figures", "history_tools", BY_TENANT.table, BY_CONVERSATION.table):
+        db.execute(f"DELETE FROM {table} WHERE tenant = :tenant", {"tenant": key(tenant)})
+    groups = ", ".join(BY_DAY.key)
+    columns = (*rows.MAIN_COLUMNS, "tokens", "usd", "unpriced")
+    db.execute(f"DELETE FROM {BY_DAY.table}")
+    db.execute(f"""
+        INSERT INTO {BY_DAY.table} ({groups}, earliest, latest, {", ".join(columns)})
+        SELECT {groups}, min(earliest), max(latest), {sums_of(columns)} FROM {BY_TENANT.table} GROUP BY {groups}
+    """)
 
 
 @cache
@@ -65,12 +77,11 @@ def _insert_figures(columns: tuple[str, ...]) -> str:
 
 
 @cache
-def _roll_up(by: str, columns: tuple[str, ...]) -> str:
-    keys = (by, "part", "name", "tenant", "tags", "model")
+def _add_to(roll_up: rows.RollUp, columns: tuple[str, ...]) -> str:
     return f"""
-        INSERT INTO history_by_{by} AS held (earliest, latest, {", ".join(keys + columns)})
-        VALUES (:time, :time, {placeholders(keys + columns)})
-        ON CONFLICT ({", ".join(keys)}) DO UPDATE SET
+        INSERT INTO {roll_up.table} AS held (earliest, latest, {", ".join(roll_up.key + columns)})
+        VALUES (:time, :time, {placeholders(roll_up.key + columns)})
+        ON CONFLICT ({", ".join(roll_up.key)}) DO UPDATE SET
             earliest = CASE WHEN excluded.earliest < held.earliest THEN excluded.earliest ELSE held.earliest END,
             latest = CASE WHEN excluded.latest > held.latest THEN excluded.latest ELSE held.latest END,
             {", ".join(f"{column} = held.{column} + excluded.{column}" for column in columns)}

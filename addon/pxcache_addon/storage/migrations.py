@@ -115,7 +115,7 @@ _V1_TABLES = (
 
 @_migration("history")
 def m005_layers_and_figures(db: Sql, dialect: Dialect) -> None:
-    """Let events hold their layers, and replace six tables of figures by one table and two roll-ups."""
+    """Let events hold their layers, and replace six tables of figures by one table and its roll-ups."""
     text = f"{dialect.text} NOT NULL"
     number = "DOUBLE PRECISION NOT NULL"
     db.execute(f"ALTER TABLE history_events ADD COLUMN base {dialect.text}")
@@ -125,35 +125,36 @@ def m005_layers_and_figures(db: Sql, dialect: Dialect) -> None:
         WHERE cause <> ''""")
     db.execute(f"CREATE TABLE history_imports (file {text} PRIMARY KEY)")
 
-    labels = f"tenant {text}, tags {text}, model {text}, part {text}, name {text}"
     figures = ", ".join(f"{column} {number} DEFAULT 0" for column in _V2_FIGURES)
     db.execute(f"""CREATE TABLE history_figures (
         id {text}, time {number}, day BIGINT NOT NULL, conversation {text}, turn BIGINT NOT NULL,
-        {labels}, {figures})""")
-    db.execute(f"""CREATE TABLE history_by_day (
-        day BIGINT NOT NULL, {labels}, earliest {number}, latest {number}, {figures},
-        PRIMARY KEY (day, part, name, tenant, tags, model))""")
-    db.execute(f"""CREATE TABLE history_by_conversation (
-        conversation {text}, {labels}, earliest {number}, latest {number}, {figures},
-        PRIMARY KEY (conversation, part, name, tenant, tags, model))""")
+        tenant {text}, tags {text}, model {text}, part {text}, name {text}, {figures})""")
     if db.execute("SELECT 1 FROM history_events LIMIT 1").fetchone():
         _copy_v1_figures(db, dialect)
     for table in _V1_TABLES:
         db.execute(f"DROP TABLE IF EXISTS {table}")
-    db.execute("CREATE INDEX history_figures_by_day ON history_figures (day, time)")
+    db.execute("CREATE INDEX history_figures_by_day ON history_figures (day, part, time)")
     db.execute("CREATE INDEX history_figures_by_conversation ON history_figures (conversation, time)")
+
+    sums = ", ".join(f"sum({column})" for column in _V2_FIGURES)
+    for table, key, left_out in (
+        ("history_by_day", "part, day, name, model", "draw"),
+        ("history_by_tenant", "part, day, name, model, tenant, tags", "draw"),
+        ("history_by_conversation", "part, conversation, day, name, model, tenant, tags", "tools"),
+    ):
+        columns = [f"{name} {'BIGINT NOT NULL' if name == 'day' else text}" for name in key.split(", ")]
+        db.execute(f"""CREATE TABLE {table} (
+            {", ".join(columns)}, earliest {number}, latest {number}, {figures}, PRIMARY KEY ({key})
+        ) {dialect.in_key_order}""")
+        db.execute(f"""INSERT INTO {table} SELECT {key}, min(time), max(time), {sums}
+            FROM history_figures WHERE part <> '{left_out}' GROUP BY {key}""")
 
 
 def _copy_v1_figures(db: Sql, dialect: Dialect) -> None:
     day = dialect.round_down.format(f"(time + {time.localtime().tm_gmtoff}) / 86400")
-    labels = "tenant, tags, model, part, name"
     for table, figures in (
         ("history_requests", ", ".join(_V1_MAIN)),
         ("history_request_parts", "requests, tokens, usd, unpriced, units, typed_turns, rereads"),
     ):
-        columns = f"id, time, conversation, turn, {labels}, {figures}"
+        columns = f"id, time, conversation, turn, tenant, tags, model, part, name, {figures}"
         db.execute(f"INSERT INTO history_figures (day, {columns}) SELECT {day}, {columns} FROM {table}")
-    sums = ", ".join(f"sum({column})" for column in _V2_FIGURES)
-    for key, left_out in (("day", "draw"), ("conversation", "tools")):
-        db.execute(f"""INSERT INTO history_by_{key} SELECT {key}, {labels}, min(time), max(time), {sums}
-            FROM history_figures WHERE part <> '{left_out}' GROUP BY {key}, {labels}""")

@@ -22,10 +22,11 @@ class Dialect(NamedTuple):
     text: str  # the type of text that is compared byte by byte
     bytes: str
     round_down: str  # a template that turns a positive number into an integer
+    in_key_order: str  # ends the definition of a table whose rows are best stored in the order of their key
 
 
-SQLITE = Dialect(text="TEXT", bytes="BLOB", round_down="CAST({} AS INTEGER)")
-POSTGRES = Dialect(text='TEXT COLLATE "C"', bytes="bytea", round_down="floor({})")
+SQLITE = Dialect(text="TEXT", bytes="BLOB", round_down="CAST({} AS INTEGER)", in_key_order="WITHOUT ROWID")
+POSTGRES = Dialect(text='TEXT COLLATE "C"', bytes="bytea", round_down="floor({})", in_key_order="")
 
 
 def one_of(column: str, values: Iterable[str]) -> tuple[str, Parameters]:
@@ -36,3 +37,7 @@ def one_of(column: str, values: Iterable[str]) -> tuple[str, Parameters]:
 
 def placeholders(names: Iterable[str]) -> str:
     return ", ".join(f":{name}" for name in names)
+
+
+def sums_of(columns: Iterable[str]) -> str:
+    return ", ".join(f"sum({name})" for name in columns)

@@ -118,7 +118,7 @@ def test_events_are_found_only_within_the_selection(history):
     history.add(EVENTS)
     own = [structs.replace(event, tools=None) for event in selected(Selection(conversation=EVENTS[0].id))]
     with history.reading(Selection(conversation=EVENTS[0].id)) as view:
-        assert view.events(3, 1, newest_first=False) == own[1:4]
+        assert view.events(3, 1) == own[::-1][1:4]
         assert (view.events(1), view.count_events(before=own[2])) == (own[-1:], 2)
         assert [(talk.tenant, talk.model) for talk in view.conversations(5)] == [(own[0].tenant, own[0].model)]
     for tenant, expected in ((own[0].tenant, own[0]), ("another", None)):
@@ -193,10 +193,20 @@ def test_layers_are_stored_once_and_read_back_whole(history):
             assert view.whole(listed) == turn
 
 
-def test_an_event_whose_base_was_pruned_keeps_all_but_its_layers(history):
-    turns = growing_turns(3)
+@pytest.mark.parametrize("pruned", [1, 5, 9])
+def test_pruning_leaves_the_other_events_all_their_layers(history, pruned):
+    turns = growing_turns(10)
+    turns[3].time = START + 20  # events are logged in the order of their replies, so a base may be the later one
     history.add(map(EventShortener().shorten, turns))
-    history.prune(START + 0.5, 10)
+    history.prune(0, 10 - pruned)
+    with history.reading() as view:
+        kept = [view.whole(each) for each in reversed(view.events(10))]
+    assert kept == sorted(turns, key=lambda turn: turn.time)[pruned:]
+
+
+def test_an_event_whose_base_never_came_keeps_all_but_its_layers(history):
+    turns = growing_turns(3)
+    history.add(list(map(EventShortener().shorten, turns))[1:])
     with history.reading() as view:
         whole = view.whole(view.event("turn2"))
     assert whole.base.event == "turn1"

@@ -201,11 +201,11 @@ def test_a_history_of_version_1_opens_whole_and_gets_its_layers_from_the_log(ver
     with closing(history_of(state)) as history:
         with history.reading() as view:
             bare = [msgspec.structs.replace(event, layers=[], tools=None) for event in kept]
-            assert [view.whole(event) for event in view.events(1000, newest_first=False)] == bare
+            assert [view.whole(event) for event in reversed(view.events(1000))] == bare
         (tmp_path / "events.jsonl").write_bytes(unpacked("events.jsonl"))
         assert imported(history, tmp_path) == 0
         with history.reading() as view:
-            assert [view.whole(event) for event in view.events(1000, newest_first=False)] == kept
+            assert [view.whole(event) for event in reversed(view.events(1000))] == kept
             stored_layers = sum(len(event.layers) for event in view.as_logged(1000))
     assert stored_layers < sum(len(event.layers) for event in kept) / 2
     assert_answers_as_the_release(where)
