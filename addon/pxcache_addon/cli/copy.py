@@ -14,7 +14,7 @@ from pxcache_addon.reporting.numbers import counted
 from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.folder import state_folder
 from pxcache_addon.storage.history import EVENTS_PER_WRITE, History
-from pxcache_addon.storage.opening import history_of, open_history
+from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import LEDGER_FILE, State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.diagnostics.event import Event
@@ -40,7 +40,7 @@ def command(folder: Path | None, store: StoreUrl | None, tenant: str) -> None:
             raise Failure(f"{folder} holds no ledger and no events")
         with closing(PostgresLedger(store)) as ledger:
             records = ledger.restore(_records(folder, tenant))
-        with closing(history_of(State(folder, store))) as target:
+        with open_history(State(folder, store)) as target:
             events = target.add(structs.replace(event, tenant=event.tenant or tenant) for event in _events(source))
     say(f"Copied {counted(records.added, 'record')} and {counted(events, 'event')} from {folder} to {store}.")
     if records.differing:

@@ -12,7 +12,7 @@ from pxcache_addon.cli.output import say
 from pxcache_addon.reporting.numbers import size
 from pxcache_addon.storage import purges
 from pxcache_addon.storage.history_view import Selection
-from pxcache_addon.storage.opening import history_of, import_folder
+from pxcache_addon.storage.opening import history_of, open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.costs.budget import day_scope
@@ -66,11 +66,9 @@ def _erase_tenant(state: State, tenant: str, yes: bool) -> None:
         raise Failure(f"--tenant needs a tenant's name, not {tenant!r}; `pxcache report --by tenant` lists them")
     if not (state.store or state.folder.is_dir()):
         raise Failure(f"there is no state folder at {state.folder}")
-    with closing(history_of(state)) as history:
-        if not state.store:  # which its proxies keep up to date
-            sum(import_folder(history, state.folder, warn=lambda _: None))  # erasing meets the same, and names it
-        with history.reading(Selection(tenant=tenant)) as view:
-            requests = view.count_events()
+    # A log that cannot be read is named when it is erased.
+    with open_history(state, warn=lambda _: None) as history, history.reading(Selection(tenant=tenant)) as view:
+        requests = view.count_events()
     click.echo(_MEANING_FOR_A_TENANT)
     hint = "" if requests else " Names are case-sensitive, and `pxcache report --by tenant` lists them."
     say(f"Requests of {tenant!r} in the history in {state.place}: {requests:,}.{hint}")

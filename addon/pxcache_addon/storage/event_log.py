@@ -32,6 +32,7 @@ _APPEND_WAIT_S = 1.0
 _COMPACT_WAIT_S = 10.0
 _LOCK_POLL_S = 0.001
 _LATEST_S = 1e11
+_LONGEST_CHAIN_S = 3600
 
 
 class EventLog:
@@ -47,31 +48,21 @@ class EventLog:
         self._shortener = EventShortener()
         self._writing = threading.Lock()
         self._last_file: tuple[int, int] | None = None  # its inode and its size after the last append
+        self._bases_since = 0.0  # the time of the first event that the shortener has seen
 
     def write(self, event: Event) -> Event:
         """Log an event without the layers that it shares with an earlier one, and return it so. Raises OSError.
 
-        An event builds only on events of its own file, so that each file can be read alone.
+        An event builds only on events of its own file, so that each file can be read alone. It builds only on those of
+        the last hour, since the history may have pruned an older one.
         """
         with self._writing:
             try:
-                logged = self._shortener.shorten(event)
-                line = msgspec.json.encode(logged)
-                with self._appending(len(line)) as (file, is_another_file):
-                    if is_another_file:
-                        self._shortener.clear()
-                        logged = self._shortener.shorten(event)
-                        line = msgspec.json.encode(logged)
-                    file.write(line + b"\n")
+                with _locked(self._folder / "events.lock", _APPEND_WAIT_S):
+                    return self._append(event)
             except BaseException:
                 self._shortener.clear()
                 raise
-        return logged
-
-    def append(self, line: bytes) -> None:
-        """Add one line of JSON, given without its newline. Raises OSError."""
-        with self._appending(len(line)) as (file, _):
-            file.write(line + b"\n")
 
     def compact(self) -> None:
         """Compress all rotated files but the newest, then delete the oldest that do not fit. Appends do not wait."""
@@ -115,29 +106,31 @@ class EventLog:
         """Wait for the rotated files to be compressed."""
         self._compactor.shutdown()
 
-    @contextmanager
-    def _appending(self, size: int) -> Iterator[tuple[BinaryIO, bool]]:
-        """Yield the file that has room for a line, and whether it is another file than at the last append."""
-        with _locked(self._folder / "events.lock", _APPEND_WAIT_S):
-            if self._last_file and not self.path.exists():  # a rotation makes the next file under this lock
-                warn_of_deletion("event log", self.path, "A new one is begun.")
-            self._rotate_if_full(size + 1)
-            # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
-            with open(self.path, "a+b", opener=_open_owner_only) as file:
-                status = os.fstat(file.fileno())
-                last_inode, last_size = self._last_file or (None, 0)
-                if status.st_size:
-                    file.seek(-1, os.SEEK_END)
-                    if file.read(1) != b"\n":  # a writer was killed in the middle of a line
-                        file.write(b"\n")
-                yield file, status.st_ino != last_inode or status.st_size < last_size
-                self._last_file = (status.st_ino, file.tell())
+    def _append(self, event: Event) -> Event:
+        if self._last_file and not self.path.exists():  # a rotation makes the next file under the same lock
+            warn_of_deletion("event log", self.path, "A new one is begun.")
+        self._rotate_if_full()
+        # Opened anew each time, since another process may have rotated it, and Windows cannot rename an open file.
+        with open(self.path, "a+b", opener=_open_owner_only) as file:
+            status = os.fstat(file.fileno())
+            last_inode, last_size = self._last_file or (None, 0)
+            is_another_file = status.st_ino != last_inode or status.st_size < last_size
+            if is_another_file or event.time - self._bases_since > _LONGEST_CHAIN_S:
+                self._shortener.clear()
+                self._bases_since = event.time
+            if status.st_size:
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # a writer was killed in the middle of a line
+                    file.write(b"\n")
+            logged = self._shortener.shorten(event)
+            file.write(msgspec.json.encode(logged) + b"\n")
+            self._last_file = (status.st_ino, file.tell())
+        return logged
 
-    def _rotate_if_full(self, needed: int) -> None:
+    def _rotate_if_full(self) -> None:
         # On Windows a reader blocks renaming; a later append tries again. An exiting Python starts no thread.
         with suppress(FileNotFoundError, PermissionError, RuntimeError):
-            size = self.path.stat().st_size
-            if size and size + needed > self._max_bytes:
+            if self.path.stat().st_size >= self._max_bytes:
                 self.path.rename(self._folder / f"events.{_last_serial(_rotated(self._folder)) + 1}.jsonl")
                 self.rotations += 1
                 self._compactor.submit(self.compact)  # if it fails, the next rotation does its work

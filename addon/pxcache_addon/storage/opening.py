@@ -33,11 +33,14 @@ def history_of(state: State) -> History:
 def open_history(state: State, progress: Progress = sum, warn: Warn = print) -> Iterator[History]:
     """Yield an up-to-date history for a command to read.
 
-    A store is kept up to date by its proxies. A folder's history first imports the folder's log. If it cannot be
-    written or does not exist, the command gets a temporary copy.
+    A store is kept up to date by its proxies. A folder's history first imports the folder's log. If that history
+    cannot be written or does not exist, the command gets a temporary copy.
     """
     if state.store:
-        with closing(history_of(state)) as history:
+        from pxcache_addon.storage.postgres.history import PostgresHistory
+
+        with closing(PostgresHistory(state.store)) as history:
+            history.wait_until_ready()
             yield history
         return
     with closing(SqliteHistory(state.folder)) as own:

@@ -1,9 +1,9 @@
-import json
 import re
 from dataclasses import replace
 
 import pytest
 
+from pxcache_core.diagnostics.event import Event
 from tests.fakes.work import START, busy, log, run, source
 
 TALK = busy(replace(START, system=f"{source(0, 100)}\nWorking directory: /srv/secret-project\nMode: build"), 4)
@@ -35,7 +35,7 @@ def test_the_latest_request_is_shown_with_its_miss_and_layers(pxcache, events):
 
 def test_the_tenant_and_the_tags_are_shown_as_text(pxcache, state):
     event = {"id": "a", "time": 1e9, "kind": "turn", "host": "h", "tenant": "ann", "tags": {"a": "1", "b": "\x1b[2J"}}
-    state.log.append(json.dumps(event).encode())
+    state.log.write(Event(**event))
     assert re.search(r"tenant +ann\n +tags +a=1, b=\\x1b\[2J\n", pxcache("inspect").stdout)
 
 

@@ -3,7 +3,6 @@ import re
 from dataclasses import replace
 from datetime import date
 
-import msgspec
 import pytest
 
 from pxcache_core.diagnostics.event import Bill, Event
@@ -71,7 +70,7 @@ def test_renewals_show_as_spent_recovered_and_net(pxcache, state):
     renewal = Bill("reported", "counted", 1000, 0, -1000, 100, 0, 0.25, 0, -0.25)
     resumed = Bill("reported", "estimated", 1000, 1000, 0, 100, 1250, 0.25, 3.25, 3, 1000, 3)
     for name, kind, bill in [("a", "keep_alive", renewal), ("b", "keep_alive", renewal), ("c", "turn", resumed)]:
-        state.log.append(msgspec.json.encode(Event(id=name, time=1e9, kind=kind, host="h", bill=bill)))
+        state.log.write(Event(id=name, time=1e9, kind=kind, host="h", bill=bill))
     assert re.search(r"renewals, net +\$2.50 .*\n +spent +\$0.5000 .*\n +recovered +\$3.00 ", pxcache("report").stdout)
 
 
@@ -94,7 +93,7 @@ def test_a_model_without_a_price_is_unknown_and_not_free(pxcache, pxcache_json, 
 
 
 def test_a_request_passed_on_unread_is_counted_once(pxcache, state):
-    state.log.append(msgspec.json.encode(Event(id="a", time=1e9, kind="skipped", host="h", skipped="too large")))
+    state.log.write(Event(id="a", time=1e9, kind="skipped", host="h", skipped="too large"))
     assert "(1 passed on unread)" in pxcache("report").stdout
 
 
@@ -121,9 +120,10 @@ def test_a_log_saved_by_an_editor_or_torn_reads_the_same(pxcache_json, state, ev
 )
 def test_a_foreign_event_is_named_and_passed_over(pxcache, state, change, message):
     event = {"id": "abc", "time": 0, "kind": "turn", "host": "h"}
-    state.log.append(json.dumps(event | change).encode())
+    state.folder.mkdir(exist_ok=True)
+    state.log.path.write_text(json.dumps(event | change) + "\n")
     assert message in pxcache("report", state.log.path, status=2).stderr  # a file without any event is an error
-    state.log.append(json.dumps(event | {"id": "good"}).encode())
+    state.log.write(Event(**event | {"id": "good"}))
     for logs in ([], [state.log.path], [state.folder]):
         result = pxcache("report", "--json", *logs)
         assert json.loads(result.stdout)["requests"] == 1
@@ -143,7 +143,7 @@ def team(state):
     for number, (tenant, tags) in enumerate(labels):
         bill = Bill("reported", "unchanged", 1, 1, 0, 1, 1, 2**number, 2**number, 0)
         event = Event(id=str(number), time=1e9, kind="turn", host="h", tenant=tenant, tags=tags, bill=bill)
-        state.log.append(msgspec.json.encode(event))
+        state.log.write(event)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_the_dearest_of_very_many_tags_come_first(pxcache, state):
     for number in range(150):
         bill = Bill("reported", "unchanged", 1, 1, 0, 1, 1, number, number, 0)
         event = Event(id=str(number), time=1e9, kind="turn", host="h", tags={"job": str(number)}, bill=bill)
-        state.log.append(msgspec.json.encode(event))
+        state.log.write(event)
     out = pxcache("report", "--by", "tag", "--top", "2").stdout
     assert "By tag (2 of 150)" in out
     assert re.findall(r"job=(\d+) +1 .*?\$(\d+)\.00", out) == [("149", "149"), ("148", "148")]

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -17,8 +16,12 @@ from pxcache_core.diagnostics.event import Event, LayerReport
 from pxcache_core.diagnostics.layer_sharing import whole_layers
 
 
-def line(number, **fields):
-    return json.dumps({"id": str(number), "time": 1, "kind": "turn", "host": "h"} | fields).encode()
+def event(number, **fields):
+    return Event(id=str(number), time=1, kind="turn", host="h", **fields)
+
+
+def line(number):
+    return msgspec.json.encode(event(number))
 
 
 def numbers_in(folder):
@@ -31,9 +34,9 @@ def test_no_log_has_no_events(tmp_path):
 
 def fill(folder, count, **limits):
     """Log events of 1 kB, ten to a file, and wait until the rotated files are compacted."""
-    with closing(EventLog(folder, max_bytes=10_500, **limits)) as log:
+    with closing(EventLog(folder, max_bytes=10_000, **limits)) as log:
         for number in range(count):
-            log.append(line(number, error="x" * 950))
+            log.write(event(number, error="x" * (1000 - len(line(number)))))
 
 
 def names(folder):
@@ -59,6 +62,13 @@ def test_each_file_holds_all_the_layers_of_its_events_whoever_rotates_it(tmp_pat
         assert all(whole_layers(event, by_id.get) == turn(int(event.id)).layers for event in events)
 
 
+def test_no_event_builds_on_one_from_more_than_an_hour_before(tmp_path):
+    log = EventLog(tmp_path)
+    minutes = [0, 30, 59, 61, 100, 9000]
+    logged = [log.write(msgspec.structs.replace(turn(at), time=60 * minute)) for at, minute in enumerate(minutes)]
+    assert [each.base and each.base.event for each in logged] == [None, "0", "1", None, "3", None]
+
+
 def test_no_event_builds_on_one_that_was_not_logged(tmp_path, monkeypatch):
     monkeypatch.setattr(event_log, "_APPEND_WAIT_S", 0.01)
     log = EventLog(tmp_path)
@@ -77,11 +87,11 @@ def test_all_but_the_newest_rotated_file_are_compressed(tmp_path):
 
 
 def test_history_is_kept_by_its_bytes_on_disk(tmp_path):
-    fill(tmp_path, 400, keep_bytes=12_000)
+    fill(tmp_path, 400, keep_bytes=20_000)
     kept = numbers_in(tmp_path)
     assert 100 < len(kept) < 400
     assert kept == list(range(400 - len(kept), 400))
-    assert sum(path.stat().st_size for path in tmp_path.glob("events.*.jsonl*")) <= 12_000
+    assert sum(path.stat().st_size for path in tmp_path.glob("events.*.jsonl*")) <= 20_000
 
 
 def test_plain_files_of_an_earlier_release_are_read_while_they_are_compressed(tmp_path):
@@ -123,7 +133,7 @@ def test_appends_go_on_while_a_file_is_being_compressed(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", stalled_fsync)
     with closing(EventLog(tmp_path, max_bytes=1)) as log:
         for number in range(6):
-            log.append(line(number))
+            log.write(event(number))
             assert number < 2 or begun.wait(20)
         appended.set()
     assert all(waits)
@@ -141,10 +151,10 @@ def test_a_damaged_compressed_file_is_named(tmp_path, damage):
 def test_rotation_does_not_disturb_a_reader(tmp_path):
     log = EventLog(tmp_path, max_bytes=1)
     for number in range(3):
-        log.append(line(number))
+        log.write(event(number))
     reader = read_events(tmp_path)
     first = next(reader)
-    log.append(line(3))
+    log.write(event(3))
     assert [event.id for event in (first, *reader)][:3] == ["0", "1", "2"]
 
 
@@ -153,7 +163,7 @@ def test_a_line_torn_anywhere_is_skipped(tmp_path):
     for torn in [*(whole[:cut] for cut in range(len(whole))), whole[:7] + b"\0" * 9]:
         (tmp_path / "events.jsonl").write_bytes(line(1) + b"\n" + torn)
         assert numbers_in(tmp_path) == [1]
-        EventLog(tmp_path).append(line(2))
+        EventLog(tmp_path).write(event(2))
         assert numbers_in(tmp_path) == [1, 2]
         assert EventLog(tmp_path).erase(lambda *_: True) == 2  # which any other bad line would stop
 
@@ -162,9 +172,10 @@ def test_processes_append_and_rotate_at_once(tmp_path):
     program = """
 import pathlib, sys
 from pxcache_addon.storage.event_log import EventLog
-log = EventLog(pathlib.Path(sys.argv[1]), max_bytes=1500)
+from pxcache_core.diagnostics.event import Event
+log = EventLog(pathlib.Path(sys.argv[1]), max_bytes=30_000)
 for n in range(200):
-    log.append(b'{"id":"%d","time":1,"kind":"turn","host":"%d"}' % (n, int(sys.argv[2])))
+    log.write(Event(id=str(n), time=1, kind="turn", host=sys.argv[2]))
 """
     writers = [subprocess.Popen([sys.executable, "-c", program, tmp_path, str(writer)]) for writer in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
@@ -174,20 +185,20 @@ for n in range(200):
 
 
 def test_a_long_line_that_another_writer_has_begun_is_not_taken_for_a_torn_one(tmp_path):
-    long = line(0, error="x" * 30_000)
+    long = event(0, error="x" * 30_000)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: EventLog(tmp_path).append(long), range(400)))
-    assert (tmp_path / "events.jsonl").read_bytes().splitlines() == [long] * 400
+        list(pool.map(lambda _: EventLog(tmp_path).write(long), range(400)))
+    assert (tmp_path / "events.jsonl").read_bytes().splitlines() == [msgspec.json.encode(long)] * 400
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 def test_only_the_owner_has_access(tmp_path):
     folder = tmp_path / "state"
-    EventLog(folder).append(b"{}")
+    EventLog(folder).write(event(0))
     assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
 def test_failure_is_an_os_error(tmp_path):
     (tmp_path / "events.jsonl").mkdir()
     with pytest.raises(OSError, match=r"events\.jsonl"):
-        EventLog(tmp_path).append(b"{}")
+        EventLog(tmp_path).write(event(0))

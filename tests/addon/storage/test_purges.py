@@ -7,6 +7,7 @@ from pxcache_addon.storage import purges
 from pxcache_addon.storage.event_log import EventLog, read_events
 from pxcache_addon.storage.purges import Purge
 from pxcache_addon.storage.state import State
+from pxcache_core.diagnostics.event import Event
 from pxcache_core.ledger.interface import MemoryLedger
 from pxcache_core.ledger.table import tenant_prefix
 
@@ -34,7 +35,7 @@ def test_every_purge_is_listed():
 def test_a_purge_reaches_rotated_and_compressed_files_and_spares_later_events(tmp_path):
     log = EventLog(tmp_path, max_bytes=150)
     for event in EVENTS:
-        log.append(json.dumps(event).encode())
+        log.write(Event(**event))
     log.compact()
     assert list(tmp_path.glob("*.zst"))
     assert purges.apply_to_log(State(tmp_path), [ALICE]) == 3

@@ -29,6 +29,10 @@ class PostgresHistory(History):
         with self._pool.transaction(STORE_WAIT_S) as db:
             yield NamedParameters(db)
 
+    def wait_until_ready(self) -> None:
+        """Wait for a migration. It runs in the background, and would be rolled back if the process ended."""
+        self._pool.wait_until_ready(STORE_WAIT_S)
+
     def prune(self, before: float, most_requests: int) -> None:
         """Prune, unless another process is at it."""
         with self._pool.turn_to_prune(STORE_WAIT_S) as db:

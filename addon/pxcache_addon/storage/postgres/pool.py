@@ -112,6 +112,7 @@ class Pool:
         self._pool: ConnectionPool[TimedConnection] | None = None
         self._connect_fault: str | None = None
         self._lock = threading.Lock()
+        self._migrating = threading.Lock()
 
     def execute(self, statement: str, parameters: Sequence[Any], seconds: float) -> Cursor:
         """Run one statement, in one round trip. It may run twice. Raises psycopg's errors, and NoAnswer."""
@@ -141,6 +142,17 @@ class Pool:
             finally:
                 with suppress(psycopg.OperationalError):
                     db.execute("SELECT pg_advisory_unlock_all()")
+
+    def wait_until_ready(self, seconds: float) -> None:
+        """Connect within `seconds`, and then wait for a migration of the tables, however long that takes."""
+        try:
+            with self.connection(seconds):
+                pass
+        except LedgerError:
+            if not self._migrating.locked():
+                raise
+            with self._migrating:
+                pass
 
     @contextmanager
     def naming_faults(self) -> Iterator[None]:
@@ -183,6 +195,8 @@ class Pool:
                     pool.drain()  # the others are as old
             finally:
                 pool.putconn(db)
+        if self._migrating.locked():
+            raise NoAnswer("its tables are being upgraded")
         raise NoAnswer(self._connect_fault or "it did not answer in time")
 
     def _opened(self) -> ConnectionPool[TimedConnection]:
@@ -204,18 +218,18 @@ class Pool:
 
     def _set_up(self, db: TimedConnection) -> None:
         db.execute(_SETTINGS, [f"{_STALLED_S}s"])
-        _migrate(db, self._tables)
+        encoding = db.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise UnusableDatabase(f"its encoding is {encoding}; create the database with ENCODING 'UTF8'")
+        latest = migrations.latest_version(self._tables, POSTGRES)
+        if _stored_version(db, self._tables, latest) < latest:
+            with self._migrating:
+                _migrate(db, self._tables, latest)
         db.execute("SELECT set_config('statement_timeout', %s, false)", [f"{self._statement_s}s"])
 
 
-def _migrate(db: TimedConnection, tables: str) -> None:
+def _migrate(db: TimedConnection, tables: str, latest: int) -> None:
     """Bring the tables up to date. Of several processes one does it, in one transaction, and the others wait."""
-    encoding = db.info.parameter_status("server_encoding")
-    if encoding not in ("UTF8", "SQL_ASCII"):
-        raise UnusableDatabase(f"its encoding is {encoding}; create the database with ENCODING 'UTF8'")
-    latest = migrations.latest_version(tables, POSTGRES)
-    if _stored_version(db, tables, latest) == latest:
-        return
     db.timeout_s = _MIGRATION_S
     with db.transaction():
         db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # to see what the lock's last holder did
