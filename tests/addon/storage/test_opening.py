@@ -3,7 +3,10 @@
 import gzip
 import json
 import sqlite3
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -14,16 +17,18 @@ from click.testing import CliRunner
 from pxcache_addon.cli import main
 from pxcache_addon.proxy.recorder import Recorder
 from pxcache_addon.storage.event_log import EventLog
+from pxcache_addon.storage.migrations import latest_version
 from pxcache_addon.storage.opening import history_of, import_folder
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
+from pxcache_addon.storage.waiting import STORE_WAIT_S, wait_until
 from pxcache_core.diagnostics.event import Event
 from tests.fakes.script import PATIENCE
 from tests.fakes.traffic import DAY, START, traffic
 
 EVENTS = list(traffic(40))
 LINES = [msgspec.json.encode(event) for event in EVENTS]
-SAMPLE = Path(__file__).parents[2] / "samples" / "history-v1"
+SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def stored(history):
@@ -43,8 +48,8 @@ def imported(history, folder, warn=pytest.fail):
 def test_each_event_is_stored_once_through_rotation_and_compression(history, tmp_path):
     added = 0
     with closing(EventLog(tmp_path, max_bytes=6000)) as log:
-        for at, line in enumerate(LINES):
-            log.append(line)
+        for at, event in enumerate(EVENTS):
+            log.write(event)
             if at % 7 == 0:
                 log.compact()
                 added += imported(history, tmp_path)
@@ -70,7 +75,7 @@ def test_a_line_that_is_being_written_is_read_when_whole_and_a_torn_one_never(hi
     assert stored(history) == ids(EVENTS[:1])
     log.path.write_bytes(b"\n".join(LINES[:3])[:-50])
     assert imported(history, tmp_path) == 1
-    log.append(LINES[3])
+    log.write(EVENTS[3])
     assert imported(history, tmp_path) == 1
     assert stored(history) == ids([*EVENTS[:2], EVENTS[3]])
 
@@ -162,25 +167,39 @@ def test_an_event_that_cannot_be_logged_still_reaches_the_history(recorder, tmp_
     assert stored(recorder.history) == ids(EVENTS[:2])
 
 
-def unpacked(name):
-    return gzip.decompress((SAMPLE / f"{name}.gz").read_bytes())
+def unpacked(name, version=1):
+    return gzip.decompress((SAMPLES / f"history-v{version}" / f"{name}.gz").read_bytes())
+
+
+@pytest.fixture
+def version():
+    return 1
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def version_1(request, tmp_path, monkeypatch):
-    """A history that a release filled, pruned and purged of the tenant "gone": its state, and options that name it."""
+def sample(request, version, tmp_path, monkeypatch):
+    """A history that a release filled, pruned and purged of the tenant "gone": its state, and options that name it.
+
+    Never edit a sample: it stands for the histories that users have.
+    """
     if request.param == "sqlite":
-        (tmp_path / "history.sqlite3").write_bytes(unpacked("history.sqlite3"))
+        (tmp_path / "history.sqlite3").write_bytes(unpacked("history.sqlite3", version))
         opened = State(tmp_path), ["--dir", str(tmp_path)]
     else:
         store = request.getfixturevalue("store")
-        request.getfixturevalue("postgres").run(f"SET ROLE team; {unpacked('postgres.sql').decode()}", store)
+        request.getfixturevalue("postgres").run(f"SET ROLE team; {unpacked('postgres.sql', version).decode()}", store)
         opened = State(tmp_path, StoreUrl.parse(store)), ["--store", store]
     with monkeypatch.context() as patch:
         patch.setenv("TZ", "UTC")  # as when the release answered
         time.tzset()
         yield opened
     time.tzset()
+
+
+def kept_events():
+    """Return the events that every sample holds, with all their layers."""
+    logged = [msgspec.json.decode(line, type=Event) for line in unpacked("events.jsonl").splitlines()]
+    return [event for event in logged if event.tenant != "gone" and event.time >= START + DAY / 2]
 
 
 def rounded(text):
@@ -193,11 +212,10 @@ def assert_answers_as_the_release(where):
         assert rounded(result.stdout) == expected, command
 
 
-def test_a_history_of_version_1_opens_whole_and_gets_its_layers_from_the_log(version_1, tmp_path):
-    state, where = version_1
+def test_a_history_of_version_1_opens_whole_and_gets_its_layers_from_the_log(sample, tmp_path):
+    state, where = sample
     assert_answers_as_the_release(where)
-    logged = [msgspec.json.decode(line, type=Event) for line in unpacked("events.jsonl").splitlines()]
-    kept = [event for event in logged if event.tenant != "gone" and event.time >= START + DAY / 2]
+    kept = kept_events()
     with closing(history_of(state)) as history:
         with history.reading() as view:
             bare = [msgspec.structs.replace(event, layers=[], tools=None) for event in kept]
@@ -208,4 +226,91 @@ def test_a_history_of_version_1_opens_whole_and_gets_its_layers_from_the_log(ver
             assert [view.whole(event) for event in reversed(view.events(1000))] == kept
             stored_layers = sum(len(event.layers) for event in view.as_logged(1000))
     assert stored_layers < sum(len(event.layers) for event in kept) / 2
+    assert_answers_as_the_release(where)
+
+
+@pytest.mark.parametrize("version", range(2, latest_version("history") + 1))
+def test_a_later_history_opens_whole_and_takes_nothing_from_its_log_again(sample, version, tmp_path):
+    state, where = sample
+    assert_answers_as_the_release(where)
+    (tmp_path / "events.jsonl").write_bytes(unpacked("events.jsonl", version))
+    with closing(history_of(state)) as history:
+        with history.reading() as view:
+            stored_events = [view.whole(event) for event in reversed(view.events(1000))]
+        assert imported(history, tmp_path) == 0
+    assert [msgspec.structs.replace(event, version=1) for event in stored_events] == kept_events()
+
+
+def test_a_log_of_version_2_opens_whole(history, tmp_path):
+    """A proxy wrote the sample, so the layers of each event add up to the size of its request. Never edit it."""
+    content = (SAMPLES / "events-v2.jsonl").read_bytes()
+    lines = [json.loads(line) for line in content.splitlines()]
+    (tmp_path / "events.jsonl").write_bytes(content)
+    assert imported(history, tmp_path) == len(lines)
+    with history.reading() as view:
+        as_logged = json.loads(msgspec.json.encode(view.as_logged(100)))
+        whole = [view.whole(view.event(line["id"])) for line in lines if line["client"]]
+    assert all(holds(now, line) for now, line in zip(as_logged, lines, strict=True))
+    assert sum(bool(line["base"]) for line in lines) > 5
+    for event in whole:
+        assert sum(layer.chars for layer in event.layers) == event.client.chars
+
+
+def holds(now, stored):
+    """Return whether a JSON value has all that was stored. It may have gained fields."""
+    if isinstance(stored, dict):
+        return all(holds(now[name], value) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
+    return now == stored
+
+
+def report(where):
+    command = [sys.executable, "-m", "pxcache_addon", "report", "--json", *where]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_several_processes_upgrade_a_history_at_once(sample):
+    _, where = sample
+    processes = [report(where) for _ in range(3)]
+    answers = [rounded(process.communicate()[0]) for process in processes]
+    assert answers == [rounded(unpacked("answers.json"))["report"]] * 3
+    assert_answers_as_the_release(where)
+
+
+@pytest.mark.parametrize("sample", ["sqlite"], indirect=True)
+def test_a_crash_at_the_end_of_an_upgrade_loses_nothing(sample):
+    state, where = sample
+    program = """
+import os, sqlite3, sys
+from pxcache_addon.cli import main
+def connect(*arguments, connect=sqlite3.connect, **options):
+    db = connect(*arguments, **options)
+    db.set_trace_callback(lambda statement: "INSERT INTO history_by_conversation" in statement and os._exit(9))
+    return db
+sqlite3.connect = connect
+main(["report", *sys.argv[1:]])
+"""
+    assert subprocess.run([sys.executable, "-c", program, *where]).returncode == 9
+    with closing(sqlite3.connect(state.folder / "history.sqlite3")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+    assert_answers_as_the_release(where)
+
+
+@pytest.mark.parametrize("sample", ["postgres"], indirect=True)
+def test_a_command_outlasts_a_slow_upgrade_of_a_store_and_one_that_is_cut_off_loses_nothing(sample, postgres):
+    _, where = sample
+
+    def is_held_up():
+        return bool(postgres.run("SELECT 1 FROM pg_locks WHERE NOT granted AND locktype = 'relation'"))
+
+    with ThreadPoolExecutor(1) as thread, postgres.connect(where[1]) as other:
+        with other.transaction():
+            other.execute("LOCK history_logs")  # the last table that the upgrade drops
+            with report(where) as killed:
+                assert wait_until(is_held_up, PATIENCE)
+                killed.kill()
+            waiting = thread.submit(CliRunner().invoke, main, ["report", "--json", *where])
+            time.sleep(STORE_WAIT_S + 1)
+        assert rounded(waiting.result().stdout) == rounded(unpacked("answers.json"))["report"]
     assert_answers_as_the_release(where)
