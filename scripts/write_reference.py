@@ -32,8 +32,9 @@ _NUMBERS_FOR_USERS = {"holdout_percent"}  # every other number of the steps is a
 _JSON_TYPES = {types.StrType: "text", types.IntType: "integer", types.FloatType: "number", types.BoolType: "boolean"}
 
 _ABOUT_COMMANDS = """\
-`pxcache COMMAND --help` prints the same. Times are local. `--set` takes [an option](options.md), with or without its
-prefix `pxcache_`. A file may be gzipped, in UTF-8, UTF-16 or UTF-32. [Outputs](outputs.md#--json) describes the JSON.
+`pxcache COMMAND --help` prints the same. `--set` takes [an option](options.md), with or without its prefix
+`pxcache_`. A WHEN is a date, a local time such as `2026-03-31T09:00`, or a span ago such as `90m`, `12h`, `7d` or `2w`.
+A file may be gzipped, in UTF-8, UTF-16 or UTF-32. [Outputs](outputs.md#--json) describes the JSON.
 
 The exit status is 0 when done, 1 for a command's own verdict, 2 for bad input or a failed call, 70 for a bug in
 pxcache, and 141 for a closed pipe."""
