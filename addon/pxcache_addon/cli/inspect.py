@@ -7,7 +7,7 @@ import msgspec
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import dir_option, json_option, show_text_option, store_option
-from pxcache_addon.cli.output import note, print_json, print_tables, say
+from pxcache_addon.cli.output import note, print_json, print_tables, say, show_import
 from pxcache_addon.cli.stored import look_up, read_ledger
 from pxcache_addon.reporting.escaping import escape_control_lines
 from pxcache_addon.reporting.inspection import inspection_tables
@@ -81,7 +81,7 @@ def _print_sent(sent: SentText) -> None:
 
 def _find(state: State, start_of_id: str) -> Event:
     """Return the newest event whose id starts so, with all its layers."""
-    with open_history(state, warn=note) as history, history.reading() as view:
+    with open_history(state, show_import, note) as history, history.reading() as view:
         event = view.newest_event(start_of_id)
         if event:
             return view.whole(event)

@@ -4,17 +4,22 @@ import json
 import os
 import shutil
 import sys
+import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
 
 from pxcache_addon.reporting.escaping import escape_control
+from pxcache_addon.reporting.numbers import counted
 from pxcache_addon.reporting.table import Cell, Styled, Table, as_text
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
+
+_QUIET_S = 0.5
 
 
 def say(*parts: Cell) -> None:
@@ -45,6 +50,22 @@ def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def show_import(batches: Iterator[int]) -> None:
+    """Run an import of event logs, given the number of new events in each batch. A terminal is told of a long one."""
+    quiet_until = time.monotonic() + _QUIET_S
+    added = 0
+    for more in batches:
+        added += more
+        if time.monotonic() > quiet_until and sys.stderr.isatty():
+            break
+    else:
+        return
+    with console(stderr=True).status("Reading the event log") as status:
+        for more in batches:
+            added += more
+            status.update(f"Reading the event log: {counted(added, 'new event')}")
 
 
 def progress_bar(title: str) -> "Progress":

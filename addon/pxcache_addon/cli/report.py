@@ -2,17 +2,16 @@
 
 import math
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from pxcache_addon.cli.options import dir_option, json_option, store_option
-from pxcache_addon.cli.output import console, note, print_json, print_tables, say
+from pxcache_addon.cli.output import note, print_json, print_tables, say, show_import
 from pxcache_addon.reporting import proof, report_tables
 from pxcache_addon.reporting.figures import Figures, Missed
-from pxcache_addon.reporting.numbers import counted, moment
+from pxcache_addon.reporting.numbers import moment
 from pxcache_addon.reporting.table import Table
 from pxcache_addon.reporting.tags import parse_filter
 from pxcache_addon.storage.history_view import GROUPINGS, Selection, View, parse_time
@@ -87,7 +86,7 @@ def command(
     state = State(folder, store)
     selection = Selection(since, until, tenant, tags)
     top = min(top, 2**31)
-    source = open_logs(logs, _import, note) if logs else open_history(state, _import, note)
+    source = open_logs(logs, show_import, note) if logs else open_history(state, show_import, note)
     with source as history, history.reading(selection) as view:
         total = view.total()
         if as_json:
@@ -102,18 +101,6 @@ def command(
 
 def print_total(total: Figures, span: str) -> None:
     print_tables(report_tables.total_table(total, span))
-
-
-def _import(batches: Iterator[int]) -> None:
-    """Run an import of event logs, and show a terminal how far a long one has come."""
-    added = next(batches, 0)
-    if not (added and sys.stderr.isatty()):
-        sum(batches)
-        return
-    with console(stderr=True).status("Reading the event log") as status:
-        for more in batches:
-            added += more
-            status.update(f"Reading the event log: {counted(added, 'new event')}")
 
 
 def _in_words(selection: Selection) -> str:

@@ -1,7 +1,7 @@
 """The status line of Claude Code: the figures of one session, in one line.
 
-It runs after every message, so it imports nothing slow. For that reason it reads the stored figures with SQL of its
-own, and opens a state folder's history only for reading.
+It runs after every message, so it imports nothing slow: loading `Figures` and the history's `View` would more than
+double its time. It adds up the rows that `figures_of` gave, with a query of its own.
 """
 
 import json

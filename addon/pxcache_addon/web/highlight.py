@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from diff_match_patch import diff_match_patch
 
-from pxcache_core.diagnostics.diff import EXCERPT_CHARS, Excerpt
+from pxcache_core.diagnostics.diff import EXCERPT_CHARS, Excerpt, first_difference
 
 _WORDS = re.compile(r"\w+|[^\S\n]+|.", re.DOTALL)
 _TIME_LIMIT_S = 0.5  # after that, what is left to compare is marked whole
+_MOST_CHAR_PAIRS = 1_000_000  # aligning the words of unlike texts takes time in proportion to both lengths
 _LEAST_SHARED = 0.5  # of the shorter text; texts that are less alike share words by chance
 
 Aligned = list[tuple[str, str]]  # two texts, cut into stretches that are either equal or replace each other
@@ -58,11 +59,22 @@ def highlight_excerpt(excerpt: Excerpt) -> Highlighted:
 
 
 def _align_words(old: str, new: str, deadline: float) -> Aligned:
-    if old and new and old != new:
-        aligned = _align(_WORDS.findall(old), _WORDS.findall(new), deadline)
-        if _are_alike(old, new, _shared_chars(aligned)):
-            return aligned
+    """Align the words of two stretches. If they are long, or one holds the other, only their ends are compared."""
+    if old in new or new in old or len(old) * len(new) > _MOST_CHAR_PAIRS:
+        return _align_ends(old, new)
+    aligned = _align(_WORDS.findall(old), _WORDS.findall(new), deadline)
+    if _are_alike(old, new, _shared_chars(aligned)):
+        return aligned
     return [(old, new)]
+
+
+def _align_ends(old: str, new: str) -> Aligned:
+    """Cut two texts into the start that they share, what lies between, and the end that they share."""
+    ending = old[len(old) - first_difference(old[::-1], new[::-1]) :]
+    old = old.removesuffix(ending)
+    new = new.removesuffix(ending)
+    start = first_difference(old, new)
+    return [(old[:start], new[:start]), (old[start:], new[start:]), (ending, ending)]
 
 
 def _align(old: Sequence[str], new: Sequence[str], deadline: float) -> Aligned:

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 
 import pytest
+from msgspec import structs
 
 from pxcache_addon.reporting.numbers import duration
 from pxcache_addon.storage.folder import HISTORY_FILE
@@ -18,6 +19,7 @@ from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.diagnostics.causes import Cause, Miss
 from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.prompt.usage import Usage
+from tests.fakes.traffic import traffic
 
 NOW = 1_800_000_000.0
 ASKED = json.dumps({"session_id": "mine", "model": {"id": "claude-fable-5"}, "context_window": {"current_usage": None}})
@@ -73,6 +75,16 @@ def test_the_line_is_about_the_session_that_is_named(shown):
 )
 def test_each_part_says_what_is_known(shown, events, words):
     assert words in shown(*events)
+
+
+def test_its_sums_are_those_of_the_report(shown, pxcache_json):
+    events = [structs.replace(each, session=session_key("mine")) for each in traffic(300, turns=5)]
+    status = json.loads(shown(*events, options=["--json"]))
+    report = pxcache_json("report")
+    assert (status["requests"], status["hit_rate"]) == (300, report["hit_rate"])
+    assert status["saved_usd"] == pytest.approx(sum(each.bill.saved_usd or 0 for each in events if each.bill))
+    assert status["saved_usd"] == pytest.approx(report["saved"]["usd"])
+    assert (status["saved_tokens"], status["unpriced"]) == (report["saved"]["tokens"], report["saved"]["unpriced"])
 
 
 @pytest.mark.parametrize("stdin", ["{", "[]", b"\xff", "[" * 100_000], ids=range(4))

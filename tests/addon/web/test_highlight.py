@@ -48,6 +48,12 @@ def test_a_cut_in_a_long_text_is_marked_and_nothing_else():
     assert [span.text for span in after if span.differs] == ["(cut)\n"]
 
 
+def test_of_long_unlike_texts_all_but_the_shared_ends_is_marked():
+    before = f"Start: [a{work.prose(1, 100)}a] End."
+    after = f"Start: [b{work.prose(2, 90)}b] End."
+    assert shown(highlight(*(text.replace("[", "").replace("]", "") for text in (before, after)))) == (before, after)
+
+
 @pytest.mark.parametrize(("word", "other"), [("Monday", "Wednesday"), ("11", "12")])
 def test_where_an_excerpt_is_cut_off_is_no_change(word, other):
     sides = at_break(*(f"Today is {day}. {work.prose(1, 3)}" for day in (word, other)))
