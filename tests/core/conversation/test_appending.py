@@ -5,7 +5,6 @@ from hashlib import sha256
 
 import pytest
 
-from pxcache_core.conversation import state
 from pxcache_core.costs import tokens
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.prompt.usage import Reply
@@ -136,9 +135,8 @@ def test_a_sibling_leaves_the_conversation_that_a_delta_goes_on_from():
     assert b"[pxcache" in driver.send(talk, previous_response_id=response).exchange.body
 
 
-def test_a_request_that_would_take_too_much_memory_is_not_kept(monkeypatch):
-    monkeypatch.setattr(state, "MOST_WEIGHT", 150_000)
-    for rows, is_kept in ((10, True), (1000, False)):
+def test_a_request_that_would_take_too_much_memory_is_not_kept():
+    for rows, is_kept in ((10, True), (1_000_000, False)):
         driver, talk = Driver(), busy(START.tool("Grep", {"rows": [{}] * rows}, "none"), 4, 1)
         driver.prepare(talk)
         later = driver.own_request(busy(talk, 1, 1))

@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from pxcache_core.ledger.records import ANSWERED, Form, Pointer
+from pxcache_core.steps.options import Options
+from pxcache_core.steps.step import Step
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.follower import expanded
@@ -40,13 +42,13 @@ def refused(driver, talk, status=400):
         ),
     ],
 )
-def test_a_faulty_step_costs_neither_the_request_nor_the_cache(monkeypatch, step, warning):
+def test_a_faulty_step_costs_neither_the_request_nor_the_cache(step, warning):
     driver = Driver(model=BOUND)
     before = driver.play(at(TWICE, 0))[-1]
     talk = run(TWICE, "make", LONG, thinking="Build it.")
-    with monkeypatch.context() as patch:
-        patch.setattr("pxcache_core.conversation.decide.form_of", step)
-        sent = driver.send(at(talk, 1))
+    driver.settings.block_steps.append((Step("faulty", Options, step), None))
+    sent = driver.send(at(talk, 1))
+    driver.configure("balanced")
     assert sent.results[-1] == LONG
     assert sent.seen.usage.read == before.seen.usage.total
     assert sent.event.warnings == [f"{warning}, so new blocks went as they came"]

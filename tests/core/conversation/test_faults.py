@@ -157,8 +157,7 @@ def test_a_damaged_record_costs_only_itself(driver, damage):
 @pytest.mark.parametrize(
     ("statement", "cause"), [("BEGIN IMMEDIATE", "is locked"), ("PRAGMA user_version = 99", "from a newer pxcache")]
 )
-def test_a_real_file_that_cannot_be_written(tmp_path, monkeypatch, statement, cause):
-    monkeypatch.setattr("pxcache_addon.storage.database._LOCK_WAIT_S", 0.02)
+def test_a_real_file_that_cannot_be_written(tmp_path, statement, cause):
     with closing(SqliteLedger(tmp_path / "ledger")) as ledger:
         driver = Driver(profile="lossless", ledger=ledger)
         before = driver.play(TWICE)[-1]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from pxcache_core.conversation.proof import is_random
 from tests.fakes.conversation import ALL_FORMATS, Assistant, Conversation, Result, Results, random_id
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
+from tests.fakes.ledgers import OpenLedger
 from tests.fakes.script import Call, Reply, Status
 from tests.fakes.work import WORDY, busy, log, passes, prose, run
 
@@ -168,9 +169,9 @@ def test_the_caption_of_an_epochs_pages_names_nothing_of_another_conversation():
 
 @every_format
 def test_tenants_share_no_record(wire_format):
-    driver, talk = Driver(wire_format, keep_originals=True), run(WORDY, "pytest -v", LONG)
+    driver, talk = Driver(wire_format, ledger=OpenLedger(), keep_originals=True), run(WORDY, "pytest -v", LONG)
     assert driver.send(talk, tenant="a").results != [LONG]
-    before = set(driver.ledger._records)
+    before = set(driver.ledger.records)
     driver.configure("observe")
     sent = driver.send(talk, tenant="b")
     assert (sent.untouched, sent.event.relation) == (True, "new")
@@ -198,23 +199,23 @@ WITH_CREDENTIALS = {
 @pytest.mark.parametrize("profile", ["lossless", "max"])
 @pytest.mark.parametrize(("wire_format", "tool"), WITH_CREDENTIALS.values(), ids=WITH_CREDENTIALS)
 def test_a_tools_credentials_go_out_as_they_are_now_and_are_never_stored(wire_format, tool, profile):
-    driver, talk = Driver(wire_format, profile), busy(WORDY, 2)
+    driver, talk = Driver(wire_format, profile, ledger=OpenLedger()), busy(WORDY, 2)
     for number, step in enumerate(talk.steps()):
         own = json.loads(json.dumps(tool).replace("SECRET", f"s3cr3t{number}").replace(f"s3cr3t{number}/", "s3cr3t/"))
         place = 0 if number % 2 and wire_format != "gemini" else 99  # the tools' order drifts too
         sent = driver.send(step, reply_to(step, talk), edit=lambda body: body["tools"].insert(place, own))  # noqa: B023
         assert {name: sent.body["tools"][-1][name] for name in own} == own
         assert sent.event.warnings == []
-    assert not any(b"s3cr3t" in value for value in driver.ledger._records.values())
+    assert not any(b"s3cr3t" in value for value in driver.ledger.records.values())
 
 
 def test_credentials_in_a_tool_that_arrives_later_are_not_stored():
-    driver = Driver("responses")
+    driver = Driver("responses", ledger=OpenLedger())
     for label in ("one", "two"):
         found = {"type": "tool_search_output", "tools": [MCP | {"authorization": "s3cr3t", "server_label": label}]}
         sent = driver.send(busy(WORDY, 1), edit=lambda body: body["input"].insert(1, found))  # noqa: B023
     assert sent.event.divergence
-    assert not any(b"s3cr3t" in value for value in driver.ledger._records.values())
+    assert not any(b"s3cr3t" in value for value in driver.ledger.records.values())
 
 
 # Many users at once

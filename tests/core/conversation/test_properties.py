@@ -6,6 +6,7 @@ import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import chain, repeat
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from pxcache_addon.sqlite_ledger import SqliteLedger
+from pxcache_core.engine import Engine
 from pxcache_core.steps.settings import PROFILES
 from tests.fakes.conversation import ALL_FORMATS, Conversation, Results
 from tests.fakes.driver import BOUND, DAY, Driver, Sent
@@ -233,23 +235,67 @@ def is_part_of(original, text):
     return all(line in remaining for line in lines if not line.startswith("[pxcache"))
 
 
+class Forgetful(Driver):
+    """Has nothing but the ledger for each request."""
+
+    def prepare(self, talk, **how):
+        self.restart()
+        return super().prepare(talk, **how)
+
+
+def with_first_reply_edited(talk):
+    """No chain key covers a reply, so only the bytes show this edit."""
+    turns = list(talk.turns)
+    turns[1] = replace(turns[1], text=file("b.py", 0))
+    return replace(talk, turns=tuple(turns))
+
+
+def disturb(agent, disturbance, turn):
+    """Do something that leaves memory out of step with the next request, and return the bytes that went out."""
+    driver = agent.driver
+    last = agent.points[-1]
+    if disturbance == "refusal":
+        refused = agent.ask(last.then(turn, thinks=False), Status(400)).sent
+        again = driver.engine.retract(refused.exchange, 400)
+        return again and driver.deliver(again).seen.raw
+    if disturbance == "refusal elsewhere":  # another proxy withdraws the forms that this one has in memory
+        unanswered = agent.ask(last.then(turn, thinks=False), Status(529)).sent
+        again = Engine(driver.ledger).retract(unanswered.exchange, 400)
+        return again and again.body
+    if disturbance == "edit" and driver.model != BOUND and len(last.talk.turns) > 1:
+        agent.points.append(agent.ask(with_first_reply_edited(last.talk)))
+    if disturbance == "twin":  # another run of the same task
+        agent.ask(WORDY)
+    return agent.points[-1].sent.seen.raw
+
+
+disturbances = st.lists(st.sampled_from([None, None, "refusal", "refusal elsewhere", "edit", "twin"]), max_size=12)
+READS = [(None, [("Read", {"file_path": "a.py"}, numbered(file("a.py", edit)))], False) for edit in (0, 0, 1, 1, 2)]
+FORKED_READS = [*READS[:3], (3, READS[2][1], False), *READS[3:]]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @quickly(4)
-@given(moves=moves, drifts=st.booleans(), profile=st.sampled_from(["balanced", "max"]))
-@example(moves=HIDING_AND_RECALLING, drifts=True, profile="balanced")
-def test_a_conversation_rebuilt_from_the_ledger_gives_the_same_bytes_and_events(target, moves, drifts, profile):
-    warm, cold = (Agent(Driver(profile=profile, **TARGETS[target], **EAGER), drifts) for _ in range(2))
-    for interruption, *turn in moves:
-        cold.driver.restart()
-        one, other = (
-            agent.move(None if interruption == "restart" else interruption, *turn)[1] for agent in (warm, cold)
-        )
+@given(moves=moves, disturbed=disturbances, drifts=st.booleans(), profile=st.sampled_from(["balanced", "max"]))
+@example(moves=HIDING_AND_RECALLING, disturbed=[], drifts=True, profile="balanced")
+@example(
+    moves=FORKED_READS, disturbed=[None, "refusal elsewhere", "edit", None, "refusal"], drifts=False, profile="lossless"
+)
+def test_a_conversation_rebuilt_from_the_ledger_gives_the_same_bytes_and_events(
+    target, moves, disturbed, drifts, profile
+):
+    warm = Agent(Driver(profile=profile, **TARGETS[target], **EAGER), drifts)
+    cold = Agent(Forgetful(profile=profile, **TARGETS[target], **EAGER), drifts)
+    for (interruption, turn, thinks), disturbance in zip(moves, chain(disturbed, repeat(None)), strict=False):
+        assert disturb(warm, disturbance, turn) == disturb(cold, disturbance, turn)
+        if interruption == "restart" or (interruption == "retry" and any(disturbed)):
+            interruption = None
+        _, one = warm.move(interruption, turn, thinks)
+        _, other = cold.move(interruption, turn, thinks)
         assert one.seen.raw == other.seen.raw
-        assert (one.event.layers, one.event.bill, one.event.sent) == (
-            other.event.layers,
-            other.event.bill,
-            other.event.sent,
-        )
+        assert one.event.layers == other.event.layers
+        assert one.event.bill == other.event.bill
+        assert one.event.sent == other.event.sent
 
 
 def results_of(talk):

@@ -4,16 +4,12 @@ Each had three requests under the credential `alice`. The sample has the next th
 sends for each and the reply. All that identifies their user holds the word `alice`.
 """
 
-import gzip
 import json
-from contextlib import closing
 from hashlib import sha256
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.conversation.request import Request
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
@@ -21,9 +17,9 @@ from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.steps.settings import Settings
 from tests.fakes.conversation import random_id
 from tests.fakes.judge import Judge
+from tests.fakes.ledgers import sample_requests
 
-SAMPLE = Path(__file__).parents[2] / "samples" / "ledger-v2-identity"
-CASES = json.loads(gzip.decompress((SAMPLE / "requests.json.gz").read_bytes()))
+CASES = sample_requests("2-identity")
 REPAIRED = [
     "an id for each request",
     "an id that changed once",
@@ -37,10 +33,9 @@ STEADY = ["an id that changes later", "git state that changes later"]  # only th
 
 
 @pytest.fixture
-def send(tmp_path):
+def send(open_sample):
     """`send(case, credential, user)` returns what goes out through a proxy that has just started."""
-    path = tmp_path / "ledger"
-    path.write_bytes(gzip.decompress((SAMPLE / "ledger.sqlite3.gz").read_bytes()))
+    ledger = open_sample("2-identity")
 
     def send(case, credential, user="alice"):
         url = urlsplit(case["url"])
@@ -53,8 +48,7 @@ def send(tmp_path):
         engine.settle(exchange, Outcome(random_id((body, credential)), reader.close(), 200))
         return exchange.body
 
-    with closing(SqliteLedger(path)) as ledger:
-        yield send
+    return send
 
 
 def requests_of(name, bound=False):

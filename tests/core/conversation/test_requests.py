@@ -10,6 +10,7 @@ from pxcache_core.steps.settings import PROFILES
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver
 from tests.fakes.follower import expanded
+from tests.fakes.ledgers import OpenLedger
 from tests.fakes.script import Reply
 from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source
 
@@ -29,11 +30,12 @@ def cutting(wire_format="anthropic", **options):
 
 @pytest.mark.parametrize("wire_format", ["anthropic", "responses", "gemini"])
 def test_a_token_count_gets_the_forms_of_its_request_and_stores_nothing(wire_format):
-    driver, talk = Driver(wire_format, "max", keep_originals=True), run(read(WORDY, "a.py", FILE), "make", LONG)
+    driver = Driver(wire_format, "max", ledger=OpenLedger(), keep_originals=True)
+    talk = run(read(WORDY, "a.py", FILE), "make", LONG)
     driver.play(read(WORDY, "a.py", FILE))
-    records = dict(driver.ledger._records)
+    records = dict(driver.ledger.records)
     counted = driver.count(talk)
-    assert driver.ledger._records == records
+    assert driver.ledger.records == records
     assert counted.event.kind == "count"
     assert shortened(counted)[-1]
     assert driver.send(talk).blocks == counted.blocks

@@ -6,10 +6,12 @@ from itertools import pairwise
 
 import pytest
 
+from pxcache_core.ledger.records import FORMS
 from pxcache_core.ledger.table import Table
 from tests.fakes.conversation import FORMATS, Assistant, Results
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.follower import expanded
+from tests.fakes.ledgers import OpenLedger
 from tests.fakes.script import Call, Reply, Status
 from tests.fakes.work import START, WORDY, busy, log, long_talk, numbered, prose, read, run, source
 
@@ -368,13 +370,13 @@ def test_deltas_after_an_unknown_id_get_no_pointers():
 
 def test_no_pointer_relies_on_a_form_that_was_pruned():
     """Its line numbers count the target as it was cut."""
-    driver, output = Driver(profile="lossless", budget=True), log(1, 300)
+    driver, output = Driver(profile="lossless", ledger=OpenLedger(), budget=True), log(1, 300)
     kept = Driver(profile="lossless", budget=True).send(run(START, "make", output)).results[0].split("\n")
     tail = "\n".join(line for line in kept if not line.startswith("[pxcache"))
     talk = run(run(START, "make", output), "make tail", tail)
     sent = driver.play(talk)
     assert "are the same as" in sent[-1].results[1]
-    del driver.ledger._records[b"f" + sent[1].exchange.match.chain.tip]
+    del driver.ledger.records[FORMS.prefix + sent[1].exchange.match.chain.tip]
     driver.configure("lossless")
     for turns in (1, 2):
         driver.restart()

@@ -1,8 +1,11 @@
 """While a call that the provider runs itself is pending, it accepts nothing but the client's results."""
 
 import pytest
+from msgspec import structs
 
-from pxcache_core.conversation import decide
+from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.steps.options import Options
+from pxcache_core.steps.step import Step
 from tests.fakes.conversation import random_id
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.echoing import EchoingClient, text, tool_result, tool_use
@@ -88,11 +91,17 @@ def test_no_pages_follow_the_results(delta, is_pending):
     assert sent.event.warnings == []
 
 
-def test_the_check_stops_whatever_a_step_adds_there(monkeypatch):
-    monkeypatch.setattr(decide, "_has_room_for_note", lambda *_: True)
+def add_a_note(outgoing, options, context):
+    last = outgoing.blocks[-1]
+    note = Block(Kind.TEXT, "user", "A note.", message=last.message, edited=True, index=last.index, turn=last.turn)
+    return structs.replace(outgoing, blocks=[*outgoing.blocks, note.seal()])
+
+
+def test_the_check_stops_whatever_a_step_adds_there():
     driver = Driver(model="claude-fable-5")
     client = EchoingClient(driver, ticks=True)
     client.send([text("Look it up.")], saying(server_call("mcp_tool_use"), tool_use(FIRST)))
+    driver.settings.request_steps.append((Step("note", Options, add_a_note), None))
     sent = client.send([tool_result(FIRST, "a.py")])
     assert last_parts(sent) == ["tool_result"]
     assert "must stand alone" in sent.event.warnings[0]

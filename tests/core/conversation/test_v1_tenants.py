@@ -1,22 +1,19 @@
 """Tenants go on with the conversations that the release with ledger version 1 began. It wrote the ledgers used here."""
 
-import gzip
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
 from hashlib import sha256
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_core.conversation.request import Request
 from pxcache_core.engine import Engine
 from pxcache_core.ledger.interface import LedgerError
 from pxcache_core.ledger.table import TENANT_MARK, tenant_prefix
 from pxcache_core.steps.settings import Settings
+from tests.fakes.ledgers import sample_ledger, sample_requests
 
-SAMPLES = Path(__file__).parents[2] / "samples"
 OLD_DATE = b"2026-01-01"  # only the first requests' system prompts had it, so it is text that later ones do not hold
 
 
@@ -24,9 +21,8 @@ class Released:
     """A ledger of the release, later requests, and the hash of what the release sends for each."""
 
     def __init__(self, name, ledger):
-        sample, self.ledger = SAMPLES / f"ledger-v{name}", ledger
-        ledger.path.write_bytes(gzip.decompress((sample / "ledger.sqlite3.gz").read_bytes()))
-        self.cases = json.loads(gzip.decompress((sample / "requests.json.gz").read_bytes()))
+        self.ledger = ledger
+        self.cases = sample_requests(name)
 
     def send(self, tenant, case, body=None):
         """Each request meets a proxy that has just started."""
@@ -48,8 +44,8 @@ class Released:
 
 @pytest.fixture
 def released(tmp_path):
-    with closing(SqliteLedger(tmp_path / "ledger")) as ledger:
-        yield lambda name: Released(name, ledger)
+    with ExitStack() as opened:
+        yield lambda name: Released(name, opened.enter_context(closing(sample_ledger(name, tmp_path))))
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["forwards", "backwards"])
@@ -72,6 +68,12 @@ def test_a_tenant_goes_on_byte_for_byte_from_copies_of_its_own(released, name, n
     sample.drop_unowned()
     assert [sample.goes_on("alice", case) for case in cases] == [True] * len(cases)
     assert b"made-up" not in sample.stored_for("alice")  # an MCP server's credential, which the release stored
+
+
+@pytest.mark.parametrize("tenant", ["", "alice"])
+def test_deltas_and_gateways_go_on_in_either_store(open_sample, tenant):
+    sample = Released("1-unowned", open_sample("1-unowned"))
+    assert [sample.goes_on(tenant, case) for case in sample.cases] == [True] * 5
 
 
 @pytest.mark.parametrize(
@@ -110,17 +112,23 @@ def test_equal_conversations_that_hold_all_their_text_each_go_on(released):
     assert [sample.goes_on(tenant, sample.cases[2]) for tenant in ("alice", "bob")] == [True, True]
 
 
-def test_a_fault_while_it_is_looked_up_does_not_lose_the_conversation(released, monkeypatch):
-    sample = released("1-replies")
-    read = sample.ledger.read
+class OnlyTenants:
+    """A ledger whose reads fail unless they are all of tenants' records."""
 
-    def read_only_tenants(keys):
+    def __init__(self, ledger):
+        self.ledger = ledger
+        self.add = ledger.add
+        self.put = ledger.put
+
+    def read(self, keys):
         if not all(key.startswith(TENANT_MARK) for key in keys):
             raise LedgerError("the ledger is locked")
-        return read(keys)
+        return self.ledger.read(keys)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(sample.ledger, "read", read_only_tenants)
-        assert "the ledger is locked" in sample.send("alice", sample.cases[5]).warnings[0]
+
+def test_a_fault_while_it_is_looked_up_does_not_lose_the_conversation(released):
+    sample = released("1-replies")
+    failing = Released("1-replies", OnlyTenants(sample.ledger))
+    assert "the ledger is locked" in failing.send("alice", sample.cases[5]).warnings[0]
     assert sample.stored_for("alice") == b""
     assert sample.goes_on("alice", sample.cases[5])
