@@ -1,5 +1,6 @@
 """Works out what the steps may know of a request: what its model can take, and which of its blocks must not change."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
@@ -42,7 +43,7 @@ class Resources:
     models: ModelTable
     tools: ToolCatalog
     conversations: Conversations = field(default_factory=Conversations)
-    measures: Lru[bytes, Measure] = field(default_factory=lambda: Lru(30_000))  # token counts, by a block's digest
+    measures: Lru[Hashable, Measure] = field(default_factory=lambda: Lru(30_000))  # of blocks' texts
     pages: PageCache = field(default_factory=lambda: Lru(8 * 2**20))
     marked_scopes: Lru[bytes, float] = field(default_factory=lambda: Lru(10_000))  # when each was marked as used
 

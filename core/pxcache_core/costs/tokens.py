@@ -14,7 +14,7 @@ import io
 import logging
 import string
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
@@ -190,7 +190,7 @@ CALIBRATIONS = Table(b"c", Calibration)  # by model
 class Estimator:
     """Estimates for one model. `measures` is shared between requests, so a text is read once."""
 
-    def __init__(self, model: Model, calibration: Calibration, measures: Lru[bytes, Measure]) -> None:
+    def __init__(self, model: Model, calibration: Calibration, measures: Lru[Hashable, Measure]) -> None:
         self._model = model
         self._measures = measures
         self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
@@ -233,10 +233,11 @@ class Estimator:
             sealed = len(block.ident) // SEALED_CHARS_PER_TOKEN
             if sealed > guess_tokens(len(block.text)):  # the text is only a summary
                 return BLOCK_OVERHEAD, sealed, Bucket.THINKING
-        measure = self._measures.get(block.digest)
+        key = block.digest, block.kind, block.static  # the same text is of another kind in another place
+        measure = self._measures.get(key)
         if measure is None:
             measure = Measure(estimate(block.text), _bucket(block))
-            self._measures.put(block.digest, measure)
+            self._measures.put(key, measure)
         return self._apart_from_text(block), measure.base_tokens, measure.bucket
 
     def _apart_from_text(self, block: Block) -> int:

@@ -254,3 +254,11 @@ def test_a_clients_unchanged_note_gives_way_to_the_file_once_that_is_not_text(pr
     big, note = source("big", 200), "File unchanged since last read."
     sent = Driver(profile=profile).play(busy(read(START, "a.py", big), 3, 1).tool("Read", {"file_path": "a.py"}, note))
     assert sent[-1].results[-1] == (numbered(big) if restored else note)
+
+
+def test_a_texts_kind_does_not_depend_on_where_it_was_seen_first():
+    driver = Driver(profile="observe")
+    alone = driver.send(WORDY).event
+    driver = Driver(profile="observe")
+    driver.send(run(START, "cat rules.md", WORDY.system))
+    assert driver.send(WORDY).event.chars_by_bucket == alone.chars_by_bucket
