@@ -106,8 +106,7 @@ def _read(paths: tuple[Path, ...], catalog: Catalog) -> LoggedSpending:
     file_sizes = {log.path: log.size for log in logs}
     processes = min(_MOST_READERS, sum(file_sizes.values()) // _BYTES_FOR_A_READER)
     with progress_bar("Reading") as bar:
-        advance = partial(bar.advance, bar.add_task("", total=len(logs)))
-        for scanned in in_parallel(partial(scan, catalog), logs, processes, advance):
+        for scanned in bar.track(in_parallel(partial(scan, catalog), logs, processes), len(logs)):
             spending.add(scanned)
     if spending.problems and not spending.shares:
         raise Failure("; ".join(spending.problems))
@@ -137,10 +136,11 @@ def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, BillChange]:
     changes = dict.fromkeys(PROFILES, BillChange())
     total = sum(job.pick.requests for job in jobs)
     with progress_bar("Simulating") as bar:
-        advance = partial(bar.advance, bar.add_task("", total=total))
-        results = in_parallel(partial(simulate, catalog), jobs, total // _REQUESTS_FOR_A_PROCESS, advance)
+        task = bar.add_task("", total=total)
+        results = in_parallel(partial(simulate, catalog), jobs, total // _REQUESTS_FOR_A_PROCESS)
         for job, change in zip(jobs, results, strict=True):
             changes[job.profile.settings.profile] += change
+            bar.advance(task, job.pick.requests)
     return changes
 
 

@@ -164,7 +164,8 @@ def log_lines(stream: BinaryIO) -> TextIO:
 class JsonLines:
     """Iterates over JSON Lines as (line number, value), skipping and counting the lines that cannot be decoded.
 
-    `decode` turns one line into a value, and raises ValueError if it cannot. Blank lines are not counted.
+    `decode` turns one line into a value, and raises ValueError if it cannot. Blank lines are not counted, and
+    neither is an unfinished last line, which may still be being written.
     """
 
     def __init__(self, lines: Iterable[str], decode: Callable[[str], Any] = _DECODER.decode) -> None:
@@ -172,7 +173,6 @@ class JsonLines:
         self._decode = decode
         self.bad_lines = 0
         self.first_bad_line: int | None = None
-        self.ends_torn = False  # The last line is unfinished, as it is while being written. It is not counted as bad.
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         for number, line in enumerate(self._lines, 1):
@@ -182,9 +182,8 @@ class JsonLines:
             try:
                 value = self._decode(content)
             except (ValueError, RecursionError):
-                if content.startswith("{") and not line.endswith("\n"):
-                    self.ends_torn = True
-                else:
+                is_torn = content.startswith("{") and not line.endswith("\n")
+                if not is_torn:
                     self.bad_lines += 1
                     self.first_bad_line = self.first_bad_line or number
             else:

@@ -38,7 +38,6 @@ class Pause:
     caps: Caps
     lifetime: float
     cached: int  # the tokens that a renewal should read
-    usd: float  # the expected price of one renewal
     worst: WorstCase
     whole_reply: int  # the tokens that a renewal may draw if its limit on output is ignored
     begun: Event  # the start of each renewal's event
@@ -84,7 +83,6 @@ def plan_pause(view: LedgerView, exchange: Exchange, diagnosis: Diagnosis, caps:
         caps=caps,
         lifetime=entry.lifetime,
         cached=tokens - uncached,
-        usd=usd,
         worst=worst,
         whole_reply=max(_LEAST_WHOLE_REPLY, output_limit(exchange.value) or 0, event.usage.output or 0),
         begun=structs.replace(begin_event(exchange, "keep_alive"), conversation=event.conversation),

@@ -58,7 +58,7 @@ def test_a_renewal_is_priced_by_the_request_and_not_by_the_sum_of_a_search_s_pas
     searched = usage.Usage(3 * size + 9000, 9000, 3 * size, 0, summed=True)
     diagnosis = driver.engine.settle(exchange, Outcome("search", usage.Reply(usage=searched)))
     pause = plan_pause(driver.engine.session(exchange.request), exchange, diagnosis, CAPS)
-    assert pause.usd == pytest.approx(size * 0.1 * 10 / 1e6, rel=0.1)
+    assert pause.cached == pytest.approx(size, rel=0.1)
 
 
 def test_renewals_keep_the_entry_warm_and_are_booked_against_the_miss_that_they_prevent():

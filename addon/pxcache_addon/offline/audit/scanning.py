@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from pxcache_addon.offline.audit.workers import Advance, Catalog
+from pxcache_addon.offline.audit.workers import Catalog
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.offline.logs.logged import Head, Logged, Sent
 from pxcache_addon.offline.logs.reading import LogReading
@@ -78,7 +78,7 @@ class Scan(NamedTuple):
             yield from msgspec.msgpack.decode(zstd.decompress(batch), type=list[BilledReply])
 
 
-def scan(catalog: Catalog, log: Log, advance: Advance) -> Scan:
+def scan(catalog: Catalog, log: Log) -> Scan:
     """Return a log's billed replies. One without a time is dated by the file."""
     models = catalog.models
     reading = LogReading(log, keeps_text=False)
@@ -93,7 +93,6 @@ def scan(catalog: Catalog, log: Log, advance: Advance) -> Scan:
         newest = batch[-1]
         conversation = newest.conversation
         subscription = newest.subscription or models.find(newest.host, newest.sent.model).host.subscription
-    advance()
     return Scan(log, reading.agent, conversation, subscription, reading.problem, batches)
 
 

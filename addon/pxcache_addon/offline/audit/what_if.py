@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pxcache_addon.offline.audit.scanning import priced
 from pxcache_addon.offline.audit.spending import Share
-from pxcache_addon.offline.audit.workers import Advance, Catalog
+from pxcache_addon.offline.audit.workers import Catalog
 from pxcache_addon.offline.logs.reading import LogReading
 from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_addon.offline.runner import Profile, Runner
@@ -77,7 +77,7 @@ class BillChange:
         return BillChange(*map(add, astuple(self), astuple(other)))
 
 
-def simulate(catalog: Catalog, job: Job, advance: Advance) -> BillChange:
+def simulate(catalog: Catalog, job: Job) -> BillChange:
     """Play one log under one profile, and scale the result to the bill that the log stands for.
 
     Replies that an earlier log holds are played too, since the conversation builds on them, but are not counted.
@@ -110,7 +110,6 @@ def simulate(catalog: Catalog, job: Job, advance: Advance) -> BillChange:
         if is_counted:
             _, cost = priced(logged, catalog.models, at)
             costs.append(cost.input_usd or 0)
-            advance()
     requests = pick.requests
     if size > job.most_bytes:
         requests = len(played) + len(left_out)

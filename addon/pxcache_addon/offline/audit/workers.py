@@ -1,4 +1,4 @@
-"""Runs the audit's jobs on several cores, and passes their progress on."""
+"""Runs the audit's jobs on several cores."""
 
 import multiprocessing
 import os
@@ -6,9 +6,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import cache
 from multiprocessing.process import BaseProcess
-from multiprocessing.queues import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from pxcache_core.agents.tools import ToolCatalog
@@ -17,11 +16,8 @@ from pxcache_core.catalog.models import ModelTable
 T = TypeVar("T")
 R = TypeVar("R")
 
-Advance = Callable[[], None]  # tells of one step of the work
-
 _BATCHES = 200  # many small jobs go to a worker together
 
-_steps: "SimpleQueue[bool]"  # in a worker, to the process that started it
 _models = cache(ModelTable)
 _tools = cache(ToolCatalog)
 
@@ -41,32 +37,20 @@ class Catalog(NamedTuple):
         return _tools(self.tool_overrides)
 
 
-def in_parallel(work: Callable[[T, Advance], R], jobs: Sequence[T], processes: int, advance: Advance) -> Iterator[R]:
+def in_parallel(work: Callable[[T], R], jobs: Sequence[T], processes: int) -> Iterator[R]:
     """Yield the jobs' results in order, using at most this many processes and no more than there are cores."""
     cores = getattr(os, "process_cpu_count", os.cpu_count)() or 1
     processes = min(processes, len(jobs), cores)
     if processes <= 1:
-        yield from (work(job, advance) for job in jobs)
+        yield from map(work, jobs)
         return
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of the progress bar's thread
-    steps: SimpleQueue[bool] = context.SimpleQueue()
-    relay = threading.Thread(target=_relay, args=(steps, advance), daemon=True)
-    relay.start()
-    with ProcessPoolExecutor(processes, context, _start_worker, (steps,)) as pool:
-        yield from pool.map(partial(_run, work), jobs, chunksize=1 + len(jobs) // _BATCHES)
-    steps.put(False)
-    relay.join()
+    with ProcessPoolExecutor(processes, context, _start_worker) as pool:
+        yield from pool.map(work, jobs, chunksize=1 + len(jobs) // _BATCHES)
 
 
-def _relay(steps: "SimpleQueue[bool]", advance: Advance) -> None:
-    while steps.get():
-        advance()
-
-
-def _start_worker(steps: "SimpleQueue[bool]") -> None:
+def _start_worker() -> None:
     """Make this worker end without a traceback on Ctrl-C, and when its parent is killed."""
-    global _steps
-    _steps = steps
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_after, args=(multiprocessing.parent_process(),), daemon=True).start()
 
@@ -74,7 +58,3 @@ def _start_worker(steps: "SimpleQueue[bool]") -> None:
 def _exit_after(parent: BaseProcess) -> None:
     parent.join()
     os._exit(1)
-
-
-def _run(work: Callable[[T, Advance], R], job: T) -> R:
-    return work(job, partial(_steps.put, True))

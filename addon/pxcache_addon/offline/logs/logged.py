@@ -37,15 +37,21 @@ class Turn(Struct, eq=False):
     blocks: list[Json]  # content blocks of the Messages format, or input items of Responses
     results: list[Json] = []
 
+    def history(self) -> list["Turn"]:
+        """Return the turns before this one, oldest first."""
+        turns = []
+        turn = self.parent
+        while turn:
+            turns.append(turn)
+            turn = turn.parent
+        return turns[::-1]
+
     def since(self, first: "Turn | None") -> list["Turn"]:
         """Return the turns from `first` to this one, oldest first, or none if `first` is not among its ancestors."""
-        turns = [self]
-        while turns[-1] is not first:
-            parent = turns[-1].parent
-            if parent is None:
-                return []
-            turns.append(parent)
-        return turns[::-1]
+        turns = [*self.history(), self]
+        if first is None or first not in turns:
+            return []
+        return turns[turns.index(first) :]
 
 
 class Head(NamedTuple):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from pxcache_addon.offline.fields import Malformed, as_blocks, seconds
-from pxcache_addon.offline.recordings.rebuilt import MESSAGES_PATH, join_body, mark_last
+from pxcache_addon.offline.recordings.rebuilt import MESSAGES_PATH, mark_last
 from pxcache_addon.offline.recordings.recorded import Recorded
 from pxcache_core.prompt.jsonio import Json, as_bytes
 
@@ -42,15 +42,15 @@ def read_conversation(value: Json, source: str) -> Iterator[Recorded]:
         "system": mark_last(as_blocks(conversation.system or "", "system")),
     }
     head = {name: part for name, part in head.items() if part}
-    earlier: list[bytes] = []
+    earlier: list[Json] = []
     for number, message in enumerate(conversation.messages, 1):
         content = as_blocks(message.content)
         if message.role == "user":
-            newest = as_bytes({"role": "user", "content": mark_last(content)})
-            body = join_body(head, "messages", [*earlier, newest])
+            newest = {"role": "user", "content": mark_last(content)}
+            body = as_bytes(head | {"messages": [*earlier, newest]})
             place = f"{source}:message {number}"
             yield Recorded("", MESSAGES_PATH, body, seconds(next(times)), place, model=conversation.model or "")
-        earlier.append(as_bytes({"role": message.role, "content": content}) + b",")
+        earlier.append({"role": message.role, "content": content})
 
 
 def _times(conversation: _ConversationFile) -> list[Any]:

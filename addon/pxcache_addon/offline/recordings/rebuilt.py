@@ -1,14 +1,8 @@
-"""Rebuilds the requests of an agent's log, with cache markers where a caching client sets them.
-
-Each block is encoded once, and a body is made by joining those pieces. So a request costs time only for what it adds,
-and it begins with the same bytes as the request before it, just as a real client's does.
-"""
+"""Rebuilds the requests of an agent's log, with cache markers where a caching client sets them."""
 
 import random
-from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
-from typing import NamedTuple
 
 from msgspec import structs
 
@@ -19,7 +13,7 @@ from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.tokens import SEALED_CHARS_PER_TOKEN, Calibration, Estimator, estimate
 from pxcache_core.formats import RESPONSES, SHAPE_ERRORS, Route
 from pxcache_core.formats.linking import link
-from pxcache_core.prompt.jsonio import Json, Unreadable, as_bytes, parse
+from pxcache_core.prompt.jsonio import Json, Unreadable, as_bytes
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import Reply
 
@@ -45,88 +39,6 @@ def mark_last(blocks: list[Json], lifetime: str = "") -> list[Json]:
     return [*blocks[:-1], blocks[-1] | {MARKER: marker}]
 
 
-def join_body(head: Json, name: str, pieces: Iterable[bytes]) -> bytes:
-    """Return a body with the members of `head`, and then the list `name`, whose encoded items the pieces make up."""
-    opening = as_bytes(head | {name: []}).removesuffix(b"]}")
-    return b"".join([opening, *pieces, b"]}"])
-
-
-class _Piece(NamedTuple):
-    """A block in a history."""
-
-    role: str
-    lead: bytes  # the JSON between it and the block before
-    block: Json
-
-
-class _EncodedHistory:
-    """The turns of one agent's last request, as the pieces of its list of messages or of input items."""
-
-    def __init__(self, *, has_messages: bool) -> None:
-        self._has_messages = has_messages
-        self._ends: dict[Turn, int] = {}  # how many pieces there are up to each turn's end, oldest turn first
-        self._pieces: list[_Piece] = []
-        self._encoded: list[bytes] = []
-        self._first_with_tools: int | None = None
-
-    @property
-    def lists_tools(self) -> bool:
-        """Whether one of its items defines tools, as Codex's may."""
-        return self._first_with_tools is not None and self._first_with_tools < len(self._pieces)
-
-    def move_to(self, newest: Turn | None) -> None:
-        """Make this the history that ends with `newest`. The turns that it shares with that are kept."""
-        new_turns = []
-        shared = newest
-        while shared and shared not in self._ends:
-            new_turns.append(shared)
-            shared = shared.parent
-        while self._ends and next(reversed(self._ends)) is not shared:
-            self._ends.popitem()
-        kept = self._ends[shared] if shared else 0
-        del self._pieces[kept:]
-        del self._encoded[kept:]
-        if not self.lists_tools:
-            self._first_with_tools = None
-        for turn in reversed(new_turns):
-            for block in turn.blocks:
-                self._append(turn.role, block)
-            for block in turn.results:
-                self._append("user", block)
-            self._ends[turn] = len(self._pieces)
-
-    def items(self) -> list[bytes]:
-        """Return the pieces of a Responses request's input."""
-        return self._encoded
-
-    def messages(self, marker_lifetime: str | None) -> list[bytes]:
-        """Return the pieces of a Messages request's messages. Given a lifetime, the last block gets a cache marker."""
-        if not self._pieces:
-            return []
-        _, lead, block = self._pieces[-1]
-        if marker_lifetime is not None:
-            [block] = mark_last([block], marker_lifetime)
-        return [*self._encoded[:-1], lead, as_bytes(block), b"]}"]
-
-    def _append(self, role: str, block: Json) -> None:
-        if block.get("type") == "additional_tools" and self._first_with_tools is None:
-            self._first_with_tools = len(self._pieces)
-        lead = self._lead(role)
-        self._pieces.append(_Piece(role, lead, block))
-        self._encoded.append(lead + as_bytes(block))
-
-    def _lead(self, role: str) -> bytes:
-        """Return the JSON ahead of a new block. Blocks of one role in a row share a message."""
-        new_message = as_bytes({"role": role, "content": []}).removesuffix(b"]}")
-        if not self._has_messages:
-            return b"," if self._pieces else b""
-        if not self._pieces:
-            return new_message
-        if self._pieces[-1].role != role:
-            return b"]}," + new_message
-        return b","
-
-
 class Rebuilder:
     """Makes requests from one agent's log, as large as the provider counted them.
 
@@ -136,26 +48,20 @@ class Rebuilder:
     def __init__(self, models: ModelTable, name: str) -> None:
         self._models = models
         self._name = name
-        # Both are kept apart for the main agent and for sub-agents.
-        self._histories: dict[bool, _EncodedHistory] = {}
-        self._fillers: dict[bool, str] = {}
+        self._fillers: dict[bool, str] = {}  # for the main agent, and for sub-agents
 
     def request(self, logged: Logged) -> Recorded:
         """Return a request. They must come in order, since each reply is part of the next."""
         model = self._models.find(logged.host, logged.sent.model)
-        if logged.subagent not in self._histories:
-            self._histories[logged.subagent] = _EncodedHistory(has_messages=logged.wire is not RESPONSES)
-        history = self._histories[logged.subagent]
-        history.move_to(logged.reply.parent)
         if logged.earlier is None or logged.subagent not in self._fillers:
-            self._fillers[logged.subagent] = _filler(_unlogged_tokens(logged, history, model))
+            self._fillers[logged.subagent] = _filler(_unlogged_tokens(logged, model))
         if model.binds_thinking:
             _resize_thinking(logged, model)
         is_on_a_key = not (logged.subscription or model.host.subscription)
         return Recorded(
             host=logged.host,
             path=_RESPONSES_PATH if logged.wire is RESPONSES else MESSAGES_PATH,
-            body=_body(logged, history, self._fillers[logged.subagent]),
+            body=as_bytes(_body(logged, self._fillers[logged.subagent])),
             at=logged.sent.at,
             source=f"{self._name}:{logged.line}",
             reply=_reply(logged),
@@ -166,21 +72,36 @@ class Rebuilder:
         )
 
 
-def _body(logged: Logged, history: _EncodedHistory, filler: str) -> bytes:
+def _body(logged: Logged, filler: str) -> Json:
     sent = logged.sent
-    head: Json = {"model": sent.model} if sent.model else {}
+    turns = logged.reply.history()
+    body: Json = {"model": sent.model} if sent.model else {}
     if logged.wire is RESPONSES:
-        if not history.lists_tools:
-            head["tools"] = [{"type": "function", "name": _STAND_IN_TOOL}]
-        return join_body(head | {"instructions": filler}, "input", history.items())
+        items = [item for turn in turns for item in turn.blocks]
+        if not any(item.get("type") == "additional_tools" for item in items):
+            body["tools"] = [{"type": "function", "name": _STAND_IN_TOOL}]
+        return body | {"instructions": filler, "input": items}
     tools, system = sent.head or _UNKNOWN_HEAD
     if filler:
         system = [*system, {"type": "text", "text": filler}]
-    marker_lifetime = None
+    messages = _messages(turns)
     if sent.usage.read or sent.usage.written or not sent.usage.input:  # so the client did set markers, or may have
-        marker_lifetime = sent.lifetime
         system = mark_last(system, sent.lifetime)
-    return join_body(head | {"tools": tools, "system": system}, "messages", history.messages(marker_lifetime))
+        if messages:
+            messages[-1]["content"] = mark_last(messages[-1]["content"], sent.lifetime)
+    return body | {"tools": tools, "system": system, "messages": messages}
+
+
+def _messages(turns: list[Turn]) -> list[Json]:
+    """Return turns as messages. Blocks of one role in a row share a message."""
+    messages: list[Json] = []
+    for turn in turns:
+        for role, blocks in (turn.role, turn.blocks), ("user", turn.results):
+            if messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": list(blocks)})
+    return messages
 
 
 def _reply(logged: Logged) -> Reply:
@@ -191,10 +112,10 @@ def _reply(logged: Logged) -> Reply:
     return structs.replace(reply, model=logged.sent.model, usage=logged.sent.usage)
 
 
-def _unlogged_tokens(logged: Logged, history: _EncodedHistory, model: Model) -> float:
+def _unlogged_tokens(logged: Logged, model: Model) -> float:
     """Return how many more tokens the provider counted than the log holds, before scaling for the model."""
     try:
-        blocks = Route(logged.wire).read(parse(_body(logged, history, "")).value).blocks
+        blocks = Route(logged.wire).read(_body(logged, "")).blocks
     except Unreadable:
         return 0
     link(blocks)  # The estimator knows a block by the digest that this gives it.
