@@ -102,26 +102,8 @@ class Figures(Struct):
         return total
 
     def __iadd__(self, other: "Figures") -> Self:
-        self.requests += other.requests
-        self.failed += other.failed
-        self.skipped += other.skipped
-        self.input_tokens += other.input_tokens
-        self.read_tokens += other.read_tokens
-        self.written_tokens += other.written_tokens
-        self.billed_units += other.billed_units
-        self.direct_units += other.direct_units
-        self.billed_reported += other.billed_reported
-        self.billed_estimated += other.billed_estimated
-        self.saved_measured += other.saved_measured
-        self.saved_estimated += other.saved_estimated
-        self.direct += other.direct
-        self.output += other.output
-        self.direct_without_output += other.direct_without_output
-        self.saved_without_output += other.saved_without_output
-        self.epochs += other.epochs
-        self.renewals += other.renewals
-        self.recovered += other.recovered
-        self.shadow_checks += other.shadow_checks
+        for name in _ADDED_FIELDS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         for cause, lost in other.causes.items():
             self.causes[cause] = self.causes.get(cause, _NOTHING) + lost
         for step, charge in other.rereads.items():
@@ -237,6 +219,9 @@ class Figures(Struct):
                 "net_usd": self.renewals_net_usd,
             },
         }
+
+
+_ADDED_FIELDS = [name for name in Figures.__struct_fields__ if name not in ("causes", "rereads", "first", "last")]
 
 
 def figures_of(event: Event) -> Figures:

@@ -2,22 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Set
 
 from msgspec import Struct
 
+from pxcache_addon.reporting.figures import Amount
+
 _LEAST_REQUESTS = 2
 _MCP_SERVER = re.compile(r"mcp__(.+?)(?:__|$)|mcp_([^_]+)_")  # as Claude Code and Codex name tools, or Gemini CLI
-
-
-class ToolSet(NamedTuple):
-    """The sum of the requests that sent one list of tools."""
-
-    sent: Mapping[str, int]  # the tokens of each definition
-    called: Collection[str]
-    requests: int
-    usd: float | None
 
 
 class Unused(Struct, frozen=True):
@@ -31,25 +23,26 @@ class Unused(Struct, frozen=True):
     usd: float | None  # of the requests that have a price
 
 
-def unused_tools(sets: Iterable[ToolSet]) -> list[Unused]:
-    """Return what was never called, dearest first. A server stands for its tools if none of them was called."""
-    sets = list(sets)
-    called = {name for one in sets for name in one.called}
+def unused_tools(lists: Iterable[tuple[Mapping[str, int], Amount]], called: Set[str]) -> list[Unused]:
+    """Return what was never called, dearest first. A server stands for its tools if none of them was called.
+
+    Each list of tools gives the tokens of each definition, and comes with the cost of all requests that sent it.
+    """
     used_servers = set(map(_server, called))
     shares: dict[tuple[str, bool], list[Unused]] = defaultdict(list)
-    for one in sets:
+    for sent, cost in lists:
         groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
-        for name in one.sent.keys() - called:
+        for name in sent.keys() - called:
             server = _server(name)
             if server and server not in used_servers:
                 groups[server, True].append(name)
             else:
                 groups[name, False].append(name)
-        whole = sum(one.sent.values()) or 1
+        whole = sum(sent.values()) or 1
         for key, names in groups.items():
-            tokens = sum(one.sent[name] for name in names)
-            usd = None if one.usd is None else one.usd * tokens / whole
-            shares[key].append(Unused(*key, names, tokens, one.requests, usd))
+            tokens = sum(sent[name] for name in names)
+            usd = None if cost.usd is None else cost.usd * tokens / whole
+            shares[key].append(Unused(*key, names, tokens, cost.requests, usd))
     found = (unused for unused in map(_summed, shares.values()) if unused.requests >= _LEAST_REQUESTS)
     return sorted(found, key=lambda unused: (-(unused.usd or 0), -unused.tokens * unused.requests, unused.name))
 

@@ -22,7 +22,6 @@ from pxcache_addon.storage.sql import SQLITE
 from pxcache_addon.storage.waiting import may_wait
 from pxcache_core.ledger.interface import LedgerError, WouldWait
 
-FORMAT_VERSION = migrations.latest_version("ledger")
 PAUSE_S = 0.003
 
 _LOCK_WAIT_S = 1.0

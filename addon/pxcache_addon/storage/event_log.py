@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
+from msgspec import structs
 
 from pxcache_addon.files.reading import JsonLines, UnreadableFile, log_lines
 from pxcache_addon.reporting.numbers import counted
@@ -136,24 +137,18 @@ class EventLog:
                 self._compactor.submit(self.compact)  # if it fails, the next rotation does its work
 
 
-class _Identity(msgspec.Struct):
-    id: str
-    time: float
-    tenant: str = ""
-    version: int = 1
-
-
 class LogLine(msgspec.Struct):
     """A line of the log, of which only what identifies its event has been decoded. That is much quicker."""
 
     id: str
     time: float
-    tenant: str
-    number: int
-    text: str
+    tenant: str = ""
+    version: int = 1
+    line_number: int = 0
+    line_text: str = ""
 
 
-_decode_identity = msgspec.json.Decoder(_Identity).decode
+_decode_identity = msgspec.json.Decoder(LogLine).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
@@ -181,15 +176,15 @@ class LogReader:
             elif not 0 <= found.time < _LATEST_S:
                 self._causes[number] = f"the time of event {found.id:.40} is not a date in seconds"
             else:
-                yield LogLine(found.id, found.time, found.tenant, number, text)
+                yield structs.replace(found, line_number=number, line_text=text)
 
     def events(self, lines: Iterable[LogLine]) -> Iterator[Event]:
         """Decode some of the file's lines whole."""
         for line in lines:
             try:
-                yield _decode_event(line.text)
+                yield _decode_event(line.line_text)
             except (ValueError, RecursionError) as error:
-                self._causes[line.number] = f"not a pxcache event ({error})"
+                self._causes[line.line_number] = f"not a pxcache event ({error})"
 
     @property
     def problem(self) -> UnreadableFile | None:
@@ -313,7 +308,7 @@ def _erase_in(path: Path, is_erased: Callable[[str, float], bool]) -> int:
     lines = list(reader)
     if reader.problem:
         raise reader.problem
-    kept = [line.text.encode() + b"\n" for line in lines if not is_erased(line.tenant, line.time)]
+    kept = [line.line_text.encode() + b"\n" for line in lines if not is_erased(line.tenant, line.time)]
     if len(kept) < len(lines) or reader.torn_lines:
         _replace(path, b"".join(kept))
     return len(lines) - len(kept)

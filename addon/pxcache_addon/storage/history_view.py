@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from pxcache_addon.reporting.figures import Amount, Figures
+from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.proof import Draw, HoldoutReport, ShadowReport
-from pxcache_addon.reporting.unused_tools import ToolSet, Unused, unused_tools
+from pxcache_addon.reporting.unused_tools import Unused, unused_tools
 from pxcache_addon.storage import history_rows as rows
 from pxcache_addon.storage.history_rows import DRAW, MILLI, TOOLS, key
 from pxcache_addon.storage.history_sums import IN_RANGE, Summing
@@ -222,8 +222,8 @@ class View:
             for event in self._events("listed <> '' AND listed = :listed", "time DESC", 1, listed=listed):
                 quotas[event.host] = event.quota
 
-    def tool_lists(self) -> tuple[list[tuple[dict[str, int], Amount]], set[str]]:
-        """Return each list of tools that was sent, with its cost, and all tools called since the selection's start."""
+    def unused_tools(self) -> list[Unused]:
+        """Return the tools and MCP servers that were sent, and not called since the selection's start."""
         of_tenant = "true" if self._selection.tenant is None else "tenant = :tenant"
         query = f"SELECT name, sent FROM history_tools WHERE latest >= :since AND {of_tenant} ORDER BY latest"
         known = dict(self._db.execute(query, self._parameters).fetchall())
@@ -232,12 +232,7 @@ class View:
             for sums in self._summing.sums([TOOLS], ["name"], rows.AMOUNT_COLUMNS)
             if known.get(sums["name"])
         ]
-        return lists, {name for name, sent in known.items() if not sent}
-
-    def unused_tools(self) -> list[Unused]:
-        """Return the tools and MCP servers that were sent and never called, dearest first."""
-        lists, called = self.tool_lists()
-        return unused_tools(ToolSet(sent, called, cost.requests, cost.usd) for sent, cost in lists)
+        return unused_tools(lists, called={name for name, sent in known.items() if not sent})
 
     def _days(self) -> Iterator[tuple[str, Figures]]:
         """Yield the local days that have events, newest first."""

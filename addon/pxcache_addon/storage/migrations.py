@@ -8,41 +8,29 @@ The status line imports this module, so it imports nothing slow.
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from pxcache_addon.storage.sql import SQLITE, Dialect, Sql
 
-Change = Callable[[Sql, Dialect], None]
-
-
-class Migration(NamedTuple):
-    tables: str  # "ledger" or "history"
-    only: Dialect | None
-    change: Change
-
-
-MIGRATIONS: list[Migration] = []
-
 
 def latest_version(tables: str, dialect: Dialect = SQLITE) -> int:
-    return len(_changes(tables, dialect))
+    return len(_migrations(tables, dialect))
 
 
 def migrate(db: Sql, dialect: Dialect, tables: str, version: int) -> None:
     """Run the migrations that tables of this version lack. The caller has a transaction, and stores the new version."""
-    for change in _changes(tables, dialect)[version:]:
-        change(db, dialect)
+    for migration in _migrations(tables, dialect)[version:]:
+        migration(db, dialect)
 
 
-def _changes(tables: str, dialect: Dialect) -> list[Change]:
-    return [each.change for each in MIGRATIONS if each.tables == tables and each.only in (None, dialect)]
+def _migrations(tables: str, dialect: Dialect) -> list[Callable[[Sql, Dialect], None]]:
+    """Return the migrations of the "ledger" or the "history" tables."""
+    if tables == "history":
+        return [m004_events, m005_layers_and_figures]
+    if dialect is SQLITE:
+        return [m001_records, m002_new_keys, m003_parts]
+    return [m001_records, m003_parts]
 
 
-def _migration(tables: str, only: Dialect | None = None) -> Callable[[Change], None]:
-    return lambda change: MIGRATIONS.append(Migration(tables, only, change))
-
-
-@_migration("ledger")
 def m001_records(db: Sql, dialect: Dialect) -> None:
     if dialect is SQLITE:
         db.execute("CREATE TABLE scopes (id INTEGER PRIMARY KEY, name BLOB UNIQUE, used REAL NOT NULL)")
@@ -58,7 +46,6 @@ def m001_records(db: Sql, dialect: Dialect) -> None:
         db.execute("CREATE INDEX records_by_scope ON records (scope)")
 
 
-@_migration("ledger", only=SQLITE)
 def m002_new_keys(db: Sql, dialect: Dialect) -> None:
     """Change no table. The higher version keeps out the first release, which would miss records under the new keys.
 
@@ -66,7 +53,6 @@ def m002_new_keys(db: Sql, dialect: Dialect) -> None:
     """
 
 
-@_migration("ledger")
 def m003_parts(db: Sql, dialect: Dialect) -> None:
     """Let a large record list the digests of its parts: as hex text in SQLite, and in a column in PostgreSQL."""
     if dialect is SQLITE:
@@ -77,7 +63,6 @@ def m003_parts(db: Sql, dialect: Dialect) -> None:
         db.execute("ALTER TABLE records ADD COLUMN digests bytea")
 
 
-@_migration("history")
 def m004_events(db: Sql, dialect: Dialect) -> None:
     """Create the tables of version 1, except those that the next migration drops."""
     text = f"{dialect.text} NOT NULL"
@@ -113,7 +98,6 @@ _V1_TABLES = (
 )
 
 
-@_migration("history")
 def m005_layers_and_figures(db: Sql, dialect: Dialect) -> None:
     """Let events hold their layers, and replace six tables of figures by one table and its roll-ups."""
     text = f"{dialect.text} NOT NULL"

@@ -1,4 +1,5 @@
-from pxcache_addon.reporting.unused_tools import ToolSet, Unused, unused_tools
+from pxcache_addon.reporting.figures import Amount
+from pxcache_addon.reporting.unused_tools import Unused, unused_tools
 
 SENT = {
     "Bash": 100,
@@ -11,7 +12,7 @@ SENT = {
 
 
 def test_a_server_stands_for_its_tools_only_if_none_was_called():
-    assert unused_tools([ToolSet(SENT, ["Bash", "mcp__db__get"], 10, 2.0)]) == [  # $2 for 1,000 tokens
+    assert unused_tools([(SENT, Amount(10, usd=2.0))], {"Bash", "mcp__db__get"}) == [  # $2 for 1,000 tokens
         Unused("git_hub", True, ["mcp__git_hub__issue", "mcp__git_hub__pr"], 500, 10, 1.0),
         Unused("mcp__db__put", False, ["mcp__db__put"], 200, 10, 0.4),
         Unused("Todo", False, ["Todo"], 50, 10, 0.1),
@@ -19,9 +20,10 @@ def test_a_server_stands_for_its_tools_only_if_none_was_called():
 
 
 def test_a_call_under_any_list_of_tools_counts_and_costs_add_up():
-    sets = [ToolSet({"a": 10, "b": 30}, [], 3, 4.0), ToolSet({"a": 10, "b": 10, "once": 20}, ["a"], 1, 2.0)]
-    assert unused_tools(sets) == [Unused("b", False, ["b"], 25, 4, 3.0 + 0.5)]
+    lists = [({"a": 10, "b": 30}, Amount(3, usd=4.0)), ({"a": 10, "b": 10, "once": 20}, Amount(1, usd=2.0))]
+    assert unused_tools(lists, {"a"}) == [Unused("b", False, ["b"], 25, 4, 3.0 + 0.5)]
 
 
 def test_without_a_price_the_tokens_are_still_told():
-    assert unused_tools([ToolSet({"mcp_db_get": 10}, [], 5, None)]) == [Unused("db", True, ["mcp_db_get"], 10, 5, None)]
+    lists = [({"mcp_db_get": 10}, Amount(5, usd=None))]
+    assert unused_tools(lists, set()) == [Unused("db", True, ["mcp_db_get"], 10, 5, None)]

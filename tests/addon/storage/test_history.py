@@ -139,9 +139,10 @@ def test_quotas_tools_and_shadow_checks(history):
     events = sorted(selected(selection), key=lambda event: event.time)
     with history.reading(selection) as view:
         assert view.quotas() == {"api.anthropic.com": [event.quota for event in events if event.quota][-1]}
-        [(sent, cost)], called = view.tool_lists()
-        assert (sent, called, cost.requests) == (TOOLS, {"Read"}, sum(bool(event.tools) for event in events))
-        assert cost.usd == pytest.approx(sum(event.tools.usd or 0 for event in events if event.tools))
+        unused = view.unused_tools()
+    sent = [event.tools for event in events if event.tools]
+    assert [(each.name, each.requests) for each in unused] == [("Bash", len(sent)), ("github", len(sent))]
+    assert unused[0].usd == pytest.approx(sum(tools.usd or 0 for tools in sent) * 900 / 2000)
     with history.reading() as view:
         assert view.shadow().by_step["budget"].checks == sum(bool(event.shadow) for event in EVENTS)
 

@@ -4,14 +4,14 @@ from hashlib import sha256
 
 import pytest
 
-from pxcache_addon.storage.database import FORMAT_VERSION
+from pxcache_addon.storage.migrations import latest_version
 from pxcache_core import transform
 from tests.fakes.ledgers import sample_requests
 
 FORMS = {"repeats", "turn_meta", "budget", "image", "mask", "compact_input", "collapse", "repair", "move_environment"}
 
 
-@pytest.mark.parametrize("version", ["1-replies", *range(1, FORMAT_VERSION + 1)])
+@pytest.mark.parametrize("version", ["1-replies", *range(1, latest_version("ledger") + 1)])
 def test_a_stored_ledger_still_gives_its_forms(open_sample, version):
     ledger = open_sample(version)
     steps = set()
