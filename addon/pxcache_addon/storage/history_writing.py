@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -48,7 +49,7 @@ def insert(db: Sql, events: Sequence[Event]) -> None:
     for columns, figure_rows in by_columns.items():
         db.executemany(_insert_figures(columns), figure_rows)
         for roll_up in rows.ROLL_UPS:
-            db.executemany(_add_to(roll_up, columns), (row for row in figure_rows if row["part"] != roll_up.left_out))
+            db.executemany(_add_to(roll_up, columns), _summed(figure_rows, roll_up, columns))
     db.executemany(_NOTE_TOOLS, _tool_rows(events))
 
 
@@ -80,12 +81,25 @@ def _insert_figures(columns: tuple[str, ...]) -> str:
 def _add_to(roll_up: rows.RollUp, columns: tuple[str, ...]) -> str:
     return f"""
         INSERT INTO {roll_up.table} AS held (earliest, latest, {", ".join(roll_up.key + columns)})
-        VALUES (:time, :time, {placeholders(roll_up.key + columns)})
+        VALUES (:earliest, :latest, {placeholders(roll_up.key + columns)})
         ON CONFLICT ({", ".join(roll_up.key)}) DO UPDATE SET
             earliest = CASE WHEN excluded.earliest < held.earliest THEN excluded.earliest ELSE held.earliest END,
             latest = CASE WHEN excluded.latest > held.latest THEN excluded.latest ELSE held.latest END,
             {", ".join(f"{column} = held.{column} + excluded.{column}" for column in columns)}
     """
+
+
+def _summed(figure_rows: Sequence[Labels], roll_up: rows.RollUp, columns: Sequence[str]) -> Iterator[Labels]:
+    """Yield what some rows add to each row of a roll-up. That takes far fewer statements than one for each."""
+    key_of = itemgetter(*roll_up.key)
+    groups = defaultdict(list)
+    for row in figure_rows:
+        if row["part"] != roll_up.left_out:
+            groups[key_of(row)].append(row)
+    for group in groups.values():
+        times = [row["time"] for row in group]
+        sums = {column: sum(map(itemgetter(column), group)) for column in columns}
+        yield group[0] | sums | {"earliest": min(times), "latest": max(times)}
 
 
 def _labels(event: Event) -> Labels:
