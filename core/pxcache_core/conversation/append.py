@@ -5,7 +5,6 @@ On any doubt, new blocks go as they came and old blocks as they went before.
 
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from msgspec import structs
@@ -111,7 +110,7 @@ class Append:
         for _ in range(_ATTEMPTS):
             inherited = yield from self._find(reading, asked)
             reading = inherited.reading
-            asked = replace(inherited.match.as_asked(), is_off=False)
+            asked = structs.replace(inherited.match.as_asked(), is_off=False)
             role = _role_of(reading, inherited.match)
             if _is_aside(reading, inherited.match) or not asked.chain.keys:
                 return self._beside_the_conversation(inherited, role)
@@ -119,7 +118,7 @@ class Append:
                 yield  # the head steps may read a workspace
             run = self._other_run(inherited)
             if run:
-                inherited = self._extend(reading, replace(asked, run=run))
+                inherited = self._extend(reading, structs.replace(asked, run=run))
             is_trial = self._trial or role is Role.COUNT
             exchange = yield from self._decide(inherited, is_trial=is_trial)
             if is_trial:
@@ -176,7 +175,7 @@ class Append:
             self._view = self._new_view()
             inherited = self._extend(reading, self._ask(reading))
         if self._request.bypass and _may_drop_stored_forms(inherited):
-            inherited = self._extend(reading, replace(inherited.match.as_asked(), is_off=True))
+            inherited = self._extend(reading, structs.replace(inherited.match.as_asked(), is_off=True))
         return inherited
 
     def _decide(self, inherited: Conversation, *, is_trial: bool) -> Stage[Exchange]:
@@ -275,7 +274,7 @@ class Append:
     def _only_watched(self, reading: Reading, asked: Match) -> Exchange:
         """Return a request of which nothing is stored: it is signed, or holds no conversation."""
         reason = "signed" if self._request.signed else "no conversation"
-        match = replace(asked, key=asked.chain.tip)
+        match = structs.replace(asked, key=asked.chain.tip)
         conversation = untouched(self._resources, self._view, reading, match, self._settings, reason)
         role = _role_of(reading, match)
         if role is Role.TURN and reading.cuts:  # the next request need not read its bytes again

@@ -4,8 +4,6 @@ A delta goes out by itself, so nothing is joined on the usual path. Only a recal
 whole conversation.
 """
 
-from dataclasses import replace
-
 from msgspec import structs
 
 from pxcache_core.conversation.state import Conversation, HeldRequest
@@ -74,7 +72,7 @@ def joined(conversation: Conversation) -> Conversation:
     whole = structs.replace(
         conversation,
         reading=structs.replace(conversation.reading, prompt=prompt, chain=chain),
-        match=replace(conversation.match, chain=chain, resumed=None),
+        match=structs.replace(conversation.match, chain=chain, resumed=None),
         context=structs.replace(conversation.context, prompt=prompt, chain=chain, capabilities=capabilities),
         shared=0,
         memo=PrefixMemo(),

@@ -11,11 +11,10 @@ three ways, from the cheapest on:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from pxcache_core.conversation import proof
 from pxcache_core.conversation.parents import Parent, ParentSearch
@@ -35,8 +34,7 @@ _OUTER_HEADS = 3  # the heads of so many first and last turns are read ahead; a 
 _OFF = "switched off"
 
 
-@dataclass(slots=True)
-class Match:
+class Match(Struct):
     """A request's place among earlier ones. The fields up to `is_off` come from the request, and the rest is found."""
 
     chain: Chain
@@ -54,7 +52,7 @@ class Match:
     sibling: Turn | None = None  # the first request that ended here, if it was another
     branches_off: bool = False  # it leaves an earlier request at a place where none ended
     epoch_keys: tuple[bytes, ...] = ()
-    unrecorded: list[int] = field(default_factory=list)  # the indexes of the chain's blocks that have no form
+    unrecorded: list[int] = []  # the indexes of the chain's blocks that have no form
     owner: bytes = b""  # the `Request.caller` whose conversation it is, if the inherited turn is not screened
 
     def as_asked(self) -> "Match":
@@ -177,7 +175,7 @@ class Matcher:
     ) -> None:
         self.view = view
         self.prompt = prompt
-        self.match = replace(asked)
+        self.match = structs.replace(asked)
         self._known = known if known and known.turn else None
         self._shared = shared if self._known else 0
         self._parent_tables = parent_tables
@@ -249,6 +247,8 @@ class Matcher:
             self._expect_inheritance(self._known.match.key)
             view.expect(records.FORMS, self._known.turn.first_changed)
             view.expect(records.REFUSALS, self._known.turn.conversation)
+            if not match.resumed:
+                search.expect_earlier(self._known.turn.evidence)
 
     def _expect_inheritance(self, parent: bytes) -> None:
         """Queue a likely parent's records, and the turn that the request has if it inherits text from that parent."""

@@ -55,6 +55,11 @@ class ParentSearch:
                 self.view.expect(records.REPLIES, *[piece.key for piece in self.evidence_in(newest)])
                 return
 
+    def expect_earlier(self, evidence: Sequence[Evidence]) -> None:
+        """Queue the evidence that the likely parent had, where the newest reply is no proof by itself."""
+        if not proof.suffices(self.evidence_in(self.blocks[-1].turn)):
+            self.view.expect(records.REPLIES, *[piece.key for piece in evidence])
+
     def expect_evidence(self) -> None:
         """Queue the older replies that `find` weighs, where the newest is no proof by itself."""
         newest = self.blocks[-1].turn

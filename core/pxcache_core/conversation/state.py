@@ -31,7 +31,7 @@ This file decides nothing. `append.py` runs the stages, and the steps choose the
 import threading
 from bisect import bisect_left
 from collections import OrderedDict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import attrgetter, is_
 
 from msgspec import Struct, structs
@@ -194,7 +194,7 @@ class Conversation(Struct, kw_only=True):
         reshapes = changes.head or changes.note or changes.drops_notes or changes.epoch
         if reshapes or any(form.steps or form.forgotten for form in changes.forms.values()):
             return self.with_forms(forms)
-        applied = replace(self.applied, forms=forms.blocks)
+        applied = structs.replace(self.applied, forms=forms.blocks)
         if applied.overlaid:
             applied.forms = forms.blocks | applied.overlaid
         return structs.replace(self, forms=forms, applied=applied)

@@ -1,7 +1,7 @@
 """Writes the body that goes out. The messages that the last request sent are copied as bytes, and not encoded again."""
 
 from itertools import compress, count
-from operator import is_not
+from operator import is_, is_not
 from typing import Any
 
 import orjson
@@ -11,7 +11,7 @@ from pxcache_core.conversation.reading import Reading, with_messages
 from pxcache_core.prompt.jsonio import Json
 
 _GAP_BYTE = b"\0"  # no JSON holds it
-_GAP = orjson.Fragment(_GAP_BYTE)
+_GAP_LIST = [orjson.Fragment(_GAP_BYTE)]
 
 
 class Encoded(Struct, frozen=True):
@@ -21,6 +21,7 @@ class Encoded(Struct, frozen=True):
     start: int = 0  # where the first message begins
     messages: list[Any] = []
     ends: list[int] = []  # of the messages, counted from `start`
+    shell: Json = {}  # the value that was written, with a gap in place of its messages
 
 
 def encode(reading: Reading, value: Json, earlier: Encoded) -> Encoded:
@@ -37,7 +38,12 @@ def encode(reading: Reading, value: Json, earlier: Encoded) -> Encoded:
     differences = map(is_not, earlier.messages, messages)
     kept = next(compress(count(), differences), min(len(earlier.messages), len(messages)))
 
-    before, after = document.encode(with_messages(value, wire, [_GAP])).split(_GAP_BYTE)
+    shell = with_messages(value, wire, _GAP_LIST)
+    if earlier.ends and _has_same_members(shell, earlier.shell):
+        before = earlier.body[: earlier.start]
+        after = earlier.body[earlier.start + earlier.ends[-1] :]
+    else:
+        before, after = document.encode(shell).split(_GAP_BYTE)
     pieces: list[bytes | memoryview] = [before]
     ends = earlier.ends[:kept]
     size = ends[-1] if ends else 0
@@ -49,4 +55,9 @@ def encode(reading: Reading, value: Json, earlier: Encoded) -> Encoded:
         size += len(separator) + len(data)
         ends.append(size)
     pieces.append(after)
-    return Encoded(b"".join(pieces), len(before), messages, ends)
+    return Encoded(b"".join(pieces), len(before), messages, ends, shell)
+
+
+def _has_same_members(one: Json, other: Json) -> bool:
+    """Return whether two objects hold the very same values, under the same keys and in the same order."""
+    return list(one) == list(other) and all(map(is_, one.values(), other.values()))

@@ -1,10 +1,9 @@
 """Applies forms to the client's blocks, giving the blocks that go out. It decides nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from pxcache_core.formats.wire import Wire
 from pxcache_core.ledger.chain import Chain, digest
@@ -23,17 +22,16 @@ class Capabilities(NamedTuple):
     has_history: bool = False  # the provider holds the earlier turns
 
 
-@dataclass
-class AppliedForms:
+class AppliedForms(Struct):
     """The forms in force once the epochs lie over them, by block index."""
 
     capabilities: Capabilities
     forms: dict[int, Form]
-    overlaid: dict[int, Form] = field(default_factory=dict)  # those that differ from the stored ones
-    inputs: dict[int, str] = field(default_factory=dict)  # by the index of the call
-    chunks: dict[int, tuple[int, Chunk]] = field(default_factory=dict)  # first index -> last index and chunk
-    collapsed: set[int] = field(default_factory=set)
-    lost: set[Pointer] = field(default_factory=set)  # what may no longer be pointed at
+    overlaid: dict[int, Form] = {}  # those that differ from the stored ones
+    inputs: dict[int, str] = {}  # by the index of the call
+    chunks: dict[int, tuple[int, Chunk]] = {}  # first index -> last index and chunk
+    collapsed: set[int] = set()
+    lost: set[Pointer] = set()  # what may no longer be pointed at
     thinking_from: int = 0  # thinking before this index is left out
 
     def drops(self, block: Block) -> bool:
@@ -64,7 +62,7 @@ def apply_forms(
 ) -> AppliedForms:
     """Lay the epochs over the forms. With a `start`, `earlier` has done so for the blocks before it, and all epochs."""
     if earlier and start:
-        applied = replace(
+        applied = structs.replace(
             earlier, capabilities=capabilities, overlaid=earlier.overlaid.copy(), lost=earlier.lost.copy()
         )
         for index in range(start, max(earlier.overlaid, default=-1) + 1):

@@ -11,7 +11,7 @@ for a tenant, since version 1 did not note under which credential it was given.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -168,7 +168,7 @@ class _Conversion:
             return False
         self._old_chain = self._chain_under_old_keys()
         self._keys = {key: chain.keys[index] for index, key in self._old_chain.keys.items()}
-        asked = replace(self._match.as_asked(), chain=self._old_chain, credential="")
+        asked = structs.replace(self._match.as_asked(), chain=self._old_chain, credential="")
         old, forms = _OldMatcher(self.old, self._prompt, asked).find()
         if not (self._knows_more(old, forms) and self._may_have(old, forms)):
             return False
