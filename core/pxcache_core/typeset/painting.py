@@ -12,21 +12,17 @@ from pxcache_core.typeset.glyphs import CodePoints, Pixels, code_points, face, f
 from pxcache_core.typeset.layout import Page, row_height
 from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
 
-_FOUR_GREYS = bytes([255, 255, 255, 170, 170, 170, 85, 85, 85, 0, 0, 0])
-"""The RGB palette of a font with two bits of ink a pixel, from paper to full ink."""
-_COMPRESSION_LEVEL = 5
-"""The next level takes half as long again, and saves about 1%."""
+_PALETTES = {1: bytes.fromhex("ffffff 000000"), 2: bytes.fromhex("ffffff aaaaaa 555555 000000")}
+"""The RGB colours from paper to full ink, by a font's bits a pixel."""
+_COMPRESSION_LEVEL = 4
+"""The next level takes a fifth longer, and saves 1 to 3%."""
 
 
 def png_of(page: Page, style: PageStyle) -> bytes:
     """Return the page as a PNG with as many bits a pixel as its font has."""
-    ink = _paint(page, style)
     depth = face(style.font).depth
-    if depth == 1:
-        image = Image.fromarray(ink == 0)
-    else:
-        image = Image.fromarray(ink)
-        image.putpalette(_FOUR_GREYS)
+    image = Image.fromarray(_paint(page, style))
+    image.putpalette(_PALETTES[depth])
     file = io.BytesIO()
     image.save(file, "PNG", bits=depth, compress_level=_COMPRESSION_LEVEL, compress_type=zlib.Z_DEFAULT_STRATEGY)
     return file.getvalue()
