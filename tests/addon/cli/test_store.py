@@ -37,17 +37,16 @@ def test_a_conversation_goes_on_in_the_store_that_its_folder_was_copied_to(pxcac
         assert {name: totals.requests for name, totals in view.groups("tenant").items()} == {tenant: 4}
 
 
-def test_the_store_keeps_its_own_records_and_gets_events_that_left_the_log(pxcache, state, store, team, monkeypatch):
-    monkeypatch.setattr("pxcache_addon.cli.copy.EVENTS_PER_WRITE", 3)
-    events = list(traffic(20))
-    for event in events[4:12]:
+def test_the_store_keeps_its_own_records_and_gets_events_that_left_the_log(pxcache, state, store, team):
+    events = list(traffic(1020))
+    for event in events[4:]:  # so many of one time that they are not copied in one batch
         event.time = events[4].time
     with closing(history_of(state)) as history:
         history.add(events)
     state.ledger.put(b"s", {b"a": b"folder", b"b": b"folder"})
     team.ledger.put(b"s", {b"a": b"store"})
     said = pxcache("copy", "--store", store).output
-    assert "Copied 1 record and 20 events" in said
+    assert "Copied 1 record and 1,020 events" in said
     assert "its own version of 1 record" in said
     assert team.ledger.read([b"a", b"b"]) == {b"a": b"store", b"b": b"folder"}
 

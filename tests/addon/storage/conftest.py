@@ -19,3 +19,22 @@ def connect(request, tmp_path_factory):
 def history(connect):
     with closing(connect()) as opened:
         yield opened
+
+
+@pytest.fixture
+def first_ledger_tables(postgres, store):
+    """Gives the store the ledger's tables as their first release made them."""
+    tables = """
+        SET ROLE team;
+        CREATE SCHEMA pxcache;
+        CREATE TABLE versions (name text PRIMARY KEY, version integer NOT NULL);
+        INSERT INTO versions VALUES ('ledger', 1);
+        CREATE TABLE scopes (
+            id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+            name bytea UNIQUE NOT NULL,
+            used double precision NOT NULL
+        );
+        CREATE TABLE records (key bytea PRIMARY KEY, scope bigint NOT NULL, value bytea NOT NULL);
+        CREATE INDEX records_by_scope ON records (scope);
+    """
+    postgres.run(tables, store)

@@ -10,7 +10,6 @@ import pytest
 from filelock import FileLock
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.storage import event_log
 from pxcache_addon.storage.event_log import EventLog, log_files, read_events
 from pxcache_core.diagnostics.event import Event, LayerReport
 from pxcache_core.diagnostics.layer_sharing import whole_layers
@@ -69,8 +68,7 @@ def test_no_event_builds_on_one_from_more_than_an_hour_before(tmp_path):
     assert [each.base and each.base.event for each in logged] == [None, "0", "1", None, "3", None]
 
 
-def test_no_event_builds_on_one_that_was_not_logged(tmp_path, monkeypatch):
-    monkeypatch.setattr(event_log, "_APPEND_WAIT_S", 0.01)
+def test_no_event_builds_on_one_that_was_not_logged(tmp_path):
     log = EventLog(tmp_path)
     log.write(turn(0))
     with FileLock(tmp_path / "events.lock"), pytest.raises(TimeoutError):

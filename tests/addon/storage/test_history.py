@@ -304,13 +304,20 @@ def test_the_most_tags_in_the_widest_letters_fit_every_index(history, length):
 
 
 @pytest.mark.parametrize(("before", "most"), [(START + 33.3 * DAY, 10**6), (0, 250)])
-def test_pruning_keeps_the_sums_right_and_the_log_does_not_undo_it(history, monkeypatch, before, most):
-    monkeypatch.setattr("pxcache_addon.storage.history._EVENTS_PER_SWEEP", 150)
+def test_pruning_keeps_the_sums_right_and_the_log_does_not_undo_it(history, before, most):
     history.add(EVENTS)
     history.prune(before, most)
     assert history.add(EVENTS) == 0
     newest = sorted(EVENTS, key=lambda event: event.time)[-most:]
     assert_holds(history, selected(Selection(since=before), newest), Selection())
+
+
+def test_pruning_deletes_the_rows_of_thousands_of_events(history):
+    history.add(event(str(number), time=START + number) for number in range(2500))
+    history.prune(0, 7)
+    with history.reader() as db:
+        for table in ("history_events", "history_figures"):
+            assert db.execute(f"SELECT count(*) FROM {table}").fetchone() == (7,)
 
 
 @pytest.mark.parametrize("tenant", ["ann", ""])

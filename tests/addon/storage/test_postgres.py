@@ -9,7 +9,6 @@ from statistics import median
 import pytest
 
 from pxcache_addon.proxy.housekeeping import flush_some
-from pxcache_addon.storage import migrations
 from pxcache_addon.storage.postgres.history import PostgresHistory
 from pxcache_addon.storage.postgres.ledger import PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
@@ -105,16 +104,21 @@ def test_a_wrong_password_is_named_and_not_shown(store, opened):
     assert "hunter" not in fault_of(ledger.read, [b"k"])
 
 
-def test_several_that_start_at_once_migrate_once(postgres, store, ledger, opened, monkeypatch):
-    newer = migrations.Migration("ledger", None, lambda db, _: db.execute("UPDATE records SET value = value || '+'"))
+def test_several_that_start_at_once_migrate_once(postgres, store, first_ledger_tables, opened):
+    postgres.run("INSERT INTO records VALUES ('k', 1, 'v')", store)
     pools = [opened(Pool(StoreUrl.parse(store), "ledger", size=1, statement_s=PATIENCE)) for _ in range(5)]
-    with monkeypatch.context() as patch, ThreadPoolExecutor(5) as threads:
-        patch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, newer])
-        found = threads.map(lambda pool: pool.execute("SELECT value FROM records", (), PATIENCE).fetchall(), pools)
-    assert list(found) == [[(b"v+",)]] * 5
+    query = "SELECT value, digests FROM records"
+    with ThreadPoolExecutor(5) as threads:
+        found = threads.map(lambda pool: pool.execute(query, (), PATIENCE).fetchall(), pools)
+    assert list(found) == [[(b"v", None)]] * 5
+    assert postgres.run("SELECT * FROM versions", store) == [("ledger", 2)]
+
+
+def test_tables_of_a_newer_release_are_refused_and_left_alone(postgres, store, ledger):
     ledger.close()
-    assert wait_until(lambda: "from a newer pxcache (format 3" in fault_of(ledger.check), PATIENCE)
-    assert postgres.run("SELECT * FROM versions", store) == [("ledger", 3)]
+    postgres.run("UPDATE versions SET version = 99", store)
+    assert wait_until(lambda: "from a newer pxcache (format 99" in fault_of(ledger.check), PATIENCE)
+    assert postgres.run("SELECT * FROM versions", store) == [("ledger", 99)]
 
 
 def test_a_schema_that_an_administrator_made_is_enough(postgres, store, opened):

@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 
 from pxcache_addon.sqlite_ledger import SqliteLedger
-from pxcache_addon.storage import migrations
 from pxcache_addon.storage.postgres.ledger import PostgresLedger
-from pxcache_addon.storage.postgres.pool import Pool
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import waiting_at_most
 from pxcache_core import transform
@@ -160,22 +158,15 @@ def test_a_recent_scope_of_no_conversation_stays(driver_of):
     assert driver.ledger.read([b"spent"]) == {b"spent": b"20"}
 
 
-def test_the_released_tables_in_postgresql_still_give_their_forms(store, tmp_path, monkeypatch):
+def test_the_released_tables_in_postgresql_still_give_their_forms(postgres, store, first_ledger_tables, tmp_path):
     sample, path = Path(__file__).parents[2] / "samples" / "ledger-v2", tmp_path / "ledger"
     path.write_bytes(gzip.decompress((sample / "ledger.sqlite3.gz").read_bytes()))
     url = StoreUrl.parse(store)
-    every_migration = migrations.MIGRATIONS
-    monkeypatch.setattr(migrations, "MIGRATIONS", every_migration[:1])
-    with (
-        closing(sqlite3.connect(path)) as source,
-        closing(Pool(url, "ledger", size=1, statement_s=PATIENCE)) as pool,
-        pool.connection(PATIENCE) as db,
-    ):
+    with closing(sqlite3.connect(path)) as source, postgres.connect(store) as db:
         scopes = source.execute("SELECT id, name, used FROM scopes").fetchall()
         db.cursor().executemany("INSERT INTO scopes OVERRIDING SYSTEM VALUE VALUES (%s + 1000, %s, %s)", scopes)
         records = source.execute("SELECT key, scope, value FROM records").fetchall()
         db.cursor().executemany("INSERT INTO records VALUES (%s, %s + 1000, %s)", records)
-    monkeypatch.setattr(migrations, "MIGRATIONS", every_migration)
     with closing(PostgresLedger(url)) as ledger, closing(SqliteLedger(path)) as same, waiting_at_most(10 * PATIENCE):
         assert ledger.restore(same.dump()) == (0, 0)
         for case in json.loads(gzip.decompress((sample / "requests.json.gz").read_bytes())):
