@@ -254,14 +254,16 @@ def disturb(agent, disturbance, turn):
     """Do something that leaves memory out of step with the next request, and return the bytes that went out."""
     driver = agent.driver
     last = agent.points[-1]
-    if disturbance == "refusal":
-        refused = agent.ask(last.then(turn, thinks=False), Status(400)).sent
-        again = driver.engine.retract(refused.exchange, 400)
-        return again and driver.deliver(again).seen.raw
-    if disturbance == "refusal elsewhere":  # another proxy withdraws the forms that this one has in memory
-        unanswered = agent.ask(last.then(turn, thinks=False), Status(529)).sent
-        again = Engine(driver.ledger).retract(unanswered.exchange, 400)
-        return again and again.body
+    if disturbance in ("refusal", "refusal elsewhere"):
+        refused = agent.ask(last.then(turn, thinks=False), Status(400))
+        # Another proxy withdraws the forms without this one's memory knowing of it.
+        engine = driver.engine if disturbance == "refusal" else Engine(driver.ledger)
+        again = engine.retract(refused.sent.exchange, 400)
+        if again:
+            agent.points.append(Point(refused.talk, driver.deliver(again, Reply(prose("second try", 8)))))
+            driver.remember(refused.talk, agent.points[-1].sent.seen)
+    if disturbance == "fewer tools" and driver.model != BOUND:
+        agent.points.append(agent.ask(replace(last.then(turn, thinks=False), tools=last.talk.tools[:3])))
     if disturbance == "edit" and driver.model != BOUND and len(last.talk.turns) > 1:
         agent.points.append(agent.ask(with_first_reply_edited(last.talk)))
     if disturbance == "twin":  # another run of the same task
@@ -269,7 +271,8 @@ def disturb(agent, disturbance, turn):
     return agent.points[-1].sent.seen.raw
 
 
-disturbances = st.lists(st.sampled_from([None, None, "refusal", "refusal elsewhere", "edit", "twin"]), max_size=12)
+DISTURBANCES = [None, "refusal elsewhere", "edit", "fewer tools", "refusal", "twin"]
+disturbances = st.lists(st.one_of(st.none(), st.sampled_from(DISTURBANCES)), max_size=12)
 READS = [(None, [("Read", {"file_path": "a.py"}, numbered(file("a.py", edit)))], False) for edit in (0, 0, 1, 1, 2)]
 FORKED_READS = [*READS[:3], (3, READS[2][1], False), *READS[3:]]
 
@@ -278,9 +281,7 @@ FORKED_READS = [*READS[:3], (3, READS[2][1], False), *READS[3:]]
 @quickly(4)
 @given(moves=moves, disturbed=disturbances, drifts=st.booleans(), profile=st.sampled_from(["balanced", "max"]))
 @example(moves=HIDING_AND_RECALLING, disturbed=[], drifts=True, profile="balanced")
-@example(
-    moves=FORKED_READS, disturbed=[None, "refusal elsewhere", "edit", None, "refusal"], drifts=False, profile="lossless"
-)
+@example(moves=FORKED_READS, disturbed=DISTURBANCES, drifts=False, profile="lossless")
 def test_a_conversation_rebuilt_from_the_ledger_gives_the_same_bytes_and_events(
     target, moves, disturbed, drifts, profile
 ):
