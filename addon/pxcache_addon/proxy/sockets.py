@@ -22,7 +22,7 @@ from pxcache_core.conversation.refusals import REFUSED
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats import quota
 from pxcache_core.formats.fields import dig, identifier, word
-from pxcache_core.prompt.jsonio import Json, Unreadable, parse
+from pxcache_core.prompt.jsonio import Json, Unreadable, parse, try_parse
 from pxcache_core.prompt.usage import Quota, Reply, count
 
 _KEPT_MESSAGES = 50  # on the flow, for mitmweb; mitmproxy would keep them all
@@ -249,9 +249,12 @@ class Sockets:
 
 
 def _parse_frame(content: bytes) -> Json:
-    """Return a frame's JSON object, or an empty one for other JSON. Raises Unreadable."""
+    """Return a frame's JSON object, or an empty one for other JSON. Raises Unreadable.
+
+    This is quick and lenient, so a request that the engine cannot write back exactly still shows its lane.
+    """
     codings.check_limits(content)
-    value = parse(content).value
+    value = try_parse(content) or parse(content).value  # the strict reader names the fault
     return value if isinstance(value, dict) else {}
 
 

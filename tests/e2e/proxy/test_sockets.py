@@ -203,6 +203,14 @@ def test_an_unreadable_frame_passes_and_its_reply_goes_to_no_other_request(proxy
     assert billed(proxy, 2) == [("skipped", None), ("turn", provider.requests[1].usage.total)]
 
 
+def test_a_request_that_cannot_be_rewritten_waits_in_its_own_lane(proxy, provider, clients):
+    with clients.socket() as socket:
+        socket.send('{"type": "response.create", "stream_id": "slow", "input": "One", "input": "Two"}')
+        ask(socket, **whole(reread()))
+        answer(socket), answer(socket)
+    assert billed(proxy, 2) == [("skipped", None), ("turn", provider.requests[0].usage.total)]
+
+
 def test_each_lane_has_its_own_order(proxy, provider, clients):
     with clients.socket() as socket:
         ask(socket, input="A short one.", stream_id="slow")
