@@ -5,7 +5,8 @@ and writes them. Diagnosis gives the model one conversation's entries, which the
 prediction and holds give it those of a whole account.
 """
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -241,12 +242,21 @@ class CacheModel:
     def left_behind(self, shape: Shape, now: float, read: int) -> Entries:
         """Return what a conversation keeps after a request that read this prefix: the live entries along it.
 
-        For an automatic cache, the entry at the request's end stands for all shorter ones.
+        For an automatic cache, the entry at the request's end stands for all shorter ones. The entries must be prefixes
+        of one request, shortest first, so those along this request come first and a binary search finds the last.
         """
+
+        def length_of(key: bytes) -> float:
+            return shape.layers.hashes.find([key]).get(key, math.inf)
+
         live = self.live(now)
-        lengths = shape.layers.hashes.find(live)
-        lengths |= CacheModel(live)._write(shape, now, read, shape.writes)
-        return {key: live[key] for key in sorted(lengths, key=lengths.__getitem__)[-_MOST_ENTRIES:]}
+        keys = list(live)
+        if keys and length_of(keys[-1]) == math.inf:
+            del keys[bisect_left(keys, math.inf, key=length_of) :]
+        for key in CacheModel(live)._write(shape, now, read, shape.writes):
+            if key not in keys:
+                insort(keys, key, key=length_of)
+        return {key: live[key] for key in keys[-_MOST_ENTRIES:]}
 
     def _write(self, shape: Shape, now: float, read: int, writes: dict[int, str]) -> dict[bytes, int]:
         used = {}

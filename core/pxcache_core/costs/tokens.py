@@ -26,7 +26,6 @@ from pxcache_core.agents.content import Bucket, bucket_of
 from pxcache_core.catalog.models import Model
 from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Image, Kind
-from pxcache_core.prompt.layers import BlockFingerprint
 from pxcache_core.prompt.lru import Lru
 
 if TYPE_CHECKING:
@@ -204,10 +203,6 @@ class Estimator:
 
     def blocks(self, blocks: Sequence[Block]) -> list[int]:
         return [other + round(text * self.scales[bucket]) for other, text, bucket in map(self.measure, blocks)]
-
-    def sizes(self, layers: Sequence[BlockFingerprint]) -> list[int]:
-        scales = {str(bucket): scale for bucket, scale in self.scales.items()}
-        return [layer.tokens + round(layer.text_tokens * scales[layer.bucket]) for layer in layers]
 
     def at_most(self, block: Block) -> int:
         """Return a bound on a block's tokens without reading its text. A byte is at most one token."""

@@ -228,8 +228,7 @@ def _examples(similarity: Similarity) -> Iterator[int]:
 
 def _naming_files(lines: Sequence[str], known: Container[str]) -> Iterator[int]:
     """Yield the lines of a listing whose files the conversation has named, as in the user's stack trace."""
-    for at, line in enumerate(lines):
-        if 0 <= line.rfind("/") < line.rfind("."):
-            file = _FILE_BACKWARDS.match(line[::-1])
-            if file and file[0][::-1] in known:
-                yield at
+    backwards = "\n".join(lines)[::-1].split("\n")
+    for at, file in enumerate(map(_FILE_BACKWARDS.match, reversed(backwards))):
+        if file and file[0][::-1] in known:
+            yield at

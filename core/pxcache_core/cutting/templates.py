@@ -25,7 +25,7 @@ _NUMBER = re.compile(  # a word of seven or more hexadecimal digits, or decimal 
 _DECIMAL = re.compile(r"\d\d*+(?:[.:,-]\d++)*+")  # the same, in a text without seven hexadecimal digits in a row
 _HEX_TO_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _CODE = re.compile(r"\d(?<![\w.-]\d)(?<!\d:\d)\d{0,3}+(?![\w.:%/-])")  # a small whole number, such as a status
-_BAR = re.compile(r"([^0-9a-z \n])\1\1\1++(?<![\w\s])")  # a rule or a progress bar, whose length means nothing
+_BAR = re.compile(r"([^0-9A-Za-z_ \n])\1\1\1++(?<![\w\s])")  # a rule or a progress bar, whose length means nothing
 _EQUALS_SIGNS = re.compile(r'=(?:(?<=[^\s,"=]=)|=*+)')  # one that ends a word, or a run of them
 _LETTER = re.compile(r"[^\W\d]|^[^\x00-\x7f]+$")  # or a sign on its own, such as a tick
 _RARE_SHARE = 50  # what occurs in one line of this many, or less often, is rare

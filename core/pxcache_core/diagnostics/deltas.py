@@ -42,7 +42,7 @@ class WholeRequest(NamedTuple):
 
 
 def fill_in(
-    view: LedgerView, store: BranchStore, exchange: Exchange, reply: Reply, client: Layers, sent: Layers
+    view: LedgerView, store: BranchStore, exchange: Exchange, reply: Reply, client: Layers, sent: MeasuredLayers
 ) -> WholeRequest:
     """Return a delta in full, given its own layers as the client sent them and as they went out."""
     response = exchange.prompt.continues
@@ -55,7 +55,7 @@ def fill_in(
                 _continued(branch.client, stored.client_length, stored.reply, client, sections),
                 _continued(branch.sent, stored.sent_length, stored.reply, sent, sections),
             )
-    unseen = max((reply.usage.input or 0) - sum(exchange.context.estimator.sizes(sent)), 0)
+    unseen = max((reply.usage.input or 0) - sent.sums(exchange.context.estimator.scales)[-1], 0)
     return WholeRequest(None, _after_unknown(response, unseen, client), _after_unknown(response, unseen, sent))
 
 

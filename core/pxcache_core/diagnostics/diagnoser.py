@@ -18,7 +18,7 @@ from pxcache_core.conversation.recurrence import WARMED, warm_up_key
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
 from pxcache_core.costs.prices import FindModel
 from pxcache_core.costs.tokens import CALIBRATIONS
-from pxcache_core.costs.waits import USAGE_STATS
+from pxcache_core.costs.waits import USAGE_STATS, WaitingFor
 from pxcache_core.diagnostics import deltas, habits, landmarks, rereads
 from pxcache_core.diagnostics.analysis import Contents, analyse
 from pxcache_core.diagnostics.billing import Account, Counted
@@ -177,7 +177,9 @@ class _Case:
         if exchange.role is Role.SIDE:
             return
 
-        own = self._as_branch(account, bill, settings, one_shot)
+        only_warms = habits.is_warming(exchange, event)
+        waiting_for = habits.waiting_for(exchange, event, self._reply, earlier, only_warms=only_warms)
+        own = self._as_branch(account, bill, settings, one_shot, waiting_for)
         model = exchange.model.at_tiers(event.usage.tiers)
         event.rereads = rereads.charges(exchange, bill, self._description.rereads)
         event.holdout = rereads.holdout_of(exchange)
@@ -187,7 +189,7 @@ class _Case:
             self._explain(MissInquiry(self._compared, account, own, changes), model)
         if one_shot and one_shot.overlap:
             self._explain_one_shot(one_shot.overlap, account, model)
-        if exchange.is_renewable:
+        if exchange.is_renewable and not only_warms:  # warming ends no wait
             habits.learn(self._view, exchange, event, account, earlier, own)
         self._remember(own, one_shot)
 
@@ -240,7 +242,14 @@ class _Case:
             self.result.earlier = overlap.branch.client
             self.result.detail = structs.replace(self.result.detail, miss_excerpt=overlap.change.excerpt)
 
-    def _as_branch(self, account: Account, bill: Bill, settings: dict[str, bytes], one_shot: OneShot | None) -> Branch:
+    def _as_branch(
+        self,
+        account: Account,
+        bill: Bill,
+        settings: dict[str, bytes],
+        one_shot: OneShot | None,
+        waiting_for: WaitingFor | None,
+    ) -> Branch:
         exchange = self._exchange
         event = self._event
         compared = self._compared
@@ -259,7 +268,6 @@ class _Case:
             if exchange.match.resumed:  # the provider may hold the tools
                 renamed_tools = compared.branch.renamed_tools | renamed_tools
         client_cache, sent_cache = account.caches_after(model, bill, missed=missed)
-        waiting_for = habits.waiting_for(exchange, event, self._reply, self._earlier)
         ends_hidden = any(block.hidden for block in exchange.prompt.blocks[-1:])
         return Branch(
             key=key,

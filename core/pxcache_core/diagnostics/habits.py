@@ -21,11 +21,13 @@ def is_warming(exchange: Exchange, event: Event) -> bool:
     return limit == 0 or (limit <= MOST_RENEWAL_OUTPUT and event.relation is Relation.RETRY)
 
 
-def waiting_for(exchange: Exchange, event: Event, reply: Reply, earlier: Branch | None) -> WaitingFor | None:
+def waiting_for(
+    exchange: Exchange, event: Event, reply: Reply, earlier: Branch | None, *, only_warms: bool
+) -> WaitingFor | None:
     """Return who has the move after a reply; None for a finished sub-agent, or for what may be a one-shot call."""
     if earlier is None or not (earlier.sent_cache.waiting_for or event.turn > earlier.turns):
         return None
-    if is_warming(exchange, event):
+    if only_warms:
         return earlier.sent_cache.waiting_for
     if reply.calls or reply.called:
         return WaitingFor.TOOL
@@ -39,8 +41,6 @@ def learn(
 ) -> None:
     """Add the request, which is stored as `own`, and the wait since the `earlier` one to the user's statistics."""
     request = exchange.request
-    if is_warming(exchange, event):  # it ends no wait
-        return
     if event.bill and event.bill.recovered_usd:
         RENEWALS.credit(view, event.bill.recovered_usd, request.at)
     if request.subagent:  # its short life says nothing of how long the user's own conversations last

@@ -244,6 +244,32 @@ def restart(driver, tmp_path):
     driver.ledger.close()
 
 
+def test_a_change_far_into_a_huge_result_is_given_no_offset_after_a_restart():
+    driver = Driver("chat", "observe")
+    driver.play(TALK)
+    talk = TALK.tool("Bash", {"command": "cat table"}, "0123456789 row\n" * 40_000)
+    answered(driver, talk, chat_usage(200_000, 0))
+    driver.restart()
+    edited = with_result(worked(talk), 10, lambda text: f"{text[:590_000]}!")
+    place = answered(driver, edited, chat_usage(200_000, 0)).divergence
+
+    assert (place.role, place.name, place.offset) == ("user", "Bash", None)
+
+
+def test_an_edited_last_message_is_a_miss_although_the_user_said_the_same_before():
+    def goes_on(talk, words):
+        return talk.assistant("Shall I go on?").user(words)
+
+    words = prose("go on", 2000)
+    talk = worked(goes_on(opened(), words), 3)
+    driver = Driver(profile="observe", markers=True)
+    driver.play(goes_on(talk, words))
+    sent = driver.send(worked(goes_on(talk, f"No. {words}")))
+
+    assert sent.event.miss.cause is Cause.HISTORY_EDITED
+    assert sent.event.miss.lost_tokens == pytest.approx(2000, rel=0.15)
+
+
 def test_diagnosis_survives_a_restart(driver, restart):
     last = driver.play(TALK)[-1]
     restart()

@@ -2,12 +2,13 @@
 
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from pxcache_core.conversation.recurrence import MARKER_STATS, PREVIOUS_REQUESTS, SEEN_PREFIXES, WARMED
 from pxcache_core.ledger.interface import MemoryLedger
-from tests.core.diagnostics.talks import opened, worked
+from tests.core.diagnostics.talks import RULES, opened, worked
 from tests.fakes.driver import Driver
 
 MODULES = ("diagnostics", "costs", "recurrence.py", "branch_store.py", "breakpoints.py", "layers.py")
@@ -50,6 +51,11 @@ class ListeningLedger(MemoryLedger):
     def __init__(self):
         super().__init__()
         self.asked = []
+        self.written = 0
+
+    def put(self, scope, records):
+        self.written += sum(map(len, records.values()))
+        return super().put(scope, records)
 
     def read(self, keys):
         self.asked += keys
@@ -67,3 +73,14 @@ def test_the_markers_of_an_appended_turn_need_no_read_of_the_ledger(markers):
     tables = tuple(table.prefix for table in (MARKER_STATS, PREVIOUS_REQUESTS, SEEN_PREFIXES, WARMED))
     assert [key for key in driver.ledger.asked if key.startswith(tables)] == []
     assert sent.changed is not markers
+
+
+def test_a_clock_in_the_system_prompt_does_not_have_the_history_stored_again():
+    def bytes_at(rounds):
+        driver = Driver(profile="observe", markers=True, ledger=ListeningLedger())
+        for minute, step in enumerate(worked(opened(), rounds, tokens=10).steps()[-3:]):
+            driver.ledger.written = 0
+            driver.send(replace(step, system=f"{RULES}\nCurrent time: 2027-01-01T10:0{minute}:00Z"))
+        return driver.ledger.written
+
+    assert 0 < bytes_at(403) < 1.15 * bytes_at(43)
