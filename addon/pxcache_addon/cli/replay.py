@@ -6,7 +6,7 @@ import click
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import note, print_json, print_tables, progress_bar, say
-from pxcache_addon.offline.recordings import read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
 from pxcache_addon.offline.replay import DIRECT, Replay, in_time
 from pxcache_addon.offline.runner import Lane
 from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens

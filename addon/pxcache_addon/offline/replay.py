@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from pxcache_addon.offline.recordings import Recorded
+from pxcache_addon.offline.recordings.recorded import Recorded
 from pxcache_addon.offline.runner import Lane, Profile, Runner
 from pxcache_addon.reporting.figures import Amount
 from pxcache_core.agents.tools import ToolCatalog

@@ -5,14 +5,12 @@ quotes something that only this block held, and it redoes a part of the thinking
 """
 
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.jsonio import as_text
-from pxcache_core.prompt.memo import common_length
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps.hidden_lines import lines_of
 
@@ -23,29 +21,11 @@ _WORD = re.compile(r"\w[\w./-]{6,}\w")
 _NOT_PROSE = re.compile(r"[\d_./]|[a-z][A-Z]")
 
 
-class _BlockCounts:
-    """Counts the blocks of a conversation's newest request. An update costs time only for the blocks that differ."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[Hashable] = Counter()
-        self._blocks: Sequence[Block] = []
-
-    def update(self, blocks: Sequence[Block]) -> dict[Hashable, Block]:
-        """Take the next request's blocks, and return those that came or went, by key."""
-        kept = common_length(self._blocks, blocks)
-        changed = [*self._blocks[kept:], *blocks[kept:]]
-        self.counts.subtract(map(_key, self._blocks[kept:]))
-        self.counts.update(map(_key, blocks[kept:]))
-        self._blocks = blocks
-        return {_key(block): block for block in changed}
-
-
 class RereadEstimate:
     """Follows one conversation. Costs are in plain input tokens."""
 
     def __init__(self) -> None:
-        self._client = _BlockCounts()
-        self._sent = _BlockCounts()
+        self._hidden: dict[Hashable, Block] = {}  # the client's blocks that the newest request leaves out
         self._once_hidden: set[Hashable] = set()
         self._holders: dict[str, Block] = {}  # for each quotable string, the smallest hidden block that has it
         self._fetched: dict[Hashable, int] = {}  # with the tokens of each
@@ -60,7 +40,7 @@ class RereadEstimate:
                 dropped_thinking.append(block)
             else:
                 self._index(block)
-        carried = sum(tokens for key, tokens in self._fetched.items() if self._is_hidden(key))
+        carried = sum(tokens for key, tokens in self._fetched.items() if key in self._hidden)
         cost = carried * model.cache.read + sum(estimator.blocks(dropped_thinking)) * _THOUGHT_AGAIN * model.output
         wanted = self._wanted(exchange, reply)
         if wanted:
@@ -70,15 +50,13 @@ class RereadEstimate:
             cost += asking + sum(sizes) * exchange.context.pricing.write
         return cost
 
-    def _is_hidden(self, key: Hashable) -> bool:
-        return self._client.counts[key] > 0 and self._sent.counts[key] == 0
-
     def _newly_hidden(self, exchange: Exchange) -> list[Block]:
-        """Return the client's blocks that this request is the first to leave out."""
-        changed = self._sent.update(exchange.blocks) | self._client.update(exchange.prompt.blocks)
-        new = {key: block for key, block in changed.items() if self._is_hidden(key) and key not in self._once_hidden}
-        self._once_hidden.update(new)
-        return sorted(new.values(), key=lambda block: block.index)
+        """Note which of the client's blocks this request leaves out, and return those that none did before."""
+        sent = set(map(_key, exchange.blocks))
+        self._hidden = {_key(block): block for block in exchange.prompt.blocks if _key(block) not in sent}
+        new = [block for key, block in self._hidden.items() if key not in self._once_hidden]
+        self._once_hidden.update(self._hidden)
+        return new
 
     def _index(self, block: Block) -> None:
         value = block.call.arguments if block.kind is Kind.CALL and block.call else block.text
@@ -94,7 +72,7 @@ class RereadEstimate:
         wanted = {}
         for quote in set(_quotable(action)):
             holder = self._holders.get(quote)
-            if holder is None or holder.digest in self._fetched or not self._is_hidden(holder.digest):
+            if holder is None or holder.digest in self._fetched or holder.digest not in self._hidden:
                 continue
             escaped = as_text(quote)[1:-1]
             if not any(quote in block.text or escaped in block.text for block in reversed(exchange.blocks)):

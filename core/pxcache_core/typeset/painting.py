@@ -14,8 +14,7 @@ from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle
 
 _PALETTES = {1: bytes.fromhex("ffffff 000000"), 2: bytes.fromhex("ffffff aaaaaa 555555 000000")}
 """The RGB colours from paper to full ink, by a font's bits a pixel."""
-_COMPRESSION_LEVEL = 4
-"""The next level takes a fifth longer, and saves 1 to 3%."""
+_LARGE_PAGE_PIXELS = 500_000
 
 
 def png_of(page: Page, style: PageStyle) -> bytes:
@@ -23,8 +22,10 @@ def png_of(page: Page, style: PageStyle) -> bytes:
     depth = face(style.font).depth
     image = Image.fromarray(_paint(page, style))
     image.putpalette(_PALETTES[depth])
+    # The quickest compression will do, except that a full page of the dense font should stay under 85 kB.
+    level = 4 if depth == 1 and image.width * image.height > _LARGE_PAGE_PIXELS else 1
     file = io.BytesIO()
-    image.save(file, "PNG", bits=depth, compress_level=_COMPRESSION_LEVEL, compress_type=zlib.Z_DEFAULT_STRATEGY)
+    image.save(file, "PNG", bits=depth, compress_level=level, compress_type=zlib.Z_DEFAULT_STRATEGY)
     return file.getvalue()
 
 

@@ -8,7 +8,8 @@ from mitmproxy.test import tflow
 from mitmproxy.websocket import WebSocketMessage
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.offline.recordings import Recorded, read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
+from pxcache_addon.offline.recordings.recorded import Recorded
 
 BODY = b'{"model": "m", "messages": []}'
 

@@ -2,7 +2,7 @@
 
 import json
 
-from pxcache_addon.offline.recordings import read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
 from tests.fakes.agent_logs import SECRET, Billed, codex, opencode_folders, pi, save
 
 THREE = [Billed(10 * number, fresh=1000 + number) for number in range(3)]

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.offline.recordings import Recorded, read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
+from pxcache_addon.offline.recordings.recorded import Recorded
 
 BODIES = [
     {"model": "m", "system": "s", "messages": [{"role": "user", "content": "café"}]},
@@ -119,7 +120,7 @@ def test_bad_records_are_named(read, content, message):
 def test_json_is_read_from_a_pipe_without_mitmproxy():
     program = """
 import sys
-from pxcache_addon.offline.recordings import read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
 print([request.source for request in read_recording("-")], "mitmproxy" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], input='{"input": ""}', text=True)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pxcache_addon.offline.recordings import read_recording
+from pxcache_addon.offline.recordings.reader import read_recording
 
 
 def entry(kind, uuid, parent, **fields):
