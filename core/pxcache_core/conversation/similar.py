@@ -10,6 +10,7 @@ diagnosis only later. What they find is a guess, and holds only hashes and count
 """
 
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from heapq import nlargest, nsmallest
 from typing import TypeVar
 from zlib import crc32
@@ -40,9 +41,10 @@ def search(view: LedgerView, table: Table[T], keys: Sequence[bytes]) -> list[T]:
     return [found[key] for key in keys if key in found]
 
 
-def ending_key(layers: Layers, length: int, head: int) -> bytes:
+def ending_key(layers: Layers, length: int, head: int, seed: bytes = b"last") -> bytes:
     """Return a key for the last two message layers of a prefix. It outlasts any change further up."""
-    return key_of(b"last", *(layer.identity for layer in layers[max(length - 2, head) : length]))
+    identities = [layer.identity for layer in layers[max(length - 2, head) : length]]
+    return sha256(b"".join([seed, *identities])).digest()
 
 
 def reply_key(seed: bytes, blocks: Sequence[Block], turn: int) -> bytes:
@@ -58,9 +60,10 @@ def reply_key(seed: bytes, blocks: Sequence[Block], turn: int) -> bytes:
     return key_of(seed, b"turn", *map(identity_of, reply))
 
 
-def first_line_key(seed: bytes, first_message: Block) -> bytes:
-    """Return a key for the start of a first message, which a reminder at that message's end leaves alone."""
-    return key_of(seed, b"opens", first_message.text[:_LONGEST_LINE].partition("\n")[0].encode())
+def opening_keys(seed: bytes, first_message: Block) -> list[bytes]:
+    """Return keys for a first message and for its first line, which a reminder at the message's end leaves alone."""
+    first_line = first_message.text[:_LONGEST_LINE].partition("\n")[0]
+    return [sha256(b"opens" + seed + part).digest() for part in (identity_of(first_message), first_line.encode())]
 
 
 def earlier_turns(newest: int) -> list[int]:

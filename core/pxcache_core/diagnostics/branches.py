@@ -15,7 +15,6 @@ from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.event import Relation
 from pxcache_core.ledger.table import Table
 from pxcache_core.ledger.view import LedgerView
-from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.layers import messages_of, turn_start
 
 ANCHORS = Table(b"a", bytes)  # a branch's key, by the keys of the parts of its requests
@@ -33,15 +32,13 @@ class BranchSearch:
         store: BranchStore,
         exchange: Exchange,
         layers: MeasuredLayers,
-        blocks: list[Block],
         compare: Callable[[Branch], Comparison],
     ) -> None:
-        """`layers` are the client's, and `blocks` those of its blocks that are cached."""
+        """`layers` are the client's, and `compare` puts them beside an earlier request's."""
         self._view = view
         self._store = store
         self._exchange = exchange
         self._layers = layers
-        self._blocks = blocks
         self._compare = compare
         self._head = layers.head
         self._seed = exchange.request.credential.encode()
@@ -122,10 +119,14 @@ class BranchSearch:
         return [opening for opening in found if opening.reminder]
 
     def _keys_without_reminder(self, turn: int) -> list[bytes]:
-        keys = [similar.reply_key(self._seed, self._blocks, turn)]
+        """Return keys for a request that ended in this turn, which leave out the text that it may have ended with."""
+        layers = self._layers
         if turn == 0:
-            keys.append(similar.first_line_key(self._seed, self._blocks[self._head]))
-        return keys
+            return similar.opening_keys(self._seed, self._exchange.prompt.blocks[layers[self._head].origin])
+        end = turn_start(layers, turn + 1)
+        while end > self._head and layers[end - 1].role != "assistant":
+            end -= 1
+        return [similar.ending_key(layers, end, self._head, b"reminds" + self._seed)]
 
 
 def _closest(candidates: list[Comparison]) -> Comparison | None:

@@ -7,14 +7,14 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from pxcache_core.conversation.exchange import Exchange
-from pxcache_core.costs.measured import reused_messages
+from pxcache_core.costs.measured import MeasuredLayers, reused_messages
 from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.analysis import RequestAnalysis
 from pxcache_core.diagnostics.event import EpochReport, Event, FormKeys, LayerReport, Pages, Removed
 from pxcache_core.ledger import records
 from pxcache_core.ledger.records import Drawing, Epoch, Form, Head, HeadPart
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Kind
-from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, static_length, turn_start
+from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, turn_start
 from pxcache_core.steps import collapse
 from pxcache_core.steps.apply import call_index
 from pxcache_core.steps.way_back import recovery_id
@@ -31,8 +31,8 @@ class Description(NamedTuple):
 
     given: object  # all but the layers on which the reports depend
     head: Head | None
-    client: Layers
-    sent: Layers
+    client: MeasuredLayers
+    sent: MeasuredLayers
     reports: list[LayerReport]  # one for each of the client's layers
     rereads: dict[int, str]  # the results that fetch hidden text again, by block index, with the step that hid it
     removed: Removed
@@ -69,9 +69,9 @@ def _description(exchange: Exchange, analysis: RequestAnalysis, earlier: Descrip
     sent = analysis.sent.layers
     given = (forms.epochs, len(exchange.applied.collapsed), exchange.applied.capabilities, exchange.role)
     if earlier is None or earlier.given != given:
-        earlier = Description(given, None, [], [], [], {}, _removed(forms.epochs))
-    head = static_length(client)
-    earlier_head = static_length(earlier.client)
+        earlier = Description(given, None, MeasuredLayers(), MeasuredLayers(), [], {}, _removed(forms.epochs))
+    head = client.head
+    earlier_head = earlier.client.head
     reporter = _Reporter(exchange, client[-1].turn if client else 0)
     unchanged = _unchanged_history(client, sent, earlier)
     reports = earlier.reports[: earlier_head + unchanged]
@@ -89,19 +89,19 @@ def _description(exchange: Exchange, analysis: RequestAnalysis, earlier: Descrip
     return Description(given, forms.head, client, sent, reports, rereads, earlier.removed)
 
 
-def _has_same_head(layers: Layers, earlier: Layers) -> bool:
-    return layers[: static_length(layers)] == earlier[: static_length(earlier)]
+def _has_same_head(layers: MeasuredLayers, earlier: MeasuredLayers) -> bool:
+    return layers[: layers.head] == earlier[: earlier.head]
 
 
-def _unchanged_history(client: Layers, sent: Layers, earlier: Description) -> int:
+def _unchanged_history(client: MeasuredLayers, sent: MeasuredLayers, earlier: Description) -> int:
     """Return how many of the client's message layers came and went as before, and lie before either newest turn."""
     if not (client and earlier.client):
         return 0
-    head = static_length(client)
+    head = client.head
     sent_alike = reused_messages(earlier.sent, sent)
     if not sent_alike:
         return 0
-    last_origin = sent[static_length(sent) + sent_alike - 1].origin
+    last_origin = sent[sent.head + sent_alike - 1].origin
     sent_as_before = bisect_right(client, last_origin, head, key=attrgetter("origin")) - head
     history = turn_start(client, min(client[-1].turn, earlier.client[-1].turn)) - head
     return max(min(reused_messages(earlier.client, client), sent_as_before, history), 0)

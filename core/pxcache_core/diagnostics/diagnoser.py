@@ -105,7 +105,7 @@ class _Case:
             held, client, sent = deltas.fill_in(view, self._store, exchange, outcome.reply, client, sent)
         summary = analysis.landmarks.summary
         compare = partial(Comparison, view, traces, exchange, client, summary)
-        self._search = BranchSearch(view, self._store, exchange, client, analysis.client.cached.blocks, compare)
+        self._search = BranchSearch(view, self._store, exchange, client, compare)
         self._is_searched = client.head < len(client) and not exchange.match.resumed and exchange.role is not Role.COUNT
         self._compared = compare(held) if held else None
         if self._is_searched:

@@ -1,6 +1,7 @@
 """Explains the miss of a request that continues no conversation, but repeats much of another such request.
 
-Applications send these: one document or one long system prompt, and many questions.
+Applications send these: one document or one long system prompt, and many questions. The loose search finds the
+other request by samples of its text.
 """
 
 from typing import NamedTuple

@@ -9,7 +9,7 @@ from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.event import Bill, Holdout, Rereads
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.memo import common_length
-from pxcache_core.steps.hidden_lines import LEAST_CHARS, MOSTLY, key_of, lines_of
+from pxcache_core.steps.hidden_lines import LEAST_CHARS, MOSTLY, keys_of
 
 
 def charges(exchange: Exchange, bill: Bill, steps: Mapping[int, str]) -> list[Rereads]:
@@ -83,4 +83,4 @@ def _repeated(exchange: Exchange, newest: list[Block]) -> int:
 def _result_lines(block: Block) -> set[int]:
     if block.kind is not Kind.RESULT or block.for_program:
         return set()
-    return set(map(key_of, lines_of(unwrap(block.text)[0])))
+    return set(keys_of(unwrap(block.text)[0]))

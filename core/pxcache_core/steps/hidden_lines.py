@@ -31,7 +31,7 @@ def lines_of(output: str) -> list[str]:
     return [line for line in _pieces(output) if len(line.strip(_PUNCTUATION)) >= _SHORTEST_LINE]
 
 
-def key_of(line: str) -> int:
+def _key_of(line: str) -> int:
     return hash(line.strip(_PUNCTUATION))
 
 
@@ -115,12 +115,12 @@ class HiddenLines:
         hidden: Counter[tuple[int, str]] = Counter()  # characters, by turn and step
         results: dict[tuple[int, str], _HiddenResult] = {}
         for line in lines:
-            result = self._results.get(key_of(line))
+            result = self._results.get(_key_of(line))
             is_in_view = line in in_view
             prefix = None if result or is_in_view else _MATCH_PREFIX.match(line)
             if prefix:
                 line = line[prefix.end() :]
-                result = self._results.get(key_of(line))
+                result = self._results.get(_key_of(line))
                 is_in_view = line in in_view
             chars += len(line)
             if is_in_view:
