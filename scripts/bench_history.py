@@ -40,11 +40,13 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     with closing(SqliteHistory(given.folder)) as history:
-        if not (file := given.folder / HISTORY_FILE).exists():
+        file = given.folder / HISTORY_FILE
+        if not file.exists():
             began = time.process_time()
             history.add(_events(given))
             print(f"{'making and storing an event':44}{(time.process_time() - began) / given.requests * 1e3:8.2f} ms")
-        print(f"{'file, for each request':44}{file.stat().st_size / given.requests:8.0f} bytes")
+        with history.reading() as view:
+            print(f"{'file, for each request':44}{file.stat().st_size / view.count_events():8.0f} bytes")
         for name, selection in _selections(given.days).items():
             _show(f"{name}: the tables", partial(_ask_for_tables, history, selection))
         _show("everything: holdout and shadow checks", partial(_ask_for_proof, history))
