@@ -255,6 +255,8 @@ def test_only_the_proxy_that_served_last_renews_and_none_while_a_reply_is_under_
             say(each, clients, "idle", turn)
         release_renewals(renewing)
         assert [renewals(each) for each in renewing] == [0, 0, 1]
+    # Once the reply is interrupted its conversation is idle too. That renewal must not run into the next test.
+    assert wait_until(lambda: renewals(renewing[0]) == 1, PATIENCE)
 
 
 def test_the_days_cap_holds_across_proxies(renewing, senders, provider):
