@@ -57,8 +57,8 @@ class Engine:
         self._diagnoser.forget(prefix)
         self._interrupted.drop_where(lambda _: True)
         forget_tools()
-        for remembering in (split_at_newlines, pointers.split, review.file_names):
-            remembering.cache_clear()
+        _forget_split_texts()
+        review.file_names.cache_clear()
 
     def new_bytes(self, request: Request) -> int:
         """Return how many bytes a request adds to a conversation in memory, without parsing it."""
@@ -138,5 +138,12 @@ class Engine:
             for kept in self._resources.conversations.of_tenant(exchange.request.tenant):
                 if kept.index and kept.turn and kept.turn.conversation == turn.conversation:
                     kept.index.catch_up()
+            _forget_split_texts()
         except Exception:
             faults.debug("working ahead failed", exc_info=True)
+
+
+def _forget_split_texts() -> None:
+    """Drop the lines of the last few results. The steps share them, and they may take many megabytes."""
+    split_at_newlines.cache_clear()
+    pointers.split.cache_clear()

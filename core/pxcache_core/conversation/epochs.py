@@ -54,9 +54,21 @@ def obstacle(view: LedgerView, conversation: Conversation, changes: Changes) -> 
     if is_warm and not may_be_full and conversation.match.parent:
         forecast = view.get(records.FORECASTS, conversation.match.parent.turn.base)
         is_alike = forecast is not None and forecast.settings == conversation.settings.fingerprint
-        if forecast and is_alike and conversation.size <= forecast.largest_size:
+        if forecast and is_alike and conversation.size <= forecast.largest_size and _keeps_prefix(conversation):
             return forecast.reason
     return None
+
+
+def _keeps_prefix(conversation: Conversation) -> bool:
+    """Return whether the request can read all that its parent wrote, as a forecast assumes.
+
+    One that cannot, because the client has edited its history, misses anyway. That is the cheapest time for an epoch.
+    """
+    cache = conversation.cache
+    if conversation.match.resumed or cache is None or not cache.entries:
+        return True
+    shape = _shape(conversation, counts_newest=False)
+    return bool(shape.layers.hashes.find([next(reversed(cache.entries))]))
 
 
 def _fills_window(conversation: Conversation) -> bool:

@@ -2,13 +2,15 @@
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 from pxcache_core.agents.content import REMINDER, unwrap
 from pxcache_core.agents.tools import Action, Use
@@ -32,6 +34,7 @@ _STUB_TOKENS = 75
 _CAPTION_TOKENS = 80
 # How agents open the result of a call that the user turned down or commented on.
 _USERS_ANSWER = re.compile(r"\W{0,9}(?:[Ee]rror\W{1,9})?The user .{0,400}?\b(?:said|feedback)\b", re.DOTALL)
+_MOST_NAMES = 20_000  # that are remembered of recent texts
 _WRITTEN = (Kind.CALL, Kind.REPLY, Kind.TEXT)  # by the model or the user
 _AS_IT_CAME = Form()
 
@@ -300,7 +303,8 @@ def _is_from_user(block: Block) -> bool:
     return block.kind is Kind.IMAGE or (block.kind is Kind.TEXT and not block.text.lstrip().startswith(REMINDER))
 
 
-@lru_cache(256)  # each review reads the same recent turns
+# Each review reads the same recent turns. Keyed by their hash, no text is kept alive.
+@cached(LRUCache(_MOST_NAMES, getsizeof=lambda names: len(names) + 1), key=hash, lock=threading.Lock())
 def file_names(text: str) -> frozenset[str]:
     """Return the words of a text that could be the name of a file."""
     return frozenset([part.rstrip(".") for part in set(file_name_parts(text))])

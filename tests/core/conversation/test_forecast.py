@@ -57,3 +57,19 @@ def test_a_conversation_whose_earlier_turns_are_lost_is_not_asked_for_them():
         sent = client.send(step, talk)
     assert not any(client.asked)
     assert sent.event.no_epoch == "the provider holds the history"
+
+
+def test_a_request_that_misses_anyway_begins_an_epoch_that_was_not_foreseen():
+    def insert_text(body):
+        body["messages"][1]["content"].insert(0, {"type": "text", "text": "Edited."})
+
+    def last_event(edit):
+        talk = long_talk(10)
+        driver = Driver(markers=True, mask_window=6, expected_turns=3)
+        *earlier, last = talk.steps()
+        for step in earlier:
+            driver.send(step, reply_to(step, talk))
+        return driver.send(last, reply_to(last, talk), edit=edit).event
+
+    assert last_event(None).no_epoch == "does not pay yet"
+    assert last_event(insert_text).epoch.trigger == "pays"
