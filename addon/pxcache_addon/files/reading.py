@@ -156,11 +156,6 @@ def _syntax_error(error: json.JSONDecodeError, name: str, first_line: int) -> Un
     return UnreadableFile(name, f"not valid JSON ({complaint})", f"line {error.lineno}, column {error.colno}")
 
 
-def log_lines(stream: BinaryIO) -> TextIO:
-    """Return the lines of pxcache's own log. Bytes that are not UTF-8 are replaced, and spoil at most their line."""
-    return io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
-
-
 class JsonLines:
     """Iterates over JSON Lines as (line number, value), skipping and counting the lines that cannot be decoded.
 

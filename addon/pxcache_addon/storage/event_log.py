@@ -18,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from msgspec import structs
 
-from pxcache_addon.files.reading import JsonLines, UnreadableFile, log_lines
+from pxcache_addon.files.reading import JsonLines, UnreadableFile
 from pxcache_addon.reporting.numbers import counted
 from pxcache_addon.storage.database import warn_of_deletion
 from pxcache_addon.storage.zstd_binding import zstd
@@ -210,8 +210,10 @@ class LogFile(NamedTuple):
 
     def lines(self) -> Iterator[str]:
         """Yield the file's lines. Raises UnreadableFile."""
-        with _naming_faults(self.path), log_lines(self.opened or open_log_file(self.path)) as lines:
-            yield from lines
+        with _naming_faults(self.path):
+            file = self.opened or open_log_file(self.path)
+            with io.TextIOWrapper(file, "utf-8-sig", errors="replace") as lines:
+                yield from lines
 
 
 def log_files(folder: Path) -> Iterator[LogFile]:

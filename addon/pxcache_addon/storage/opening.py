@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pxcache_addon.files.reading import UnreadableFile, decode_text
+from pxcache_addon.files.reading import UnreadableFile, text_stream
 from pxcache_addon.storage.event_log import LogReader, log_files, open_log_file
 from pxcache_addon.storage.history import History, HistoryError, SqliteHistory, batches
 from pxcache_addon.storage.state import State
@@ -90,7 +90,7 @@ def import_folder(history: History, folder: Path, warn: Warn) -> Iterator[int]:
 def _import_saved_file(history: History, path: Path, warn: Warn) -> Iterator[int]:
     """Import a file that a person named, and may have saved in another encoding."""
     with open_log_file(path) as file:
-        reader = LogReader(io.StringIO(decode_text(file.read(), str(path))), path)
+        reader = LogReader(text_stream(io.BytesIO(file.read())), path)
     has_events = False
     for added in _import(history, reader):
         has_events = True

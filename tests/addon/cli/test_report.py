@@ -110,6 +110,13 @@ def test_a_log_saved_by_an_editor_or_torn_reads_the_same(pxcache_json, state, ev
         assert pxcache_json("report", saved) == clean
 
 
+def test_a_line_that_is_not_text_spoils_only_itself_in_a_named_log(pxcache, pxcache_json, state, events):
+    saved = state.folder.with_name("saved.jsonl")
+    saved.write_bytes(b"caf\xe9\n" + state.log.path.read_bytes())
+    assert pxcache_json("report", saved) == pxcache_json("report")
+    assert "line 1: not a pxcache event" in pxcache("report", saved).stderr
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
