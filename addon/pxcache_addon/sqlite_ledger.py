@@ -44,8 +44,10 @@ _SWEEP = f"""
 class SqliteLedger:
     """Opens on first use. Every failure is a `LedgerError`, and the next call tries again.
 
-    Inside `waiting_at_most(0)`, a read or write that would have to wait raises `WouldWait` at once.
+    Inside `waiting_at_most(0)`, a read or write that would have to wait raises `WouldWait`.
     """
+
+    is_remote = False
 
     def __init__(self, path: Path | str, clock: Callable[[], float] = time.time) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -75,8 +77,13 @@ class SqliteLedger:
 
     def put(self, scope: bytes, records: Mapping[bytes, bytes]) -> None:
         """Store all of `records`, replacing what their keys held."""
+        self.put_unsynced({scope: records})
+
+    def put_unsynced(self, by_scope: Mapping[bytes, Mapping[bytes, bytes]]) -> None:
+        """Do a `put` for each scope, in one transaction."""
         with self._database.transaction() as db:
-            self._store(db, scope, records)
+            for scope, records in by_scope.items():
+                self._store(db, scope, records)
 
     def check(self) -> None:
         """Raise LedgerError unless a write would work now."""

@@ -26,6 +26,7 @@ PAUSE_S = 0.003
 
 _LOCK_WAIT_S = 1.0
 _BRIEF_LOCK_WAIT_S = 0.01
+_HURRIED_WAIT_S = 0.002  # another thread is mostly done by then, and handing a request to a worker takes longer
 _WAL_BYTES = 4 << 20  # a longer write-ahead log is due for a checkpoint
 
 _START_AFRESH = "move it and its -wal and -shm files away, and a new one is started"
@@ -59,7 +60,8 @@ class UnusableFile(Exception):
 class Database:
     """One connection to a file, which threads take turns to use. It opens on first use, and again after a fault.
 
-    Inside `waiting_at_most(0)` a call never waits for a thread, a process or the disk. It raises `WouldWait` instead.
+    Inside `waiting_at_most(0)` a call never waits for a process or the disk, and only 2 ms for another thread. It
+    raises `WouldWait` instead.
     """
 
     def __init__(self, path: Path, file_format: FileFormat) -> None:
@@ -149,7 +151,7 @@ class Database:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Hold the connection for this thread, and turn any failure into the format's error."""
-        if not self._lock.acquire(blocking=may_wait()):
+        if not self._lock.acquire(timeout=-1 if may_wait() else _HURRIED_WAIT_S):
             raise WouldWait
         try:
             yield

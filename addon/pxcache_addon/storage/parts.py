@@ -12,6 +12,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 
 from pxcache_core.ledger.table import prefix_of_key
@@ -34,7 +35,11 @@ class SplitRecords:
     whole: dict[bytes, bytes] = field(default_factory=dict)
     digests: dict[bytes, bytes] = field(default_factory=dict)  # by key, joined in order
     parts: dict[bytes, bytes] = field(default_factory=dict)  # by digest
-    stamp: int = field(default_factory=lambda: secrets.randbits(63))
+
+    @cached_property
+    def stamp(self) -> int:
+        """A random number for this write's parts. Drawing it is a system call, and most writes have no parts."""
+        return secrets.randbits(63)
 
 
 def split(records: Mapping[bytes, bytes]) -> SplitRecords:

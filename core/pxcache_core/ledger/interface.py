@@ -30,8 +30,10 @@ class Ledger(Protocol):
 
 
 @runtime_checkable
-class RemoteLedger(Ledger, Protocol):
-    """A ledger for which each call is a round trip, and each `add` or `put` waits for a disk."""
+class BatchingLedger(Ledger, Protocol):
+    """A ledger that stores several scopes more cheaply together than one by one."""
+
+    is_remote: bool  # each call is a round trip
 
     def put_unsynced(self, by_scope: Mapping[bytes, Mapping[bytes, bytes]]) -> None:
         """Do a `put` for each scope in one call. Until the next `add` or `put`, a crash of the store may undo it."""

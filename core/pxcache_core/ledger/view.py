@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from pxcache_core.ledger.backlog import Backlog, PendingWrite
-from pxcache_core.ledger.interface import Ledger, LedgerError, RemoteLedger, WouldWait
+from pxcache_core.ledger.interface import BatchingLedger, Ledger, LedgerError, WouldWait
 from pxcache_core.ledger.table import Table, tenant_prefix
 from pxcache_core.prompt.lru import Lru
 
@@ -29,7 +29,8 @@ class CachedLedger:
     def __init__(self, ledger: Ledger, wait_until: WaitUntil | None = None) -> None:
         self.ledger = ledger
         self.wait_until = wait_until
-        self.is_remote = isinstance(ledger, RemoteLedger)
+        self._batching = ledger if isinstance(ledger, BatchingLedger) else None
+        self.is_remote = self._batching is not None and self._batching.is_remote
         self.copy: Lru[bytes, tuple[Any, int]] = Lru(_COPY_BYTES)  # each value, with the hash of its encoding
         self.staged: dict[bytes, bytes] = {}  # what views have staged and not yet flushed
         self.queued = Backlog()  # the writes that failed
@@ -57,8 +58,8 @@ class CachedLedger:
 
     def put_unsynced(self, by_scope: Mapping[bytes, Mapping[bytes, bytes]]) -> None:
         """Replace records in several scopes, in one call where the ledger offers that."""
-        if isinstance(self.ledger, RemoteLedger):
-            self.ledger.put_unsynced(by_scope)
+        if self._batching:
+            self._batching.put_unsynced(by_scope)
             return
         for scope, records in by_scope.items():
             self.ledger.put(scope, records)

@@ -141,6 +141,8 @@ class PostgresLedger:
     are told apart, so that stored forms are still repeated while only writes are stuck.
     """
 
+    is_remote = True
+
     def __init__(self, url: StoreUrl, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self.bytes_written = 0  # by this object, since whoever prunes last reset it
