@@ -19,8 +19,8 @@ from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
 from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.viewer import LOCAL_USER, Viewer
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.view import CachedLedger
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.view import CachedLedger
 
 _WEEK_S = 7 * 86_400
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.rendering.facts import fact_sheet
 from pxcache_core.typeset.layout import lay_out
 from pxcache_core.typeset.pages import draw
 from pxcache_core.typeset.style import PageStyle

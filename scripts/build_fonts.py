@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pxcache_core.typeset.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, TAB
+from pxcache_core.rendering.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, TAB
 from pxcache_core.typeset.glyphs import Pixels
 from pxcache_core.typeset.style import FALLBACK_SIZE, Font, PageStyle
 

@@ -29,10 +29,10 @@ from pxcache_core.formats import otel
 from pxcache_core.formats.linking import link
 from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import Chain
 from pxcache_core.prompt.blocks import Prompt
 from pxcache_core.prompt.jsonio import Document, Unreadable, dumps, parse
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.chain import Chain
 from tests.core.formats.samples import REQUESTS, STREAMS
 from tests.fakes.conversation import compact
 

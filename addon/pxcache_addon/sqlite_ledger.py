@@ -9,7 +9,7 @@ from typing import Any
 from pxcache_addon.storage.database import DAMAGED, PAUSE_S, Database, FileFormat, UnusableFile
 from pxcache_addon.storage.parts import each_digest, split
 from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, PartListing, Scope, drop_unused, most_growth
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 __all__ = ["LedgerStats", "SqliteLedger"]
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pxcache_core.diagnostics.diff import Diff, diff
-    from pxcache_core.ledger.interface import Ledger, LedgerError, MemoryLedger
     from pxcache_core.library import Rendered, Transformed, render, transform
     from pxcache_core.prompt.jsonio import Unreadable
+    from pxcache_core.store.interface import Ledger, LedgerError, MemoryLedger
 
 __all__ = [
     "Diff",
@@ -27,7 +27,7 @@ __all__ = [
 
 _MODULES = {
     "diagnostics.diff": ("Diff", "diff"),
-    "ledger.interface": ("Ledger", "LedgerError", "MemoryLedger"),
+    "store.interface": ("Ledger", "LedgerError", "MemoryLedger"),
     "library": ("Rendered", "Transformed", "render", "transform"),
     "prompt.jsonio": ("Unreadable",),
 }

@@ -16,12 +16,12 @@ from pxcache_core.cutting.lines import split_at_newlines
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import forget_tools
-from pxcache_core.ledger.interface import Ledger, MemoryLedger
-from pxcache_core.ledger.records import Turn
-from pxcache_core.ledger.view import CachedLedger, LedgerView, WaitUntil
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps import pointers, review
 from pxcache_core.steps.settings import Settings
+from pxcache_core.store.interface import Ledger, MemoryLedger
+from pxcache_core.store.records import Turn
+from pxcache_core.store.view import CachedLedger, LedgerView, WaitUntil
 
 _INTERRUPTED_BYTES = 32 * 2**20  # of the bodies that wait to be taken up by `prepare`
 

@@ -20,14 +20,14 @@ from pxcache_core.costs.tokens import Calibration, Estimator
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.interface import Ledger
 from pxcache_core.prompt.bad_input import BadInput
 from pxcache_core.prompt.jsonio import Json, as_bytes, parse, try_parse
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.rendering.facts import fact_sheet
 from pxcache_core.steps.renderer import ImageOptions
 from pxcache_core.steps.settings import Settings
-from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.store.chain import digest
+from pxcache_core.store.interface import Ledger
 from pxcache_core.typeset.layout import lay_out, legend
 from pxcache_core.typeset.pages import draw
 

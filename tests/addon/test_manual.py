@@ -1,6 +1,7 @@
 """The hand-written pages: their links, the options and paths that they name, and the recipe for the event log."""
 
 import json
+import pkgutil
 import re
 import tomllib
 from pathlib import Path
@@ -62,6 +63,31 @@ def test_every_source_file_that_is_named_exists():
     for page in MANUAL:
         named.update(re.findall(r"\b(?:[\w.]+/)+\w+\.py\b", prose(page)))
     assert {path for path in named if not any((root / path).exists() for root in roots)} == {"steps/colours.py"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pxcache_addon.sqlite_ledger:SqliteLedger",
+        "pxcache_core:MemoryLedger",
+        "pxcache_core:diff",
+        "pxcache_core:render",
+        "pxcache_core:transform",
+        "pxcache_core.rendering.cells:without_colours",
+        "pxcache_core.steps.options:Options",
+        "pxcache_core.steps.options:described",
+        "pxcache_core.steps.step:Context",
+        "pxcache_core.steps.step:NewBlock",
+        "pxcache_core.steps.step:Step",
+        "pxcache_core.store.records:Form",
+        "pxcache_core.typeset.layout:lay_out",
+        "pxcache_core.typeset.pages:draw",
+        "pxcache_core.typeset.style:PageStyle",
+    ],
+)
+def test_an_import_that_the_manual_shows_is_the_real_one(name):
+    module = name.partition(":")[0]
+    assert pkgutil.resolve_name(name).__module__.startswith(module)
 
 
 def test_the_tables_of_packages_are_the_import_layers():

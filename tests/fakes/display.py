@@ -20,8 +20,8 @@ from pxcache_addon.web.query import Query
 from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.viewer import LOCAL_USER
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.view import CachedLedger
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.view import CachedLedger
 
 _LAST_ITEMS = 20  # of a list that are looked at
 _NAMES = {"kind", "outcome", "relation", "cause", "trigger", "section", "steps", "basis", "direct_basis", "format"}

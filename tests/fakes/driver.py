@@ -20,8 +20,8 @@ from pxcache_core.diagnostics.diagnoser import Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.engine import Engine
 from pxcache_core.formats.stream import ReplyReader
-from pxcache_core.ledger.interface import MemoryLedger
 from pxcache_core.steps.settings import Settings
+from pxcache_core.store.interface import MemoryLedger
 from tests.fakes import display, judge
 from tests.fakes.conversation import Assistant, render
 from tests.fakes.script import DEFAULT_REPLY, Reply

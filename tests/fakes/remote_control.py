@@ -209,7 +209,7 @@ async def tenants_in_memory(names):
 
 def spend_on_shadow_checks(tenant, usd):
     budget = pkgutil.resolve_name("pxcache_core.costs.budget:SHADOW_CHECKS")
-    view = pkgutil.resolve_name("pxcache_core.ledger.view:LedgerView")(_service().engine.ledger, tenant)
+    view = pkgutil.resolve_name("pxcache_core.store.view:LedgerView")(_service().engine.ledger, tenant)
     budget.reserve(view, usd, time.time(), most_usd=math.inf)
 
 

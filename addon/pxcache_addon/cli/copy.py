@@ -18,7 +18,7 @@ from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import LEDGER_FILE, State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.table import TENANT_MARK, tenant_prefix
+from pxcache_core.store.table import TENANT_MARK, tenant_prefix
 
 
 @click.command("copy")

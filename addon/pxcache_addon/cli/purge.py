@@ -16,7 +16,7 @@ from pxcache_addon.storage.opening import history_of, open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.costs.budget import day_scope
-from pxcache_core.ledger.table import tenant_prefix
+from pxcache_core.store.table import tenant_prefix
 
 _MEANING = """\
 The ledger remembers how each block was sent, and holds the only prompt text that pxcache stores. Without it:

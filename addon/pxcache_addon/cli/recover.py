@@ -11,8 +11,8 @@ from pxcache_addon.cli.stored import look_up
 from pxcache_addon.reporting.escaping import escape_control_lines
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_core.ledger.records import ORIGINALS
 from pxcache_core.steps.way_back import ID_CHARS
+from pxcache_core.store.records import ORIGINALS
 
 
 @click.command("recover")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from pxcache_addon.storage.state import State
-from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import CachedLedger, LedgerView
+from pxcache_core.store.interface import LedgerError
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import CachedLedger, LedgerView
 
 T = TypeVar("T")
 

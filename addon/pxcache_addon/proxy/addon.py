@@ -30,8 +30,8 @@ from pxcache_addon.web.flow_view import FlowView
 from pxcache_addon.web.monitoring import Monitoring
 from pxcache_addon.web.recent_texts import RecentTexts
 from pxcache_addon.web.status import Status
-from pxcache_core.ledger.interface import LedgerError
 from pxcache_core.prompt.bad_input import BadInput
+from pxcache_core.store.interface import LedgerError
 
 if TYPE_CHECKING:
     from pxcache_addon.proxy.spans import SpanExporter

@@ -12,8 +12,8 @@ from pxcache_addon.proxy.faults import swallowed
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.reporting.numbers import counted, moment
 from pxcache_addon.storage.waiting import STORE_WAIT_S, waiting_at_most
-from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.ledger.view import CachedLedger
+from pxcache_core.store.interface import LedgerError
+from pxcache_core.store.view import CachedLedger
 
 _PRUNE_EVERY_S = 3600
 _CHECK_EVERY_S = 1

@@ -23,10 +23,10 @@ from pxcache_core.costs.budget import Obstacle
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.request import OwnRequest, Payload, RequestSeries
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.view import LedgerView
 
 TIMEOUT_S = 60
 _CLIENT_POLL_S = 0.2

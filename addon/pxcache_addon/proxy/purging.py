@@ -8,7 +8,7 @@ from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.proxy import faults
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.storage import purges
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 Forget = Callable[[Callable[[str], bool]], None]  # drops what is held of the tenants for which the test is true
 

@@ -12,7 +12,7 @@ from pxcache_addon.proxy.service import Service
 from pxcache_core.conversation.exchange import Exchange, Fallback
 from pxcache_core.conversation.refusals import REFUSED
 from pxcache_core.formats import unstreamed
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 # SDKs that follow a 307 with their body and credentials, even with retries off.
 _FOLLOWERS = re.compile(r"(?:Async)?(?:Anthropic|OpenAI)/Python|google-genai-sdk/\S+ gl-python")

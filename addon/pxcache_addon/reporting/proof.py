@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pxcache_addon.reporting.numbers import counted, percent
 from pxcache_addon.reporting.table import Row, Table
 from pxcache_core.diagnostics.event import Shadow
-from pxcache_core.ledger.records import HELD_OUT, TREATED
+from pxcache_core.store.records import HELD_OUT, TREATED
 
 LEAST_IN_GROUP = 30  # conversations, for a verdict of the holdout
 LEAST_CHECKS = 50

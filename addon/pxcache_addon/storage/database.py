@@ -20,7 +20,7 @@ from cachetools import TTLCache, cached
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.sql import SQLITE
 from pxcache_addon.storage.waiting import may_wait
-from pxcache_core.ledger.interface import LedgerError, WouldWait
+from pxcache_core.store.interface import LedgerError, WouldWait
 
 PAUSE_S = 0.003
 

@@ -31,7 +31,7 @@ from pxcache_addon.storage.history_rows import ROLL_UPS, key
 from pxcache_addon.storage.history_view import EVERYONE, Selection, View
 from pxcache_addon.storage.sql import Sql, one_of
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 EVENTS_PER_WRITE = 1000
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 
-from pxcache_core.ledger.table import prefix_of_key
+from pxcache_core.store.table import prefix_of_key
 
 DIGEST_BYTES = 16
 

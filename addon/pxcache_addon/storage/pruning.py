@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pxcache_addon.storage.parts import each_digest
-from pxcache_core.ledger.scopes import MARK_EVERY_S, last_continued
+from pxcache_core.store.scopes import MARK_EVERY_S, last_continued
 
 RECENT_S = 24 * 60 * 60
 IN_USE_S = 3600 + MARK_EVERY_S  # so a conversation with a request in the last hour counts as in use

@@ -6,8 +6,8 @@ from itertools import count
 import msgspec
 
 from pxcache_addon.storage.state import State
-from pxcache_core.ledger.interface import Ledger
-from pxcache_core.ledger.table import tenant_prefix
+from pxcache_core.store.interface import Ledger
+from pxcache_core.store.table import tenant_prefix
 
 POLL_S = 1.0  # how often a proxy with tenants reads the list
 NOTICE_S = 2 * POLL_S  # from listing a purge to carrying it out

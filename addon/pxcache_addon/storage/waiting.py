@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 STORE_WAIT_S = 3.0
 

@@ -20,9 +20,9 @@ from pxcache_addon.storage.history import HistoryError
 from pxcache_core.diagnostics.details import DETAILS
 from pxcache_core.diagnostics.diff import diff_prompts, read_any
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Prompt
 from pxcache_core.prompt.jsonio import Unreadable
+from pxcache_core.store.view import LedgerView
 
 _NOTE = "pxcache_note"  # the key in a flow's metadata of its newest event's id, and of what pxcache wrote on the flow
 _NO_EVENT = "pxcache has no event for this flow: it is no LLM call, or its reply has not ended yet."

@@ -14,7 +14,7 @@ from pxcache_addon.proxy.metrics import Metrics
 from pxcache_addon.proxy.service import Service
 from pxcache_addon.web.hosting import HostedApp
 from pxcache_addon.web.viewer import ROOT
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 _HEALTH = f"{ROOT}/health"
 _METRICS = f"{ROOT}/metrics"

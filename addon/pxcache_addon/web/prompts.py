@@ -8,7 +8,7 @@ from pxcache_addon.web.recent_texts import Edit, RecentTexts, TextChange
 from pxcache_addon.web.viewer import Viewer
 from pxcache_core.diagnostics.details import DETAILS, Detail
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.view import CachedLedger, LedgerView
+from pxcache_core.store.view import CachedLedger, LedgerView
 
 ConversationKey = tuple[str, str]  # a tenant, and the id of one of its conversations
 

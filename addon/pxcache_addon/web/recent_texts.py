@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.diagnostics.event import Event, Relation, Removed
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.records import Drawing
 from pxcache_core.prompt.blocks import Block, Image, Kind
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.chain import digest
+from pxcache_core.store.records import Drawing
 
 CAPACITY = 16_000_000  # bytes
 

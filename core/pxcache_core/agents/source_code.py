@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from enum import IntEnum, auto
 
-from pxcache_core.typeset.cells import without_colours
+from pxcache_core.rendering.cells import without_colours
 
 _HUNK = re.compile(r"@@+ -\d+(?:,\d+)? (?:-\S+ )*+\+\d+(?:,\d+)? @@|\*\*\* (?:Update|Add) File: ")
 _PATCH_HEADER = re.compile(r"diff -|index [0-9a-f]|commit [0-9a-f]{7}|Author: |Date: |@@| {4}")

@@ -9,10 +9,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pxcache_core.ledger.chain import Chain, digest, key_after
-from pxcache_core.ledger.records import ALIASES, Alias
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Call, Kind
+from pxcache_core.store.chain import Chain, digest, key_after
+from pxcache_core.store.records import ALIASES, Alias
+from pxcache_core.store.view import LedgerView
 
 
 class Aliases:

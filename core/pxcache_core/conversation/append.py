@@ -25,14 +25,14 @@ from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.rewrite import ONLY_REPAIR, SMALL_BYTES, CheckFailed, faults
 from pxcache_core.conversation.state import Changes, Conversation
 from pxcache_core.formats import ANTHROPIC, RESPONSES, Purpose, Route
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.records import Head
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.steps import HEAD_STEPS
 from pxcache_core.steps.context_pack import PackOptions
 from pxcache_core.steps.settings import RESHAPING_HEAD, GeneralOptions, Settings
 from pxcache_core.steps.step import Outgoing
+from pxcache_core.store import records
+from pxcache_core.store.chain import digest
+from pxcache_core.store.records import Head
+from pxcache_core.store.view import LedgerView
 
 T = TypeVar("T")
 Stage = Generator[None, None, T]  # yields ahead of anything slow

@@ -6,7 +6,7 @@ one refusal, and pause ever longer only while the refusals follow one another.
 """
 
 from pxcache_core.conversation.match import Match
-from pxcache_core.ledger.records import BREAKPOINTS, REPAIR, Pause
+from pxcache_core.store.records import BREAKPOINTS, REPAIR, Pause
 
 _MARKERS = frozenset({BREAKPOINTS})
 _REPAIR = frozenset({REPAIR})

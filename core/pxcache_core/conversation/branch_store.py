@@ -15,11 +15,11 @@ from msgspec import Struct, field, structs
 
 from pxcache_core.costs.cache import CACHE_STATES, CacheState, Entries
 from pxcache_core.costs.measured import equal_messages
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.layers import BlockFingerprint, Layers, static_length
 from pxcache_core.prompt.memo import PrefixMemo
+from pxcache_core.store.chain import digest
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 _RUN = 16  # layers
 _MOST_PARKED = 3

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 from pxcache_core.catalog.models import Model
 from pxcache_core.costs.cache import free_slots
-from pxcache_core.ledger.chain import Chain
 from pxcache_core.prompt.blocks import Block, Kind, Marker, Prompt
 from pxcache_core.steps.apply import AppliedForms
+from pxcache_core.store.chain import Chain
 
 _TEXTS = frozenset({Kind.TEXT, Kind.SYSTEM, Kind.REPLY})
 _INDEX = attrgetter("index")

@@ -7,9 +7,9 @@ from pxcache_core.conversation import blame
 from pxcache_core.conversation.aliases import Aliases
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.conversation.match import Match
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Turn
-from pxcache_core.ledger.view import LedgerView
+from pxcache_core.store import records
+from pxcache_core.store.records import Turn
+from pxcache_core.store.view import LedgerView
 
 
 def turn_of(view: LedgerView, exchange: Exchange, retracted: frozenset[str] = frozenset()) -> Turn:

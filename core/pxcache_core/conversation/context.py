@@ -19,10 +19,6 @@ from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Meas
 from pxcache_core.costs.waits import USAGE_STATS
 from pxcache_core.formats import ANTHROPIC, CONVERSE
 from pxcache_core.formats.shell_calls import is_hosted
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import tenant_prefix
-from pxcache_core.ledger.view import CachedLedger, LedgerView
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps import drop_thinking
@@ -31,6 +27,10 @@ from pxcache_core.steps.long_lifetime import LifetimeOptions
 from pxcache_core.steps.renderer import PageCache
 from pxcache_core.steps.settings import GeneralOptions, Settings
 from pxcache_core.steps.step import Context
+from pxcache_core.store import records
+from pxcache_core.store.chain import digest
+from pxcache_core.store.table import tenant_prefix
+from pxcache_core.store.view import CachedLedger, LedgerView
 
 _MARKER = attrgetter("marker")
 

@@ -6,12 +6,12 @@ from pxcache_core.agents.content import exit_status, unwrap
 from pxcache_core.agents.identity import is_same_user
 from pxcache_core.conversation.state import Changes, Conversation
 from pxcache_core.formats import Purpose
-from pxcache_core.ledger.records import REPAIR, Form, Head, HeadPart, Note
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.steps import repair
 from pxcache_core.steps.settings import Settings
 from pxcache_core.steps.step import Context, Final, HeadDraft, NewBlock
 from pxcache_core.steps.way_back import recovery_id
+from pxcache_core.store.records import REPAIR, Form, Head, HeadPart, Note
 
 _AHEAD_OF_THINKING = Form(reason="ahead of bound thinking")
 _FORGOTTEN = Form(reason="its form was lost", forgotten=True)

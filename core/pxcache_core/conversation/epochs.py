@@ -20,15 +20,15 @@ from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.costs.planner import Planner, Saving, is_nearly_full
 from pxcache_core.costs.tokens import Guess, guess_tokens
 from pxcache_core.formats import GEMINI
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import MASK, Epoch, Forecast, Forms
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import layers_of, static_length
 from pxcache_core.steps import breakpoints, sheets
 from pxcache_core.steps.review import EpochCandidates, EpochOptions, Overlay, Proposal, Review
 from pxcache_core.steps.settings import GeneralOptions
 from pxcache_core.steps.step import Context
+from pxcache_core.store import records
+from pxcache_core.store.records import MASK, Epoch, Forecast, Forms
+from pxcache_core.store.view import LedgerView
 
 _TOO_SHORT = "the conversation is too short"
 _TURNS_PER_SKIP = 8

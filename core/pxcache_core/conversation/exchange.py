@@ -3,9 +3,9 @@
 from enum import StrEnum
 
 from pxcache_core.conversation.state import Changes, Conversation
-from pxcache_core.ledger.records import HELD_OUT, Turn
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.steps.step import Outgoing
+from pxcache_core.store.records import HELD_OUT, Turn
 
 
 class Role(StrEnum):

@@ -17,15 +17,15 @@ from pxcache_core.conversation.reading import Reading
 from pxcache_core.conversation.recurrence import PREVIOUS_REQUESTS, MarkerLookup, is_learnt
 from pxcache_core.conversation.state import Conversation
 from pxcache_core.costs.cache import CACHE_STATES, CacheState
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import HELD_OUT, IMAGE, Form, Forms, Turn
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.steps import breakpoints
 from pxcache_core.steps.apply import AppliedForms
 from pxcache_core.steps.settings import HoldoutOptions, Settings
+from pxcache_core.store import records
+from pxcache_core.store.records import HELD_OUT, IMAGE, Form, Forms, Turn
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 
 def extend(

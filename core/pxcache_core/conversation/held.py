@@ -7,10 +7,10 @@ whole conversation.
 from msgspec import structs
 
 from pxcache_core.conversation.state import Conversation, HeldRequest
-from pxcache_core.ledger.chain import Chain
-from pxcache_core.ledger.records import Form
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.memo import PrefixMemo
+from pxcache_core.store.chain import Chain
+from pxcache_core.store.records import Form
 
 _BYTE_WEIGHT = 2  # in memory
 _BLOCK_WEIGHT = 1000

@@ -4,7 +4,7 @@ import hmac
 
 from pxcache_core.conversation.match import Match
 from pxcache_core.conversation.reading import Reading
-from pxcache_core.ledger.records import HELD_OUT, TREATED
+from pxcache_core.store.records import HELD_OUT, TREATED
 
 _DRAWN_BYTES = 6
 

@@ -20,12 +20,12 @@ from pxcache_core.conversation import proof
 from pxcache_core.conversation.parents import Parent, ParentSearch
 from pxcache_core.conversation.reading import Reading
 from pxcache_core.formats.linking import link
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import Chain, digest, turn_key
-from pxcache_core.ledger.records import Form, Forms, Note, Resumption, Turn
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind, Prompt
+from pxcache_core.store import records
+from pxcache_core.store.chain import Chain, digest, turn_key
+from pxcache_core.store.records import Form, Forms, Note, Resumption, Turn
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 if TYPE_CHECKING:
     from pxcache_core.conversation.state import Conversation

@@ -6,11 +6,11 @@ from itertools import dropwhile, islice, takewhile
 from typing import NamedTuple
 
 from pxcache_core.conversation import proof
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import Chain, turn_key
-from pxcache_core.ledger.records import Evidence, Form, Turn
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block
+from pxcache_core.store import records
+from pxcache_core.store.chain import Chain, turn_key
+from pxcache_core.store.records import Evidence, Form, Turn
+from pxcache_core.store.view import LedgerView
 
 _BATCHES = (1, 15, None)  # how many places to look up at once; the first is nearly always the one
 _MOST_TURNS = 50  # whose replies are weighed as evidence

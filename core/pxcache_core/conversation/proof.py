@@ -11,9 +11,9 @@ from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 
-from pxcache_core.ledger.chain import Chain, digest
-from pxcache_core.ledger.records import Evidence
 from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.store.chain import Chain, digest
+from pxcache_core.store.records import Evidence
 
 PROOF = 500  # characters of reply text; a random id weighs as much
 

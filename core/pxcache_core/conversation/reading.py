@@ -19,9 +19,9 @@ from pxcache_core.formats import Route
 from pxcache_core.formats.aws_counts import counted_request
 from pxcache_core.formats.linking import link
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import Chain
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.jsonio import Document, Json, Unreadable, dumps, parse
+from pxcache_core.store.chain import Chain
 
 _MOST_CUTS = 3  # clients move their cache markers within the last two turns, which changes those turns' bytes
 _PROBE_BYTES = 64

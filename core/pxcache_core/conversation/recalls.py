@@ -3,10 +3,10 @@
 from pxcache_core.agents.tools import Use
 from pxcache_core.conversation.held import joined
 from pxcache_core.conversation.state import Conversation
-from pxcache_core.ledger.records import Form
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.steps import recall
+from pxcache_core.store.records import Form
 
 # The share of the context window that a request may fill with what it recalls. A delta does not show its earlier turns.
 _SHARE = 0.85

@@ -18,12 +18,12 @@ from pxcache_core.costs.prefixes import RequestPrefixes, head_hash, key_of
 from pxcache_core.costs.reuse import WANTED, MarkerStats, PrefixHistory, PreviousRequest, Reuse, SeenPrefix
 from pxcache_core.formats import CHAT, RESPONSES
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.prompt.usage import Usage
+from pxcache_core.store.chain import digest
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 SEEN_PREFIXES = Table(b"g", SeenPrefix)  # by `RequestPrefixes.key`
 PREVIOUS_REQUESTS = Table(b"G", PreviousRequest)  # by turn key, and by `similar.reply_key` of its newest turn

@@ -6,10 +6,10 @@ from pxcache_core.conversation.context import Resources
 from pxcache_core.conversation.exchange import Exchange, Fallback
 from pxcache_core.conversation.extend import extend
 from pxcache_core.conversation.rewrite import EVERY_REQUEST, ONLY_REPAIR, without_new_forms
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import BREAKPOINTS
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.steps.settings import RESHAPING_HEAD
+from pxcache_core.store import records
+from pxcache_core.store.records import BREAKPOINTS
+from pxcache_core.store.view import LedgerView
 
 REFUSED = (400, 413, 422)  # the statuses with which a provider objects to what a request holds
 

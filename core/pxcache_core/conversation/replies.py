@@ -16,12 +16,12 @@ from pxcache_core.conversation.exchange import Exchange, Role
 from pxcache_core.conversation.match import response_key
 from pxcache_core.conversation.rewrite import faults
 from pxcache_core.conversation.state import Conversation
-from pxcache_core.ledger import records, scopes
-from pxcache_core.ledger.records import BREAKPOINTS, Evidence, Resumption
-from pxcache_core.ledger.table import SHARED_SCOPE
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store import records, scopes
+from pxcache_core.store.records import BREAKPOINTS, Evidence, Resumption
+from pxcache_core.store.table import SHARED_SCOPE
+from pxcache_core.store.view import LedgerView
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pxcache_core.ledger.chain import digest
+from pxcache_core.store.chain import digest
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from pxcache_core.conversation.context import Resources
 from pxcache_core.conversation.exchange import Exchange, Fallback
 from pxcache_core.conversation.state import Changes, Conversation, IndexSlot
 from pxcache_core.conversation.writing import Encoded, encode
-from pxcache_core.ledger.records import BREAKPOINTS, LONG_LIFETIME, RECALL, REPAIR, Form
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.steps import REQUEST_STEPS, context_editing
 from pxcache_core.steps.history import HistoryIndex
@@ -19,6 +18,7 @@ from pxcache_core.steps.renderer import ImageBudget, ImageOptions, Renderer
 from pxcache_core.steps.settings import STEP_NAMES, Settings
 from pxcache_core.steps.step import Context, Outgoing
 from pxcache_core.steps.turn_meta import TurnMetaOptions
+from pxcache_core.store.records import BREAKPOINTS, LONG_LIFETIME, RECALL, REPAIR, Form
 
 ONLY_REPAIR = frozenset({REPAIR})
 EVERY_REQUEST = ONLY_REPAIR | {step.name for step in REQUEST_STEPS}  # without these, the cache would be lost

@@ -16,10 +16,10 @@ from typing import TypeVar
 from zlib import crc32
 
 from pxcache_core.costs.prefixes import key_of, reply_span
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import Layers, identity_of, shared_length
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 T = TypeVar("T")
 

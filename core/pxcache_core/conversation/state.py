@@ -43,10 +43,6 @@ from pxcache_core.conversation.recurrence import Recurrence
 from pxcache_core.conversation.writing import Encoded
 from pxcache_core.costs.cache import CacheState
 from pxcache_core.formats.wire import Messages
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Epoch, Form, Forms, Head, Note, Turn
-from pxcache_core.ledger.table import tenant_prefix
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.prompt.usage import Reply
@@ -54,6 +50,10 @@ from pxcache_core.steps.apply import AppliedForms, Capabilities, apply_forms, he
 from pxcache_core.steps.history import HistoryIndex
 from pxcache_core.steps.settings import Settings
 from pxcache_core.steps.step import Context
+from pxcache_core.store import records
+from pxcache_core.store.records import Epoch, Form, Forms, Head, Note, Turn
+from pxcache_core.store.table import tenant_prefix
+from pxcache_core.store.view import LedgerView
 
 MEMORY = 48 * 2**20  # for all conversations, or for the newest alone if that takes more
 MOST_WEIGHT = 160 * 2**20  # a heavier conversation is not kept

@@ -12,8 +12,8 @@ from enum import StrEnum
 
 from msgspec import Struct, field, structs
 
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 _DAY_S = 86_400
 _HALF_LIFE_S = 7 * _DAY_S

@@ -18,9 +18,9 @@ from pxcache_core.catalog.models import CacheRules
 from pxcache_core.costs.measured import MeasuredLayers, TokenSums
 from pxcache_core.costs.waits import WaitingFor
 from pxcache_core.formats.fields import dig
-from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Kind, Marker, Prompt
 from pxcache_core.prompt.usage import Usage
+from pxcache_core.store.table import Table
 
 LOOKBACK = 20
 MOST_MARKERS = 4

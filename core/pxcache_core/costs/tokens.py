@@ -24,9 +24,9 @@ from msgspec import Struct
 
 from pxcache_core.agents.content import Bucket, bucket_of
 from pxcache_core.catalog.models import Model
-from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Block, Image, Kind
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.table import Table
 
 if TYPE_CHECKING:
     import tiktoken

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from pxcache_core.catalog import tables
-from pxcache_core.ledger.table import Table
+from pxcache_core.store.table import Table
 
 # Waits are counted in the intervals between these times, in seconds. Stored counts depend on them.
 BOUNDS = (0, 10, 30, 120, 300, 450, 600, 900, 1200, 1800, 2700, 3600, 5400, 7200, 10800, 14400, 21600, 43200, 86400)

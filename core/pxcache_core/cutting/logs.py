@@ -13,7 +13,7 @@ from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.lines import LogLines, edit_lines, quickest, split_lines
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.prompt.blocks import SIGNATURE
-from pxcache_core.typeset.cells import without_colours
+from pxcache_core.rendering.cells import without_colours
 
 # The kind of a line is one character, so that the kinds of a whole log make a string that can be searched.
 _PASS = "p"

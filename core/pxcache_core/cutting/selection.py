@@ -11,7 +11,7 @@ from pxcache_core.cutting.lines import LogLines, edit_lines
 from pxcache_core.cutting.notes import NOTE_CHARS
 from pxcache_core.cutting.ranking import MANY, Ranking, short_runs
 from pxcache_core.cutting.templates import Similarity, compare
-from pxcache_core.typeset.cells import without_colours
+from pxcache_core.rendering.cells import without_colours
 
 _FILE_BACKWARDS = re.compile(r"\w++\.[\w-]++/[\w.-]++")  # `folder/name.ext` at the end of a line, read from that end
 _MARGIN = re.compile(r"[\s>]*+\d*+ ?[|│] ?|[>E]\s\s++|\s*+")  # spaces, a gutter (`12 |`) or a mark (`>`, `E`)

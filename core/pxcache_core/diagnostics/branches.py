@@ -13,9 +13,9 @@ from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.measured import MeasuredLayers
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.event import Relation
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.layers import messages_of, turn_start
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 ANCHORS = Table(b"a", bytes)  # a branch's key, by the keys of the parts of its requests
 

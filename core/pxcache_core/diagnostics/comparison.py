@@ -15,11 +15,11 @@ from pxcache_core.costs.measured import MeasuredLayers, reused_messages
 from pxcache_core.diagnostics.diff import Break, Split, excerpt_at, first_difference, split_from
 from pxcache_core.diagnostics.event import Relation
 from pxcache_core.diagnostics.traces import PIECE_CHARS, LocatedChange, Traces
-from pxcache_core.ledger.records import REPAIR
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import BlockFingerprint, Layers, shared_length, static_length
 from pxcache_core.steps.repair import RepairOptions, is_repairable, same_tools
+from pxcache_core.store.records import REPAIR
+from pxcache_core.store.view import LedgerView
 
 
 class Comparison:

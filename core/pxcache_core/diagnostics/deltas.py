@@ -13,12 +13,12 @@ from pxcache_core.conversation.branch_store import Branch, BranchStore
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.conversation.match import response_key
 from pxcache_core.costs.measured import MeasuredLayers
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import BlockFingerprint, Layers, layers_of, static_length
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.chain import digest
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 
 class StoredResponse(Struct, frozen=True):

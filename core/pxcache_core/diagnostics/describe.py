@@ -11,13 +11,13 @@ from pxcache_core.costs.measured import MeasuredLayers, reused_messages
 from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.analysis import RequestAnalysis
 from pxcache_core.diagnostics.event import EpochReport, Event, FormKeys, LayerReport, Pages, Removed
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import Drawing, Epoch, Form, Head, HeadPart
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Kind
 from pxcache_core.prompt.layers import BlockFingerprint, Layers, label, turn_start
 from pxcache_core.steps import collapse
 from pxcache_core.steps.apply import call_index
 from pxcache_core.steps.way_back import recovery_id
+from pxcache_core.store import records
+from pxcache_core.store.records import Drawing, Epoch, Form, Head, HeadPart
 
 _NEVER_EDITED = Form(reason="never edited")
 _COLLAPSED = Form((records.COLLAPSE,))

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from pxcache_core.agents.environment import Environment
 from pxcache_core.diagnostics.diff import Excerpt
-from pxcache_core.ledger.table import Table
+from pxcache_core.store.table import Table
 
 
 class Detail(Struct, frozen=True, omit_defaults=True):

@@ -33,12 +33,12 @@ from pxcache_core.diagnostics.one_shots import OneShot, Overlap
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.diagnostics.tool_use import tool_use
 from pxcache_core.diagnostics.traces import Traces
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.records import WARM_UPS
-from pxcache_core.ledger.table import SHARED_SCOPE
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.layers import Layers
 from pxcache_core.prompt.usage import Usage
+from pxcache_core.store.chain import digest
+from pxcache_core.store.records import WARM_UPS
+from pxcache_core.store.table import SHARED_SCOPE
+from pxcache_core.store.view import LedgerView
 
 _NO_DETAIL = Detail()
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from pxcache_core.diagnostics.causes import Miss
 from pxcache_core.diagnostics.diff import Break
-from pxcache_core.ledger.records import ImagingDecision
 from pxcache_core.prompt.usage import Quota, Usage
+from pxcache_core.store.records import ImagingDecision
 
 EVENT_VERSION = 2
 

@@ -8,9 +8,9 @@ from pxcache_core.costs.waits import USAGE_STATS, UsageStats, WaitingFor
 from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats.sampling import output_limit
-from pxcache_core.ledger.table import SHARED_SCOPE
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.table import SHARED_SCOPE
+from pxcache_core.store.view import LedgerView
 
 
 def is_warming(exchange: Exchange, event: Event) -> bool:

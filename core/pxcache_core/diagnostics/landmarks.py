@@ -10,9 +10,9 @@ from typing import NamedTuple
 from pxcache_core.agents.content import REMINDER
 from pxcache_core.agents.environment import ENVIRONMENT_TAGS
 from pxcache_core.formats.parts import definition
-from pxcache_core.ledger.chain import digest
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.layers import CachedBlocks, label, masked
+from pxcache_core.store.chain import digest
 
 _INSTRUCTION_FILES = ("CLAUDE.md", "AGENTS.md", "GEMINI.md")
 _INSTRUCTIONS = re.compile(

@@ -20,7 +20,7 @@ from pxcache_core.diagnostics.causes import Miss, MissFacts, SharedText, find_ca
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import first_difference, split_from
 from pxcache_core.diagnostics.traces import LocatedChange
-from pxcache_core.ledger.chain import digest
+from pxcache_core.store.chain import digest
 
 # Agents open alike too, and then go on. So with tools, only a run of openings that did not go on shows a pattern.
 _LEAST_EARLIER_WITH_TOOLS = 2

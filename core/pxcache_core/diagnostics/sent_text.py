@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pxcache_core.diagnostics.event import Event, FormKeys, LayerReport
-from pxcache_core.ledger import records
-from pxcache_core.ledger.records import COLLAPSE, Epoch, Form, HeadPart
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Kind
+from pxcache_core.store import records
+from pxcache_core.store.records import COLLAPSE, Epoch, Form, HeadPart
+from pxcache_core.store.view import LedgerView
 
 
 class SentText(Struct, frozen=True):

@@ -13,12 +13,12 @@ from msgspec import Struct, structs
 
 from pxcache_core.agents.environment import steady
 from pxcache_core.diagnostics.diff import Break, Excerpt, Split, excerpt_at, first_difference
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.memo import common_length
 from pxcache_core.steps.repair import drift
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 PIECE_CHARS = 64
 

@@ -16,9 +16,9 @@ from pxcache_core.agents.tasks import asks_for_summary
 from pxcache_core.conversation.exchange import Exchange, Role
 from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.formats import Purpose
-from pxcache_core.ledger.table import SHARED_SCOPE, Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.blocks import Block, Kind
+from pxcache_core.store.table import SHARED_SCOPE, Table
+from pxcache_core.store.view import LedgerView
 
 _QUOTED_KINDS = (Kind.TEXT, Kind.REPLY, Kind.RESULT)
 _LEAST_LINE_CHARS = 12

@@ -18,12 +18,12 @@ from pxcache_core.diagnostics.event import Event, Relation
 from pxcache_core.diagnostics.habits import is_warming
 from pxcache_core.diagnostics.outcome import begin_event
 from pxcache_core.formats.sampling import output_limit
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.abandoned import IdleHistory, is_abandoned, is_compaction
 from pxcache_core.own_requests.renewal import LastRequest
 from pxcache_core.own_requests.request import ESTIMATE_MARGIN, TOLERATED_OUTPUT, WorstCase, endpoint_of
 from pxcache_core.prompt.blocks import Kind
+from pxcache_core.store.chain import digest
+from pxcache_core.store.view import LedgerView
 
 _LEAST_WHOLE_REPLY = 16_384  # tokens; a host that ignores limits ignores a low one of the client too
 _ONE_OFF_CAUSES = (Cause.HISTORY_COMPACTED, Cause.EXPIRED, Cause.EPOCH, Cause.MODEL)

@@ -9,9 +9,9 @@ from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
 from pxcache_core.formats.fields import dig
 from pxcache_core.formats.inertness import possible_action
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import digest
 from pxcache_core.own_requests.request import Payload
 from pxcache_core.prompt.jsonio import Json, parse
+from pxcache_core.store.chain import digest
 
 # Its answer is longer than any renewal's limit, and short all the same. JSON mode is refused unless a prompt names it.
 _LIMIT_TEST = "Write the numbers from 1 to 50 as a JSON list, and nothing else."

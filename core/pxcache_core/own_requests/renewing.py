@@ -14,9 +14,6 @@ from pxcache_core.costs.budget import RENEWALS, Obstacle, Outlay, day_scope
 from pxcache_core.costs.lifetime import interval
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests import stops
 from pxcache_core.own_requests.pauses import Pause, is_still_idle
 from pxcache_core.own_requests.renewal import OutputLimit, Renewal
@@ -30,6 +27,9 @@ from pxcache_core.own_requests.request import (
 )
 from pxcache_core.own_requests.stops import RequestFailure
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.chain import digest
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 _LEAST_READ_SHARE = 0.9  # of the entry, for a renewal to count as a hit
 _LIMIT_TEST_OUTPUT = 4096  # tokens; the answer takes about 150, and the model may think first

@@ -13,9 +13,9 @@ from pxcache_core.diagnostics.event import Bill, Event
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats.parts import marker_of
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.usage import Usage
+from pxcache_core.store.chain import digest
+from pxcache_core.store.view import LedgerView
 
 ESTIMATE_MARGIN = 1.25  # on a count of tokens that the provider did not report
 TOLERATED_OUTPUT = 64  # tokens beyond a limit, since providers count a few of their own

@@ -16,8 +16,6 @@ from pxcache_core.diagnostics.event import Event, Shadow
 from pxcache_core.diagnostics.outcome import Outcome, begin_event
 from pxcache_core.formats import inline_calls, sampling, unstreamed
 from pxcache_core.formats.inertness import possible_action
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests import stops
 from pxcache_core.own_requests.request import (
     ESTIMATE_MARGIN,
@@ -31,6 +29,8 @@ from pxcache_core.own_requests.request import (
 from pxcache_core.prompt.jsonio import Unreadable, try_parse
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps import context_editing, context_pack
+from pxcache_core.store.chain import digest
+from pxcache_core.store.view import LedgerView
 
 _REQUESTS = 3
 _MOST_OUTPUT_TOKENS = 4096

@@ -5,8 +5,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from pxcache_core.costs.budget import day_scope
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import LedgerView
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import LedgerView
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S

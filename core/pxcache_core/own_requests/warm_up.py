@@ -7,14 +7,14 @@ from pxcache_core.formats import CHAT, RESPONSES, Route, sampling, unstreamed
 from pxcache_core.formats.fields import without
 from pxcache_core.formats.inertness import possible_action
 from pxcache_core.formats.parts import unmarked
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.own_requests.renewal import may_generate, with_shortest_reply
 from pxcache_core.own_requests.request import ESTIMATE_MARGIN, OwnRequest, Payload, WorstCase
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.jsonio import Json, Unreadable
 from pxcache_core.steps import breakpoints
+from pxcache_core.store import records
+from pxcache_core.store.chain import digest
+from pxcache_core.store.view import LedgerView
 
 # These tie a request to a conversation that the provider holds or compacts. A warm-up has no conversation.
 _CONVERSATION_FIELDS = (

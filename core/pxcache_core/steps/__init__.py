@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from pxcache_core.ledger.records import Form
 from pxcache_core.steps import (
     breakpoints,
     budget,
@@ -28,6 +27,7 @@ from pxcache_core.steps import (
 )
 from pxcache_core.steps.review import EpochCandidates, Proposal
 from pxcache_core.steps.step import Context, Final, HeadDraft, NewBlock, Outgoing, Step
+from pxcache_core.store.records import Form
 
 # On the tools and the system prompt, when a conversation opens or they change.
 HEAD_STEPS: list[Step[Callable[[HeadDraft, Any, Context], HeadDraft | Final[HeadDraft]]]] = [

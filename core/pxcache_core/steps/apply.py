@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.chain import Chain, digest
-from pxcache_core.ledger.records import MASK, Chunk, Drawing, Epoch, Form, Forms, Head, HeadPart, Pointer, pointers_to
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind, Marker, Prompt
+from pxcache_core.store.chain import Chain, digest
+from pxcache_core.store.records import MASK, Chunk, Drawing, Epoch, Form, Forms, Head, HeadPart, Pointer, pointers_to
 
 _TARGET_GONE = Form(reason="pointer target is gone")
 

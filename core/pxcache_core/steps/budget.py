@@ -6,11 +6,11 @@ from msgspec import structs
 
 from pxcache_core.cutting.result import cut
 from pxcache_core.cutting.selection import Budget
-from pxcache_core.ledger.records import BUDGET, Form
 from pxcache_core.steps import repeats
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.way_back import recovery_id, way_back
+from pxcache_core.store.records import BUDGET, Form
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ from typing import NamedTuple
 from pxcache_core.agents.content import Bucket
 from pxcache_core.costs.planner import Saving
 from pxcache_core.formats.fields import dig
-from pxcache_core.ledger.chain import Chain
-from pxcache_core.ledger.records import COLLAPSE, IMAGE, MASK, Chunk, Form
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.prompt.jsonio import spelled
 from pxcache_core.steps.apply import chunk_digest
@@ -20,6 +18,8 @@ from pxcache_core.steps.renderer import IMAGED, Renderer, Sketch
 from pxcache_core.steps.review import NO_PROPOSAL, EpochCandidates, EpochOptions, Overlay, Proposal, Round
 from pxcache_core.steps.step import Context, Step
 from pxcache_core.steps.words import Words
+from pxcache_core.store.chain import Chain
+from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, Chunk, Form
 
 _SHORTEST_CHUNK = 1500
 _STUB_CHARS = 180

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from pxcache_core.costs.planner import Saving
-from pxcache_core.ledger.records import COMPACT_INPUT
 from pxcache_core.prompt.blocks import SIGNATURE, Block
 from pxcache_core.prompt.jsonio import as_text
 from pxcache_core.steps.apply import call_index
 from pxcache_core.steps.review import EpochCandidates, EpochOptions, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
 from pxcache_core.steps.way_back import recovery_id, way_back
+from pxcache_core.store.records import COMPACT_INPUT
 
 _COMPACTED_TOKENS = 120
 

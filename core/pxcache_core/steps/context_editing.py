@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from pxcache_core.formats import ANTHROPIC
-from pxcache_core.ledger.records import CONTEXT_EDITING, Forms
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.steps.drop_thinking import ThinkingOptions
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.review import EpochOptions
 from pxcache_core.steps.step import Context, Outgoing, Step
+from pxcache_core.store.records import CONTEXT_EDITING, Forms
 
 _BETA = "context-management-2025-06-27"
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from pxcache_core.ledger.records import CONTEXT_PACK
 from pxcache_core.steps.options import Options
 from pxcache_core.steps.step import Context, HeadDraft, Step
+from pxcache_core.store.records import CONTEXT_PACK
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pxcache_core.costs.planner import Saving
 from pxcache_core.formats import ANTHROPIC, CONVERSE
 from pxcache_core.formats.wire import Wire
-from pxcache_core.ledger.records import DROP_THINKING
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.review import NO_PROPOSAL, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
+from pxcache_core.store.records import DROP_THINKING
 
 _REDONE = 0.2  # the share of dropped thinking that is thought again, at the price of output
 

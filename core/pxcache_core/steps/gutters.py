@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from pxcache_core.ledger.records import GUTTERS, Form
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
+from pxcache_core.store.records import GUTTERS, Form
 
 _PADDING = re.compile(r"\n {1,9}+(?=\d{1,9}+[\t→])")
 _LEAST_LINES = 10

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from pxcache_core.agents.content import unwrap
 from pxcache_core.agents.tools import Use
-from pxcache_core.ledger.records import Form
 from pxcache_core.prompt.blocks import Block
 from pxcache_core.steps.pointers import HASH_BYTES, split
 from pxcache_core.steps.words import NAME_BYTES, file_name_parts
+from pxcache_core.store.records import Form
 
 LEAST_CHARS = 150  # less than this may repeat by chance
 MOSTLY = 0.8  # the share of a result that must be known lines, for it to count as a repeat

@@ -13,11 +13,11 @@ from functools import partial
 
 from pxcache_core.agents.content import tagged_spans, unwrap
 from pxcache_core.agents.tools import Action, Use, shorten
-from pxcache_core.ledger.records import COLLAPSE, IMAGE, MASK, RESTORE, Form, Head, Pointer
 from pxcache_core.prompt.blocks import Block, Call, Kind
 from pxcache_core.steps.hidden_lines import LEAST_CHARS, HiddenLines
 from pxcache_core.steps.pointers import LineIndex, Origin
 from pxcache_core.steps.words import Words
+from pxcache_core.store.records import COLLAPSE, IMAGE, MASK, RESTORE, Form, Head, Pointer
 
 _STRAIGHT_AFTER = 2  # turns within which a repeated call counts as asking again
 _SHORTEST_SOURCE = 250  # characters of a text that pointers may name

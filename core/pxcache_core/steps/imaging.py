@@ -6,13 +6,13 @@ from msgspec import structs
 
 from pxcache_core.agents.content import unwrap
 from pxcache_core.cutting.selection import Budget
-from pxcache_core.ledger.records import IMAGE, Form, ImagingDecision
 from pxcache_core.steps import repeats
 from pxcache_core.steps.budget import cut_result
 from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, KEPT_SHARP, LIMIT, ImageOptions
 from pxcache_core.steps.review import EpochAction, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.words import Words
+from pxcache_core.store.records import IMAGE, Form, ImagingDecision
 
 _PAGE_FILL = (0.9, 0.4, 0.1)  # of dense text, and of text with ever shorter rows
 _CUT_TO_FIT = " It is longer than the page limit, so the marked part is left out."

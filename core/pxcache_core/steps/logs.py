@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pxcache_core.agents.commands import makes_log
 from pxcache_core.agents.tools import Use
 from pxcache_core.cutting.result import shortened_log
-from pxcache_core.ledger.records import LOGS, Form
 from pxcache_core.steps import repeats
 from pxcache_core.steps.budget import BudgetOptions
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
 from pxcache_core.steps.way_back import recovery_id, way_back
+from pxcache_core.store.records import LOGS, Form
 
 
 @dataclass(frozen=True)

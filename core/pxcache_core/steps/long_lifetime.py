@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from pxcache_core.ledger.records import LONG_LIFETIME
 from pxcache_core.prompt.blocks import Marker
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Outgoing, Step
+from pxcache_core.store.records import LONG_LIFETIME
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from pxcache_core.cutting.headings import Headings
 from pxcache_core.cutting.lines import LogLines
 from pxcache_core.cutting.logs import are_routine
 from pxcache_core.cutting.ranking import failing_lines
-from pxcache_core.ledger.records import MASK, Form
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image
+from pxcache_core.rendering.cells import without_colours
+from pxcache_core.rendering.facts import fact_sheet
 from pxcache_core.steps.review import EpochAction, EpochCandidates, EpochOptions, Overlay, Proposal
 from pxcache_core.steps.step import Context, Step
 from pxcache_core.steps.way_back import block_id, way_back
 from pxcache_core.steps.words import Words
-from pxcache_core.typeset.cells import without_colours
-from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.store.records import MASK, Form
 
 _LONGEST_FAILURE = 200
 _SMALL_NUMBER = re.compile(r"-?[\d.]{1,4}[a-zA-Z]{0,2}")  # which says nothing without the words around it

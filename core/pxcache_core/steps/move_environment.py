@@ -7,10 +7,10 @@ from msgspec import structs
 
 from pxcache_core.agents.environment import segments
 from pxcache_core.agents.readings import instructions_in
-from pxcache_core.ledger.records import MOVE_ENVIRONMENT, HeadPart
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, HeadDraft, Step
+from pxcache_core.store.records import MOVE_ENVIRONMENT, HeadPart
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from pxcache_core.cutting.lines import split_at_newlines
-from pxcache_core.ledger.records import Pointer
 from pxcache_core.prompt.blocks import SIGNATURE
+from pxcache_core.store.records import Pointer
 
 HASH_BYTES = 48  # that Python takes for the hash of a line
 

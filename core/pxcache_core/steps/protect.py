@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from pxcache_core.agents.content import REMINDER, REMINDER_CLOSE
 from pxcache_core.agents.tools import Action
-from pxcache_core.ledger.records import Form
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
+from pxcache_core.store.records import Form
 
 
 @dataclass(frozen=True)

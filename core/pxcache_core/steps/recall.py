@@ -17,11 +17,11 @@ from pxcache_core.agents.commands import RECALL as COMMAND
 from pxcache_core.agents.commands import recalled_ids
 from pxcache_core.agents.content import unwrap
 from pxcache_core.agents.tools import Use
-from pxcache_core.ledger.records import COLLAPSE, COMPACT_INPUT, IMAGE, MASK, RECALL, Form, Head
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Image, Kind
 from pxcache_core.steps.apply import AppliedForms
 from pxcache_core.steps.collapse import transcript
 from pxcache_core.steps.way_back import ID_CHARS, block_id, recovery_id, way_back
+from pxcache_core.store.records import COLLAPSE, COMPACT_INPUT, IMAGE, MASK, RECALL, Form, Head
 
 _PART_CHARS = 40_000
 _REQUEST = re.compile(rf"\W*(?P<id>[0-9a-f]{{{ID_CHARS}}})[0-9a-f]*(?::(?P<part>\d{{1,6}}))?\W*")

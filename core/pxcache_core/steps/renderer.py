@@ -15,16 +15,16 @@ from pxcache_core.agents.content import Bucket, bucket_of
 from pxcache_core.catalog.models import Vision
 from pxcache_core.costs.cache import Pricing
 from pxcache_core.costs.tokens import BLOCK_OVERHEAD, Estimator
-from pxcache_core.ledger.records import Drawing, ImagingDecision
 from pxcache_core.prompt.blocks import SIGNATURE, Image
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.rendering.facts import fact_sheet
+from pxcache_core.rendering.terse import terse
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.way_back import recovery_id, way_back
-from pxcache_core.typeset.facts import fact_sheet
+from pxcache_core.store.records import Drawing, ImagingDecision
 from pxcache_core.typeset.layout import Layout, lay_out, legend
 from pxcache_core.typeset.pages import draw
 from pxcache_core.typeset.style import PageStyle
-from pxcache_core.typeset.terse import terse
 
 IMAGED = "imaged"
 BELOW_THRESHOLD = "below threshold"

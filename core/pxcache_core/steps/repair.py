@@ -15,11 +15,11 @@ from msgspec import structs
 from pxcache_core.agents.environment import Segment, segments, steady
 from pxcache_core.agents.identity import adds_identity, is_same_user, may_identify
 from pxcache_core.agents.readings import instructions_in, without_readings
-from pxcache_core.ledger.records import REPAIR, Head
 from pxcache_core.prompt.blocks import SIGNATURE
 from pxcache_core.prompt.jsonio import dumps, parse
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, HeadDraft, Step
+from pxcache_core.store.records import REPAIR, Head
 
 SUPERSEDED = (
     f"{SIGNATURE}: the session details at the top are current again; earlier updates from this proxy are out of date.]"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from pxcache_core.ledger.records import REPEATS, Form
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, NewBlock, Step
+from pxcache_core.store.records import REPEATS, Form
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from pxcache_core.ledger.records import BUDGET, COLLAPSE, IMAGE, LOGS, MASK, Form
 from pxcache_core.steps.protect import ProtectOptions
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
+from pxcache_core.store.records import BUDGET, COLLAPSE, IMAGE, LOGS, MASK, Form
 
 _MOST_COUNTED = 4  # re-reads of one step; further ones raise no limit
 # For each step, the options that grow with its re-reads, and by what share of their value each time.

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from pxcache_core.agents.content import unwrap
-from pxcache_core.ledger.records import RESTORE, Form
 from pxcache_core.steps.history import is_unchanged_note
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
+from pxcache_core.store.records import RESTORE, Form
 
 
 @dataclass(frozen=True)

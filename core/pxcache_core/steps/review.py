@@ -16,7 +16,6 @@ from pxcache_core.agents.content import REMINDER, unwrap
 from pxcache_core.agents.tools import Action, Use
 from pxcache_core.costs.planner import Saving
 from pxcache_core.costs.tokens import guess_tokens
-from pxcache_core.ledger.records import MASK, Chunk, Form, Head, Pointer, pointers_to
 from pxcache_core.prompt.blocks import Block, Kind
 from pxcache_core.steps.apply import AppliedForms
 from pxcache_core.steps.history import is_unchanged_note
@@ -25,6 +24,7 @@ from pxcache_core.steps.protect import ProtectOptions
 from pxcache_core.steps.renderer import ImageOptions
 from pxcache_core.steps.step import Context
 from pxcache_core.steps.words import Words, file_name_parts
+from pxcache_core.store.records import MASK, Chunk, Form, Head, Pointer, pointers_to
 
 _SHORTEST_WINDOW = 6  # for results that a later read or write has superseded
 # Agents come back to files, and hardly ever to the output of an old command. A file read stays for this many

@@ -6,12 +6,12 @@ from difflib import get_close_matches
 from functools import cache, cached_property
 from typing import Any
 
-from pxcache_core.ledger.chain import digest
-from pxcache_core.ledger.records import COLLAPSE, IMAGE, REPAIR
 from pxcache_core.steps import BLOCK_STEPS, EPOCH_STEPS, HEAD_STEPS, REQUEST_STEPS
 from pxcache_core.steps.options import Options, OptionValues, described
 from pxcache_core.steps.rereads import raised_limits
 from pxcache_core.steps.step import Step
+from pxcache_core.store.chain import digest
+from pxcache_core.store.records import COLLAPSE, IMAGE, REPAIR
 
 PROFILES = ("observe", "lossless", "balanced", "max")
 

@@ -10,12 +10,12 @@ from pxcache_core.agents.content import Bucket
 from pxcache_core.agents.environment import segments, steady
 from pxcache_core.costs.planner import Saving
 from pxcache_core.formats.parts import REDACTED, definition
-from pxcache_core.ledger.records import IMAGE, Head, HeadPart, ImagingDecision
 from pxcache_core.prompt.blocks import SIGNATURE, Block, Prompt
 from pxcache_core.prompt.jsonio import Json, as_text, parse
 from pxcache_core.steps.renderer import BELOW_THRESHOLD, IMAGED, ImageOptions, Renderer
 from pxcache_core.steps.review import NO_PROPOSAL, EpochCandidates, Overlay, Proposal
 from pxcache_core.steps.step import Context, HeadDraft, Step
+from pxcache_core.store.records import IMAGE, Head, HeadPart, ImagingDecision
 
 _SCHEMA_FIELDS = ("input_schema", "inputSchema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 _SCHEMA_MAPS = ("properties", "$defs", "definitions", "patternProperties")

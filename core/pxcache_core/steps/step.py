@@ -11,14 +11,14 @@ from pxcache_core.catalog.models import Model
 from pxcache_core.costs.cache import Pricing
 from pxcache_core.costs.reuse import Reuse
 from pxcache_core.costs.tokens import Estimator
-from pxcache_core.ledger.chain import Chain
-from pxcache_core.ledger.records import Forms, Head, Note
 from pxcache_core.prompt.blocks import Block, Prompt
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.steps.apply import Capabilities
 from pxcache_core.steps.history import HistoryIndex
 from pxcache_core.steps.options import Options, OptionValues
 from pxcache_core.steps.renderer import Renderer
+from pxcache_core.store.chain import Chain
+from pxcache_core.store.records import Forms, Head, Note
 
 T = TypeVar("T")
 Run_co = TypeVar("Run_co", covariant=True)

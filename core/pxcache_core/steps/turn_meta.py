@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from pxcache_core.agents.content import tagged_spans
-from pxcache_core.ledger.records import TURN_META, Form, Pointer
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.step import Context, Final, NewBlock, Step
+from pxcache_core.store.records import TURN_META, Form, Pointer
 
 
 @dataclass(frozen=True)

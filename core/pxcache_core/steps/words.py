@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 
-from pxcache_core.typeset.facts import words_of
+from pxcache_core.rendering.facts import words_of
 
 NAME_BYTES = 64  # that Python takes for a short string
 

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
-from pxcache_core.typeset.cells import COVERED, FILLER, FOUR_SPACES, NEWLINE, TAB, to_cells
+from pxcache_core.rendering.cells import COVERED, FILLER, FOUR_SPACES, NEWLINE, TAB
+from pxcache_core.typeset.spelling import to_cells
 from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, NARROWEST_ROW, PageStyle
 
 _WIDEST_ASPECT = 8

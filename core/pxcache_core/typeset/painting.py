@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pxcache_core.typeset.cells import COVERED
+from pxcache_core.rendering.cells import COVERED
 from pxcache_core.typeset.glyphs import CodePoints, Pixels, code_points, face, fallback
 from pxcache_core.typeset.layout import Page, row_height
 from pxcache_core.typeset.style import FALLBACK_SIZE, GUTTER, MARGIN, PageStyle

@@ -13,8 +13,8 @@ from pxcache_addon.storage.postgres.ledger import PostgresLedger
 from pxcache_addon.storage.pruning import ROW_BYTES, LedgerStats, PartListing
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import waiting_at_most
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.table import tenant_prefix
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.table import tenant_prefix
 from tests.fakes.script import PATIENCE
 
 DAY = 86_400

@@ -14,8 +14,8 @@ from pxcache_addon.storage.postgres.ledger import PostgresLedger
 from pxcache_addon.storage.postgres.pool import Pool
 from pxcache_addon.storage.store_url import StoreUrl, store_url
 from pxcache_addon.storage.waiting import wait_until, waiting_at_most
-from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.ledger.view import CachedLedger, LedgerView
+from pxcache_core.store.interface import LedgerError
+from pxcache_core.store.view import CachedLedger, LedgerView
 from tests.fakes.driver import Driver
 from tests.fakes.relay import Relay
 from tests.fakes.script import PATIENCE

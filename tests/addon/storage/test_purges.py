@@ -8,8 +8,8 @@ from pxcache_addon.storage.event_log import EventLog, read_events
 from pxcache_addon.storage.purges import Purge
 from pxcache_addon.storage.state import State
 from pxcache_core.diagnostics.event import Event
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.table import tenant_prefix
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.table import tenant_prefix
 
 ALICE = Purge(tenant_prefix("alice"), 100.0)
 EVENTS = [

@@ -12,7 +12,7 @@ import pytest
 
 from pxcache_addon.sqlite_ledger import LedgerStats, SqliteLedger
 from pxcache_addon.storage.waiting import wait_until, waiting_at_most
-from pxcache_core.ledger.interface import LedgerError, WouldWait
+from pxcache_core.store.interface import LedgerError, WouldWait
 from tests.fakes.script import PATIENCE
 
 DAY = 86_400

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from pxcache_core.ledger.interface import MemoryLedger, WouldWait
+from pxcache_core.store.interface import MemoryLedger, WouldWait
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.script import Status

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from pxcache_core.ledger.records import ANSWERED, Form, Pointer
 from pxcache_core.steps.options import Options
 from pxcache_core.steps.step import Step
+from pxcache_core.store.records import ANSWERED, Form, Pointer
 from tests.fakes.conversation import FORMATS
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.follower import expanded

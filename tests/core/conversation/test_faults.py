@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from pxcache_addon.sqlite_ledger import SqliteLedger
-from pxcache_core.ledger.interface import LedgerError, MemoryLedger
+from pxcache_core.store.interface import LedgerError, MemoryLedger
 from tests.fakes.driver import BOUND, DAY, Driver
 from tests.fakes.script import Status
 from tests.fakes.work import START, WORDY, busy, log, numbered, passes, read, run, source

@@ -6,8 +6,8 @@ from itertools import groupby
 
 import pytest
 
-from pxcache_core.ledger import records
 from pxcache_core.steps import renderer
+from pxcache_core.store import records
 from tests.fakes.conversation import ALL_FORMATS, Tool
 from tests.fakes.driver import BOUND, HOUR, Driver
 from tests.fakes.script import Reply

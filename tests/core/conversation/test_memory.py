@@ -9,9 +9,9 @@ from weakref import ref
 import pytest
 
 from pxcache_core.diagnostics.outcome import Outcome
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.table import tenant_prefix
 from pxcache_core.prompt.usage import Reply
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.table import tenant_prefix
 from tests.fakes.driver import Driver
 from tests.fakes.work import WORDY, busy, passes, read, run, source
 

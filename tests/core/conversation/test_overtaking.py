@@ -6,8 +6,8 @@ import pytest
 
 from pxcache_core.conversation.request import Request
 from pxcache_core.engine import Engine
-from pxcache_core.ledger.interface import MemoryLedger
 from pxcache_core.steps.settings import Settings
+from pxcache_core.store.interface import MemoryLedger
 from tests.fakes.conversation import render
 from tests.fakes.rereading import reread
 

@@ -5,7 +5,7 @@ from itertools import cycle
 import pytest
 
 from pxcache_core.engine import Engine
-from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.store.interface import MemoryLedger
 from tests.fakes.driver import BOUND, Driver, reply_to
 from tests.fakes.work import WORDY, long_talk, prose
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from pxcache_core.ledger.records import FORMS
-from pxcache_core.ledger.table import Table
+from pxcache_core.store.records import FORMS
+from pxcache_core.store.table import Table
 from tests.fakes.conversation import FORMATS, Assistant, Results
 from tests.fakes.driver import BOUND, DAY, Driver, reply_to
 from tests.fakes.follower import expanded

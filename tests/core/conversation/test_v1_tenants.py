@@ -9,9 +9,9 @@ import pytest
 
 from pxcache_core.conversation.request import Request
 from pxcache_core.engine import Engine
-from pxcache_core.ledger.interface import LedgerError
-from pxcache_core.ledger.table import TENANT_MARK, tenant_prefix
 from pxcache_core.steps.settings import Settings
+from pxcache_core.store.interface import LedgerError
+from pxcache_core.store.table import TENANT_MARK, tenant_prefix
 from tests.fakes.ledgers import sample_ledger, sample_requests
 
 OLD_DATE = b"2026-01-01"  # only the first requests' system prompts had it, so it is text that later ones do not hold

@@ -1,8 +1,8 @@
 import msgspec
 
 from pxcache_core.costs.budget import RENEWALS, SHADOW_CHECKS, Caps, Obstacle, Outlay
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.view import CachedLedger, LedgerView
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.view import CachedLedger, LedgerView
 
 DAY = 86_400
 AMPLE = Caps(20, 2, 500, 20)

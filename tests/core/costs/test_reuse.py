@@ -10,8 +10,8 @@ import pytest
 from pxcache_core.costs.cache import free_slots
 from pxcache_core.diagnostics.outcome import Outcome
 from pxcache_core.formats import CHAT
-from pxcache_core.ledger.interface import MemoryLedger
 from pxcache_core.prompt.usage import Reply, Usage
+from pxcache_core.store.interface import MemoryLedger
 from tests.fakes import habits
 from tests.fakes.conversation import Conversation
 from tests.fakes.driver import BOUND, HOUR, Driver

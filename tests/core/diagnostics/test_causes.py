@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import pytest
 
 from pxcache_core.diagnostics.causes import ADVICE, Cause
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.records import FORMS
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.records import FORMS
 from tests.core.diagnostics.talks import RULES, answered, chat_usage, opened, prose, with_result, with_turns, worked
 from tests.fakes import habits
 from tests.fakes.conversation import FORMATS, TOOLS, Assistant, Tool, User, render

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pxcache_core.conversation.recurrence import MARKER_STATS, PREVIOUS_REQUESTS, SEEN_PREFIXES, WARMED
-from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.store.interface import MemoryLedger
 from tests.core.diagnostics.talks import RULES, opened, worked
 from tests.fakes.driver import Driver
 

@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses.response_input_item import ShellCallOutput
 
 from pxcache_core import transform
-from pxcache_core.ledger.interface import MemoryLedger
+from pxcache_core.store.interface import MemoryLedger
 from tests.fakes.judge import Judge
 from tests.fakes.shell_items import OPENING, URL, body, chunk, shell
 from tests.fakes.work import log, passes, recall_ids, source

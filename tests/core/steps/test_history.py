@@ -4,9 +4,9 @@ import threading
 import tracemalloc
 
 from pxcache_core.agents.tools import ToolCatalog
-from pxcache_core.ledger.records import MASK, Form
 from pxcache_core.prompt.blocks import Block, Call, Kind
 from pxcache_core.steps.history import HistoryIndex
+from pxcache_core.store.records import MASK, Form
 
 CALL = Call("Read", '{"file_path": "a.py"}')
 USE = ToolCatalog().use(CALL)

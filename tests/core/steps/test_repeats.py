@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pxcache_core.ledger.records import Pointer
 from pxcache_core.steps.pointers import LineIndex, Origin
+from pxcache_core.store.records import Pointer
 from tests.fakes.conversation import FORMATS, Conversation
 from tests.fakes.driver import Driver
 from tests.fakes.follower import expanded

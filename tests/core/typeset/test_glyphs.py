@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from pxcache_core.typeset.cells import SIGNS
+from pxcache_core.rendering.cells import SIGNS
 from pxcache_core.typeset.glyphs import code_points, face
 
 ASCII = [chr(code) for code in range(0x20, 0x7F)]

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from pxcache_core.rendering.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, SIGNS, TAB
 from pxcache_core.typeset import glyphs
-from pxcache_core.typeset.cells import CLOSE, FILLER, FOUR_SPACES, NEWLINE, OPEN, SIGNS, TAB
 from pxcache_core.typeset.layout import lay_out
 from pxcache_core.typeset.pages import draw
 from pxcache_core.typeset.style import GUTTER, MARGIN, PageStyle

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from pxcache_addon.sqlite_ledger import SqliteLedger
 from pxcache_addon.storage.waiting import wait_until
-from pxcache_core.ledger.records import ANSWERED, TURNS
+from pxcache_core.store.records import ANSWERED, TURNS
 from tests.fakes.conversation import Conversation, render
 from tests.fakes.rereading import extends, reread
 from tests.fakes.script import PATIENCE
@@ -52,7 +52,7 @@ def test_all_that_was_sent_and_answered_in_a_long_outage_is_stored_unasked(proxy
 
 
 def test_writes_for_which_there_is_no_memory_are_warned_of_and_the_oldest_are_stored(proxy, clients):
-    proxy.do("assign", "pxcache_core.ledger:backlog.MOST_BYTES", 50_000)
+    proxy.do("assign", "pxcache_core.store:backlog.MOST_BYTES", 50_000)
     send(clients, FIRST)
     proxy.events(1)
     with locked(proxy):

@@ -13,7 +13,7 @@ from pxcache_addon.storage.postgres.pool import Cursor, NoAnswer, Pool, TimedCon
 from pxcache_addon.storage.pruning import Contents, LedgerStats, Part, PartListing, Scope, drop_unused, most_growth
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import STORE_WAIT_S, CircuitBreaker, time_for_call
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 _CONNECTIONS = 6
 _PROBE_S = 0.5  # a database that is slower than this stays out of the requests' way

@@ -17,7 +17,7 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.sql import POSTGRES
 from pxcache_addon.storage.store_url import StoreUrl
-from pxcache_core.ledger.interface import LedgerError
+from pxcache_core.store.interface import LedgerError
 
 Cursor = psycopg.Cursor[TupleRow]
 

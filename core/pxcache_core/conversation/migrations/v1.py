@@ -25,14 +25,14 @@ from pxcache_core.conversation.state import Conversation
 from pxcache_core.costs.cache import CACHE_STATES
 from pxcache_core.formats.parts import opaque, redacted, unmarked
 from pxcache_core.formats.shell_calls import is_shell
-from pxcache_core.ledger import records
-from pxcache_core.ledger.chain import Chain, digest, key_after, turn_key
-from pxcache_core.ledger.records import Chunk, Epoch, Evidence, Form, Forms, Head, Note, Pointer, Resumption, Turn
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import CachedLedger, LedgerView
 from pxcache_core.prompt.blocks import Block, Kind, Prompt
 from pxcache_core.prompt.jsonio import as_text, parse
 from pxcache_core.steps.apply import chunk_digest
+from pxcache_core.store import records
+from pxcache_core.store.chain import Chain, digest, key_after, turn_key
+from pxcache_core.store.records import Chunk, Epoch, Evidence, Form, Forms, Head, Note, Pointer, Resumption, Turn
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import CachedLedger, LedgerView
 
 _CLAIMS = Table(b"O", bytes, immutable=True)  # by the key of a proof: the prefix of the tenant who showed it first
 _AS_IT_CAME = Form(reason="no step applies")

@@ -1,6 +1,6 @@
 import pytest
 
-from pxcache_core.typeset.terse import terse
+from pxcache_core.rendering.terse import terse
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from pxcache_core.typeset.facts import fact_sheet, fragile_strings
+from pxcache_core.rendering.facts import fact_sheet, fragile_strings
 
 
 def nothing_known(_):

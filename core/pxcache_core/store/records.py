@@ -6,8 +6,8 @@ rename one.
 
 from msgspec import Struct, field
 
-from pxcache_core.ledger.table import Table
 from pxcache_core.prompt.blocks import Call, Image
+from pxcache_core.store.table import Table
 
 # The names of the steps that code outside them must tell apart.
 BREAKPOINTS = "breakpoints"

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from pxcache_core.ledger.interface import MemoryLedger
-from pxcache_core.ledger.table import Table
-from pxcache_core.ledger.view import CachedLedger, LedgerView
+from pxcache_core.store.interface import MemoryLedger
+from pxcache_core.store.table import Table
+from pxcache_core.store.view import CachedLedger, LedgerView
 from tests.fakes.driver import Driver, reply_to
 from tests.fakes.work import busy, long_talk
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pxcache_core.ledger.backlog import Backlog, PendingWrite
-from pxcache_core.ledger.interface import BatchingLedger, Ledger, LedgerError, WouldWait
-from pxcache_core.ledger.table import Table, tenant_prefix
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.backlog import Backlog, PendingWrite
+from pxcache_core.store.interface import BatchingLedger, Ledger, LedgerError, WouldWait
+from pxcache_core.store.table import Table, tenant_prefix
 
 T = TypeVar("T")
 WaitUntil = Callable[[Callable[[], bool]], bool]  # tries a condition for a short time, and returns whether it came true

@@ -6,9 +6,9 @@ Any write to a scope renews its time of last use. The marks add whether a reques
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from pxcache_core.ledger.table import SHARED_SCOPE, Table
-from pxcache_core.ledger.view import LedgerView
 from pxcache_core.prompt.lru import Lru
+from pxcache_core.store.table import SHARED_SCOPE, Table
+from pxcache_core.store.view import LedgerView
 
 MARK_EVERY_S = 3600
 
