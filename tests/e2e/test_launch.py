@@ -199,6 +199,8 @@ def test_a_run_under_nohup_keeps_its_child_and_its_proxy_through_a_hangup(start)
         (["DEBUG=1", "touch", "ran"], 127, "use `pxcache run -- sh -c 'LINE'`"),
         (["--set", "mode=reverse:http://127.0.0.1:1", "touch", "ran"], 2, "in reverse mode; use `pxcache serve`"),
         (["--set", "budgt=on", "touch", "ran"], 2, "there is no option budgt; the nearest is pxcache_budget\n"),
+        (["--set", "pxcache_tenants=false", "touch", "ran"], 2, "also set pxcache_relay_hosts=*"),
+        (["--set", "tenants=false", "touch", "ran"], 2, "also set pxcache_relay_hosts=*"),
         (["--profile", "most", "touch", "ran"], 2, "must be one of observe, lossless, balanced, max, not 'most'\n"),
     ],
 )

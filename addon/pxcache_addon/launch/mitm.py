@@ -4,7 +4,6 @@ Run as a program, this module is the process that a `BackgroundProxy` starts.
 """
 
 import argparse
-import difflib
 import json
 import sys
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from mitmproxy.options import Options
 from mitmproxy.tools import cmdline, main
 
 from pxcache_addon.launch.routing import LOOPBACK
-from pxcache_addon.proxy.options import PREFIX, declarations
+from pxcache_addon.proxy.options import PREFIX, declarations, no_such_option
 
 
 def run(script: Path, port: int, defaults: Sequence[str], settings: Sequence[str], *, web: bool = False) -> None:
@@ -56,8 +55,7 @@ def _spelled_in_full(setting: str) -> str:
         return setting
     if PREFIX + name in ours:
         return PREFIX + setting
-    nearest = difflib.get_close_matches(name, [*ctx.options.keys(), *ours], n=1, cutoff=0)[0]
-    raise OptionsError(f"there is no option {name}; the nearest is {nearest}")
+    raise OptionsError(no_such_option(name, [*ctx.options.keys(), *ours]))
 
 
 def _run_for_parent() -> None:

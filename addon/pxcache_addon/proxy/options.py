@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import Field, replace
 from functools import partial
 from importlib.util import find_spec
@@ -88,11 +88,8 @@ def adopt_deferred(options: OptManager) -> None:
     """Apply what was set before the options were declared. Raises BadInput."""
     declared = {declaration.name: declaration.typespec for declaration in declarations()}
     ours = {name: options.deferred.pop(name) for name in list(options.deferred) if name.startswith(PREFIX)}
-    if _TENANTS in ours:
-        raise BadInput(_TENANTS_IS_GONE)
     for name in ours.keys() - declared.keys():
-        nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
-        raise BadInput(f"there is no option {name}; the nearest is {nearest}")
+        raise BadInput(no_such_option(name, declared))
     for name, value in ours.items():  # one by one, since mitmproxy's messages may not say which was wrong
         options.deferred[name] = _from_yaml(value, declared[name])
         try:
@@ -103,6 +100,14 @@ def adopt_deferred(options: OptManager) -> None:
             raise BadInput(str(error) if name in str(error) else f"{name}: {error}") from None
         finally:
             options.deferred.pop(name, None)
+
+
+def no_such_option(name: str, known: Iterable[str]) -> str:
+    """Return the message for an unknown name, which says what to set instead."""
+    if _TENANTS in (name, PREFIX + name):
+        return _TENANTS_IS_GONE
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+    return f"there is no option {name}; the nearest is {nearest}"
 
 
 def _from_yaml(value: Any, typespec: Any) -> Any:
