@@ -175,7 +175,8 @@ def _read_in_parts(request: Request, route: Route, overlap: Overlap | None) -> R
 
     start = len(head) + len(kept)
     link(tail, turn=kept[-1].turn if kept else 0, start=start, earlier=kept)
-    cuts = _cuts_in(tail_bytes, tail, tail_start - len(shell.before), cut)
+    scanned = _without_surrogates(tail_bytes) if tail_document.has_stand_ins else tail_bytes
+    cuts = _cuts_in(scanned, tail, tail_start - len(shell.before), cut)
     for block in tail:
         block.message = cut.messages + (block.message or 0)
     if overlap is None:
@@ -196,12 +197,13 @@ def _read_shell(body: bytes, route: Route, overlap: Overlap | None) -> tuple[She
         start = _start_of_messages(body, route.wire)
         if start is None:
             raise _NotSplittable
-        return _new_shell(body[:start], body[start:], route), start
+        return _new_shell(body, start, route), start
     comma = _COMMA.match(body, overlap.start + overlap.cut.size)
     assert comma is not None
     shell = _unchanged_shell(overlap.reading, body, overlap.start)
     if shell is None or route != overlap.reading.route:
-        shell = _new_shell(body[: overlap.start], body[comma.end() :], route, _head_of(overlap.reading))
+        without_repeated = body[: overlap.start] + body[comma.end() :]
+        shell = _new_shell(without_repeated, overlap.start, route, _head_of(overlap.reading))
     return shell, comma.end()
 
 
@@ -212,13 +214,14 @@ def _unchanged_shell(earlier: Reading, body: bytes, start: int) -> Shell | None:
     return None
 
 
-def _new_shell(before: bytes, rest: bytes, route: Route, earlier_head: Iterable[Block] = ()) -> Shell:
-    """Read the shell that begins with `before`. `rest` holds some messages, and then the end of the body."""
-    scanned = _without_surrogates(before + rest)
+def _new_shell(body: bytes, start: int, route: Route, earlier_head: Iterable[Block] = ()) -> Shell:
+    """Read the shell of a body whose messages begin at `start`."""
+    scanned = _without_surrogates(body)
     listed = _listed_messages(scanned, route.wire.messages_key)[1:-1]
-    if not (listed and scanned.startswith(listed, len(before))):
+    if not (listed and scanned.startswith(listed, start)):
         raise _NotSplittable
-    after = rest[len(listed) :]
+    before = body[:start]
+    after = body[start + len(listed) :]
     document = parse(before + dumps(_PLACEHOLDER) + after)
     messages = route.wire.messages(document.value)
     if messages != [_PLACEHOLDER]:  # the list that was taken out was another one
@@ -266,7 +269,6 @@ def _cuts_in(data: bytes, blocks: list[Block], offset: int, before: Cut) -> tupl
 
     A turn ends ahead of the model's next message. No link between blocks reaches across that place.
     """
-    data = _without_surrogates(data)
     items = _decode_items(b"[%b]" % data)
     cuts: list[Cut] = []
     end = len(data)
@@ -280,7 +282,8 @@ def _cuts_in(data: bytes, blocks: list[Block], offset: int, before: Cut) -> tupl
             continue
         while located > block.message:
             located -= 1
-            end = data.rindex(memoryview(items[located]), 0, end)
+            item = memoryview(items[located])
+            end = data.rindex(item[-1], 0, end) + 1 - len(item)  # only white space and a comma follow its last byte
         size = offset + end + len(items[located])
         cuts.append(Cut(size, before.messages + block.message + 1, before.blocks + at))
         if len(cuts) == _MOST_CUTS:
