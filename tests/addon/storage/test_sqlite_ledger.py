@@ -128,6 +128,14 @@ def test_a_call_that_may_not_wait_gives_up_and_that_is_no_outage(ledger, stateme
     assert lock_wait_ms(statements) == 1000
 
 
+def test_several_scopes_are_stored_in_one_transaction(ledger, statements):
+    ledger.put(b"s", {b"k": b"old"})
+    statements.clear()
+    ledger.put_unsynced({b"s": {b"k": b"new"}, b"t": {b"l": b"v"}})
+    assert [text for text, _ in statements].count("COMMIT") == 1
+    assert {(scope, key, value) for scope, _, key, value in ledger.dump()} == {(b"s", b"k", b"new"), (b"t", b"l", b"v")}
+
+
 def test_checkpoints_keep_the_wal_short_from_another_thread(ledger, statements):
     records = {b"%d" % number: bytes(4000) for number in range(3000)}
     for key, value in records.items():
