@@ -30,7 +30,6 @@ This file decides nothing. `append.py` runs the stages, and the steps choose the
 
 import threading
 from bisect import bisect_left
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from operator import attrgetter, is_
 
@@ -44,6 +43,7 @@ from pxcache_core.conversation.writing import Encoded
 from pxcache_core.costs.cache import CacheState
 from pxcache_core.formats.wire import Messages
 from pxcache_core.prompt.blocks import Block
+from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.memo import PrefixMemo
 from pxcache_core.prompt.usage import Reply
 from pxcache_core.steps.apply import AppliedForms, Capabilities, apply_forms, head_as_sent, turns_as_sent
@@ -267,45 +267,33 @@ class Conversations:
     """The newest state of each conversation, in a bounded part of memory. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[str, bytes], tuple[Conversation, int]] = OrderedDict()  # oldest first
-        self._weight = 0
-        self._lock = threading.Lock()
+        self._kept: Lru[tuple[str, bytes], Conversation] = Lru(MEMORY)  # by tenant and turn key
+        self._replacing = threading.Lock()  # so that no listing lacks a conversation whose state is being replaced
 
     def of_tenant(self, tenant: str) -> list[Conversation]:
         """Return a tenant's conversations, the newest first."""
-        with self._lock:
-            return [kept for (owner, _), (kept, _) in reversed(self._kept.items()) if owner == tenant]
+        with self._replacing:
+            everyones = self._kept.values()
+        return [kept for kept in reversed(everyones) if kept.reading.request.tenant == tenant]
 
     def get(self, tenant: str, turn_key: bytes) -> Conversation | None:
-        entry = self._kept.get((tenant, turn_key))
-        return entry[0] if entry else None
+        return self._kept.peek((tenant, turn_key))
 
     def keep(self, conversation: Conversation) -> None:
         """Keep a conversation in place of the one that it was copied from."""
         tenant = conversation.reading.request.tenant
         index = conversation.index.index if conversation.index else None
         weight = conversation.weight + (index.size if index else 0)
-        with self._lock:
-            self._remove((tenant, conversation.replaces))
-            self._remove((tenant, conversation.match.key))
+        with self._replacing:
+            self.drop(tenant, conversation.replaces)
             if weight > MOST_WEIGHT:
-                return
-            weight = max(weight, _LEAST_WEIGHT)
-            while self._kept and self._weight + weight > MEMORY:
-                self._remove(next(iter(self._kept)))
-            self._kept[tenant, conversation.match.key] = conversation, weight
-            self._weight += weight
+                self.drop(tenant, conversation.match.key)
+            else:
+                self._kept.put((tenant, conversation.match.key), conversation, max(weight, _LEAST_WEIGHT))
 
     def drop(self, tenant: str, turn_key: bytes) -> None:
-        with self._lock:
-            self._remove((tenant, turn_key))
+        self._kept.pop((tenant, turn_key))
 
     def forget(self, prefix: bytes) -> None:
         """Drop the conversations of the tenant whose ledger keys start with `prefix`."""
-        with self._lock:
-            for key in [key for key in self._kept if tenant_prefix(key[0]) == prefix]:
-                self._remove(key)
-
-    def _remove(self, key: tuple[str, bytes]) -> None:
-        _, weight = self._kept.pop(key, (None, 0))
-        self._weight -= weight
+        self._kept.drop_where(lambda key: tenant_prefix(key[0]) == prefix)

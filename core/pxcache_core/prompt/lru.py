@@ -12,7 +12,7 @@ V = TypeVar("V")
 class Lru(Generic[K, V]):
     """Drops the entries that were used longest ago. The newest entry always stays, however heavy it is.
 
-    `cachetools.LRUCache` does the same in pure Python, which took a tenth of the time for a request and its reply.
+    `cachetools.LRUCache` does the same in pure Python, which is too slow for the request path.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -29,7 +29,13 @@ class Lru(Generic[K, V]):
             self._entries.move_to_end(key)
         return entry[0]
 
+    def peek(self, key: K) -> V | None:
+        """Return a value without counting that as a use. It never waits for another thread."""
+        entry = self._entries.get(key)
+        return entry[0] if entry else None
+
     def values(self) -> list[V]:
+        """Return all values, beginning with the one that was used longest ago."""
         with self._lock:
             return [value for value, _ in self._entries.values()]
 

@@ -15,6 +15,15 @@ def test_the_least_recently_used_goes_first():
     assert cache.values() == [0, 2]
 
 
+def test_peeking_is_no_use():
+    cache = Lru(2)
+    cache.put("a", 0)
+    cache.put("b", 1)
+    assert (cache.peek("a"), cache.peek("c")) == (0, None)
+    cache.put("c", 2)
+    assert held(cache) == ["b", "c"]
+
+
 def test_the_newest_stays_however_heavy():
     cache = Lru(10)
     cache.put("a", 1)
