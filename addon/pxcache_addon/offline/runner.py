@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from pxcache_addon.offline.extra_steps import ExtraSteps
 from pxcache_addon.offline.provider import Answer, Provider
 from pxcache_addon.offline.recordings.recorded import Recorded
 from pxcache_addon.offline.rereads import RereadEstimate
@@ -125,8 +126,14 @@ class Lane:
         self._provider = Provider()
         self._event_ids = map(str, itertools.count())
         self._rereads: dict[bytes, RereadEstimate] = defaultdict(RereadEstimate)  # by conversation
+        self._extra_steps: dict[bytes, ExtraSteps] = defaultdict(ExtraSteps)  # by conversation
         # By conversation: when its next renewal is due, and the generator that sends it.
         self._renewals: dict[bytes, tuple[float, Iterator[float]]] = {}
+
+    @property
+    def extra_steps_usd(self) -> float:
+        """What the agent is likely to spend because text was hidden from it. It is not part of `sums`."""
+        return sum(steps.usd for steps in self._extra_steps.values())
 
     def send(self, request: Request, recorded: Reply, *, is_counted: bool) -> None:
         """Play a request, given what is known of its real reply. Raises Unreadable."""
@@ -152,6 +159,8 @@ class Lane:
         if not is_counted:
             return
         self.sums.add(event)
+        if event.bill:
+            self._extra_steps[conversation].add(exchange, (event.bill.billed_usd or 0) + (event.bill.output_usd or 0))
         if event.epoch:
             self.epochs += 1
         model = exchange.model.at_tiers(answer.usage.tiers)

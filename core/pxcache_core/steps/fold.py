@@ -16,7 +16,9 @@ from pxcache_core.steps.step import Context, Step
 from pxcache_core.store.records import FOLD
 
 _LINE_TOKENS = 70
-_STEPS_PER_TOKEN = 0.27 / 1000  # the extra requests that agents were seen to make, for each old token that was hidden
+STEPS_PER_OLD_TOKEN = (
+    0.27 / 1000
+)  # the extra requests that agents were seen to make, for each old token that was hidden
 
 
 def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Proposal:
@@ -25,7 +27,7 @@ def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Propos
         return NO_PROPOSAL
     saved = [_tokens_saved(round_, old, options, context) for round_ in rounds]
     # Each extra request reads the conversation once more, as it is after the fold.
-    risk_per_token = _STEPS_PER_TOKEN * (sum(old.sizes.values()) - sum(saved)) * context.pricing.read
+    risk_per_token = STEPS_PER_OLD_TOKEN * (sum(old.sizes.values()) - sum(saved)) * context.pricing.read
     due = context.prompt.blocks[-1].turn - options.fold_window
     savings = [
         Saving(round_.folded[0].index, tokens, due - round_.blocks[0].turn, tokens * risk_per_token)

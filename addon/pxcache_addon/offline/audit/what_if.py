@@ -70,6 +70,7 @@ class BillChange:
     saved_usd: float = 0.0  # net of the renewals
     renewals_usd: float = 0.0
     rereads_usd: float = 0.0
+    extra_steps_usd: float = 0.0  # what the agent is likely to spend because text was hidden
     requests: int = 0  # from which these figures are scaled
     left_out: int = 0  # those of them that could not be rebuilt, and are taken to cost what they did
 
@@ -122,6 +123,7 @@ def simulate(catalog: Catalog, job: Job) -> BillChange:
         saved_usd=(sum(played) - (lane.sums.total.billed.usd or 0)) * scale,
         renewals_usd=(lane.sums.total.renewals.usd or 0) * scale,
         rereads_usd=lane.rereads_usd * scale,
+        extra_steps_usd=lane.extra_steps_usd * scale,
         requests=requests,
         left_out=requests - len(played),
     )
