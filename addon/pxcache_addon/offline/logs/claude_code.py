@@ -22,6 +22,8 @@ from pxcache_core.prompt.jsonio import Json
 
 _ENTRY_IDS = {"parentUuid", "sessionId", "leafUuid", "messageId"}
 _CLIENT_MADE = "<synthetic>"
+_THREADS_BETA = "message-threads-"
+_CLOUD_REPLY_IDS = ("msg_bdrk_", "msg_vrtx_")  # Bedrock's and Vertex's, which no subscription pays for
 _MOST_OPEN = 64  # replies that may still get entries; old versions interleave those of parallel sub-agents
 _MOST_REMEMBERED = 20_000  # entries that a later one may name, when no text is kept
 
@@ -57,6 +59,10 @@ class _RequestShape(Struct):
     system: Any = None
 
 
+class _RequestParams(Struct, gc=False):
+    betas: list[str] | None = None
+
+
 class _ClaudeEntry(Struct, rename="camel", gc=False):
     type: Any = None
     subtype: Any = None
@@ -78,6 +84,7 @@ class _ClaudeEntry(Struct, rename="camel", gc=False):
     id: Any = None
     shape_hash: str | None = None
     shape: _RequestShape | None = None
+    params: _RequestParams | None = None
     credential: Any = None
 
 
@@ -104,7 +111,8 @@ class ClaudeCode(Reader):
         self._heads: dict[str | None, Head] = {}  # by shape hash
         self._requests: dict[str, _ClaudeEntry] = {}
         self._project = ""
-        self._subscription = False
+        self._credential: Any = None  # what paid, in the versions that say
+        self._wrote_for_an_hour = False
 
     @staticmethod
     def writes(entry: Json) -> bool:
@@ -149,7 +157,18 @@ class ClaudeCode(Reader):
         reply.usage = {}  # frees it, since the reply itself stays in `_replies`
         reply.logged.id = unique_id(reply.logged.id, (usage.input, usage.read))
         reply.logged.set_usage(usage)
+        self._guess_subscription(reply.logged)
         return reply.logged
+
+    def _guess_subscription(self, logged: Logged) -> None:
+        """Assume a subscription from the first 1-hour entry on, if the log does not say what paid.
+
+        Claude Code writes such entries by default on a subscription, and with a key only if it is told to.
+        """
+        if logged.sent.usage.written_by_lifetime.get("1h") and not logged.id.startswith(_CLOUD_REPLY_IDS):
+            self._wrote_for_an_hour = True
+        if self._wrote_for_an_hour and self._credential is None:
+            logged.subscription = True
 
     def _remember(self, position: Position, entry: _ClaudeEntry, agent: str) -> None:
         if entry.uuid:
@@ -177,7 +196,7 @@ class ClaudeCode(Reader):
             system = as_blocks(entry.shape.system or [], "system")
             self._heads[entry.shape_hash] = Head(tools, system)
         elif entry.type == "api-request-route":
-            self._subscription = entry.credential == "oauth"
+            self._credential = entry.credential
 
     def _parent(self, entry: _ClaudeEntry, agent: str) -> Position:
         if entry.parent_uuid in (None, ""):
@@ -228,7 +247,8 @@ class ClaudeCode(Reader):
             line=line,
             compacted=position.compacted,
             subagent=bool(entry.is_sidechain),
-            subscription=self._subscription,
+            subscription=self._credential == "oauth",
+            threaded=request is not None and _uses_threads(request),
         )
 
     def _after_user(self, position: Position, entry: _ClaudeEntry, content: Raw) -> Position:
@@ -269,6 +289,11 @@ def _message_of(entry: _ClaudeEntry) -> _ClaudeMessage:
     if not isinstance(entry.message, _ClaudeMessage):
         raise Malformed('"message" must be an object')
     return entry.message
+
+
+def _uses_threads(request: _ClaudeEntry) -> bool:
+    betas = request.params.betas if request.params else None
+    return any(beta.startswith(_THREADS_BETA) for beta in betas or ())
 
 
 def _size_of(usage: Json) -> int:

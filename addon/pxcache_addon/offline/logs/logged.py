@@ -89,6 +89,7 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
     subagent: bool = False
     subscription: bool = False
     websocket: bool = False
+    threaded: bool = False  # the request used Anthropic's message threads
 
     @property
     def host(self) -> str:
