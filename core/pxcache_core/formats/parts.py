@@ -15,7 +15,7 @@ from msgspec import structs
 
 from pxcache_core.formats.fields import dig, objects, string, without
 from pxcache_core.prompt.blocks import Block, Kind, Marker
-from pxcache_core.prompt.jsonio import Json, as_text, dumps, spelled
+from pxcache_core.prompt.jsonio import Json, as_text, dumps, parse, spelled
 from pxcache_core.prompt.lru import Lru
 
 REDACTED = "[pxcache: redacted]"
@@ -74,9 +74,17 @@ def tool_blocks(tools: list[Json], message: int | None = None, *, fixed: bool = 
     return [structs.replace(block, node=tool, message=message, fixed=fixed) for block, tool in pairs]
 
 
+@lru_cache(maxsize=1024)
+def parsed_tool(text: str) -> Json:
+    """Return the definition in a tool block's text, which the caller must not change. Each request writes the same."""
+    tool: Json = parse(text.encode()).value
+    return tool
+
+
 def forget_tools() -> None:
-    """Drop the tool definitions that `tool_blocks` remembers, so that a purge leaves none in memory."""
+    """Drop the tool definitions that this module remembers, so that a purge leaves none in memory."""
     _recent_tools.drop_where(lambda _: True)
+    parsed_tool.cache_clear()
 
 
 def _read_tool(tool: Json) -> Block:

@@ -12,7 +12,7 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
-from pxcache_core.formats.parts import REDACTED, redacted, unmarked, with_marker
+from pxcache_core.formats.parts import REDACTED, parsed_tool, redacted, unmarked, with_marker
 from pxcache_core.prompt.blocks import Block, Image, Kind, Marker, Prompt
 from pxcache_core.prompt.jsonio import Json, dumps, parse
 from pxcache_core.prompt.memo import common_length
@@ -187,7 +187,7 @@ class Wire(ABC):
         if not block.edited and isinstance(block.node, dict):
             return block.node
         if block.kind is Kind.TOOL:
-            part = parse(block.text.encode()).value
+            part = parsed_tool(block.text)
         elif block.is_tool_part:
             return self._tool_part(block)
         elif block.fixed:

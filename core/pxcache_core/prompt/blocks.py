@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from pxcache_core.prompt.jsonio import Json, Unreadable, parse, spelled
+from pxcache_core.prompt.lru import Lru
 
 # Every note that pxcache writes into a prompt starts with this, so that a model can tell who is speaking.
 SIGNATURE = "[pxcache"
@@ -21,6 +22,7 @@ SHELL_OUTPUT = "shell_call_output"  # the name of a result that is one stream of
 
 _IMAGE_HEADER_CHARS = (4096, 200_000)  # a JPEG states its size only after its metadata
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")  # all that providers take
+_image_sizes: Lru[int, tuple[int, int] | None] = Lru(4096)  # each request checks all its images against the limits
 
 
 class Kind(StrEnum):
@@ -59,14 +61,21 @@ class Image(Struct, frozen=True):
         """Return the width and the height in pixels, or None if the data does not tell them."""
         if self.size:
             return self.size
-        import PIL.Image  # slow to load, and most conversations hold no image
+        key = hash(self.data)  # which a string works out only once
+        size = _image_sizes.get(key) or _size_in_header(self.data)
+        _image_sizes.put(key, size)
+        return size
 
-        for chars in _IMAGE_HEADER_CHARS:
-            with contextlib.suppress(OSError, ValueError, PIL.Image.DecompressionBombError):
-                header = io.BytesIO(base64.b64decode(self.data[:chars]))
-                with PIL.Image.open(header, formats=_IMAGE_FORMATS) as image:
-                    return image.size
-        return None
+
+def _size_in_header(data: str) -> tuple[int, int] | None:
+    import PIL.Image  # slow to load, and most conversations hold no image
+
+    for chars in _IMAGE_HEADER_CHARS:
+        with contextlib.suppress(OSError, ValueError, PIL.Image.DecompressionBombError):
+            header = io.BytesIO(base64.b64decode(data[:chars]))
+            with PIL.Image.open(header, formats=_IMAGE_FORMATS) as image:
+                return image.size
+    return None
 
 
 class Call(Struct, frozen=True):
