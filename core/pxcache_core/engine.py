@@ -12,6 +12,7 @@ from pxcache_core.conversation.reading import route_of
 from pxcache_core.conversation.replies import Replies, UnsettledReply
 from pxcache_core.conversation.request import Request
 from pxcache_core.conversation.rewrite import faults
+from pxcache_core.conversation.simulation import Simulation
 from pxcache_core.cutting.lines import split_at_newlines
 from pxcache_core.diagnostics.diagnoser import Diagnoser, Diagnosis
 from pxcache_core.diagnostics.outcome import Outcome
@@ -39,13 +40,15 @@ class Engine:
         models: ModelTable | None = None,
         tools: ToolCatalog | None = None,
         wait_until: WaitUntil | None = None,
+        *,
+        simulation: Simulation | None = None,
     ) -> None:
         self.ledger = CachedLedger(MemoryLedger() if ledger is None else ledger, wait_until)
         self.models = models or ModelTable()
         self.tools = tools or ToolCatalog()
-        self._resources = Resources(self.ledger, self.models, self.tools)
+        self._resources = Resources(self.ledger, self.models, self.tools, simulation)
         self._replies = Replies(self._resources)
-        self._diagnoser = Diagnoser(self.models)
+        self._diagnoser = Diagnoser(self.models, describes=simulation is None)
         self._interrupted: Lru[int, Append] = Lru(_INTERRUPTED_BYTES)  # by the identity of the request
 
     def session(self, request: Request) -> LedgerView:
@@ -115,7 +118,7 @@ class Engine:
             replies.announce(view, exchange)
             replies.mark_scopes(self._resources, view, exchange, was_billed=outcome.was_taken)
             diagnosis = self._diagnoser.diagnose(view, exchange, outcome)
-            if unsettled and exchange.turn:
+            if unsettled and exchange.turn and not self._resources.simulation:  # in which no request waits
                 self._work_ahead(view, exchange, exchange.turn)
             return diagnosis
         finally:  # the next request needs what was learnt, even after a fault

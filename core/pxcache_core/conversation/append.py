@@ -48,7 +48,8 @@ _FORMS_LOST = "earlier forms could not be read, so all went as it came: the cach
 def find_by_bytes(resources: Resources, request: Request, route: Route) -> tuple[Conversation | None, Overlap | None]:
     """Return the conversation in memory whose body the request repeats furthest, and how far."""
     conversations = resources.conversations.of_tenant(request.tenant)
-    overlap = find_overlap(request.body, route, [conversation.reading for conversation in conversations])
+    find = resources.simulation.find_overlap if resources.simulation else find_overlap
+    overlap = find(request.body, route, [conversation.reading for conversation in conversations])
     for conversation in conversations:
         if overlap and conversation.reading is overlap.reading:
             return conversation, overlap
@@ -143,7 +144,8 @@ class Append:
         new_bytes = overlap.new_bytes(request.body) if overlap else len(request.body)
         if new_bytes > _QUICKLY_PARSED_BYTES or self._settings.draws_pages or self._resources.ledger.queued:
             yield
-        reading = read(request, route, overlap)
+        simulation = self._resources.simulation
+        reading = simulation.read(request, route, overlap) if simulation else read(request, route, overlap)
         self.has_begun = True
         if self._is_hurried and not self._has_seen_model(reading):
             yield  # looking it up may load a price list

@@ -12,10 +12,11 @@ from pxcache_core.conversation.match import Match
 from pxcache_core.conversation.reading import Reading
 from pxcache_core.conversation.recurrence import takes_markers
 from pxcache_core.conversation.request import Request
+from pxcache_core.conversation.simulation import MOST_MEASURES, Simulation
 from pxcache_core.conversation.state import Conversations
 from pxcache_core.costs.cache import CACHE_STATES, HORIZON, CacheState, Pricing
 from pxcache_core.costs.lifetime import choose_lifetime
-from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Measure
+from pxcache_core.costs.tokens import CALIBRATIONS, Calibration, Estimator, Measure, count, estimate
 from pxcache_core.costs.waits import USAGE_STATS
 from pxcache_core.formats import ANTHROPIC, CONVERSE, Purpose
 from pxcache_core.formats.shell_calls import is_hosted
@@ -43,10 +44,15 @@ class Resources:
     ledger: CachedLedger
     models: ModelTable
     tools: ToolCatalog
+    simulation: Simulation | None = None
     conversations: Conversations = field(default_factory=Conversations)
-    measures: Lru[Hashable, Measure] = field(default_factory=lambda: Lru(30_000))  # of blocks' texts
+    measures: Lru[Hashable, Measure] = field(default_factory=lambda: Lru(MOST_MEASURES))  # of blocks' texts
     pages: PageCache = field(default_factory=lambda: Lru(8 * 2**20))
     marked_scopes: Lru[bytes, float] = field(default_factory=lambda: Lru(10_000))  # when each was marked as used
+
+    def __post_init__(self) -> None:
+        if self.simulation:
+            self.measures = self.simulation.measures
 
     def forget(self, prefix: bytes) -> None:
         """Drop what is held of the tenant whose keys start with `prefix`."""
@@ -98,6 +104,7 @@ def context_of(
     calibration = view.get(CALIBRATIONS, model.name.encode()) or Calibration()
     turns = settings[GeneralOptions].expected_turns or HORIZON
     tools = prompt.tools
+    is_simulated = resources.simulation is not None
     return Context(
         settings=settings,
         prompt=prompt,
@@ -105,7 +112,7 @@ def context_of(
         uses=uses,
         model=model,
         capabilities=Capabilities(wire, reads_pages, pages_in_results, match.resumed is not None, model.binds_thinking),
-        estimator=Estimator(model, calibration, resources.measures),
+        estimator=Estimator(model, calibration, resources.measures, estimate if is_simulated else count),
         pricing=Pricing(model.cache.read, model.cache.write_price(_marked_lifetime(prompt)), turns),
         frozen=frozen,
         has_bound_thinking=frozen > 0 or (match.is_bound and match.resumed is not None),
@@ -114,6 +121,7 @@ def context_of(
         takes_pages=vision is not None and is_confirmed and has_room_for_pages,
         is_model_confirmed=is_confirmed,
         is_token_count=reading.route.purpose is Purpose.COUNT,
+        is_simulated=is_simulated,
         is_login=request.is_login,
         has_parent=match.parent is not None,
         can_get_history=match.resumed is None or request.can_resend,

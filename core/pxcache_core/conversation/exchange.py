@@ -63,4 +63,10 @@ class Exchange:
         self.beta = outgoing.beta
         self.changed = value is not None
         self.value = reading.prompt.body if value is None else value
-        self.body = conversation.encoded.body if self.changed else reading.request.body
+
+    @property
+    def body(self) -> bytes:
+        """The bytes that go out. A simulation seldom needs them, and so writes them only here."""
+        if not self.changed:
+            return self.request.body
+        return self.conversation.encoded.body or self.document.encode(self.value)

@@ -255,6 +255,7 @@ def _uses(
 ) -> tuple[dict[bytes, Use], bool]:
     """Return what the call behind each result does, by chain key, and whether any of them has run a command."""
     uses = earlier.context.uses if earlier else {}
+    interpreted = resources.simulation.uses if resources.simulation else uses
     has_run_shell = earlier is not None and earlier.has_run_shell
     for index in match.chain.indexes_from(shared):
         key = match.chain.keys[index]
@@ -262,7 +263,8 @@ def _uses(
         # Without a use, a result that a program reads is neither changed, pointed at nor taken to supersede another.
         if block.kind is not Kind.RESULT or block.call is None or block.for_program:
             continue
-        if key not in uses:
-            uses[key] = resources.tools.use(block.call).given(block.text)
+        if key not in interpreted:
+            interpreted[key] = resources.tools.use(block.call).given(block.text)
+        uses[key] = interpreted[key]
         has_run_shell = has_run_shell or resources.tools.is_shell(uses[key].name)
     return uses, has_run_shell

@@ -20,6 +20,7 @@ from pxcache_core.steps.settings import STEP_NAMES, Settings
 from pxcache_core.steps.step import Context, Outgoing
 from pxcache_core.steps.turn_meta import TurnMetaOptions
 from pxcache_core.store.records import APPEND_CHANGES, BREAKPOINTS, LONG_LIFETIME, REPAIR, Form, updates_in
+from pxcache_core.typeset.pages import draw, stand_ins
 
 ONLY_REPAIR = frozenset({APPEND_CHANGES, REPAIR})  # the steps that keep the first-seen head
 EVERY_REQUEST = ONLY_REPAIR | {step.name for step in REQUEST_STEPS}  # without these, the cache would be lost
@@ -81,9 +82,17 @@ def renderer_for(resources: Resources, conversation: Conversation) -> Renderer |
     resumed = conversation.match.resumed
     held_images = (resumed.images, resumed.image_bytes) if resumed else (0, 0)
     room = ImageBudget.beside([image for block in conversation.limited for image in block.images], vision, held_images)
-    tenant = conversation.reading.request.tenant
     return Renderer(
-        vision, style, options, context.estimator, context.pricing, room, resources.pages, tenant, context.has_shell
+        vision,
+        style,
+        options,
+        context.estimator,
+        context.pricing,
+        room,
+        resources.pages,
+        tenant=conversation.reading.request.tenant,
+        has_shell=context.has_shell,
+        paint=stand_ins if context.is_simulated else draw,
     )
 
 
@@ -191,7 +200,7 @@ def _finish(conversation: Conversation, changes: Changes, context: Context, sett
         value = prompt.body | outgoing.fields
     else:
         return Exchange(structs.replace(conversation, messages=messages, encoded=Encoded()), changes, outgoing, None)
-    encoded = encode(conversation.reading, value, conversation.encoded)
+    encoded = Encoded() if context.is_simulated else encode(conversation.reading, value, conversation.encoded)
     return Exchange(structs.replace(conversation, messages=messages, encoded=encoded), changes, outgoing, value)
 
 

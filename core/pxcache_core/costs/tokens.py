@@ -14,7 +14,7 @@ import io
 import logging
 import string
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
@@ -189,9 +189,16 @@ CALIBRATIONS = Table(b"c", Calibration)  # by model
 class Estimator:
     """Estimates for one model. `measures` is shared between requests, so a text is read once."""
 
-    def __init__(self, model: Model, calibration: Calibration, measures: Lru[Hashable, Measure]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        calibration: Calibration,
+        measures: Lru[Hashable, Measure],
+        count_exactly: Callable[[str], int] = count,
+    ) -> None:
         self._model = model
         self._measures = measures
+        self._count_exactly = count_exactly
         self.scales = {bucket: calibration.scales.get(bucket, model.tokenizer) for bucket in Bucket}
 
     def text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
@@ -199,7 +206,7 @@ class Estimator:
 
     def exact_text(self, text: str, bucket: Bucket = Bucket.PROSE) -> int:
         """Like `text`, but by the tokenizer, which is slow and takes 48 MB once it is loaded."""
-        return round(count(text) * self.scales[bucket])
+        return round(self._count_exactly(text) * self.scales[bucket])
 
     def blocks(self, blocks: Sequence[Block]) -> list[int]:
         return [other + round(text * self.scales[bucket]) for other, text, bucket in map(self.measure, blocks)]

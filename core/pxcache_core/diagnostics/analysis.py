@@ -101,22 +101,31 @@ class Contents:
 class RequestAnalysis:
     """Both versions of a request, and the parts of its opening that reports name."""
 
-    def __init__(self, exchange: Exchange, earlier: "RequestAnalysis | None") -> None:
+    def __init__(self, exchange: Exchange, earlier: "RequestAnalysis | None", twin: "RequestAnalysis | None") -> None:
         if earlier and earlier._model != exchange.model.name:  # each model measures in its own way
             earlier = None
         measure = exchange.context.estimator.measure
         self._model: str = exchange.model.name
-        self.client: Contents = Contents(exchange.prompt.blocks, measure, earlier and earlier.client)
+        if twin and twin.client.cached.source is exchange.prompt.blocks:
+            self.client: Contents = twin.client
+            self.landmarks: Landmarks = twin.landmarks
+        else:
+            self.client = Contents(exchange.prompt.blocks, measure, earlier and earlier.client)
+            core_tools = exchange.context.core_tools
+            self.landmarks = Landmarks.of(self.client.cached, earlier and earlier.landmarks, core_tools)
         self.sent: Contents = self.client
         if exchange.changed:
             self.sent = Contents(exchange.blocks, measure, earlier and earlier.sent)
-        core_tools = exchange.context.core_tools
-        self.landmarks: Landmarks = Landmarks.of(self.client.cached, earlier and earlier.landmarks, core_tools)
         # Deferred tools and the billing line are not cached, but count as the client's text. There may be hundreds.
         known = earlier._hidden if earlier else {}
         self._hidden: dict[bytes, tuple[int, int, str]] = {
             block.digest: known.get(block.digest) or measure(block) for block in self._hidden_head()
         }
+
+    def is_of(self, exchange: Exchange) -> bool:
+        """Return whether this is the analysis of that very request, as it came and as it goes out."""
+        sent = exchange.blocks if exchange.changed else exchange.prompt.blocks
+        return self.client.cached.source is exchange.prompt.blocks and self.sent.cached.source is sent
 
     def _hidden_head(self) -> list[Block]:
         return [block for block in self.client.cached.static if block.hidden]
@@ -139,9 +148,15 @@ class RequestAnalysis:
         return Shape(layers, sums, exchange.model.cache, sent_prompt(exchange) if sent else exchange.prompt)
 
 
-def analyse(exchange: Exchange) -> RequestAnalysis:
-    """Return the analysis of a request, and keep it for the conversation's next."""
-    analysis = RequestAnalysis(exchange, exchange.memo.kept.get("analysis"))
+def analyse(exchange: Exchange, twin: RequestAnalysis | None = None) -> RequestAnalysis:
+    """Return the analysis of a request, and keep it for the conversation's next.
+
+    `twin` is that of the same request under other settings, and may spare the work on the client's version.
+    """
+    earlier: RequestAnalysis | None = exchange.memo.kept.get("analysis")
+    if earlier and earlier.is_of(exchange):
+        return earlier
+    analysis = RequestAnalysis(exchange, earlier, twin)
     exchange.memo.kept["analysis"] = analysis
     return analysis
 

@@ -48,8 +48,6 @@ def describe(event: Event, exchange: Exchange, analysis: RequestAnalysis, client
     event.layers = description.reports.copy()
     event.removed_in_conversation = description.removed
     event.pages = analysis.sent.pages
-    if changes.epoch:
-        event.epoch = _epoch_report(changes.epoch, exchange)
     if exchange.changed:
         event.forms = _form_keys(exchange)
     texts = analysis.text_by_bucket()
@@ -234,7 +232,7 @@ def _pages(drawing: Drawing) -> Pages:
     return Pages(len(drawing.pages), pixels, size, drawing.missing, drawing.terse_removed)
 
 
-def _epoch_report(epoch: Epoch, exchange: Exchange) -> EpochReport:
+def epoch_report(epoch: Epoch, exchange: Exchange) -> EpochReport:
     chunks = tuple(chunk.digest.hex() for chunk in epoch.chunks if chunk.drawing)
     if chunks:
         no_collapse = ""

@@ -25,7 +25,7 @@ from pxcache_core.diagnostics.analysis import analyse
 from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.diagnostics.branches import BranchSearch
 from pxcache_core.diagnostics.comparison import Comparison
-from pxcache_core.diagnostics.describe import describe
+from pxcache_core.diagnostics.describe import Description, describe, epoch_report
 from pxcache_core.diagnostics.details import DETAILS, Detail
 from pxcache_core.diagnostics.diff import changed_settings
 from pxcache_core.diagnostics.event import Bill, Event, Relation
@@ -59,9 +59,11 @@ class Diagnosis:
 class Diagnoser:
     """Diagnoses the requests of one engine. Any thread may use it."""
 
-    def __init__(self, models: ModelTable) -> None:
+    def __init__(self, models: ModelTable, *, describes: bool = True) -> None:
+        """Without `describes`, an event has the bill, the miss and the epoch, but nothing on layers or tools."""
         self._models = models
-        self._traces = Traces()
+        self._describes = describes
+        self._traces = Traces(stores=describes)
 
     def forget(self, prefix: bytes) -> None:
         """Drop the text that is held of the tenant whose keys start with `prefix`."""
@@ -76,6 +78,8 @@ class Diagnoser:
             event.hit_rate = None
             return Diagnosis(event)
         case = _Case(view, self._traces, exchange, outcome)
+        if self._describes:
+            case.describe()
         if exchange.role is Role.TURN:
             case.compare()
         if exchange.role is not Role.COUNT and outcome.was_taken:
@@ -123,12 +127,11 @@ class _Case:
         self._client = analysis.shape(exchange, client, scales, sent=False)
         self._sent = analysis.shape(exchange, sent, scales, sent=True)
         self._event = self._new_event(outcome)
-        self._description = describe(self._event, exchange, analysis, self._client.tokens)
+        self._description: Description | None = None
         self.result = Diagnosis(self._event, earlier=self._earlier.client if self._earlier else ())
 
     def _new_event(self, outcome: Outcome) -> Event:
         exchange = self._exchange
-        analysis = self._analysis
         event = outcome.complete(begin_event(exchange, exchange.role))
         if self._earlier:
             event.conversation = self._earlier.conversation
@@ -136,12 +139,21 @@ class _Case:
             event.conversation = event.id
         if exchange.prompt.blocks:
             event.turn = exchange.prompt.blocks[-1].turn + 1
+        if exchange.changes.epoch:
+            event.epoch = epoch_report(exchange.changes.epoch, exchange)
+        return event
+
+    def describe(self) -> None:
+        """Note in the event what the request holds, and what pxcache did to it."""
+        exchange = self._exchange
+        analysis = self._analysis
+        event = self._event
         event.client = analysis.client.prefixes(self._client.layers, exchange.request.body)
         event.sent = analysis.sent.prefixes(self._sent.layers, exchange.body)
         event.instructions_sha256 = analysis.landmarks.instructions_sha256
         event.first_message_sha256 = analysis.landmarks.first_message_sha256
         event.unknown_tags = list(analysis.landmarks.unknown_tags)
-        return event
+        self._description = describe(event, exchange, analysis, self._client.tokens)
 
     def compare(self) -> None:
         """Note in the event how the request relates to the earlier one."""
@@ -191,9 +203,10 @@ class _Case:
         waiting_for = habits.waiting_for(exchange, event, self._reply, earlier, only_warms=only_warms)
         own = self._as_branch(account, bill, settings, one_shot, waiting_for)
         model = exchange.model.at_tiers(event.usage.tiers)
-        event.rereads = rereads.charges(exchange, bill, self._description.rereads)
-        event.holdout = rereads.holdout_of(exchange)
-        event.tools = tool_use(account, model, self._analysis.client.namespaces, self._reply, own.renamed_tools)
+        if self._description:
+            event.rereads = rereads.charges(exchange, bill, self._description.rereads)
+            event.holdout = rereads.holdout_of(exchange)
+            event.tools = tool_use(account, model, self._analysis.client.namespaces, self._reply, own.renamed_tools)
         event.cache_expires = own.sent_cache.expires or None
         if self._compared:
             self._explain(MissInquiry(self._compared, account, own, changes), model)

@@ -49,7 +49,9 @@ TRACES = Table(b"p", Trace)  # by layer digest
 class Traces:
     """The text of recent blocks, of all tenants."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, stores: bool = True) -> None:
+        """Without `stores`, a change to a message is located only while its text is in memory."""
+        self._stores = stores
         self._texts: Lru[bytes, str] = Lru(_TEXTS_IN_MEMORY)
 
     def remember(self, view: LedgerView, blocks: Iterable[Block]) -> dict[bytes, Any]:
@@ -59,7 +61,7 @@ class Traces:
             self._texts.put(view.prefix + block.digest, block.text, len(block.text) + _TEXT_OVERHEAD)
             if block.static:
                 traces[block.digest] = Trace(block.text)
-            else:
+            elif self._stores:
                 traces[block.digest] = Trace(None, _pieces(block.text), _steady(block))
         return TRACES.records(traces)
 

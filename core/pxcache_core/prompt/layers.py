@@ -102,7 +102,7 @@ class CachedBlocks:
     """
 
     def __init__(self, source: list[Block], earlier: "CachedBlocks | None" = None) -> None:
-        self._source = source
+        self.source = source
         self.static = list(takewhile(attrgetter("static"), source))  # the head, with its hidden blocks
         self._hidden_at: list[int] = []  # places among the message blocks
         head = [block for block in self.static if not block.hidden]
@@ -142,13 +142,13 @@ class CachedBlocks:
         if start != len(earlier.static):  # every message block then has another index
             return 0
         # Copying a long list is the main cost here, so one copy serves to compare all but the last few blocks.
-        known = max(min(len(self._source), len(earlier._source)) - _USUAL_TAIL, start)
-        spliced = earlier._source[:known]
+        known = max(min(len(self.source), len(earlier.source)) - _USUAL_TAIL, start)
+        spliced = earlier.source[:known]
         spliced[:start] = self.static
-        spliced += self._source[known:]
-        if spliced != self._source:
+        spliced += self.source[known:]
+        if spliced != self.source:
             known = start
-        return known - start + common_length(earlier._source[known:], self._source[known:])
+        return known - start + common_length(earlier.source[known:], self.source[known:])
 
     @property
     def shared(self) -> int:
@@ -160,7 +160,7 @@ class CachedBlocks:
     @property
     def hidden(self) -> list[Block]:
         """The blocks that are in the body, but not in the prompt that the provider caches."""
-        messages = [self._source[len(self.static) + at] for at in self._hidden_at]
+        messages = [self.source[len(self.static) + at] for at in self._hidden_at]
         return [block for block in self.static if block.hidden] + messages
 
 

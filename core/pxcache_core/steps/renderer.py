@@ -147,6 +147,7 @@ class Renderer:
     cache: PageCache
     tenant: str = ""
     has_shell: bool = False  # the agent can recall what is drawn
+    paint: Callable[[Layout], tuple[bytes, ...]] = draw
     originals: dict[str, str] = field(default_factory=dict)  # of all that it drew, by recovery id
 
     @property
@@ -227,7 +228,7 @@ class Renderer:
         if not pages:
             pages = tuple(
                 Image(base64.b64encode(png).decode(), size=size, sha=sha256(png).hexdigest())
-                for png, size in zip(draw(sketch.layout), sketch.layout.sizes, strict=True)
+                for png, size in zip(self.paint(sketch.layout), sketch.layout.sizes, strict=True)
             )
             self.cache.put(key, pages, _bytes_of(pages))
         self.room.take(pages)

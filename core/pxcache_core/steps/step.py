@@ -60,6 +60,7 @@ class Context(Struct, frozen=True, kw_only=True):
     takes_pages: bool  # the model is known to see images
     is_model_confirmed: bool = True  # the host is known to serve the model that is named
     is_token_count: bool = False
+    is_simulated: bool = False  # the request is only priced, and never sent
     is_login: bool = False  # as in `Request`
     has_parent: bool
     can_get_history: bool  # the request holds the whole conversation, or its client can be asked for that
