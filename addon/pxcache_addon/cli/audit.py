@@ -22,8 +22,7 @@ from pxcache_core.steps.settings import PROFILES
 _MOST_ROWS = 10
 _MOST_READERS = 3  # processes, since each takes memory
 _BYTES_FOR_A_READER = 30_000_000  # less is read sooner than a process starts
-_REQUESTS_FOR_A_PROCESS = 200
-_BYTES_FOR_A_REQUEST = 1_500_000  # on average; the time to simulate one grows with its size
+_REQUESTS_FOR_A_PROCESS = 100
 
 
 @click.command("audit")
@@ -40,10 +39,10 @@ _BYTES_FOR_A_REQUEST = 1_500_000  # on average; the time to simulate one grows w
     "--sample",
     "most_requests",
     type=click.IntRange(min=0),
-    default=1000,
+    default=5000,
     show_default=True,
     metavar="N",
-    help="Simulate at most this many requests; 0 gives the recorded figures alone.",
+    help="Above this many requests, simulate a sample of whole logs; 0 gives the recorded figures alone.",
 )
 @click.option("--subscription", is_flag=True, help="A subscription paid for all of it, so simulate no renewals.")
 @json_option
@@ -70,7 +69,7 @@ def command(
     picks = sample(spending.shares, most_requests)
     changes = {}
     if most_requests:
-        changes = _simulate(_jobs(picks, most_requests, spending, subscription), catalog)
+        changes = _simulate(_jobs(picks, spending, subscription), catalog)
     findings = Findings(spending, subscription or bool(spending.subscriptions), picks, changes)
     if as_json:
         print_json(findings.as_json())
@@ -117,30 +116,25 @@ def _read(paths: tuple[Path, ...], catalog: Catalog) -> LoggedSpending:
     return spending
 
 
-def _jobs(picks: list[Pick], most_requests: int, spending: LoggedSpending, subscription: bool) -> list[Job]:
-    """Return a job for each log and profile. The longest go first, so that no core is left with one at the end."""
-    from pxcache_addon.cli.assignments import profile_of  # which loads mitmproxy
-
-    with_renewals = [profile_of(name, ()) for name in PROFILES]
-    without_renewals = [profile._replace(renewal_limit=None) for profile in with_renewals]
-    bytes_per_request = most_requests * _BYTES_FOR_A_REQUEST // max(sum(pick.requests for pick in picks), 1)
-    jobs = []
-    for pick in sorted(picks, key=lambda pick: pick.requests, reverse=True):
-        is_subscribed = subscription or pick.share.conversation in spending.subscriptions
-        profiles = without_renewals if is_subscribed else with_renewals
-        jobs += [Job(pick, profile, bytes_per_request * pick.requests) for profile in profiles]
-    return jobs
+def _jobs(picks: list[Pick], spending: LoggedSpending, subscription: bool) -> list[Job]:
+    """Return a job for each log. The longest go first, so that no core is left with one at the end."""
+    longest_first = sorted(picks, key=lambda pick: pick.share.requests, reverse=True)
+    return [Job(pick, subscription or pick.share.conversation in spending.subscriptions) for pick in longest_first]
 
 
 def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, BillChange]:
+    from pxcache_addon.cli.assignments import profile_of  # which loads mitmproxy
+
+    profiles = {name: profile_of(name, ()) for name in PROFILES}
     changes = dict.fromkeys(PROFILES, BillChange())
-    total = sum(job.pick.requests for job in jobs)
+    total = sum(job.pick.share.requests for job in jobs)
     with progress_bar("Simulating") as bar:
         task = bar.add_task("", total=total)
-        results = in_parallel(partial(simulate, catalog), jobs, total // _REQUESTS_FOR_A_PROCESS)
-        for job, change in zip(jobs, results, strict=True):
-            changes[job.profile.settings.profile] += change
-            bar.advance(task, job.pick.requests)
+        results = in_parallel(partial(simulate, catalog, profiles), jobs, total // _REQUESTS_FOR_A_PROCESS)
+        for job, changes_of_log in zip(jobs, results, strict=True):
+            for name, change in changes_of_log.items():
+                changes[name] += change
+            bar.advance(task, job.pick.share.requests)
     return changes
 
 

@@ -106,7 +106,7 @@ def _row(replay: Replay, name: str, lane: Lane) -> Row:
         figures += [saved, ""]
     else:
         figures += [gain(saved, 1 - ratio), gain(f"{ratio:.2f}", 1 - ratio)]
-    return [name, *figures, dollars(lane.rereads_usd) if lane.rereads_usd else ""]
+    return [name, *figures, dollars(lane.extra_steps_usd) if lane.extra_steps_usd else ""]
 
 
 def _remarks(replay: Replay) -> list[str]:

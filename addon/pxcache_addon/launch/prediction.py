@@ -38,7 +38,7 @@ class Prediction:
         return replace(outcome, reply=structs.replace(outcome.reply, usage=usage))
 
     def _usage(self, exchange: Exchange) -> Usage:
-        answer = self._provider.answer(exchange, Usage())
+        answer = self._provider.answer({"sent": exchange}, Usage())["sent"]
         shape = answer.played.shape
         if shape.rules.kind == "automatic":
             shared = self._shared_tokens(exchange, shape)

@@ -7,6 +7,7 @@ taken to hold for pxcache's too.
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import structs
@@ -16,10 +17,11 @@ from pxcache_core.agents.content import Bucket
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.cache import CacheModel, Shape
-from pxcache_core.diagnostics.analysis import analyse
+from pxcache_core.diagnostics.analysis import RequestAnalysis, analyse
 from pxcache_core.prompt.jsonio import Unreadable
 from pxcache_core.prompt.usage import Usage
 
+_CLIENT = ""  # names the cache of the client's own requests
 _MODEL_ERROR = 0.02  # by how much a read may differ from its forecast with nothing else going on
 
 
@@ -45,8 +47,9 @@ class _SizedCache:
         live = self._size(shape, self._cache.read(shape, now))
         ever = self._size(shape, self._cache.read(shape, -math.inf))
         lengths = self._cache.play(shape, now)
-        for key in lengths.keys() - self._tokens.keys():
-            self._tokens[key] = shape.sums[lengths[key]]
+        for key, length in lengths.items():
+            if key not in self._tokens:
+                self._tokens[key] = shape.sums[length]
         cached = self._size(shape, max(lengths.values(), default=0))
         return _Played(shape, min(live, shape.tokens), min(ever, shape.tokens), self._cache, list(lengths), cached)
 
@@ -66,6 +69,16 @@ class Answer(NamedTuple):
         return Usage(total, total - read, read, 0, output=0, tiers=self.usage.tiers)
 
 
+class _Direct(NamedTuple):
+    """The client's own request, which was recorded with its usage."""
+
+    usage: Usage
+    analysis: RequestAnalysis
+    scales: Mapping[Bucket, float]
+    estimate: int  # of its tokens, at those scales
+    foreseen: _Played
+
+
 class Provider:
     """Models one account's cache, shared by its conversations, with no early eviction.
 
@@ -76,41 +89,58 @@ class Provider:
         self._caches: dict[tuple[str, ...], _SizedCache] = defaultdict(_SizedCache)
         self._countings: dict[str, Counting] = {}  # by model
 
-    def answer(self, exchange: Exchange, recorded: Usage) -> Answer:
-        """Return the usage of the request as pxcache sends it. `recorded` is that of the client's, and may be empty.
+    def answer(self, versions: Mapping[str, Exchange], recorded: Usage) -> dict[str, Answer]:
+        """Return the usage of each version of one request. The versions of one name have a cache of their own.
 
-        Raises Unreadable if no recorded usage shows that the client's request was taken, and it is too large for the
-        model. There is then no direct bill to compare with.
+        `recorded` is the usage of the client's request, and may be empty. Raises Unreadable if it is, and the request
+        is too large for the model. There is then no direct bill to compare with.
         """
-        analysis = analyse(exchange)
         if not recorded.input:
-            scales = dict.fromkeys(Bucket, exchange.model.tokenizer)
-            client = analysis.shape(exchange, analysis.client.layers, scales, sent=False)
-            if exchange.model.is_too_large(client.tokens, len(exchange.request.body)):
-                raise Unreadable("too large for the model, so the provider would have refused it")
-            played = self._play(exchange, "sent", analysis.shape(exchange, analysis.sent.layers, scales, sent=True))
-            return Answer(played.shape.usage(played.live), played)
-        counting = self._countings.setdefault(exchange.model.name, Counting(exchange.model))
-        counting.learn(analysis.client.layers, recorded)
-        client = analysis.shape(exchange, analysis.client.layers, counting.scales, sent=False)
-        sent = analysis.shape(exchange, analysis.sent.layers, counting.scales, sent=True)
-        # What the estimate leaves unexplained is in both requests. If it is too high, so is that of the difference.
-        left_out = (client.tokens - sent.tokens) * min(recorded.input / max(client.tokens, 1), 1)
-        sent.scale_to(max(round(recorded.input - left_out), 1))
-        client.scale_to(recorded.input)
-        foreseen = self._play(exchange, "client", client)
-        played = self._play(exchange, "sent", sent)
-        if recorded.fresh is None and not recorded.passes:  # the provider does not tell what it cached
-            return Answer(
-                structs.replace(sent.usage(played.live), output=recorded.output, tiers=recorded.tiers), played
-            )
-        real = recorded.read or 0
-        read = min(max(round(_read(real, foreseen, played)), 0), sent.tokens)
-        return Answer(_usage(recorded, client.usage(real), sent.usage(read), sent.rules), played)
+            return {name: self._modelled(name, exchange) for name, exchange in versions.items()}
+        direct = self._direct(next(iter(versions.values())), recorded)
+        return {name: self._beside(direct, name, exchange) for name, exchange in versions.items()}
 
-    def _play(self, exchange: Exchange, side: str, shape: Shape) -> _Played:
+    def _modelled(self, name: str, exchange: Exchange) -> Answer:
+        analysis = analyse(exchange)
+        scales = dict.fromkeys(Bucket, exchange.model.tokenizer)
+        client = analysis.shape(exchange, analysis.client.layers, scales, sent=False)
+        if exchange.model.is_too_large(client.tokens, len(exchange.request.body)):
+            raise Unreadable("too large for the model, so the provider would have refused it")
+        played = self._play(exchange, name, analysis.shape(exchange, analysis.sent.layers, scales, sent=True))
+        return Answer(played.shape.usage(played.live), played)
+
+    def _direct(self, exchange: Exchange, recorded: Usage) -> _Direct:
+        analysis = analyse(exchange)
+        if exchange.model.name not in self._countings:
+            self._countings[exchange.model.name] = Counting(exchange.model)
+        counting = self._countings[exchange.model.name]
+        counting.learn(analysis.client.layers, recorded)
+        scales = counting.scales
+        client = analysis.shape(exchange, analysis.client.layers, scales, sent=False)
+        estimate = client.tokens
+        client.scale_to(recorded.input or 0)
+        return _Direct(recorded, analysis, scales, estimate, self._play(exchange, _CLIENT, client))
+
+    def _beside(self, direct: _Direct, name: str, exchange: Exchange) -> Answer:
+        """Return the recorded usage, moved by what the sent request does differently."""
+        recorded = direct.usage
+        counted = recorded.input or 0
+        analysis = analyse(exchange, direct.analysis)
+        sent = analysis.shape(exchange, analysis.sent.layers, direct.scales, sent=True)
+        # What the estimate leaves unexplained is in both requests. If it is too high, so is that of the difference.
+        left_out = (direct.estimate - sent.tokens) * min(counted / max(direct.estimate, 1), 1)
+        sent.scale_to(max(round(counted - left_out), 1))
+        played = self._play(exchange, name, sent)
+        if recorded.fresh is None and not recorded.passes:  # the provider does not tell what it cached
+            usage = structs.replace(sent.usage(played.live), output=recorded.output, tiers=recorded.tiers)
+            return Answer(usage, played)
+        real = recorded.read or 0
+        read = min(max(round(_read(real, direct.foreseen, played)), 0), sent.tokens)
+        return Answer(_usage(recorded, direct.foreseen.shape.usage(real), sent.usage(read), sent.rules), played)
+
+    def _play(self, exchange: Exchange, name: str, shape: Shape) -> _Played:
         request = exchange.request
-        cache = self._caches[side, request.host, exchange.model.name, *exchange.prompt.settings.values()]
+        cache = self._caches[name, request.host, exchange.model.name, *exchange.prompt.settings.values()]
         return cache.play(shape, request.at)
 
 

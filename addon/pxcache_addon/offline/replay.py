@@ -81,7 +81,7 @@ class Replay:
             "saved": self.saved(lane).as_json(),
             "epochs": lane.epochs,
             "renewals": total.renewals.as_json(),
-            "rereads_usd": lane.rereads_usd,
+            "rereads_usd": lane.extra_steps_usd,
             "misses": {cause: lost.as_json() for cause, lost in lane.sums.causes.items()},
         }
 

@@ -1,7 +1,7 @@
 """Prices recorded requests under some profiles. `pxcache replay` and `pxcache audit` both run on this.
 
-Each profile has a lane: the real engine with a ledger in memory, a simulated provider, and the renewals that the proxy
-would send. Nothing is sent and nothing is stored.
+Each profile has a lane: the real engine with a ledger in memory, a cache at the simulated provider, and the renewals
+that the proxy would send. Nothing is sent and nothing is stored.
 """
 
 import itertools
@@ -9,14 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
 
-from pxcache_addon.offline.extra_steps import ExtraSteps
+from pxcache_addon.offline.extra_steps import ExtraSteps, Lines
 from pxcache_addon.offline.provider import Answer, Provider
 from pxcache_addon.offline.recordings.recorded import Recorded
-from pxcache_addon.offline.rereads import RereadEstimate
 from pxcache_addon.providers.endpoints import usual_host
 from pxcache_addon.reporting.figures import Breakdown
 from pxcache_core import formats
@@ -24,6 +24,7 @@ from pxcache_core.agents.tools import ToolCatalog
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.conversation.request import Request
+from pxcache_core.conversation.simulation import Simulation
 from pxcache_core.costs.budget import Caps
 from pxcache_core.costs.lifetime import interval
 from pxcache_core.diagnostics.diagnoser import Diagnosis
@@ -33,6 +34,7 @@ from pxcache_core.own_requests.abandoned import note_abandoned
 from pxcache_core.own_requests.pauses import plan_pause
 from pxcache_core.own_requests.renewing import Renewing
 from pxcache_core.own_requests.request import OwnRequest
+from pxcache_core.own_requests.threads import HeldThread
 from pxcache_core.prompt.jsonio import Unreadable, parse
 from pxcache_core.prompt.usage import Reply, Usage
 from pxcache_core.steps.settings import Settings
@@ -60,9 +62,12 @@ class Runner:
         model: str = "",
         fallback_model: str = "",
     ) -> None:
-        self.lanes = {name: Lane(Engine(None, models, tools), profile) for name, profile in profiles.items()}
+        new_engine = partial(Engine, None, models, tools, simulation=Simulation())
+        lines = Lines()
+        self.lanes = {name: Lane(new_engine(), profile, lines) for name, profile in profiles.items()}
         self.without_model = 0  # the requests that got the fallback model
         self.with_usage = 0  # the requests whose recorded usage was the basis of their bill
+        self._provider = Provider()
         self._model = model
         self._fallback_model = fallback_model
 
@@ -74,8 +79,10 @@ class Runner:
         if model != own_model:
             request = _with_model(request, model)
             reply = structs.replace(reply, usage=Usage())  # which was another model's
-        for lane in self.lanes.values():
-            lane.send(request, reply, is_counted=is_counted)
+        exchanges = {name: lane.prepare(request) for name, lane in self.lanes.items()}
+        answers = self._provider.answer(exchanges, reply.usage)
+        for name, lane in self.lanes.items():
+            lane.settle(exchanges[name], reply, answers[name], is_counted=is_counted)
         if not (self._model or own_model):
             self.without_model += 1
         if reply.usage.input:
@@ -100,8 +107,16 @@ def _as_request(recorded: Recorded, at: float) -> tuple[str, Request]:
         model = str(body.get("model") or "")
         if recorded.path and route.model:
             model = route.model
-    host = recorded.host or usual_host(model)
-    return model, Request(host, path, recorded.body, at, subagent=recorded.subagent, renewable=recorded.renewable)
+    return model, Request(
+        recorded.host or usual_host(model),
+        path,
+        recorded.body,
+        at,
+        is_login=recorded.subscription,
+        keeps_betas=recorded.subscription,
+        renewable=recorded.renewable,
+        subagent=recorded.subagent,
+    )
 
 
 def _with_model(request: Request, model: str) -> Request:
@@ -117,16 +132,13 @@ def _with_model(request: Request, model: str) -> Request:
 class Lane:
     """What happens to a recording under one profile. `sums` adds up the requests and their renewals."""
 
-    def __init__(self, engine: Engine, profile: Profile) -> None:
+    def __init__(self, engine: Engine, profile: Profile, lines: Lines) -> None:
         self.sums = Breakdown(most_misses=0)
         self.epochs = 0
-        self.rereads_usd = 0.0
         self._engine = engine
         self._profile = profile
-        self._provider = Provider()
         self._event_ids = map(str, itertools.count())
-        self._rereads: dict[bytes, RereadEstimate] = defaultdict(RereadEstimate)  # by conversation
-        self._extra_steps: dict[bytes, ExtraSteps] = defaultdict(ExtraSteps)  # by conversation
+        self._extra_steps: dict[bytes, ExtraSteps] = defaultdict(partial(ExtraSteps, lines))  # by conversation
         # By conversation: when its next renewal is due, and the generator that sends it.
         self._renewals: dict[bytes, tuple[float, Iterator[float]]] = {}
 
@@ -135,36 +147,35 @@ class Lane:
         """What the agent is likely to spend because text was hidden from it. It is not part of `sums`."""
         return sum(steps.usd for steps in self._extra_steps.values())
 
-    def send(self, request: Request, recorded: Reply, *, is_counted: bool) -> None:
-        """Play a request, given what is known of its real reply. Raises Unreadable."""
+    def prepare(self, request: Request) -> Exchange:
+        """Send the renewals that are due before a request, and return what goes out for it. Raises Unreadable."""
         self.renew_until(request.at)
-        if self._profile.renewal_limit is None:
+        if self._profile.renewal_limit is None and request.renewable:
             request = replace(request, renewable=False)
         exchange = self._engine.prepare(request, self._profile.settings)
         if exchange.prompt.continues:
             raise Unreadable("continues a stored response, which the recording does not hold")
-        answer = self._provider.answer(exchange, recorded.usage)
+        return exchange
+
+    def settle(self, exchange: Exchange, recorded: Reply, answer: Answer, *, is_counted: bool) -> None:
+        """Account for a request, given what is known of its real reply and how the simulated provider billed it."""
         reply = structs.replace(recorded, model=exchange.prompt.model, usage=answer.usage)
         diagnosis = self._engine.settle(exchange, Outcome(next(self._event_ids), reply))
         event = diagnosis.event
         conversation = exchange.turn.conversation if exchange.turn else b""
         if exchange.is_renewable:
-            note_abandoned(self._engine.session(request), exchange, event)
+            note_abandoned(self._engine.session(exchange.request), exchange, event)
         if exchange.is_renewable and conversation and event.cache_expires:
             renewals = self._send_renewals(exchange, diagnosis, answer, is_counted)
             self._renewals[conversation] = next(renewals), renewals
-        reread_units = 0.0
-        if exchange.changed:
-            reread_units = self._rereads[conversation].cost(exchange, reply)
+        if event.bill:
+            usd = (event.bill.billed_usd or 0) + (event.bill.output_usd or 0)
+            self._extra_steps[conversation].add(exchange, usd, is_counted=is_counted)
         if not is_counted:
             return
         self.sums.add(event)
-        if event.bill:
-            self._extra_steps[conversation].add(exchange, (event.bill.billed_usd or 0) + (event.bill.output_usd or 0))
         if event.epoch:
             self.epochs += 1
-        model = exchange.model.at_tiers(answer.usage.tiers)
-        self.rereads_usd += model.dollars(reread_units, answer.usage.input or 0, request.at) or 0
 
     def renew_until(self, now: float) -> None:
         """Send the renewals that are due before this time."""
@@ -185,7 +196,9 @@ class Lane:
         start = diagnosis.event.time
         step = interval(diagnosis.cache.lifetime)
         yield start + step  # Most conversations go on before this, and so need no plan.
-        pause = plan_pause(self._engine.session(exchange.request), exchange, diagnosis, self._profile.renewal_limit)
+        thread = HeldThread.created_by(exchange) if exchange.prompt.in_thread else None
+        view = self._engine.session(exchange.request)
+        pause = plan_pause(view, exchange, diagnosis, self._profile.renewal_limit, thread)
         if pause is None:
             return
         renewing = Renewing(pause)

@@ -17,10 +17,12 @@ def history(logs):
 
 @pytest.mark.parametrize("logs", [1, 3, 50, 3000])
 @pytest.mark.parametrize("most", [1, 30, 2000])
-def test_a_sample_keeps_to_its_size_and_stands_for_the_whole_bill(logs, most):
+def test_a_sample_keeps_to_its_size_unless_one_log_exceeds_it_and_stands_for_the_whole_bill(logs, most):
     shares = history(logs)
     picks = sample(shares, most)
-    assert min(most, sum(share.requests for share in shares)) / 2 <= sum(pick.requests for pick in picks) <= most
+    requests = sum(pick.share.requests for pick in picks)
+    assert requests <= most or len(picks) == 1
+    assert requests >= min(most, sum(share.requests for share in shares)) / 2
     assert sum(pick.usd for pick in picks) == pytest.approx(sum(share.input_usd for share in shares))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 
@@ -126,19 +127,6 @@ def test_a_copied_log_saves_nothing_twice(audit, replay):
     assert replay("logs", "--profile", "lossless") == replay("logs/a.jsonl", "--profile", "lossless")
 
 
-def test_rereads_stand_apart_from_the_bill(audit):
-    output, bills = passes("make", 600), {}
-    for name, command in {"plain": "make clean", "quoting": f"grep '{output.splitlines()[100]}' make.log"}.items():
-        talk = busy(run(run(START, "make", output), command, "ok"), 2)
-        save(name, transcript(Driver("anthropic", "observe", markers=True).play(talk)))
-        bills[name] = audit(name, sample=9)["profiles"]
-    plain, quoting = bills["plain"]["balanced"], bills["quoting"]["balanced"]
-    assert plain["rereads_usd"] == bills["quoting"]["lossless"]["rereads_usd"] == 0
-    assert quoting["rereads_usd"] > 0.1
-    assert quoting["usd"] == pytest.approx(plain["usd"], rel=0.1)
-    assert quoting["usd_with_rereads"] == pytest.approx(quoting["usd"] + quoting["rereads_usd"])
-
-
 def test_a_sample_is_announced_and_stands_for_the_whole(audit, pxcache):
     for number in range(6):
         save(f"logs/{number}.jsonl", claude_code(PAUSED, str(number)))
@@ -148,12 +136,48 @@ def test_a_sample_is_announced_and_stands_for_the_whole(audit, pxcache):
     assert "a sample: 4 requests (17%)" in pxcache("audit", "logs", "--sample", 4).stdout
 
 
-def test_very_large_requests_make_the_sample_smaller(audit):
+def test_no_log_is_cut_short(audit):
     entries = claude_code(PAUSED)
     entries[0]["message"]["content"] = [{"type": "document", "source": {"type": "base64", "data": "A" * 3_200_000}}]
-    result = audit(save("a", entries), sample=4)
-    assert result["simulated"] == {"requests": 2, "logs": 1, "sampled": True}
-    assert result["profiles"]["observe"]["usd"] == pytest.approx(result["recorded"]["usd"], rel=0.02)
+    result = audit(save("a", entries), sample=2)
+    assert result["simulated"] == {"requests": 4, "logs": 1, "sampled": False}
+    assert result["profiles"] == audit("a", sample=99)["profiles"]
+
+
+def test_5000_requests_need_no_sample(pxcache, monkeypatch):
+    monkeypatch.setattr("pxcache_addon.cli.audit._simulate", lambda jobs, *_: simulated.extend(jobs) or {})
+    simulated = []
+    for number in range(10):
+        save(f"logs/{number}.jsonl", claude_code([Billed(at, 9000, 50) for at in range(500)], f"s{number}-"))
+    pxcache("audit", "logs", "--json")
+    assert [job.pick.share.requests for job in simulated] == [500] * 10
+
+
+def _with_threads(entries):
+    for number, reply in enumerate(entries[1::2]):
+        reply["requestRef"] = f"request {number}"
+        params = {"betas": ["claude-code-20250219", "message-threads-2026-08-12"]}
+        yield {"type": "api-request", "sessionId": "one", "id": reply["requestRef"], "params": params}
+    yield from entries
+
+
+def test_a_thread_is_renewed_but_cannot_move_to_1_hour_entries(replay):
+    times = accumulate([400] * 60 + [2500] * 140)
+    pauses = [Billed(at, written=20_000 + 50 * number) for number, at in enumerate(times)]
+    whole = replay(save("a", claude_code(pauses)), "--profile", "lossless")["profiles"]["lossless"]
+    thread = replay(save("b", _with_threads(claude_code(pauses))), "--profile", "lossless")["profiles"]["lossless"]
+    assert thread["renewals"]["requests"] > 30
+    assert 2 * whole["bill_ratio"] < thread["bill_ratio"] < 0.8
+
+
+def test_a_log_with_1_hour_entries_is_taken_for_a_subscriptions_and_gets_no_renewals(audit):
+    def renewals_usd(*opening):
+        hourly = [Billed(at * 5000, written=90_000 + 50 * at, lifetime="1h") for at in range(8)]
+        result = audit(save("a", [*opening, *claude_code(hourly)]), sample=9)
+        return result["subscription"], result["profiles"]["balanced"]["renewals_usd"] > 0
+
+    assert renewals_usd() == (True, False)
+    assert renewals_usd({"type": "api-request-route", "credential": "key", "sessionId": "one"}) == (False, True)
 
 
 def test_a_request_that_cannot_be_rebuilt_keeps_its_cost_and_is_mentioned(audit):

@@ -45,7 +45,7 @@ class ProfileBill(NamedTuple):
         saved = round(change.saved_usd, 9) + 0.0  # so that no change reads as 0, with no sign
         usd = recorded_usd - saved
         share = saved / recorded_usd if recorded_usd else 0
-        return cls(usd, saved, share, change.renewals_usd, change.rereads_usd, usd + change.rereads_usd)
+        return cls(usd, saved, share, change.renewals_usd, change.extra_steps_usd, usd + change.extra_steps_usd)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from itertools import accumulate
 from operator import add
@@ -16,51 +16,45 @@ from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_addon.offline.runner import Profile, Runner
 from pxcache_core.prompt.jsonio import Unreadable
 
-_FEWEST_PICKS = 3  # a long log is cut short to leave room for this many; its start saves less than the whole
-
 
 class Pick(NamedTuple):
-    """A log to simulate, as far as its first `requests`, and the recorded input bill that it stands for."""
+    """A log to simulate, and the recorded input bill that it stands for."""
 
     share: Share
-    requests: int
     usd: float
 
 
 def sample(shares: Iterable[Share], most_requests: int) -> list[Pick]:
-    """Return every log with a price if they have few enough requests, and otherwise a sample that has.
+    """Return every log with a price if they have few enough requests, and otherwise a sample of at least one.
 
     The logs are lined up by agent and by the share of their bill that misses took, which foretells much of a saving,
     and picked at equal steps of dollars. So a log's chance follows its cost, the same logs are picked on every run, and
-    each pick stands for one step of the bill.
+    each pick stands for one step of the bill. No log is cut short, since its start saves less than the whole.
     """
+    if not most_requests:
+        return []
     lined_up = [share for share in shares if share.input_usd]
     lined_up.sort(key=lambda share: (share.agent, share.lost_usd / share.input_usd))
     if sum(share.requests for share in lined_up) <= most_requests:
-        return [Pick(share, share.requests, share.input_usd) for share in lined_up]
+        return [Pick(share, share.input_usd) for share in lined_up]
     ends = list(accumulate(share.input_usd for share in lined_up))
-    longest = max(most_requests // min(_FEWEST_PICKS, len(lined_up)), 1)
 
     def picks(steps: int) -> list[Pick]:
         hits = Counter(bisect_left(ends, (number + 0.5) * ends[-1] / steps) for number in range(steps))
-        return [
-            Pick(lined_up[at], min(lined_up[at].requests, longest), count * ends[-1] / steps)
-            for at, count in hits.items()
-        ]
+        return [Pick(lined_up[at], count * ends[-1] / steps) for at, count in hits.items()]
 
     def size(steps: int) -> int:
-        return sum(pick.requests for pick in picks(steps))
+        return sum(pick.share.requests for pick in picks(steps))
 
     most_steps = bisect_right(range(1, most_requests + 1), most_requests, key=size)
-    return picks(most_steps)
+    return picks(max(most_steps, 1))
 
 
 class Job(NamedTuple):
-    """One log to play under one profile."""
+    """One log to play under all profiles."""
 
     pick: Pick
-    profile: Profile
-    most_bytes: int  # of all its requests together; the log is cut short there
+    subscription: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,6 @@ class BillChange:
 
     saved_usd: float = 0.0  # net of the renewals
     renewals_usd: float = 0.0
-    rereads_usd: float = 0.0
     extra_steps_usd: float = 0.0  # what the agent is likely to spend because text was hidden
     requests: int = 0  # from which these figures are scaled
     left_out: int = 0  # those of them that could not be rebuilt, and are taken to cost what they did
@@ -78,52 +71,50 @@ class BillChange:
         return BillChange(*map(add, astuple(self), astuple(other)))
 
 
-def simulate(catalog: Catalog, job: Job) -> BillChange:
-    """Play one log under one profile, and scale the result to the bill that the log stands for.
+def simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: Job) -> dict[str, BillChange]:
+    """Play one log under each profile, and scale the results to the bill that the log stands for.
 
-    Replies that an earlier log holds are played too, since the conversation builds on them, but are not counted.
+    Replies that are not the log's share are played too, since the conversation builds on them, but are not counted. A
+    profile that changes no request needs no playing, since its bill is the recorded one.
     """
-    pick = job.pick
-    log = pick.share.log
-    runner = Runner({"only": job.profile}, catalog.models, catalog.tools)
-    rebuilder = Rebuilder(catalog.models, str(log))
-    seen = set(pick.share.repeats)
-    at = log.written
-    size = 0
-    played: list[float] = []  # the recorded cost of each request
-    left_out: list[float] = []
-    for logged in LogReading(log, keeps_text=True):
-        if len(played) + len(left_out) == pick.requests or size > job.most_bytes:
-            break
+    share = job.pick.share
+    active = {name: profile for name, profile in profiles.items() if not profile.settings.is_passive}
+    runner = Runner(active, catalog.models, catalog.tools)
+    played_usd = _play(runner, job, catalog)
+    scale = job.pick.usd / share.input_usd
+    unchanged = BillChange(requests=share.requests, left_out=max(share.requests - len(played_usd), 0))
+    changes = dict.fromkeys(profiles, unchanged)
+    for name, lane in runner.lanes.items():
+        total = lane.sums.total
+        changes[name] += BillChange(
+            saved_usd=(sum(played_usd) - (total.billed.usd or 0)) * scale,
+            renewals_usd=(total.renewals.usd or 0) * scale,
+            extra_steps_usd=lane.extra_steps_usd * scale,
+        )
+    return changes
+
+
+def _play(runner: Runner, job: Job, catalog: Catalog) -> list[float]:
+    """Play a whole log, and return the recorded input bill of each request that was rebuilt and counted."""
+    share = job.pick.share
+    rebuilder = Rebuilder(catalog.models, str(share.log), subscription=job.subscription)
+    seen = set(share.repeats)
+    left = share.requests  # An agent that is still at work has added more since they were counted.
+    at = share.log.written
+    played_usd = []
+    for logged in LogReading(share.log, keeps_text=True):
         if not logged.is_billed:
             continue
         at = logged.sent.at or at
-        is_counted = logged.key not in seen
+        is_counted = left > 0 and logged.key not in seen
         seen.add(logged.key)
-        costs = played
+        left -= is_counted
         try:
-            recorded = rebuilder.request(logged)
-            if is_counted:
-                size += len(recorded.body)
-            runner.play(recorded, at, is_counted=is_counted)
+            runner.play(rebuilder.request(logged), at, is_counted=is_counted)
         except (Unreadable, UnicodeEncodeError):  # the second for half a character in an id
-            costs = left_out
+            continue
         if is_counted:
             _, cost = priced(logged, catalog.models, at)
-            costs.append(cost.input_usd or 0)
-    requests = pick.requests
-    if size > job.most_bytes:
-        requests = len(played) + len(left_out)
-    if requests == pick.share.requests:
-        runner.finish()
-    [lane] = runner.lanes.values()
-    recorded_usd = sum(played) + sum(left_out)
-    scale = pick.usd / recorded_usd if recorded_usd else 0
-    return BillChange(
-        saved_usd=(sum(played) - (lane.sums.total.billed.usd or 0)) * scale,
-        renewals_usd=(lane.sums.total.renewals.usd or 0) * scale,
-        rereads_usd=lane.rereads_usd * scale,
-        extra_steps_usd=lane.extra_steps_usd * scale,
-        requests=requests,
-        left_out=requests - len(played),
-    )
+            played_usd.append(cost.input_usd or 0)
+    runner.finish()
+    return played_usd

@@ -3,6 +3,7 @@
 import random
 from contextlib import suppress
 from hashlib import sha256
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -13,7 +14,7 @@ from pxcache_core.catalog.models import Model, ModelTable
 from pxcache_core.costs.tokens import SEALED_CHARS_PER_TOKEN, Calibration, Estimator, estimate
 from pxcache_core.formats import RESPONSES, SHAPE_ERRORS, Route
 from pxcache_core.formats.linking import link
-from pxcache_core.prompt.jsonio import Json, Unreadable, as_bytes
+from pxcache_core.prompt.jsonio import Json, Unreadable, as_bytes, parse
 from pxcache_core.prompt.lru import Lru
 from pxcache_core.prompt.usage import Reply
 
@@ -25,6 +26,7 @@ _RESPONSES_PATH = "/v1/responses"
 _STAND_IN_TOOL = "shell"
 _UNKNOWN_HEAD = Head([{"name": _STAND_IN_TOOL, "input_schema": {"type": "object"}}], [])
 _FILLER_WORDS = "the a of to and when you use file tool user code change should before command output".split()  # noqa: SIM905
+_MOST_BRANCHES = 64  # that grow side by side, such as those of sub-agents
 _SAMPLE_WORDS = 2000
 _LONGEST_FILLER = 2_000_000  # tokens; no model takes more
 
@@ -39,69 +41,110 @@ def mark_last(blocks: list[Json], lifetime: str = "") -> list[Json]:
     return [*blocks[:-1], blocks[-1] | {MARKER: marker}]
 
 
+class _History(NamedTuple):
+    """The messages of some turns. All but the last are encoded; it may still get a marker, or further blocks."""
+
+    encoded: tuple[bytes, ...] = ()  # each is some messages, with a comma after every one
+    last: Json | None = None
+    lists_tools: bool = False  # Codex may send its tools as an item
+
+
 class Rebuilder:
     """Makes requests from one agent's log, as large as the provider counted them.
 
     What the log leaves out of the head becomes filler, and a thinking block's signature is as long as the thinking was.
+    A request is made from the bytes of the one that it continues, so only its new turns are encoded.
     """
 
-    def __init__(self, models: ModelTable, name: str) -> None:
+    def __init__(self, models: ModelTable, name: str, *, subscription: bool = False) -> None:
+        """`subscription` says that one paid for all requests, whatever the log says of each."""
         self._models = models
         self._name = name
+        self._subscription = subscription
         self._fillers: dict[bool, str] = {}  # for the main agent, and for sub-agents
+        self._histories: Lru[Turn, _History] = Lru(_MOST_BRANCHES)  # by the reply that followed each
+        self._fields: Json = {}  # of the last request, apart from its messages
+        self._encoded_fields = b""
 
     def request(self, logged: Logged) -> Recorded:
-        """Return a request. They must come in order, since each reply is part of the next."""
+        """Return a request. They must come in order, since each reply is part of the next. Raises Unreadable."""
         model = self._models.find(logged.host, logged.sent.model)
+        history = self._history(logged)
         if logged.earlier is None or logged.subagent not in self._fillers:
-            self._fillers[logged.subagent] = _filler(_unlogged_tokens(logged, model))
-        if model.binds_thinking:
-            _resize_thinking(logged, model)
-        is_on_a_key = not (logged.subscription or model.host.subscription)
+            self._fillers[logged.subagent] = _filler(_unlogged_tokens(self._body(logged, history, ""), logged, model))
+        reply = _reply(logged)
+        if model.binds_thinking and _resize_thinking(logged.reply, reply, model):
+            reply = _reply(logged)
+        subscription = self._subscription or logged.subscription or model.host.subscription
         return Recorded(
             host=logged.host,
             path=_RESPONSES_PATH if logged.wire is RESPONSES else MESSAGES_PATH,
-            body=as_bytes(_body(logged, self._fillers[logged.subagent])),
+            body=self._body(logged, history, self._fillers[logged.subagent]),
             at=logged.sent.at,
             source=f"{self._name}:{logged.line}",
-            reply=_reply(logged),
+            reply=reply,
             key=logged.key if logged.is_billed else None,
             subagent=logged.subagent,
-            renewable=bool(logged.sent.at) and is_on_a_key and not logged.websocket,
+            subscription=subscription,
+            renewable=bool(logged.sent.at) and not (subscription or logged.websocket),
             model=logged.sent.model,
         )
 
-
-def _body(logged: Logged, filler: str) -> Json:
-    sent = logged.sent
-    turns = logged.reply.history()
-    body: Json = {"model": sent.model} if sent.model else {}
-    if logged.wire is RESPONSES:
-        items = [item for turn in turns for item in turn.blocks]
-        if not any(item.get("type") == "additional_tools" for item in items):
-            body["tools"] = [{"type": "function", "name": _STAND_IN_TOOL}]
-        return body | {"instructions": filler, "input": items}
-    tools, system = sent.head or _UNKNOWN_HEAD
-    if filler:
-        system = [*system, {"type": "text", "text": filler}]
-    messages = _messages(turns)
-    if sent.usage.read or sent.usage.written or not sent.usage.input:  # so the client did set markers, or may have
-        system = mark_last(system, sent.lifetime)
+    def _history(self, logged: Logged) -> _History:
+        """Return all that precedes a reply, starting from what preceded the latest reply among that."""
+        new_turns = []
+        earlier = None
+        turn = logged.reply.parent
+        while turn and earlier is None:
+            new_turns.append(turn)
+            earlier = self._histories.get(turn)
+            turn = turn.parent
+        history = earlier or _History()
+        messages = [history.last] if history.last else []
+        for turn in reversed(new_turns):
+            if logged.wire is RESPONSES:
+                messages += turn.blocks
+            else:
+                _add_as_messages(turn, messages)
         if messages:
-            messages[-1]["content"] = mark_last(messages[-1]["content"], sent.lifetime)
-    return body | {"tools": tools, "system": system, "messages": messages}
+            encoded = b"".join([as_bytes(message) + b"," for message in messages[:-1]])
+            lists_tools = history.lists_tools or any(item.get("type") == "additional_tools" for item in messages)
+            history = _History((*history.encoded, encoded), messages[-1], lists_tools)
+        self._histories.put(logged.reply, history)
+        return history
+
+    def _body(self, logged: Logged, history: _History, filler: str) -> bytes:
+        sent = logged.sent
+        fields: Json = {"model": sent.model} if sent.model else {}
+        last = history.last
+        if logged.wire is RESPONSES:
+            fields["instructions"] = filler
+            if not history.lists_tools:
+                fields["tools"] = [{"type": "function", "name": _STAND_IN_TOOL}]
+        else:
+            tools, system = sent.head or _UNKNOWN_HEAD
+            if filler:
+                system = [*system, {"type": "text", "text": filler}]
+            if sent.usage.read or sent.usage.written or not sent.usage.input:  # so the client set markers, or may have
+                system = mark_last(system, sent.lifetime)
+                last = last and last | {"content": mark_last(last["content"], sent.lifetime)}
+            fields |= {"tools": tools, "system": system}
+        if logged.threaded:  # A thread is billed as its whole requests would be, but rules out some changes.
+            fields["thread"] = {"type": "create"}
+        if fields != self._fields:
+            self._encoded_fields = as_bytes(fields).removeprefix(b"{")
+            self._fields = fields
+        opening = b'{"%b":[' % logged.wire.messages_key.encode()
+        return b"".join([opening, *history.encoded, as_bytes(last) if last else b"", b"],", self._encoded_fields])
 
 
-def _messages(turns: list[Turn]) -> list[Json]:
-    """Return turns as messages. Blocks of one role in a row share a message."""
-    messages: list[Json] = []
-    for turn in turns:
-        for role, blocks in (turn.role, turn.blocks), ("user", turn.results):
-            if messages and messages[-1]["role"] == role:
-                messages[-1]["content"] += blocks
-            elif blocks:
-                messages.append({"role": role, "content": list(blocks)})
-    return messages
+def _add_as_messages(turn: Turn, messages: list[Json]) -> None:
+    """Add a turn to a list of messages. Blocks of one role in a row share a message."""
+    for role, blocks in (turn.role, turn.blocks), ("user", turn.results):
+        if messages and messages[-1]["role"] == role:
+            messages[-1] = {"role": role, "content": messages[-1]["content"] + blocks}
+        elif blocks:
+            messages.append({"role": role, "content": blocks})
 
 
 def _reply(logged: Logged) -> Reply:
@@ -112,10 +155,10 @@ def _reply(logged: Logged) -> Reply:
     return structs.replace(reply, model=logged.sent.model, usage=logged.sent.usage)
 
 
-def _unlogged_tokens(logged: Logged, model: Model) -> float:
+def _unlogged_tokens(body: bytes, logged: Logged, model: Model) -> float:
     """Return how many more tokens the provider counted than the log holds, before scaling for the model."""
     try:
-        blocks = Route(logged.wire).read(_body(logged, "")).blocks
+        blocks = Route(logged.wire).read(parse(body).value).blocks
     except Unreadable:
         return 0
     link(blocks)  # The estimator knows a block by the digest that this gives it.
@@ -133,16 +176,19 @@ def _words(count: int) -> str:
     return " ".join(random.Random(0).choices(_FILLER_WORDS, k=count))
 
 
-def _resize_thinking(logged: Logged, model: Model) -> None:
-    """Make the signatures of a reply's thinking as large as the output that its text and calls leave unexplained."""
-    thinking = [block for block in logged.reply.blocks if block.get("type") == "thinking"]
+def _resize_thinking(turn: Turn, reply: Reply, model: Model) -> bool:
+    """Make the signatures of a reply's thinking as large as the output that its text and calls leave unexplained.
+
+    Return whether any has changed.
+    """
+    thinking = [block for block in turn.blocks if block.get("type") == "thinking"]
     if not thinking:
-        return
-    reply = _reply(logged)
+        return False
     shown = estimate("".join([*reply.text, *(call.source for call in reply.calls.values())]))
     hidden = min((reply.usage.output or 0) / model.tokenizer - shown, _LONGEST_FILLER)
     if hidden <= 0:
-        return
+        return False
     for block in thinking:
         ident = sha256(as_bytes(block)).hexdigest()[:24]
         block["signature"] = ident.ljust(round(hidden / len(thinking) * SEALED_CHARS_PER_TOKEN), "=")
+    return True
