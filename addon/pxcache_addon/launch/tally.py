@@ -11,7 +11,7 @@ from pxcache_addon.launch.background import RunSummary
 from pxcache_addon.launch.routing import exemptions
 from pxcache_addon.reporting.figures import Breakdown, Figures, Missed
 from pxcache_addon.reporting.hidden import Hidden
-from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, percent, roughly, tokens
 from pxcache_addon.reporting.summary import cause_of, describe_quota, money
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.causes import Cause
@@ -88,13 +88,13 @@ def headline(total: Figures) -> str:
 
 
 def _describe_saving(total: Figures) -> str:
-    about = "~" if total.saved_estimated.requests else ""
+    marked = roughly if total.saved_estimated.requests else str
     share = percent(total.saved_share)
     if total.saved.usd is None:
-        return f"net saving {about}{share} of the input bill, price unknown"
+        return f"net saving {marked(share)} of the input bill, price unknown"
     if total.saved_share_of_whole is not None:
         share += f", or {percent(total.saved_share_of_whole)} with output"
-    return f"net saving {about}{money(total.saved)} of {money(total.direct)} ({share})"
+    return f"net saving {marked(money(total.saved))} of {money(total.direct)} ({share})"
 
 
 def _describe_miss(missed: Missed) -> str:

@@ -15,14 +15,24 @@ def tokens(count: int | None) -> str:
 
 
 def dollars(amount: float | None) -> str:
-    """Format an amount of money, with four decimals if it is under a dollar."""
+    """Format an amount of money to the cent. Less than a cent is said in words, and a loss stays a loss."""
     if amount is None:
         return "unknown"
-    decimals = 2 if abs(amount) >= 1 else 4
-    text = f"${abs(amount):,.{decimals}f}"
-    if round(amount, decimals) < 0:
-        return f"-{text}"
-    return text
+    amount = round(amount, 9)  # what remains beyond that is an error of adding floats
+    if 0 < amount < 0.01:
+        return "under $0.01"
+    if -0.01 < amount < 0:
+        return "a loss under $0.01"
+    if amount < 0:
+        return f"-${-amount:,.2f}"
+    return f"${abs(amount):,.2f}"
+
+
+def roughly(figure: str) -> str:
+    """Mark a formatted figure as an estimate, unless it is in words such as `under $0.01`."""
+    if figure[0].isalpha():
+        return figure
+    return f"~{figure}"
 
 
 def percent(share: float | None) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pxcache_addon.reporting.escaping import escape_control
-from pxcache_addon.reporting.numbers import dollars, duration, percent, tokens
+from pxcache_addon.reporting.numbers import dollars, duration, percent, roughly, tokens
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.folder import HISTORY_FILE, state_folder
 from pxcache_addon.storage.sql import NANO, Sql
@@ -174,12 +174,13 @@ def _line(status: _SessionStatus, now: float) -> str:
 
 
 def _saving(status: _SessionStatus) -> str:
-    label = "net saving ~" if status.estimated else "net saving "
     if status.saved_usd is None:
-        return f"{label}{tokens(status.saved_tokens)} tokens"
-    if status.unpriced:
-        return f"{label}{dollars(status.saved_usd)} + unknown"
-    return f"{label}{dollars(status.saved_usd)}"
+        saved = f"{tokens(status.saved_tokens)} tokens"
+    elif status.unpriced:
+        saved = f"{dollars(status.saved_usd)} + unknown"
+    else:
+        saved = dollars(status.saved_usd)
+    return f"net saving {roughly(saved) if status.estimated else saved}"
 
 
 def _expiry(seconds: float) -> str:

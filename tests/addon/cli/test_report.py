@@ -56,7 +56,7 @@ def test_tools_and_servers_that_were_never_called_are_named_with_their_cost(pxca
     assert (server["name"], server["is_server"], server["requests"], tool["name"]) == ("jira", True, 2, "Notebook")
     size = sum(block.tokens for block in sent[0].blocks[2:4])
     assert server["usd"] == pytest.approx(size * (1.25 + 0.1) * 10 / 1e6, rel=0.1)  # written once, then read
-    assert re.search(rf"MCP server jira \(2 tools\) .* 2 +\${server['usd']:.4f}", pxcache("report").stdout)
+    assert re.search(rf"MCP server jira \(2 tools\) .* 2 +\${server['usd']:.2f}", pxcache("report").stdout)
 
 
 def with_tools(body):
@@ -84,7 +84,7 @@ def test_a_tool_that_is_left_out_by_now_is_not_suggested_again(pxcache_json, age
 
 def test_the_tables_give_the_saving_each_miss_and_advice(pxcache, events):
     out = pxcache("report").stdout
-    assert f"${sum(event.bill.saved_usd for event in events):.4f}" in out
+    assert f"${sum(event.bill.saved_usd for event in events):.2f}" in out
     assert out.index(events[-1].id) < out.index(events[-2].id)
     assert "tools removed (Grep)" in out
     assert events[-1].miss.advice in out
@@ -95,7 +95,7 @@ def test_renewals_show_as_spent_recovered_and_net(pxcache, state):
     resumed = Bill("reported", "estimated", 1000, 1000, 0, 100, 1250, 0.25, 3.25, 3, 1000, 3)
     for name, kind, bill in [("a", "keep_alive", renewal), ("b", "keep_alive", renewal), ("c", "turn", resumed)]:
         state.log.write(Event(id=name, time=1e9, kind=kind, host="h", bill=bill))
-    assert re.search(r"renewals, net +\$2.50 .*\n +spent +\$0.5000 .*\n +recovered +\$3.00 ", pxcache("report").stdout)
+    assert re.search(r"renewals, net +\$2.50 .*\n +spent +\$0.50 .*\n +recovered +\$3.00 ", pxcache("report").stdout)
 
 
 def test_options_narrow_the_report(pxcache, pxcache_json, events):

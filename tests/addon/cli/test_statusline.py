@@ -65,7 +65,7 @@ def test_the_line_is_about_the_session_that_is_named(shown):
     ("events", "words"),
     [
         ([event(301)], "| cache expired | no miss"),
-        ([event(400), event(130, kind="keep_alive", saved=-0.25)], "net saving -$0.2500 | cache expires in 2m 50s"),
+        ([event(400), event(130, kind="keep_alive", saved=-0.25)], "net saving -$0.25 | cache expires in 2m 50s"),
         ([event(290), event(9, subagent=True), event(8, kind="side", cache_expires=None)], "expires in 10s"),
         ([event(1, saved=2, basis="estimated")], "net saving ~$2.00 |"),
         ([event(1, saved=2), event(2, saved=None)], "net saving $2.00 + unknown |"),

@@ -90,7 +90,7 @@ def test_the_cost_is_logged_as_a_loss(warm, pxcache, pxcache_json):
     out = warm(render(TALK, "anthropic"))
     report = pxcache_json("report")
     assert report["saved"]["usd"] == -report["billed"]["usd"] < 0
-    assert f"${report['billed']['usd']:.4f}" in out
+    assert f"${report['billed']['usd']:.2f}" in out
     assert "a loss" in pxcache("inspect").stdout
 
 

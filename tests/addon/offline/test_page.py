@@ -21,8 +21,8 @@ def test_the_page_has_the_figures_and_charts_and_needs_and_gives_away_nothing(au
         heights = page.eval_on_selector_all(".chart .bar", HEIGHTS_OF_BARS)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert asked == [file.as_uri()]
-    assert all(part in text for part in (PROJECT, "$0.4530", "entry expired (idle for 1440 min)", "list prices"))
-    assert f"${result['profiles']['max']['usd']:.4f}" in text
+    assert all(part in text for part in (PROJECT, "$0.45", "entry expired (idle for 1440 min)", "list prices"))
+    assert f"${result['profiles']['max']['usd']:.2f}" in text
     first, second = heights
     assert first / second == pytest.approx(0.1515 / 0.3015, rel=0.01)
     assert second > 100

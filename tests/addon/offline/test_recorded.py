@@ -81,7 +81,7 @@ def test_sums_by_day_project_and_model(audit, pxcache):
     assert usd["project"] == pytest.approx({"/home/user/shop": TWO_USD, "/blog": fable})
     assert usd["model"] == pytest.approx({"claude-sonnet-4-6": TWO_USD, "claude-fable-5": fable})
     assert list(usd["day"].values()) == pytest.approx([fable, TWO_USD])
-    assert all(part in pxcache("audit", "logs", "--sample", 0).stdout for part in ("$0.0648", "/blog", *usd["day"]))
+    assert all(part in pxcache("audit", "logs", "--sample", 0).stdout for part in ("$0.06", "/blog", *usd["day"]))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from pxcache_addon.reporting.escaping import escape_control, escape_control_lines
 from pxcache_addon.reporting.inspection import inspection
-from pxcache_addon.reporting.numbers import counted, dollars, percent, size, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, percent, roughly, size, tokens
 from pxcache_addon.reporting.summary import one_line
 from pxcache_core.diagnostics.event import Event, Removed
 from tests.fakes.conversation import Tool
@@ -22,7 +22,13 @@ TALK = busy(replace(START, system=source(0, 100)), 2)
         (tokens(-12_500), "-12.5k"),
         (tokens(999_999), "1.00M"),
         (dollars(None), "unknown"),
-        (dollars(-0.00001), "$0.0000"),
+        (dollars(0.3 - 0.1 - 0.2), "$0.00"),
+        (dollars(0.0099), "under $0.01"),
+        (dollars(-0.00001), "a loss under $0.01"),
+        (dollars(0.01), "$0.01"),
+        (dollars(0.4567), "$0.46"),
+        (roughly(dollars(-0.25)), "~-$0.25"),
+        (roughly(dollars(0.001)), "under $0.01"),
         (dollars(-1234.5), "-$1,234.50"),
         (percent(-0.001), "0%"),
         (size(999_999), "1.0 MB"),
