@@ -1,5 +1,7 @@
 """The part of a diagnosis that is prompt text. It is kept in the ledger, not in the log, and shown only on request."""
 
+from hashlib import sha256
+
 from msgspec import Struct
 
 from pxcache_core.agents.environment import Environment
@@ -14,3 +16,10 @@ class Detail(Struct, frozen=True, omit_defaults=True):
 
 
 DETAILS = Table(b"d", Detail)  # by event id
+
+
+def project_hash(folder: str) -> str | None:
+    """Return what an event holds in place of the agent's working directory, or None if it named none."""
+    if not folder:
+        return None
+    return sha256(folder.encode(errors="replace")).hexdigest()

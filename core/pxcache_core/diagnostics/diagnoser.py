@@ -26,7 +26,7 @@ from pxcache_core.diagnostics.billing import Account, Counted
 from pxcache_core.diagnostics.branches import BranchSearch
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.describe import Description, describe, epoch_report
-from pxcache_core.diagnostics.details import DETAILS, Detail
+from pxcache_core.diagnostics.details import DETAILS, Detail, project_hash
 from pxcache_core.diagnostics.diff import changed_settings
 from pxcache_core.diagnostics.event import Bill, Event, Relation
 from pxcache_core.diagnostics.misses import MissInquiry
@@ -163,6 +163,7 @@ class _Case:
             event.relation = Relation.CONTINUES if self._exchange.match.resumed else Relation.NEW
             opening = "\n".join(block.text for block in landmarks.opening(self._exchange.prompt.blocks))
             self.result.detail = Detail(environment=describe_environment(opening))
+            event.project_sha256 = project_hash(self.result.detail.environment.folder)
             if self._search.latest_with_head():
                 event.static_prefix_held = True
             return

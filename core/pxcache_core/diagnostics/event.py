@@ -228,6 +228,7 @@ class Event(Struct, kw_only=True):
     sent: Prefixes | None = None  # of the request that went out
     instructions_sha256: str | None = None  # of the CLAUDE.md, AGENTS.md or GEMINI.md section
     first_message_sha256: str | None = None  # of the first message that the user typed
+    project_sha256: str | None = None  # of the working directory that a conversation's first request names
     unknown_tags: list[str] = []  # tagged blocks in the system prompt that pxcache does not know, and would not repair
     changed_tags: list[str] = []  # tagged blocks whose content differs from the earlier request's
     steps: list[str] = []  # the steps that this request took anew
