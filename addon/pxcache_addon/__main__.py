@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from pxcache_addon.storage.folder import STORE_VARIABLE
 
@@ -14,7 +15,8 @@ def main() -> None:
 
             folder = sys.argv[3] if sys.argv[2:] else None
             line = status_line(folder)
-            sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
+            with suppress(BrokenPipeError):  # Claude Code stops reading when a newer line is due
+                os.write(sys.stdout.fileno(), f"{line}\n".encode(errors="backslashreplace"))
         case _:
             from pxcache_addon import cli
 

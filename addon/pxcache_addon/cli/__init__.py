@@ -4,7 +4,7 @@ import importlib
 import io
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -43,6 +43,13 @@ class Failure(click.ClickException):
         return escape_control(self.message)
 
 
+class OutputFailed(Exception):
+    """Printing failed. It is no `OSError`, so that an open file or database is not blamed for it on its way out."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
 class _Bug(click.ClickException):
     """Ends a command that met an error of pxcache's own. The error's message is left out: it may quote a prompt."""
 
@@ -77,9 +84,10 @@ class _Commands(click.Group):
         arguments = list(ctx.args)
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
-            ctx.exit(_CLOSED_PIPE)
+        except BrokenPipeError as error:
+            _end_unheard(error)
+        except OutputFailed as failed:
+            _end_unheard(failed.error)
         except (click.ClickException, click.Abort, click.exceptions.Exit):
             raise
         except OSError as error:
@@ -94,6 +102,16 @@ class _Commands(click.Group):
             if isinstance(error, _faults_of_input()):
                 raise Failure(str(error)) from error
             raise _Bug(error) from error
+
+
+def _end_unheard(error: OSError) -> NoReturn:
+    """End a command whose output cannot be written. A reader that has left, as `head` does, needs no message."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, sys.stdout.fileno())  # or the last flush would complain
+    if not isinstance(error, BrokenPipeError):
+        raise Failure(f"the output cannot be written: {error.strerror}")
+    os.dup2(nowhere, sys.stderr.fileno())
+    raise click.exceptions.Exit(_CLOSED_PIPE)
 
 
 def _undecodable_argument(error: Exception, arguments: list[str]) -> str | None:

@@ -5,15 +5,17 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 import msgspec
 
+from pxcache_addon.cli import OutputFailed
 from pxcache_addon.reporting.escaping import escape_control
 from pxcache_addon.reporting.numbers import counted
-from pxcache_addon.reporting.table import Cell, Styled, Table, as_text
+from pxcache_addon.reporting.spreadsheet import Record, as_csv
+from pxcache_addon.reporting.table import Cell, Styled, Table, as_text, wrapped
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -34,13 +36,25 @@ def note(text: str) -> None:
 
 def print_json(value: Any) -> None:
     # Escaping all but ASCII keeps control characters from the terminal, whatever its encoding.
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+    _echo(json.dumps(msgspec.to_builtins(value), indent=2), sys.stdout)
+
+
+def print_csv(columns: Sequence[str], records: Iterable[Record]) -> None:
+    _echo(as_csv(columns, records), sys.stdout, ends_line=False)
+
+
+def print_prose(*paragraphs: Cell) -> None:
+    """Print each paragraph on a line, which a terminal gets broken between words."""
+    for paragraph in paragraphs:
+        text = escape_control(str(paragraph))
+        style = paragraph.style if isinstance(paragraph, Styled) else ""
+        indent = len(text) - len(text.lstrip())
+        _echo(" " * indent + _painted(wrapped(text.lstrip(), indent, _width()), style), sys.stdout)
 
 
 def print_tables(*tables: Table) -> None:
     """Print tables with an empty line between them. A table without rows is left out."""
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-    text = as_text(tables, _painted, width)
+    text = as_text(tables, _painted, _width())
     if text:
         _echo(text, sys.stdout)
 
@@ -104,8 +118,15 @@ def _painted(text: str, style: str) -> str:
     return text
 
 
-def _echo(text: str, stream: TextIO) -> None:
-    click.echo(text, stream, color=_takes_colour(stream))
+def _width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def _echo(text: str | bytes, stream: TextIO, *, ends_line: bool = True) -> None:
+    try:
+        click.echo(text, stream, nl=ends_line, color=_takes_colour(stream))
+    except OSError as error:
+        raise OutputFailed(error) from None
 
 
 def _takes_colour(stream: TextIO) -> bool:

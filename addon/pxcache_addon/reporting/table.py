@@ -89,7 +89,7 @@ def _lines(table: Table, paint: Painter, width: int | None) -> list[str]:
     if table.headings:
         lines.insert(2, _rule(table, rows[0], widths, paint))
     if table.note:
-        lines.append(escape_control(table.note))
+        lines.append(wrapped(escape_control(table.note), 0, width))
     return lines
 
 
@@ -127,7 +127,7 @@ def _line(table: Table, row: Sequence[Styled], widths: Mapping[int, int], paint:
     for column, cell in enumerate(row):
         line += _GAP
         if _runs_on(table, row, column):
-            line += paint(_wrapped(cell.text, indent, width), cell.style)
+            line += paint(wrapped(cell.text, indent, width), cell.style)
             break
         padding = " " * (widths[column] - _width_on_screen(cell.text))
         if table.is_right(column):
@@ -144,7 +144,7 @@ def _rule(table: Table, headings: Sequence[Styled], widths: Mapping[int, int], p
     return _GAP + paint(_RULE * length, "dim")
 
 
-def _wrapped(text: str, indent: int, width: int | None) -> str:
+def wrapped(text: str, indent: int, width: int | None) -> str:
     """Break text that starts at column `indent` between its words, and indent the further lines as far."""
     if width is None or width - indent < _NARROWEST_WRAP:
         return text

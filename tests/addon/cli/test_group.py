@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from pxcache_addon.cli import COMMANDS, main
+from pxcache_addon.storage.opening import history_of
 from tests.fakes.work import START
 
 PXCACHE = [sys.executable, "-m", "pxcache_addon.cli"]
@@ -65,15 +68,23 @@ def test_an_error_is_one_inert_line(pxcache):
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
-@pytest.mark.parametrize("command", [["diff", "a", "a"], ["report"], ["inspect"]])
-def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_break_or_a_fault(tmp_path, agent, command, options):
-    agent().send(START)
+@pytest.mark.parametrize("command", [["diff", "a", "a"], ["report"], ["inspect"], ["statusline", "--dir=state"]])
+def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_break_or_a_fault(tmp_path, agent, state, command, options):
+    with closing(history_of(state)) as history:
+        history.add([agent().send(START).event])
     (tmp_path / "a").write_text('{"input": "hi"}')
     reader, writer = os.pipe()
     os.close(reader)
-    ended = subprocess.run([*PXCACHE, *command, *options], stdout=writer, stderr=subprocess.PIPE)
+    ended = subprocess.run([*PXCACHE, *command, *options], input=b"", stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+def test_a_full_disk_is_blamed_on_the_output_and_not_on_the_history(agent):
+    agent().send(START)
+    with Path("/dev/full").open("wb") as full:
+        ended = subprocess.run([*PXCACHE, "report"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (ended.returncode, ended.stderr) == (2, "Error: the output cannot be written: No space left on device\n")
 
 
 def test_a_terminal_without_unicode_gets_escapes():
