@@ -21,6 +21,7 @@ store_option = click.option(
     help="A team's PostgreSQL store, as postgresql://user@host/database. [default: $PXCACHE_STORE]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print every row of --by as CSV, or else of each day.")
 show_text_option = click.option("--show-text", is_flag=True, help="Print prompt text too.")
 set_option = click.option(
     "--set",
@@ -39,3 +40,8 @@ key_env_option = click.option(
     metavar="NAME",
     help="The variable that holds the API key, if not the usual one.",
 )
+
+
+def check_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise click.UsageError("choose either --json or --csv")

@@ -1,36 +1,51 @@
-"""`pxcache report`: its options, and its figures as JSON. `reporting.report_tables` lays them out as tables."""
+"""`pxcache report`: its options, and its figures as JSON and CSV. `reporting.report_tables` has its tables."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from datetime import date
+from operator import attrgetter
 from pathlib import Path
 
 import click
 
-from pxcache_addon.cli.options import dir_option, json_option, store_option
-from pxcache_addon.cli.output import note, print_json, print_tables, say, show_import
+from pxcache_addon.cli.options import check_format, csv_option, dir_option, json_option, store_option
+from pxcache_addon.cli.output import note, print_csv, print_json, print_tables, say, show_import
+from pxcache_addon.cli.period import check_period, read_time, since_option
 from pxcache_addon.reporting import proof, report_tables
 from pxcache_addon.reporting.figures import Figures, Missed
 from pxcache_addon.reporting.numbers import moment
+from pxcache_addon.reporting.spreadsheet import Record
 from pxcache_addon.reporting.table import Table
 from pxcache_addon.reporting.tags import parse_filter
 from pxcache_addon.reporting.unused_tools import Toolsets, ways_to_omit
-from pxcache_addon.storage.history_view import GROUPINGS, Selection, View, parse_time
+from pxcache_addon.storage.history_view import GROUPINGS, Selection, View
 from pxcache_addon.storage.opening import open_history, open_logs
+from pxcache_addon.storage.projects import figures_by_project
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_core.prompt.jsonio import Json
 
-_VIEWS = (*GROUPINGS, "cause")
-
-
-def _time(_context: click.Context, option: click.Parameter, text: str | None) -> float:
-    if text is None:
-        return -math.inf if option.name == "since" else math.inf
-    try:
-        return parse_time(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+_USUAL_VIEWS = (*GROUPINGS, "cause")
+_VIEWS = (*_USUAL_VIEWS, "project")  # a project's name is prompt text, which is shown only on request
+_CSV_FIGURES = {
+    "requests": "requests",
+    "failed": "failed",
+    "input_tokens": "billed.tokens",
+    "cache_read_tokens": "read_tokens",
+    "cache_written_tokens": "written_tokens",
+    "output_tokens": "output.tokens",
+    "hit_rate": "hit_rate",
+    "usd": "whole_bill_usd",
+    "input_usd": "billed.usd",
+    "output_usd": "output.usd",
+    "input_usd_without_pxcache": "direct.usd",
+    "saved_usd": "saved.usd",
+    "misses": "lost.requests",
+    "lost_usd": "lost.usd",
+    "unpriced_requests": "billed.unpriced",
+}
+_CSV_COLUMNS = ("by", "name", *_CSV_FIGURES)
 
 
 def _tags(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -49,8 +64,8 @@ def _views(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 
 @click.command("report")
 @click.argument("logs", metavar="[LOG]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--since", callback=_time, metavar="WHEN", help="Start at a date (2026-03-31) or a span ago (12h, 7d).")
-@click.option("--until", callback=_time, metavar="WHEN", help="End before a date or a span ago.")
+@since_option
+@click.option("--until", callback=read_time, metavar="WHEN", help="End before a date or a span ago.")
 @click.option("--tag", "tags", callback=_tags, multiple=True, metavar="NAME=VALUE", help="Only with this tag.")
 @click.option("--tenant", metavar="NAME", help="Only this tenant's requests.")
 @click.option(
@@ -63,6 +78,7 @@ def _views(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 )
 @click.option("--top", type=click.IntRange(1), default=10, show_default=True, help="The most rows in each table.")
 @json_option
+@csv_option
 @dir_option
 @store_option
 def command(
@@ -74,6 +90,7 @@ def command(
     views: tuple[str, ...],
     top: int,
     as_json: bool,
+    as_csv: bool,
     folder: Path | None,
     store: StoreUrl | None,
 ) -> None:
@@ -82,8 +99,8 @@ def command(
     The saving is what the clients' own requests would have been billed, with their own cache hits, less what was
     billed. A loss is negative.
     """
-    if since >= until:
-        raise click.UsageError("--since must be earlier than --until")
+    check_period(since, until)
+    check_format(as_json, as_csv)
     state = State(folder, store)
     selection = Selection(since, until, tenant, tags)
     top = min(top, 2**31)
@@ -91,14 +108,17 @@ def command(
     source = open_logs(logs, show_import, note) if logs else open_history(state, show_import, note)
     with source as history, history.reading(selection) as view:
         total = view.total()
-        if as_json:
-            print_json(_as_json(view, total, views or _VIEWS, top, toolsets))
+        if as_csv:
+            records = [record for asked in views or ["day"] for record in _records(view, state, total, asked)]
+            print_csv(_CSV_COLUMNS, records)
+        elif as_json:
+            print_json(_as_json(view, state, total, views or _USUAL_VIEWS, top, toolsets))
         elif total.first is None or total.last is None:
             place = ", ".join(map(str, logs)) or state.place
             say(f"No request has been logged in {place}{_in_words(selection)}.")
         else:
             print_total(total, f"{moment(total.first)[:-3]} to {moment(total.last)[:-3]}")
-            _print_details(view, total, views, top)
+            _print_details(view, state, total, views, top)
             if not views:
                 _print_unused_tools(view, top, toolsets)
 
@@ -118,11 +138,28 @@ def _in_words(selection: Selection) -> str:
     return words
 
 
-def _as_json(view: View, total: Figures, views: Sequence[str], top: int, toolsets: Toolsets) -> Json:
+def _groups(view: View, state: State, asked: str) -> dict[str, Figures]:
+    if asked == "project":
+        return figures_by_project(view, state)
+    by, _, tag_name = asked.partition(":")
+    return view.groups(by, name=tag_name or None)
+
+
+def _records(view: View, state: State, total: Figures, asked: str) -> Iterator[Record]:
+    """Yield the rows of one view for a spreadsheet. A cause has only the figures of its misses."""
+    if asked == "cause":
+        for cause, lost in total.causes.items():
+            yield {"by": asked, "name": cause, "misses": lost.requests, "lost_usd": lost.usd}
+        return
+    for name, figures in _groups(view, state, asked).items():
+        record = {column: attrgetter(figure)(figures) for column, figure in _CSV_FIGURES.items()}
+        yield record | {"by": asked, "name": date.fromisoformat(name) if asked == "day" else name}
+
+
+def _as_json(view: View, state: State, total: Figures, views: Sequence[str], top: int, toolsets: Toolsets) -> Json:
     report = {"first": total.first, "last": total.last} | total.as_json()
     for asked in views:
-        by, _, tag_name = asked.partition(":")
-        groups = total.causes if by == "cause" else view.groups(by, name=tag_name or None)
+        groups = total.causes if asked == "cause" else _groups(view, state, asked)
         report[f"by_{asked}"] = {name: group.as_json() for name, group in groups.items()}
     holdout = view.holdout()
     shadow = view.shadow()
@@ -139,7 +176,7 @@ def _dearest_misses(view: View, top: int) -> list[Missed]:
     return [Missed.of(event, event.miss) for event in view.misses(top) if event.miss]
 
 
-def _print_details(view: View, total: Figures, views: Sequence[str], top: int) -> None:
+def _print_details(view: View, state: State, total: Figures, views: Sequence[str], top: int) -> None:
     shadow = view.shadow()
     _print_each(
         report_tables.quota_table(view.quotas()),
@@ -147,9 +184,11 @@ def _print_details(view: View, total: Figures, views: Sequence[str], top: int) -
         proof.shadow_table(shadow),
         proof.unchecked_table(shadow),
     )
-    for by in views or _VIEWS:
+    for by in views or _USUAL_VIEWS:
         if by == "cause":
             _print_each(*report_tables.miss_tables(total, _dearest_misses(view, top), top))
+        elif by == "project":
+            _print_each(report_tables.project_table(figures_by_project(view, state), top))
         else:
             _print_groups(view, by, top, is_asked_for=bool(views))
 

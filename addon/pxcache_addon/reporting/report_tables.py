@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from pxcache_addon.reporting.figures import Amount, Figures, Missed
@@ -44,6 +45,16 @@ def group_table(by: str, left_out: str, groups: Mapping[str, Figures], top: int)
         for name, figures in islice(groups.items(), top)
     ]
     return Table(f"By {by}{left_out}", rows, (by, "requests", "hit rate", "misses", "billed", "saved", "share"))
+
+
+def project_table(projects: Mapping[str, Figures], top: int) -> Table:
+    table = group_table("project", shown_of(len(projects), top), projects, top)
+    notes = []
+    if "" in projects:
+        notes.append("(none) holds side requests, and conversations whose working directory is not known.")
+    if any(name.startswith("#") for name in projects):
+        notes.append("A # marks a project whose name is no longer stored.")
+    return replace(table, note=" ".join(notes))
 
 
 def miss_tables(total: Figures, dearest: Sequence[Missed], top: int) -> list[Table]:

@@ -52,6 +52,7 @@ class _Identified(Protocol):
 
 
 T = TypeVar("T", bound=_Identified)
+Item = TypeVar("Item")
 
 
 class History(ABC):
@@ -204,8 +205,8 @@ class SqliteHistory(History):
                 yield db
 
 
-def batches(events: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(events)
+def batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
     while batch := list(islice(rest, EVENTS_PER_WRITE)):
         yield batch
 

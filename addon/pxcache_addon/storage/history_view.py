@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime
 from itertools import islice
@@ -17,9 +17,9 @@ from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.proof import Draw, HoldoutReport, ShadowReport
 from pxcache_addon.reporting.unused_tools import ToolList, Toolsets, Unused, unused_tools
 from pxcache_addon.storage import history_rows as rows
-from pxcache_addon.storage.history_rows import DRAW, MILLI, TOOLS, key
+from pxcache_addon.storage.history_rows import DRAW, MAIN, MILLI, TOOLS, key
 from pxcache_addon.storage.history_sums import IN_RANGE, Summing
-from pxcache_addon.storage.sql import NANO, Sql
+from pxcache_addon.storage.sql import NANO, Sql, one_of
 from pxcache_core.diagnostics.event import Event
 from pxcache_core.diagnostics.layer_sharing import whole_layers
 from pxcache_core.prompt.usage import Quota
@@ -121,6 +121,18 @@ class View:
     def count_conversations(self) -> int:
         """Return how many conversations there are, with the requests that belong to none as one."""
         return self._summing.count_conversations()
+
+    def tenants_of_conversations(self) -> dict[str, str]:
+        """Return the tenant of each selected conversation, and of those that would be but for the selection's end."""
+        later = View(self._db, replace(self._selection, until=math.inf))
+        found = later._summing.sums([MAIN], ["conversation", "tenant"], ["requests"])
+        return {sums["conversation"]: sums["tenant"] for sums in found if sums["conversation"]}
+
+    def project_hashes(self, conversations: Sequence[str]) -> dict[str, str | None]:
+        """Return the project's hash in the first event of each conversation, which need not be a selected one."""
+        condition, parameters = one_of("id", conversations)
+        found = self._db.execute(f"SELECT id, event FROM history_events WHERE {condition}", parameters)
+        return {conversation: rows.decode_event(event).project_sha256 for conversation, event in found}
 
     def misses(self, limit: int, offset: int = 0, cause: str | None = None) -> list[Event]:
         """Return the events that had a miss, dearest first. An epoch is no miss."""

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 from dataclasses import replace
@@ -213,3 +214,25 @@ def test_the_dearest_of_very_many_tags_come_first(pxcache, state):
     out = pxcache("report", "--by", "tag", "--top", "2").stdout
     assert "By tag (2 of 150)" in out
     assert re.findall(r"job=(\d+) +1 .*?\$(\d+)\.00", out) == [("149", "149"), ("148", "148")]
+
+
+def test_csv_has_every_row_of_each_view(pxcache, team, state):
+    state.log.write(Event(id="x", time=1e9, kind="turn", host="h", tenant="=cmd|x"))
+    text = pxcache("report", "--csv", "--by", "tenant", "--by", "tag:feature", "--top", "1").stdout
+    assert [(row["by"], row["name"], float(row["input_usd"])) for row in csv.DictReader(text.splitlines())] == [
+        ("tenant", "", 8),
+        ("tenant", r"[red]bo\x1b[2J", 4),
+        ("tenant", "ann", 3),
+        ("tenant", "'=cmd|x", 0),
+        ("tag:feature", "feature=search", 5),
+        ("tag:feature", "feature=chat", 2),
+    ]
+    [day] = csv.DictReader(pxcache("report", "--csv").stdout.splitlines())
+    assert (day["name"], day["requests"], day["usd"]) == (str(date.fromtimestamp(1e9)), "5", "15.000000")
+    assert "either" in pxcache("report", "--csv", "--json", status=2).stderr
+
+
+def test_csv_by_cause_has_what_the_misses_lost(pxcache, events):
+    rows = csv.DictReader(pxcache("report", "--csv", "--by", "cause").stdout.splitlines())
+    lost = {event.miss.cause: event.miss.lost_usd for event in events if event.miss}
+    assert {row["name"]: float(row["lost_usd"]) for row in rows} == pytest.approx(lost, abs=1e-6)
