@@ -102,7 +102,8 @@ def parse_causes(text: str) -> list[str]:
     short_names = {cause.name.lower().replace("_", "-"): [cause] for cause in Cause}
     for family in ("tools", "history", "shared"):
         short_names[family] = [cause for cause in Cause if cause.startswith(f"{family} ")]
-    blameless = (Cause.TOO_SHORT, Cause.EPOCH, Cause.OWN_FAULT, Cause.UNEXPLAINED)
+    blameless = [Cause.TOO_SHORT, Cause.EPOCH, Cause.OWN_FAULT, Cause.UNEXPLAINED]
+    blameless += [Cause.REASONING_DROPPED, Cause.EARLY_EXPIRY, Cause.PROVIDER_MISSED]
     short_names["any"] = [cause for cause in Cause if cause not in blameless]
     known = short_names | {cause.value: [cause] for cause in Cause}
     text = text.strip().lower()

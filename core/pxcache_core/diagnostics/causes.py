@@ -25,6 +25,7 @@ _MOST_TOOLS_NAMED = 5
 class Cause(StrEnum):
     CLOCK = "clock, date or id changed"
     SYSTEM = "system prompt changed"
+    HEAD = "system prompt or tools changed"
     TOOLS_ADDED = "tools added"
     TOOLS_REMOVED = "tools removed"
     TOOLS_CHANGED = "tools changed"
@@ -32,9 +33,12 @@ class Cause(StrEnum):
     HISTORY_EDITED = "history edited"
     HISTORY_INSERTED = "history inserted"
     HISTORY_COMPACTED = "history compacted"
+    REASONING_DROPPED = "earlier reasoning left out"
     MODEL = "model changed"
     SETTING = "setting changed"
     EXPIRED = "entry expired"
+    EARLY_EXPIRY = "entry expired early"
+    PROVIDER_MISSED = "provider missed"
     TOO_SHORT = "prefix too short"
     NO_BREAKPOINT = "no breakpoint"
     LOOKBACK = "beyond the look-back"
@@ -48,9 +52,19 @@ class Cause(StrEnum):
     UNEXPLAINED = "unexplained"
 
 
+class Certainty(StrEnum):
+    """How sure the cause of a miss is."""
+
+    CERTAIN = "certain"  # the requests, the log or the provider show it
+    LIKELY = "likely"  # the token counts fit it, and so does something else that is known
+    POSSIBLE = "possible"  # it fits what is known, but so would another cause
+    UNKNOWN = "unknown"
+
+
 ADVICE = {
     Cause.CLOCK: "Keep dates, times and ids out of the prefix: put them in the newest message.",
     Cause.SYSTEM: "Keep the system prompt fixed, and add new instructions as a message.",
+    Cause.HEAD: "Keep the tools and the system prompt fixed for the whole conversation.",
     Cause.TOOLS_ADDED: "Load every tool before the first request, or add it as a deferred tool.",
     Cause.TOOLS_REMOVED: "Keep the tool list fixed, and refuse unwanted calls when they come.",
     Cause.TOOLS_CHANGED: "Keep anything that varies out of tool descriptions and schemas.",
@@ -58,9 +72,12 @@ ADVICE = {
     Cause.HISTORY_EDITED: "Append to the history; every edit bills all that follows it again.",
     Cause.HISTORY_INSERTED: "Add new context at the end of the conversation, not among earlier messages.",
     Cause.HISTORY_COMPACTED: "Compact rarely, and best after a pause, when the cache is cold anyway.",
+    Cause.REASONING_DROPPED: "Nothing to do: this model leaves out the reasoning of earlier turns at each new prompt.",
     Cause.MODEL: "Each model has its own cache: switch between conversations, not within one.",
     Cause.SETTING: "Choose thinking, effort and tool choice before the first request.",
     Cause.EXPIRED: "If such pauses are usual, use a longer lifetime, or an API key, which gets renewals.",
+    Cause.EARLY_EXPIRY: "This provider can drop an entry after a few idle minutes: keep pauses short.",
+    Cause.PROVIDER_MISSED: "Nothing to do: the prompt only grew, and the provider did not find what it had cached.",
     Cause.TOO_SHORT: "Nothing to do: caching starts once the prompt reaches the model's minimum.",
     Cause.NO_BREAKPOINT: "Put a cache marker on the last block; for Claude, pxcache_breakpoints does so from turn two.",
     Cause.LOOKBACK: "Put a marker where the previous request ended, or leave pxcache a free one.",
@@ -85,6 +102,7 @@ class Miss(Struct, frozen=True):
     basis: str  # reported, or estimated where the provider gave no cache figure
     advice: str  # how to avoid such a miss
     place: Break | None = None  # the change to blame: in the client's request, or in the sent one if it is pxcache's
+    certainty: Certainty = Certainty.UNKNOWN  # of the cause: `certain`, `likely`, `possible` or `unknown`
 
 
 class HeadChange(Struct, frozen=True, kw_only=True):
@@ -175,6 +193,7 @@ class MissFacts(Struct, frozen=True, kw_only=True):
 
 class Verdict(NamedTuple):
     cause: Cause
+    certainty: Certainty
     detail: str = ""
     place: Break | None = None
 
@@ -188,6 +207,7 @@ class Rule:
     applies: Callable[[MissFacts], object]  # the rule applies if this returns a true value
     detail: Callable[[MissFacts], str] = lambda facts: ""
     place: Callable[[MissFacts], Break | None] = lambda facts: None
+    certainty: Certainty = Certainty.CERTAIN
 
     @property
     def advice(self) -> str:
@@ -320,12 +340,14 @@ RULES = (
         "An agent's log shows that the agent was updated in between.",
         lambda facts: facts.agent_updated,
         detail=lambda facts: "the agent was updated",
+        certainty=Certainty.LIKELY,
     ),
     Rule(
         Cause.HISTORY_EDITED,
         "An agent's log shows that the prompt became shorter.",
         lambda facts: facts.became_shorter,
         detail=lambda facts: "the prompt became shorter",
+        certainty=Certainty.LIKELY,
     ),
     _history_rule(
         Cause.MOVING_MARKER,
@@ -407,22 +429,25 @@ RULES = (
         "The provider counted fewer tokens than before, although the request grew.",
         lambda facts: facts.provider_counted_fewer and not facts.forks,
         detail=lambda facts: "by the provider, which counted fewer tokens than before",
+        certainty=Certainty.LIKELY,
     ),
-    Rule(Cause.UNEXPLAINED, "None of the above applies.", lambda facts: True),
+    Rule(Cause.UNEXPLAINED, "None of the above applies.", lambda facts: True, certainty=Certainty.UNKNOWN),
 )
 
 
 def find_cause(facts: MissFacts) -> Verdict:
     """Return the verdict of the first rule that applies."""
     rule = next(rule for rule in RULES if rule.applies(facts))
-    return Verdict(rule.cause, rule.detail(facts), rule.place(facts))
+    return Verdict(rule.cause, rule.certainty, rule.detail(facts), rule.place(facts))
 
 
 def price_miss(verdict: Verdict, lost: int, billed: Counts, model: "Model", at: float, *, is_reported: bool) -> Miss:
     """Return the miss of `lost` tokens in a request that was billed so. `is_reported` tells whether its read was."""
     usd = model.dollars(surcharge(lost, billed, model.cache), billed.input or 0, at)
     basis = "reported" if is_reported else "estimated"
-    return Miss(verdict.cause, verdict.detail, lost, usd, basis, ADVICE[verdict.cause], verdict.place)
+    return Miss(
+        verdict.cause, verdict.detail, lost, usd, basis, ADVICE[verdict.cause], verdict.place, verdict.certainty
+    )
 
 
 def surcharge(lost: int, billed: Counts, rules: "CacheRules") -> float:

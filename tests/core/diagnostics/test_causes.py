@@ -292,7 +292,8 @@ def test_a_miss_has_its_cause_place_and_price(case, wire_format):
 
 
 def test_the_table_holds_every_cause():
-    assert {case.cause for case in CASES} == set(Cause) == set(ADVICE)
+    only_in_logs = {Cause.HEAD, Cause.REASONING_DROPPED, Cause.EARLY_EXPIRY, Cause.PROVIDER_MISSED}
+    assert {case.cause for case in CASES} | only_in_logs == set(Cause) == set(ADVICE)
 
 
 def test_the_tokens_lost_by_an_unchanged_prefix_are_exactly_those_that_the_provider_counted():

@@ -3,21 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pxcache_addon.offline.audit.advice import advice_for
 from pxcache_addon.offline.audit.scanning import BilledReply
 from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
 from pxcache_addon.offline.audit.what_if import BillChange, Pick
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Figures, dearest_first
 from pxcache_addon.reporting.numbers import counted, percent
-from pxcache_core.diagnostics import causes
-from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.prompt.jsonio import Json
-
-# For the causes whose usual advice supposes that the proxy saw the request.
-ADVICE = causes.ADVICE | {
-    Cause.EXPIRED: "With an API key, pxcache renews the cache during pauses. Otherwise compact before a long break.",
-    Cause.UNEXPLAINED: "The log shows no cause. Use `pxcache run`, which sees the requests and finds it.",
-}
 
 _ON_A_SUBSCRIPTION = (
     "A subscription paid for some or all of this. Dollars are list prices, and not what you were charged; "
@@ -97,7 +90,7 @@ class Findings:
         spending = self.spending
         total = spending.total
         by_cause = {
-            cause: lost.as_json() | {"advice": ADVICE[Cause(cause)]}
+            cause: lost.as_json() | {"advice": advice_for(cause, "").text}
             for cause, lost in dearest_first(total.causes).items()
         }
         dearest = [_miss_as_json(log, reply) for log, reply in spending.dearest_misses]
@@ -140,6 +133,7 @@ def _miss_as_json(log: Log, reply: BilledReply) -> Json:
     return {
         "cause": miss.cause,
         "detail": miss.detail,
+        "certainty": miss.certainty,
         "tokens": miss.lost_tokens,
         "usd": miss.lost_usd,
         "time": reply.at,

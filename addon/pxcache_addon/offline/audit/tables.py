@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from pxcache_addon.offline.audit.findings import ADVICE, ProfileBill
+from pxcache_addon.offline.audit.advice import advice_for
+from pxcache_addon.offline.audit.findings import ProfileBill
 from pxcache_addon.offline.audit.spending import LoggedSpending, whole_bill
 from pxcache_addon.reporting.figures import Figures, dearest_first
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
 from pxcache_addon.reporting.summary import cause_of, money
 from pxcache_addon.reporting.table import Row, Table
-from pxcache_core.diagnostics.causes import Cause
 
 
 def totals(spending: LoggedSpending) -> Table:
@@ -72,7 +72,7 @@ def parts_of(figures: Figures) -> dict[str, float]:
 def causes(spending: LoggedSpending) -> Table:
     losses = dearest_first(spending.total.causes)
     rows = [
-        (cause, money(lost), f"{lost.requests:,}", tokens(lost.tokens), ADVICE[Cause(cause)])
+        (cause, money(lost), f"{lost.requests:,}", tokens(lost.tokens), advice_for(cause, "").text)
         for cause, lost in losses.items()
     ]
     return Table(
