@@ -1,16 +1,18 @@
 import os
+from datetime import date, datetime
 from functools import partial
 from pathlib import Path
 
 import click
 
 from pxcache_addon.cli import Failure
-from pxcache_addon.cli.options import dir_option, json_option
-from pxcache_addon.cli.output import note, print_json, print_tables, progress_bar, say
-from pxcache_addon.offline.audit import tables
-from pxcache_addon.offline.audit.findings import Findings
+from pxcache_addon.cli.options import check_format, csv_option, dir_option, json_option
+from pxcache_addon.cli.output import note, print_csv, print_json, print_prose, print_tables, progress_bar, say
+from pxcache_addon.cli.period import check_period, read_end_of_day, since_option
+from pxcache_addon.offline.audit import opening, tables
+from pxcache_addon.offline.audit.findings import Findings, groups_as_json
 from pxcache_addon.offline.audit.scanning import scan
-from pxcache_addon.offline.audit.spending import LoggedSpending
+from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
 from pxcache_addon.offline.audit.what_if import BillChange, Job, Pick, sample, simulate
 from pxcache_addon.offline.audit.workers import Catalog, in_parallel
 from pxcache_addon.offline.logs.finding import find_logs, usual_folders
@@ -20,6 +22,11 @@ from pxcache_addon.storage.state import MODELS_FILE, TOOLS_FILE, State
 from pxcache_core.steps.settings import PROFILES
 
 _MOST_ROWS = 10
+_USUAL_VIEWS = ("day", "project", "model", "session")
+_CSV_COLUMNS = (
+    *("by", "name", "requests", "usd", "input_usd", "output_usd", "lost_usd", "hit_rate"),
+    *("fresh", "read", "written", "output", "unpriced", "agent", "project", "first", "last"),
+)
 _MOST_READERS = 3  # processes, since each takes memory
 _BYTES_FOR_A_READER = 30_000_000  # less is read sooner than a process starts
 _REQUESTS_FOR_A_PROCESS = 100
@@ -27,6 +34,15 @@ _REQUESTS_FOR_A_PROCESS = 100
 
 @click.command("audit")
 @click.argument("paths", metavar="[PATH]...", type=Path, nargs=-1)
+@since_option
+@click.option("--until", callback=read_end_of_day, metavar="WHEN", help="End with a date, or at a time or a span ago.")
+@click.option(
+    "--by",
+    "views",
+    type=click.Choice(GROUPINGS),
+    multiple=True,
+    help="Show every row of this view, in place of the usual tables. May be repeated.",
+)
 @click.option(
     "--html",
     "page",
@@ -46,13 +62,18 @@ _REQUESTS_FOR_A_PROCESS = 100
 )
 @click.option("--subscription", is_flag=True, help="A subscription paid for all of it, so simulate no renewals.")
 @json_option
+@csv_option
 @dir_option
 def command(
     paths: tuple[Path, ...],
+    since: float,
+    until: float,
+    views: tuple[str, ...],
     page: Path | None,
     most_requests: int,
     subscription: bool,
     as_json: bool,
+    as_csv: bool,
     folder: Path | None,
 ) -> None:
     """Show what your coding agents spent, what cache misses cost, and what each profile would have saved.
@@ -60,12 +81,19 @@ def command(
     A PATH is a log of Claude Code, Codex, opencode or pi, or a folder to search. With none, the folders in which these
     agents keep their logs are searched. Nothing is changed and nothing is sent.
     """
+    check_period(since, until)
+    check_format(as_json, as_csv)
     if page:
         _check_page(page)
     catalog = _catalog(State(folder))
-    spending = _read(paths, catalog)
-    if spending.shares and not as_json:
-        _print_recorded(spending)
+    spending = _read(paths, catalog, LoggedSpending(since, until))
+    if as_csv:
+        _print_records(spending, views or ("day",))
+        if not page:
+            return
+    is_printed = bool(spending.shares) and not (as_json or as_csv)
+    if is_printed:
+        _print_recorded(spending, views)
     picks = sample(spending.shares, most_requests)
     changes = {}
     if most_requests:
@@ -73,7 +101,7 @@ def command(
     findings = Findings(spending, subscription or bool(spending.subscriptions), picks, changes)
     if as_json:
         print_json(findings.as_json())
-    elif spending.shares:
+    elif is_printed:
         _print_what_if(findings)
     if page and spending.shares:
         from pxcache_addon.offline.audit.page import render  # which loads Jinja
@@ -97,9 +125,8 @@ def _catalog(state: State) -> Catalog:
     return Catalog(state.overrides(MODELS_FILE), state.overrides(TOOLS_FILE))
 
 
-def _read(paths: tuple[Path, ...], catalog: Catalog) -> LoggedSpending:
+def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -> LoggedSpending:
     """Add up the logs, and name those that cannot be read. Fail only if they leave nothing to show."""
-    spending = LoggedSpending()
     usual = usual_folders(os.environ, Path.home())
     logs = find_logs(paths or filter(os.path.isdir, usual), spending.problems)
     file_sizes = {log.path: log.size for log in logs}
@@ -107,11 +134,13 @@ def _read(paths: tuple[Path, ...], catalog: Catalog) -> LoggedSpending:
     with progress_bar("Reading") as bar:
         for scanned in bar.track(in_parallel(partial(scan, catalog), logs, processes), len(logs)):
             spending.add(scanned)
-    if spending.problems and not spending.shares:
+    if spending.problems and not (spending.shares or spending.outside_period):
         raise Failure("; ".join(spending.problems))
     for problem in spending.problems:
         note(problem)
-    if not spending.shares:
+    if spending.outside_period and not spending.shares:
+        note(f"Found no request in that time, and {spending.outside_period:,} outside it.")
+    elif not spending.shares:
         note(f"Found no request in a log of {AGENTS}. Looked in: {', '.join(map(str, paths or usual))}")
     return spending
 
@@ -138,15 +167,33 @@ def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, BillChange]:
     return changes
 
 
-def _print_recorded(spending: LoggedSpending) -> None:
-    groups = [tables.grouped(spending, grouping, _MOST_ROWS) for grouping in ("day", "project", "model")]
-    print_tables(tables.totals(spending), *groups, tables.causes(spending), tables.dearest_misses(spending))
+def _print_records(spending: LoggedSpending, views: tuple[str, ...]) -> None:
+    records = []
+    for view in views:
+        for name, sums in groups_as_json(spending, view).items():
+            times = {end: datetime.fromtimestamp(int(sums[end])) for end in ("first", "last") if sums.get(end)}
+            records.append(sums | times | {"by": view, "name": date.fromisoformat(name) if view == "day" else name})
+    print_csv(_CSV_COLUMNS, records)
+
+
+def _print_recorded(spending: LoggedSpending, views: tuple[str, ...]) -> None:
+    """Print all that needs no simulation."""
+    changes = [f"  {number}. {change}" for number, change in enumerate(opening.changes(spending), 1)]
+    print_prose(Styled(opening.spent(spending), "bold"), opening.avoidable(spending), *changes, "")
+    if views:
+        print_tables(*(tables.grouped(spending, view) for view in views))
+        return
+    groups = [tables.grouped(spending, view, _MOST_ROWS) for view in _USUAL_VIEWS]
+    print_tables(tables.totals(spending), tables.causes(spending), tables.dearest_misses(spending), *groups)
 
 
 def _print_what_if(findings: Findings) -> None:
     if findings.bills:
         say()
         print_tables(tables.profiles(findings.bills))
-    say()
-    for remark in findings.remarks:
-        say(Styled(remark, "dim"))
+    print_prose("", *(Styled(remark, "dim") for remark in findings.remarks), "")
+    answer = findings.opening
+    if answer.saving:
+        print_prose(Styled(answer.saving, "bold"))
+    print_prose(answer.next_step)
+    say("  ", Styled(answer.command, "bold"))

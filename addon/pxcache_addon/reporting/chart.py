@@ -16,6 +16,7 @@ _FEWEST_SLOTS = 16
 _BAR_SHARE = 0.72  # of the width of its slot
 _MOST_NUMBER_LABELS = 12
 _MOST_DATE_LABELS = 5
+_MOST_BARS = 92
 _LEAST_USD = 0.0001
 
 
@@ -30,6 +31,7 @@ class Column:
     marks: Sequence[str] = ()  # symbols above the bar: "epoch", "miss", "failed" or "renewal"
     is_selected: bool = False
     label: str = ""  # under the bar; the chart sets it
+    year: str = ""  # under the label; the chart sets it
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,32 @@ def daily_chart(columns: Mapping[str, Column]) -> Chart:
         label = f"{day:%b} {day.day}" if days_ago % label_every == 0 else ""
         shown.append(replace(column, label=label))
     return _stacked(shown, _LEAST_USD, "${:,.6g}".format)
+
+
+def periods_of(first: date, last: date) -> tuple[str, list[date]]:
+    """Return the shortest of day, week, month and year that fits these days into a chart, and the start of each."""
+    days = [first + timedelta(days=number) for number in range((last - first).days + 1)]
+    starts = {
+        "day": days,
+        "week": [day for day in days if day == first or day.weekday() == 0],
+        "month": [day for day in days if day == first or day.day == 1],
+    }
+    for period, found in starts.items():
+        if len(found) <= _MOST_BARS:
+            return period, found
+    return "year", [day for day in starts["month"] if day == first or day.month == 1]
+
+
+def dated_chart(columns: Mapping[date, Column]) -> Chart:
+    """Return a chart of dollars with a bar for each period, by its start. The axis gives dates with their years."""
+    last = len(columns) - 1
+    gaps = math.floor(last / max(len(columns), _FEWEST_SLOTS) * _MOST_DATE_LABELS)
+    labelled = {round(gap * last / max(gaps, 1)) for gap in range(gaps + 1)}
+    shown = [
+        replace(column, label=f"{start:%b} {start.day}", year=str(start.year)) if number in labelled else column
+        for number, (start, column) in enumerate(columns.items())
+    ]
+    return _stacked(shown, 0.01, "${:,.6g}".format)
 
 
 def _stacked(columns: Sequence[Column], least_step: float, tick_label: Callable[[float], str]) -> Chart:

@@ -3,7 +3,7 @@
 JSON keys, stored values and option names keep the code's terms.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.store import records
@@ -18,6 +18,10 @@ PREFIX_HASHES = "prefix hashes"  # signatures
 PREFIX_HASHES_EXPLAINED = (
     "A prefix hash is a short code for a request from its start up to some point. Where two requests have the same "
     "hash, they are the same up to there, and the provider can read that part from its cache."
+)
+RANGE_EXPLAINED = (
+    "A saving's lower figure allows for the extra steps that agents took in published runs when text was left out. "
+    "The higher one supposes that the agent works as it did."
 )
 
 PROFILE_SENTENCES = {
@@ -78,3 +82,17 @@ def cause_phrase(cause: str) -> str:
     if cause == Cause.EPOCH:
         return SHORTENED
     return str(cause)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join names as in "a, b and c"."""
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def amount_range(least: str, most: str) -> str:
+    """Join two formatted amounts as in "$1.00 to $2.00", or return one if they read the same."""
+    if least == most:
+        return most
+    return f"{least} to {most}"

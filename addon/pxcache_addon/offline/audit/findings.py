@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pxcache_addon.offline.audit.advice import advice_for
+from pxcache_addon.offline.audit.opening import DEFAULT_PROFILE, Opening, opening_of
 from pxcache_addon.offline.audit.scanning import BilledReply
-from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
+from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending, Loss
 from pxcache_addon.offline.audit.what_if import BillChange, Pick
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Figures, dearest_first
@@ -17,10 +17,7 @@ _ON_A_SUBSCRIPTION = (
     "pxcache renews no cache on a subscription."
 )
 _ON_A_KEY = "Dollars are list prices. If a subscription paid for this, add --subscription."
-_ESTIMATES = (
-    "The profiles' bills are estimates: no model ran. Re-reads suppose that the agent fetches again all that it "
-    "quotes and pxcache had hidden, and redoes a fifth of the dropped thinking."
-)
+_ESTIMATES = "The profiles' bills are estimates: no model ran, so an effect on the answers is not counted."
 
 
 class ProfileBill(NamedTuple):
@@ -32,13 +29,24 @@ class ProfileBill(NamedTuple):
     renewals_usd: float  # included in `usd`
     rereads_usd: float  # not included in `usd`
     usd_with_rereads: float
+    extra_steps_usd: float  # not included in `usd`
+    saved_with_extra_steps_usd: float
 
     @classmethod
     def of(cls, recorded_usd: float, change: BillChange) -> "ProfileBill":
         saved = round(change.saved_usd, 9) + 0.0  # so that no change reads as 0, with no sign
         usd = recorded_usd - saved
         share = saved / recorded_usd if recorded_usd else 0
-        return cls(usd, saved, share, change.renewals_usd, change.extra_steps_usd, usd + change.extra_steps_usd)
+        return cls(
+            usd=usd,
+            saved_usd=saved,
+            saved_share=share,
+            renewals_usd=change.renewals_usd,
+            rereads_usd=change.extra_steps_usd,
+            usd_with_rereads=usd + change.extra_steps_usd,
+            extra_steps_usd=change.extra_steps_usd,
+            saved_with_extra_steps_usd=saved - change.extra_steps_usd,
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,12 @@ class Findings:
         if usd is None:
             return {}
         return {name: ProfileBill.of(usd, change) for name, change in self.changes.items()}
+
+    @property
+    def opening(self) -> Opening:
+        """The audit's first sentences. There must be a request."""
+        bill = self.bills.get(DEFAULT_PROFILE)
+        return opening_of(self.spending, (bill.saved_with_extra_steps_usd, bill.saved_usd) if bill else None)
 
     @property
     def simulated(self) -> int:
@@ -89,19 +103,19 @@ class Findings:
     def as_json(self) -> Json:
         spending = self.spending
         total = spending.total
+        losses = spending.losses
         by_cause = {
-            cause: lost.as_json() | {"advice": advice_for(cause, "").text}
+            cause: lost.as_json() | {"advice": next(loss.advice.text for loss in losses if loss.cause == cause)}
             for cause, lost in dearest_first(total.causes).items()
         }
         dearest = [_miss_as_json(log, reply) for log, reply in spending.dearest_misses]
-        groups = {
-            f"by_{grouping}": {name: _sums_as_json(figures) for name, figures in spending.by(grouping).items()}
-            for grouping in GROUPINGS
-        }
+        groups = {f"by_{grouping}": groups_as_json(spending, grouping) for grouping in GROUPINGS}
+        misses = {"by_cause": by_cause, "by_advice": list(map(_loss_as_json, losses)), "dearest": dearest}
         return {
+            "opening": self.opening._asdict() if spending.shares else None,
             "recorded": _sums_as_json(total),
             **groups,
-            "misses": total.lost.as_json() | {"by_cause": by_cause, "dearest": dearest},
+            "misses": total.lost.as_json() | misses,
             "profiles": {name: bill._asdict() for name, bill in self.bills.items()},
             "simulated": {"requests": self.simulated, "logs": len(self.picks), "sampled": self.is_sampled},
             "logs": len(spending.shares),
@@ -109,6 +123,26 @@ class Findings:
             "remarks": self.remarks,
             "problems": spending.problems,
         }
+
+
+def groups_as_json(spending: LoggedSpending, grouping: str) -> dict[str, Json]:
+    """Return the sums of each day, project, model, agent or session. A session also says where and when it was."""
+    groups = {}
+    for name, figures in spending.by(grouping).items():
+        groups[name] = _sums_as_json(figures)
+        if grouping == "session":
+            groups[name] |= spending.sessions[name]._asdict() | {"first": figures.first, "last": figures.last}
+    return groups
+
+
+def _loss_as_json(loss: Loss) -> Json:
+    return loss.amount.as_json() | {
+        "cause": loss.cause,
+        "agents": loss.agents,
+        "advice": loss.advice.text,
+        "can_change": loss.advice.can_change,
+        "by_certainty": {certainty: part.as_json() for certainty, part in loss.by_certainty.items()},
+    }
 
 
 def _sums_as_json(figures: Figures) -> Json:
@@ -138,6 +172,7 @@ def _miss_as_json(log: Log, reply: BilledReply) -> Json:
         "usd": miss.lost_usd,
         "time": reply.at,
         "project": reply.project,
+        "session": reply.session,
         "model": reply.model,
         "place": f"{log}:{reply.line}",
     }

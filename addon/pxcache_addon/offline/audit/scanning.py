@@ -31,6 +31,7 @@ class BilledReply(Struct, array_like=True, gc=False):
     line: int
     at: float
     project: str
+    session: str
     model: str
     # The counts are those of all the reply's passes together, since the audit shows every token that was billed.
     input: int
@@ -116,6 +117,7 @@ def _billed(logged: Logged, models: ModelTable, at: float, folder_project: str) 
         line=logged.line,
         at=at,
         project=_as_name(logged.project or folder_project),
+        session=logged.conversation and _as_name(logged.conversation),
         model=_as_name(logged.sent.model),
         input=max(cost.tokens, read + written),
         read=read,

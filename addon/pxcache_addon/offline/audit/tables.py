@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from pxcache_addon.offline.audit.advice import advice_for
 from pxcache_addon.offline.audit.findings import ProfileBill
-from pxcache_addon.offline.audit.spending import LoggedSpending, whole_bill
-from pxcache_addon.reporting.figures import Figures, dearest_first
+from pxcache_addon.offline.audit.spending import LoggedSpending, Session, whole_bill
+from pxcache_addon.reporting import words
+from pxcache_addon.reporting.figures import Figures
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
-from pxcache_addon.reporting.summary import cause_of, money
+from pxcache_addon.reporting.summary import cause_of, money, with_detail
 from pxcache_addon.reporting.table import Row, Table
 
 
@@ -15,7 +15,8 @@ def totals(spending: LoggedSpending) -> Table:
     """Return the name, value and detail of each main figure, under a title that says what was read."""
     total = spending.total
     input_parts = (
-        f"read {tokens(total.read_tokens)}, written {tokens(total.written_tokens)}, fresh {tokens(total.fresh_tokens)}"
+        f"{tokens(total.read_tokens)} input tokens read from the cache, {tokens(total.written_tokens)} written to it, "
+        f"{tokens(total.fresh_tokens)} {words.NOT_CACHED}"
     )
     bill_parts = ""
     misses = counted(total.lost.requests, "miss")
@@ -25,30 +26,40 @@ def totals(spending: LoggedSpending) -> Table:
     rows = [
         ("Spent", money(whole_bill(total)), bill_parts),
         ("Lost to misses", money(total.lost), misses),
-        ("Hit rate", percent(total.hit_rate), input_parts),
+        ("Cache hit rate", percent(total.hit_rate), input_parts),
     ]
     return Table(_headline(spending), rows)
 
 
 def _headline(spending: LoggedSpending) -> str:
-    days = list(spending.by("day"))
-    span = f"on {days[0]}" if len(days) == 1 else f"from {days[-1]} to {days[0]}"
     sizes = f"{counted(spending.total.requests, 'request')} in {counted(len(spending.shares), 'log')}"
-    return f"{sizes} of {', '.join(spending.by('agent'))}, {span}"
+    return f"{sizes} of {', '.join(spending.by('agent'))}, {spending.span}"
 
 
-def grouped(spending: LoggedSpending, grouping: str, most_rows: int) -> Table:
-    """Return the sums by day, project, model or agent. Those beyond `most_rows` share one row."""
+def grouped(spending: LoggedSpending, grouping: str, most_rows: int | None = None) -> Table:
+    """Return the sums by one of `GROUPINGS`. Those beyond `most_rows` share one row."""
     groups = list(spending.by(grouping).items())
-    rest = [figures for _, figures in groups[most_rows:]]
-    if len(rest) > 1:
+    if most_rows and len(groups) > most_rows + 1:
+        rest = [figures for _, figures in groups[most_rows:]]
         groups[most_rows:] = [(f"{len(rest):,} more", sum(rest, Figures()))]
+    bars = [parts_of(figures) for _, figures in groups]
+    if grouping == "session":
+        rows = [_session_row(name, figures, spending.sessions.get(name)) for name, figures in groups]
+        headings = ("session", "spent", "lost to misses", "requests", "began", "project")
+        return Table("By session", rows, headings, right=(1, 2, 3, 4), bars=bars)
     return Table(
         f"By {grouping}",
         [_group_row(name, figures) for name, figures in groups],
-        headings=(grouping, "spent", "lost", "requests", "input", "output", "hit rate"),
-        bars=[parts_of(figures) for _, figures in groups],
+        headings=(grouping, "spent", "lost to misses", "requests", "tokens in", "tokens out", "hit rate"),
+        bars=bars,
     )
+
+
+def _session_row(name: str, figures: Figures, session: Session | None) -> Row:
+    sums = _group_row(name, figures)[:4]
+    if session is None or figures.first is None:
+        return (*sums, "", "")
+    return (*sums, moment(figures.first)[:-3], session.project)
 
 
 def _group_row(name: str, figures: Figures) -> Row:
@@ -70,17 +81,19 @@ def parts_of(figures: Figures) -> dict[str, float]:
 
 
 def causes(spending: LoggedSpending) -> Table:
-    losses = dearest_first(spending.total.causes)
-    rows = [
-        (cause, money(lost), f"{lost.requests:,}", tokens(lost.tokens), advice_for(cause, "").text)
-        for cause, lost in losses.items()
-    ]
+    """Return each cause with its advice. One has several rows if the advice differs between agents."""
+    losses = spending.losses
+    names_agents = len(spending.by("agent")) > 1
+    rows = []
+    for loss in losses:
+        cause = with_detail(loss.cause, ", ".join(loss.agents) if names_agents else "")
+        rows.append((cause, money(loss.amount), f"{loss.amount.requests:,}", loss.sureness, loss.advice.text))
     return Table(
         "Misses by cause",
         rows,
-        headings=("cause", "lost", "misses", "tokens", "advice"),
-        right=(1, 2, 3),
-        bars=[{"lost": lost.usd or 0} for lost in losses.values()],
+        headings=("cause", "lost", "misses", "how sure", "advice"),
+        right=(1, 2),
+        bars=[{"lost": loss.amount.usd or 0} for loss in losses],
     )
 
 
@@ -89,33 +102,31 @@ def dearest_misses(spending: LoggedSpending) -> Table:
     for _, reply in spending.dearest_misses:
         miss = reply.miss
         assert miss
-        when = moment(reply.at)
-        rows.append((when, dollars(miss.lost_usd), tokens(miss.lost_tokens), cause_of(miss), reply.project))
-    return Table("The dearest misses", rows, headings=("time", "lost", "tokens", "cause", "project"), right=(1, 2))
+        lost = (dollars(miss.lost_usd), tokens(miss.lost_tokens))
+        rows.append((moment(reply.at)[:-3], *lost, miss.certainty, reply.project, cause_of(miss)))
+    headings = ("time", "lost", "tokens", "how sure", "project", "cause")
+    return Table("The dearest misses", rows, headings, right=(1, 2))
 
 
 def profiles(bills: Mapping[str, ProfileBill]) -> Table:
-    bars = [
-        {"bill": bill.usd - bill.renewals_usd, "renewals": bill.renewals_usd, "re-reads": bill.rereads_usd}
-        for bill in bills.values()
-    ]
     return Table(
-        "The whole bill with pxcache",
+        "What each profile would have saved",
         [_profile_row(name, bill) for name, bill in bills.items()],
-        headings=("profile", "bill", "saved", "share", "renewals in it", "re-reads", "with re-reads"),
-        bars=bars,
+        headings=("profile", "saved", words.PERCENT_SAVED, "bill", "what it does and gives up"),
+        right=(1, 2, 3),
+        note=words.RANGE_EXPLAINED,
     )
 
 
 def _profile_row(name: str, bill: ProfileBill) -> Row:
+    recorded_usd = bill.usd + bill.saved_usd
+    least_share = bill.saved_with_extra_steps_usd / recorded_usd if recorded_usd else 0
     return (
         name,
-        dollars(bill.usd),
-        dollars(bill.saved_usd),
-        percent(bill.saved_share),
-        _dollars_if_any(bill.renewals_usd),
-        _dollars_if_any(bill.rereads_usd),
-        dollars(bill.usd_with_rereads),
+        words.amount_range(dollars(bill.saved_with_extra_steps_usd), dollars(bill.saved_usd)),
+        words.amount_range(percent(least_share), percent(bill.saved_share)),
+        words.amount_range(dollars(bill.usd), dollars(bill.usd + bill.extra_steps_usd)),
+        words.PROFILE_SENTENCES[name],
     )
 
 

@@ -98,7 +98,7 @@ def _play(runner: Runner, job: Job, catalog: Catalog) -> list[float]:
     """Play a whole log, and return the recorded input bill of each request that was rebuilt and counted."""
     share = job.pick.share
     rebuilder = Rebuilder(catalog.models, str(share.log), subscription=job.subscription)
-    seen = set(share.repeats)
+    seen = set(share.uncounted)
     left = share.requests  # An agent that is still at work has added more since they were counted.
     at = share.log.written
     played_usd = []
