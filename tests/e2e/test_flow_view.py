@@ -136,7 +136,7 @@ def test_the_open_interface_is_told_and_a_users_comment_stays(running, web):
 def test_the_content_view_explains_the_request_and_leaves_the_bodies_in_reach(flows, web):
     shown = web.view(flows[3])
     layer = web.events()[-1]["layers"][-3]
-    for expected in ("Miss: history edited", "diverges at", "Layers", layer["sha256"][:8], "image (1 page"):
+    for expected in ("Miss: history edited", "diverges at", "Layers", layer["sha256"][:8], "as images (1 page"):
         assert expected in shown
     assert '"messages"' in web.view(flows[3], name="json")
     assert '"usage"' in web.view(flows[3], "response")

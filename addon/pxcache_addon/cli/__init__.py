@@ -18,17 +18,17 @@ COMMANDS = {
     "serve": "Run the proxy on its own.",
     "env": "Print the variables that point a shell at the proxy.",
     "doctor": "Check the set-up, and say why nothing is saved.",
-    "inspect": "Explain one request: its layers, its cache miss and what pxcache did.",
+    "inspect": "Explain one request: its parts, its cache miss and what pxcache did.",
     "report": "Show the net saving, the hit rate and the dearest misses.",
     "statusline": "Print one line about a session, for the status line of Claude Code.",
     "diff": "Find where one request breaks another's cached prefix.",
     "replay": "Work out what each profile would have cost on recorded traffic.",
     "export": "Draw files as the pages that a model would be sent.",
     "legibility": "Measure how exactly a model reads each page style.",
-    "warmup": "Prime the provider's cache with a request's static prefix.",
+    "warmup": "Prime the provider's cache with a request's tools and system prompt.",
     "recover": "Print the original text of an imaged or cut block.",
     "copy": "Copy a state folder into a team's PostgreSQL store.",
-    "purge": "Empty the ledger.",
+    "purge": "Erase the prompt text that pxcache has stored.",
 }
 
 _CLOSED_PIPE = 141  # what a shell reports for SIGPIPE

@@ -15,7 +15,8 @@ from pxcache_addon.demo.prompt import Refusal
 from pxcache_addon.launch.background import BackgroundProxy, ProxyFailed
 from pxcache_addon.launch.plan import Plan
 from pxcache_addon.launch.routing import proxy_url, status_at
-from pxcache_addon.reporting.figures import Figures
+from pxcache_addon.reporting import words
+from pxcache_addon.reporting.figures import Figures, real_miss
 from pxcache_addon.reporting.numbers import dollars, percent, tokens
 from pxcache_addon.reporting.summary import cause_of, place
 from pxcache_addon.reporting.table import Cell, Row, Styled, Table, gain
@@ -71,11 +72,11 @@ def _print(events: list[Event]) -> None:
     turns = Table(
         "Input tokens, turn by turn",
         list(map(_row, events, agent.TURN_LABELS)),
-        headings=("turn", "after", "direct", "sent", "cache hit", "saved", "what happened"),
+        headings=("turn", "after", words.WITHOUT_PXCACHE, "sent", "cache hit", "saved", "what happened"),
         right=(0, 2, 3, 4, 5),
     )
     say()
-    print_tables(turns, *(_miss_table(event.turn, event.miss) for event in events if event.miss))
+    print_tables(turns, *(_miss_table(event.turn, event.miss) for event in events if event.miss and real_miss(event)))
     say()
     print_total(Figures.of(events), "simulated")
     say()
@@ -83,9 +84,10 @@ def _print(events: list[Event]) -> None:
 
 
 def _row(event: Event, label: str) -> Row:
-    happened: Cell = ", ".join(event.steps)
-    if event.miss:
-        happened = Styled(f"MISS: {event.miss.cause}", "red")
+    happened: Cell = words.step_phrases(event.steps)
+    miss = real_miss(event)
+    if miss:
+        happened = Styled(f"MISS: {miss.cause}", "red")
     bill = event.bill
     if bill is None:
         return [str(event.turn), label, "", "", percent(event.hit_rate), "", happened]

@@ -14,6 +14,7 @@ from pxcache_addon.reporting.inspection import inspection_tables
 from pxcache_addon.reporting.numbers import counted
 from pxcache_addon.reporting.summary import with_detail
 from pxcache_addon.reporting.table import Styled
+from pxcache_addon.reporting.words import step_phrases
 from pxcache_addon.storage.opening import open_history
 from pxcache_addon.storage.state import State
 from pxcache_addon.storage.store_url import StoreUrl
@@ -68,7 +69,7 @@ def _print_with_text(state: State, event: Event, every_layer: bool, as_json: boo
 
 def _print_sent(sent: SentText) -> None:
     """Print a text under its place. It is neither indented nor wrapped, so that it reads as the model got it."""
-    steps = ", ".join(sent.steps)
+    steps = step_phrases(sent.steps)
     if steps and sent.pages:
         steps += f", followed by {counted(sent.pages, 'page')}"
     say()

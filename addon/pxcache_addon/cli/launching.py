@@ -7,12 +7,15 @@ from pathlib import Path
 import click
 
 from pxcache_addon.launch.trust import DEFAULT_CONFDIR
+from pxcache_addon.reporting.words import PROFILE_SENTENCES
 from pxcache_addon.storage.store_url import StoreUrl
 
 port_option = partial(click.option, "--port", type=click.IntRange(0, 65_535), metavar="PORT")
 
+_PROFILES = "\n\n".join(f"{name}: {sentence}" for name, sentence in PROFILE_SENTENCES.items())
+
 profile_option = click.option(
-    "--profile", metavar="NAME", help="observe, lossless, balanced or max. [default: balanced]"
+    "--profile", metavar="NAME", help=f"How much to change. [default: balanced]\n\n{_PROFILES}"
 )
 confdir_option = click.option(
     "--confdir",

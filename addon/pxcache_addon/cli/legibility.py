@@ -32,7 +32,7 @@ from pxcache_core.prompt.usage import Reply
     type=click.FloatRange(0, 1),
     default=0.9,
     show_default=True,
-    help="The share of exact answers that passes.",
+    help="The part of the answers that must be exact, from 0 to 1.",
 )
 @click.option("--seed", type=int, help="Draw the same strings as another run with this seed.")
 @click.option(

@@ -2,14 +2,16 @@ import time
 from pathlib import Path
 
 import click
+from msgspec import structs
 
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
-from pxcache_addon.cli.output import note, print_json, print_tables, progress_bar, say
+from pxcache_addon.cli.output import note, print_json, print_prose, print_tables, progress_bar
 from pxcache_addon.offline.recordings.reader import read_recording
 from pxcache_addon.offline.replay import DIRECT, Replay, in_time
 from pxcache_addon.offline.runner import Lane
-from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
+from pxcache_addon.reporting import words
+from pxcache_addon.reporting.numbers import counted, percent, tokens
 from pxcache_addon.reporting.summary import money
 from pxcache_addon.reporting.table import Cell, Row, Styled, Table, gain
 from pxcache_addon.storage.state import State
@@ -77,17 +79,20 @@ def _print(replay: Replay) -> None:
     bills = Table(
         f"{counted(direct.total.requests, 'request')} in {conversations} ({models})",
         [_row(replay, name, lane) for name, lane in replay.runner.lanes.items()],
-        headings=("profile", "tokens", "hit rate", "epochs", "input bill", "saved", "of direct", "re-reads"),
+        headings=("profile", "tokens", "hit rate", f"{words.SHORTENING}s", "input bill", "saved", words.PERCENT_SAVED),
+        note=f"A {words.SHORTENING} rewrites old turns, and loses their cache once. {words.RANGE_EXPLAINED}",
+    )
+    meanings = Table(
+        "What each profile does and gives up",
+        [(name, words.PROFILE_SENTENCES[name]) for name in replay.runner.lanes if name != DIRECT],
     )
     misses = Table(
         "Misses without pxcache",
         [(cause, f"{lost.requests:,}", tokens(lost.tokens), money(lost)) for cause, lost in direct.causes.items()],
         headings=("cause", "misses", "tokens", "lost"),
     )
-    print_tables(bills, misses)
-    say()
-    for remark in _remarks(replay):
-        say(Styled(remark, "dim"))
+    print_tables(bills, meanings, misses)
+    print_prose("", *(Styled(remark, "dim") for remark in _remarks(replay)))
 
 
 def _row(replay: Replay, name: str, lane: Lane) -> Row:
@@ -99,14 +104,20 @@ def _row(replay: Replay, name: str, lane: Lane) -> Row:
         money(total.billed),
     ]
     if lane is replay.direct:
-        return [f"{name} (direct)", *figures, "", "", ""]
-    saved = money(replay.saved(lane))
+        return [f"{name} ({words.WITHOUT_PXCACHE})", *figures, "", ""]
+    saved = replay.saved(lane)
     ratio = replay.bill_ratio(lane)
     if ratio is None:
-        figures += [saved, ""]
-    else:
-        figures += [gain(saved, 1 - ratio), gain(f"{ratio:.2f}", 1 - ratio)]
-    return [name, *figures, dollars(lane.extra_steps_usd) if lane.extra_steps_usd else ""]
+        return [name, *figures, money(saved), ""]
+    share = 1 - ratio
+    amounts = money(saved)
+    shares = percent(share)
+    direct_usd = replay.direct.sums.total.billed.usd
+    if saved.usd is not None and direct_usd and lane.extra_steps_usd:
+        least = structs.replace(saved, usd=saved.usd - lane.extra_steps_usd)
+        amounts = words.amount_range(money(least), amounts)
+        shares = words.amount_range(percent(share - lane.extra_steps_usd / direct_usd), shares)
+    return [name, *figures, gain(amounts, share), gain(shares, share)]
 
 
 def _remarks(replay: Replay) -> list[str]:
@@ -117,7 +128,7 @@ def _remarks(replay: Replay) -> list[str]:
         remarks.append(f"Taken to be {DEFAULT_MODEL}: {requests} with no model. See --model.")
     basis = "Estimates"
     if runner.with_usage:
-        basis = f"The direct bill of {counted(runner.with_usage, 'request')} is as recorded. The rest are estimates"
+        basis = f"Without pxcache, {counted(runner.with_usage, 'request')} cost as recorded. The rest are estimates"
     remarks.append(f"{basis}: tokens are counted locally, the cache is simulated, and no model ran.")
     return remarks
 

@@ -36,7 +36,7 @@ class _NotExecutable(Failure):
 @port_option(default=0, help="The port of the proxy and its live page. [default: a free one]")
 @dir_option
 @store_option
-@click.option("--min-hit-rate", type=parse_rate, metavar="SHARE", help="Fail below this hit rate, as in 0.8 or 80%.")
+@click.option("--min-hit-rate", type=parse_rate, metavar="RATE", help="Fail below this hit rate, as in 0.8 or 80%.")
 @click.option(
     "--fail-on",
     type=parse_causes,

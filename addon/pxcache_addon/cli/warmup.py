@@ -176,6 +176,6 @@ def _print(event: Event, rules: CacheRules) -> None:
         cost=dollars(event.bill.billed_usd if event.bill else None),
         event=event.id,
     )
-    print_tables(Table(f"Sent the static prefix to {event.model} at {event.host}", rows))
+    print_tables(Table(f"Sent the tools and system prompt to {event.model} at {event.host}", rows))
     if usage.input is not None and usage.input < rules.minimum:
         note(f"Nothing was cached: this model caches no prefix under {rules.minimum:,} tokens.")

@@ -13,6 +13,7 @@ from pxcache_addon.reporting.figures import Breakdown, Figures, Missed
 from pxcache_addon.reporting.hidden import Hidden
 from pxcache_addon.reporting.numbers import counted, dollars, percent, roughly, tokens
 from pxcache_addon.reporting.summary import cause_of, describe_quota, money
+from pxcache_addon.reporting.words import step_phrases
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.diagnostics.event import Event
@@ -62,10 +63,10 @@ class Tally:
             yield f"hidden from the model: {hidden}; `pxcache inspect --show-text` shows what it got"
         rereads = total.all_rereads
         if rereads.requests:
-            yield f"{counted(rereads.requests, 're-read')} of hidden text cost {dollars(rereads.usd)}"
+            yield f"the agent fetched {counted(rereads.requests, 'hidden result')} again, for {dollars(rereads.usd)}"
         if total.renewals.requests:
             yield (
-                f"{counted(total.renewals.requests, 'renewal')}: spent {money(total.renewals)}, "
+                f"{counted(total.renewals.requests, 'cache renewal')}: spent {money(total.renewals)}, "
                 f"recovered {money(total.recovered)}, net {dollars(total.renewals_net_usd)}"
             )
         for host, quota in self._quotas.items():
@@ -159,10 +160,10 @@ def _why_turns_saved_nothing(turns: list[Event]) -> str:
             "The requests are signed, and so only watched. With your own AWS keys, try --set pxcache_aws_resign=true."
         )
     if any(event.miss and event.miss.cause is Cause.EPOCH for event in turns):
-        return "Old turns were rewritten just now, which costs once and pays back over the turns that follow."
+        return "Old turns were shortened just now, which costs once and pays back over the turns that follow."
     steps = sorted({step for event in turns for step in event.steps})
     if steps:
-        return f"What was done ({', '.join(steps)}) has not paid yet: a cache entry pays when a later turn reads it."
+        return f"What was done ({step_phrases(steps)}) has not paid yet: a cache entry pays when a later turn reads it."
     chars = _result_chars(turns)
     if not chars:
         return "There was no tool output, which is where the saving comes from."

@@ -10,10 +10,10 @@ from pxcache_core.diagnostics.event import Event
 _EFFECTS = {
     "logs": ("result", "cut"),
     "budget": ("result", "cut"),
-    "fold": ("block", "folded"),
-    "mask": ("result", "masked"),
-    "image": ("block", "drawn"),
-    "collapse": ("block", "drawn"),
+    "fold": ("block", "summed up"),
+    "mask": ("result", "replaced by a note"),
+    "image": ("block", "sent as images"),
+    "collapse": ("block", "sent as images"),
     "compact_input": ("call", "shortened"),
     "drop_thinking": ("thinking block", "dropped"),
 }

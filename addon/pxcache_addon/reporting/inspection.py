@@ -5,6 +5,7 @@ from itertools import groupby
 
 from msgspec import structs
 
+from pxcache_addon.reporting import words
 from pxcache_addon.reporting.diff_text import excerpt_rows, is_at
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, size
 from pxcache_addon.reporting.summary import (
@@ -28,7 +29,7 @@ from pxcache_core.diagnostics.diff import Break
 from pxcache_core.diagnostics.event import Event, LayerReport, Pages, Removed
 
 _SHORTEST_FOLD = 4
-_PREFIX_HEADINGS = ("", "static", "full", "chars", "bytes")
+_PREFIX_HEADINGS = ("", "tools and system prompt", "all", "chars", "bytes")
 _LAYER_HEADINGS = ("", "place", "role", "stability", "sha256", "chars", "sent", "pxcache")
 _GATE_HEADINGS = ("place", "chars", "tokens as text", "as pages", "further turns", "verdict")
 _DIRECT_BASES = {
@@ -57,9 +58,9 @@ def inspection_tables(event: Event, detail: Detail | None = None, *, every_layer
         Table("Cache", _cache(event, detail)),
         Table("Environment", labelled(**structs.asdict(detail.environment))),
         Table("What pxcache did", _work(event)),
-        Table("Prefixes", list(_prefixes(event)), _PREFIX_HEADINGS, right=(3, 4)),
+        _prefix_table(event),
         Table("Layers", list(_layers(event, every_layer)), _LAYER_HEADINGS, right=(5, 6)),
-        Table("Imaging gate", list(_gates(event)), _GATE_HEADINGS, right=(1, 2, 3, 4)),
+        Table("Text or images", list(_gates(event)), _GATE_HEADINGS, right=(1, 2, 3, 4)),
     ]
 
 
@@ -100,7 +101,7 @@ def _miss(event: Event, detail: Detail) -> Table:
         advice=miss.advice,
     )
     rows += excerpt_rows(detail.miss_excerpt, "was", "now")
-    return Table(Styled(f"Miss: {miss.cause}", "bold red"), rows)
+    return Table(Styled(f"Miss: {words.cause_phrase(miss.cause)}", "bold red"), rows)
 
 
 def _bill(event: Event) -> list[Row]:
@@ -113,7 +114,7 @@ def _bill(event: Event) -> list[Row]:
     verdict = "a loss" if bill.billed_units > bill.direct_units else ""
     return [
         ("billed", f"{bill.billed_tokens:,} tokens", dollars(bill.billed_usd), bill.billed_basis),
-        ("direct", f"{bill.direct_tokens:,} tokens", dollars(bill.direct_usd), direct_basis),
+        (words.WITHOUT_PXCACHE, f"{bill.direct_tokens:,} tokens", dollars(bill.direct_usd), direct_basis),
         ("saved", f"{bill.saved_tokens:,} tokens", dollars(bill.saved_usd), verdict),
     ]
 
@@ -141,7 +142,7 @@ def _cache(event: Event, detail: Detail) -> list[Row]:
         relation += f" (against {event.compared_with})"
     rows += labelled(
         relation=relation,
-        static_prefix=STATIC_PREFIX_STATES[event.static_prefix_held],
+        tools_and_system_prompt=STATIC_PREFIX_STATES[event.static_prefix_held],
         changed_tags=", ".join(event.changed_tags),
         unknown_tags=", ".join(event.unknown_tags),
     )
@@ -160,34 +161,34 @@ def _cache(event: Event, detail: Detail) -> list[Row]:
 def _work(event: Event) -> list[Row]:
     if not event.layers:
         return []
-    rows = labelled(new_steps=", ".join(event.steps) or "none", charged=rereads(event))
+    rows = labelled(on_this_request=words.step_phrases(event.steps) or "nothing new", charged=rereads(event))
     if event.pages:
         rows.append(("pages", _pages(event.pages)))
     epoch = event.epoch
     if epoch:
         rows += labelled(
-            epoch=f"begun because {_EPOCH_TRIGGERS.get(epoch.trigger, epoch.trigger)}",
-            this_epoch=_removed(epoch.removed),
+            old_turns_shortened=f"because {_EPOCH_TRIGGERS.get(epoch.trigger, epoch.trigger)}",
+            this_shortening=_removed(epoch.removed),
             chunks=" ".join(chunk[:HASH_CHARS] for chunk in epoch.chunks),
-            no_collapse=epoch.no_collapse,
+            old_turns_not_as_images=epoch.no_collapse,
         )
     else:
-        rows += labelled(no_epoch=event.no_epoch)
-    return rows + labelled(all_epochs=_removed(event.removed_in_conversation))
+        rows += labelled(no_shortening=event.no_epoch)
+    return rows + labelled(all_shortenings=_removed(event.removed_in_conversation))
 
 
 def _removed(removed: Removed) -> str:
     counts = (
-        (removed.turns_folded, "turn", "folded"),
-        (removed.chars_folded, "char", "folded"),
-        (removed.digest_chars, "char", "of digest"),
-        (removed.results_masked, "result", "masked"),
-        (removed.images_masked, "image", "masked"),
-        (removed.inputs_masked, "input", "masked"),
-        (removed.results_imaged, "result", "imaged"),
-        (removed.turns_collapsed, "turn", "collapsed"),
-        (removed.chars_collapsed, "char", "collapsed"),
-        (removed.pages_collapsed, "page", "collapsed"),
+        (removed.turns_folded, "turn", "summed up"),
+        (removed.chars_folded, "char", "summed up"),
+        (removed.digest_chars, "char", "of summary"),
+        (removed.results_masked, "result", "replaced by a note"),
+        (removed.images_masked, "image", "replaced by a note"),
+        (removed.inputs_masked, "input", "replaced by a note"),
+        (removed.results_imaged, "result", "sent as images"),
+        (removed.turns_collapsed, "turn", "sent as images"),
+        (removed.chars_collapsed, "char", "sent as images"),
+        (removed.pages_collapsed, "page", "of old turns"),
         (removed.thinking_dropped, "thinking block", "dropped"),
         (removed.tokens_saved, "token", "saved"),
     )
@@ -201,6 +202,11 @@ def _pages(pages: Pages) -> str:
     if pages.terse_removed:
         parts.append(f"{pages.terse_removed:,} chars of filler dropped")
     return ", ".join(parts)
+
+
+def _prefix_table(event: Event) -> Table:
+    title = words.PREFIX_HASHES.capitalize()
+    return Table(title, list(_prefixes(event)), _PREFIX_HEADINGS, right=(3, 4), note=words.PREFIX_HASHES_EXPLAINED)
 
 
 def _prefixes(event: Event) -> Iterator[Row]:
@@ -243,7 +249,7 @@ def _layer_row(layer: LayerReport, found: Break | None) -> Row:
         layer.sha256[:HASH_CHARS],
         f"{layer.chars:,}",
         f"{layer.sent_chars:,}",
-        with_detail(", ".join(layer.steps) or layer.reason, ", ".join(details)),
+        with_detail(words.step_phrases(layer.steps) or layer.reason, ", ".join(details)),
     )
 
 

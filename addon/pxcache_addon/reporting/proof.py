@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from pxcache_addon.reporting.numbers import counted, percent
 from pxcache_addon.reporting.table import Row, Table
+from pxcache_addon.reporting.words import step_phrase
 from pxcache_core.diagnostics.event import Shadow
 from pxcache_core.store.records import HELD_OUT, TREATED
 
@@ -26,11 +27,11 @@ _Z = NormalDist().inv_cdf(0.975)
 # One imagined check in each direction widens the interval, so that a run of agreements does not look like certainty.
 _IMAGINED = [(1.0, 1), (-1.0, 1)]
 _MEASURES = {
-    "input_usd": ("input cost, $", ".4f"),
+    "input_usd": ("input cost, $", ".2f"),
     "input_units": ("input cost, price units", ",.0f"),
     "output_tokens": ("output tokens", ",.0f"),
     "requests": ("requests", ".2f"),
-    "rereads": ("re-reads", ".2f"),
+    "rereads": ("results fetched again", ".2f"),
 }
 
 
@@ -201,7 +202,14 @@ def shadow_table(report: ShadowReport) -> Table | None:
     if not results:
         return None
     rows = [
-        (step, f"{one.checks:,}", percent(one.differs), percent(one.noise), _shown(one.excess, "+.1%"), one.verdict)
+        (
+            step_phrase(step),
+            f"{one.checks:,}",
+            percent(one.differs),
+            percent(one.noise),
+            _shown(one.excess, "+.1%"),
+            one.verdict,
+        )
         for step, one in results.items()
     ]
     note = ""

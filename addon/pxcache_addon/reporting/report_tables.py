@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from pxcache_addon.reporting import words
 from pxcache_addon.reporting.figures import Amount, Figures, Missed
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
 from pxcache_addon.reporting.summary import cause_of, describe_quota, money
@@ -44,7 +45,9 @@ def group_table(by: str, left_out: str, groups: Mapping[str, Figures], top: int)
         )
         for name, figures in islice(groups.items(), top)
     ]
-    return Table(f"By {by}{left_out}", rows, (by, "requests", "hit rate", "misses", "billed", "saved", "share"))
+    return Table(
+        f"By {by}{left_out}", rows, (by, "requests", "hit rate", "misses", "billed", "saved", words.PERCENT_SAVED)
+    )
 
 
 def project_table(projects: Mapping[str, Figures], top: int) -> Table:
@@ -95,19 +98,22 @@ def shown_of(count: int, top: int) -> str:
 def _saving_rows(total: Figures) -> Iterator[Row]:
     share = total.saved_share
     yield "net saving", gain(_money(total.saved), share), _tokens(total.saved), _change("input bill", share)
-    yield from _part_rows({"measured": total.saved_measured, "estimated": total.saved_estimated})
+    if total.saved_measured.tokens or total.saved_measured.usd:  # requests that went unchanged confirm no saving
+        yield from _part_rows({words.CONFIRMED: total.saved_measured})
+    yield from _part_rows({"estimated": total.saved_estimated})
     for step, charge in sorted(total.rereads.items()):
-        yield f"re-reads after {step}", money(charge), _tokens(charge), counted(charge.requests, "result")
+        results = f"{counted(charge.requests, 'result')}, after: {words.step_phrase(step)}"
+        yield "hidden text fetched again", money(charge), _tokens(charge), results
     if total.rereads:
         left = total.saved_after_rereads_usd
-        yield "saving less re-reads", gain(dollars(left), left)
+        yield "saving less that", gain(dollars(left), left)
 
 
 def _bill_rows(total: Figures) -> Iterator[Row]:
-    yield "billed", _money(total.billed), _tokens(total.billed)
-    yield from _part_rows({"reported": total.billed_reported, "estimated": total.billed_estimated})
+    yield "billed for input", _money(total.billed), _tokens(total.billed)
+    yield from _part_rows({"as the provider reported": total.billed_reported, "estimated": total.billed_estimated})
     yield from _part_rows({"for shadow checks": total.shadow_checks})
-    yield "direct", _money(total.direct), _tokens(total.direct), "without pxcache"
+    yield words.WITHOUT_PXCACHE, _money(total.direct), _tokens(total.direct)
     if not total.output.requests:
         return
     yield "output", money(total.output), _tokens(total.output)
@@ -125,10 +131,10 @@ def _cache_rows(total: Figures) -> Iterator[Row]:
     else:
         yield "misses", "none"
     if total.epochs.requests:
-        yield "spent on epochs", money(total.epochs), _tokens(total.epochs), _PART_OF_SAVING
+        yield words.SHORTENED, money(total.epochs), _tokens(total.epochs), f"the cache given up; {_PART_OF_SAVING}"
     if total.renewals.requests or total.recovered.requests:
         net = total.renewals_net_usd
-        yield "renewals, net", gain(dollars(net), net), "", _PART_OF_SAVING
+        yield "cache renewals, net", gain(dollars(net), net), "", _PART_OF_SAVING
         yield from _part_rows({"spent": total.renewals, "recovered": total.recovered})
     yield "hit rate", percent(total.hit_rate)
 

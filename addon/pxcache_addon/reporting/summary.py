@@ -6,6 +6,7 @@ from datetime import datetime
 from pxcache_addon.reporting.escaping import escape_control
 from pxcache_addon.reporting.figures import Amount
 from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
+from pxcache_addon.reporting.words import NOT_CACHED, SHORTENED, cause_phrase, step_phrase, step_phrases
 from pxcache_core.diagnostics.causes import Cause, Miss
 from pxcache_core.diagnostics.diff import Break
 from pxcache_core.diagnostics.event import TOO_LARGE, Event
@@ -79,19 +80,21 @@ def kind_of(event: Event) -> str:
 
 
 def cause_of(miss: Miss) -> str:
-    return with_detail(miss.cause, miss.detail)
+    return with_detail(cause_phrase(miss.cause), miss.detail)
 
 
 def cache_split(usage: Usage) -> dict[str, int]:
     """Return the input tokens by what the cache did with them, as far as the provider reported that."""
-    counts = {"read": usage.read, "written": usage.written, "fresh": usage.fresh}
+    counts = {"read": usage.read, "written": usage.written, NOT_CACHED: usage.fresh}
     return {name: count for name, count in counts.items() if count is not None}
 
 
 def rereads(event: Event) -> str:
     """Describe the request's new re-reads. The text is empty if it has none."""
     new = (one for one in event.rereads if one.results)
-    return ", ".join(f"{counted(one.results, 're-read')} after {one.step}, {dollars(one.usd)}" for one in new)
+    return ", ".join(
+        f"{counted(one.results, 'result')} fetched again ({step_phrase(one.step)}), {dollars(one.usd)}" for one in new
+    )
 
 
 def describe_quota(quotas: Iterable[Quota], now: float) -> str:
@@ -164,7 +167,7 @@ def _saving(event: Event) -> str:
             saved = f"~{saved}"
         parts.append(f"saved {saved} tokens, {price(bill.saved_usd)}")
     if event.steps:
-        parts.append(f"[{', '.join(event.steps)}]")
+        parts.append(f"[{step_phrases(event.steps)}]")
     return " ".join(parts)
 
 
@@ -172,7 +175,7 @@ def _prefix(event: Event) -> str:
     if event.client is None or event.relation is None:
         return ""
     static = joined(" ", event.client.static_sha256[:HASH_CHARS], STATIC_PREFIX_STATES[event.static_prefix_held])
-    hashes = f"static {static}, full {event.client.full_sha256[:HASH_CHARS]}"
+    hashes = f"hash of tools and system prompt {static}, of all {event.client.full_sha256[:HASH_CHARS]}"
     found = main_break(event)
     if found is None:
         return f"{hashes} | {event.relation}"
@@ -185,7 +188,10 @@ def _miss(event: Event) -> str:
     miss = event.miss
     if miss is None:
         return ""
-    text = f"MISS: {cause_of(miss)}, lost {tokens(miss.lost_tokens)} tokens"
+    if miss.cause is Cause.EPOCH:
+        text = f"{SHORTENED}, at the cost of {tokens(miss.lost_tokens)} cached tokens"
+    else:
+        text = f"MISS: {cause_of(miss)}, lost {tokens(miss.lost_tokens)} tokens"
     if miss.lost_usd is not None:
         text += f", {dollars(miss.lost_usd)}"
     return text

@@ -13,6 +13,9 @@ from pxcache_addon.reporting.escaping import escape_control
 _GAP = "  "
 _RULE = "\N{BOX DRAWINGS LIGHT HORIZONTAL}"
 _NARROWEST_WRAP = 20
+_NARROWEST_COLUMN = 30  # of wrapped words; with less room, they go under their row
+_DEEPEST_INDENT = 24  # at which that would gain no room
+_HANGING_INDENT = 6
 
 
 @dataclass(slots=True)
@@ -127,6 +130,9 @@ def _line(table: Table, row: Sequence[Styled], widths: Mapping[int, int], paint:
     for column, cell in enumerate(row):
         line += _GAP
         if _runs_on(table, row, column):
+            if width and indent > _DEEPEST_INDENT and width - indent < min(len(cell.text), _NARROWEST_COLUMN):
+                indent = _HANGING_INDENT
+                line = f"{line.rstrip()}\n{' ' * indent}"
             line += paint(wrapped(cell.text, indent, width), cell.style)
             break
         padding = " " * (widths[column] - _width_on_screen(cell.text))

@@ -42,7 +42,7 @@ def hidden(events):
 def test_what_was_hidden_is_counted_once_however_often_it_was_sent():
     talk = busy(run(run(START, "./one", log("one", 400)), "./two", log("two", 400)), 2, 3)
     assert hidden(events_of(talk, "max", **NO_PAGES)) == "2 results cut"
-    assert hidden(events_of(talk, "max", budget=False)) == "2 blocks drawn"
+    assert hidden(events_of(talk, "max", budget=False)) == "2 blocks sent as images"
 
 
 def test_masked_results_and_dropped_thinking_are_counted_as_the_provider_missed_them():
@@ -55,13 +55,13 @@ def test_masked_results_and_dropped_thinking_are_counted_as_the_provider_missed_
     masked = sum(len(result) < 1000 for result in sent[-1].results[:12])
     assert masked > 0
     assert not any(block.kind == "thinking" for block in sent[-1].blocks)
-    assert hidden([one.event for one in sent]) == f"{masked} results masked, 13 thinking blocks dropped"
+    assert hidden([one.event for one in sent]) == f"{masked} results replaced by a note, 13 thinking blocks dropped"
 
 
 def test_re_reads_are_counted():
     talk = run(run(START, "./one", log("one", 400)), "./one", log("one", 400))
     remarks = outcome(events_of(talk, "max", **NO_PAGES)).remarks
-    assert any(remark.startswith("1 re-read of hidden text cost $0.") for remark in remarks)
+    assert any(remark.startswith("the agent fetched 1 hidden result again, for $0.") for remark in remarks)
 
 
 def test_an_unpriced_model_has_a_share_but_no_money():

@@ -45,8 +45,9 @@ def test_a_line_gives_usage_saving_and_prefix():
     event = Driver(markers=True).play(run(TALK, "make all", passes("all")))[-1].event
     line = one_line(event)
     assert line.startswith(f"{event.id} claude-fable-5 turn 4 | in ")
-    assert f"saved ~{tokens(event.bill.saved_tokens)} tokens, {dollars(event.bill.saved_usd)} [logs]" in line
-    assert line.endswith(f"held, full {event.client.full_sha256[:8]} | extends")
+    saved = f"saved ~{tokens(event.bill.saved_tokens)} tokens, ${event.bill.saved_usd:.2f}"
+    assert f"{saved} [routine log lines left out]" in line
+    assert line.endswith(f"held, of all {event.client.full_sha256[:8]} | extends")
 
 
 @pytest.mark.parametrize("show", [one_line, inspection])
@@ -72,7 +73,7 @@ def test_an_epoch_is_explained():
     driver.play(busy(TALK, 14))
     driver.clock.advance(HOUR)
     event = driver.send(busy(TALK, 15)).event
-    assert "begun because the cache was cold" in inspection(event)
-    assert f"{event.epoch.removed.turns_folded} turns folded" in inspection(event)
+    assert "because the cache was cold" in inspection(event)
+    assert f"{event.epoch.removed.turns_folded} turns summed up" in inspection(event)
     event.removed_in_conversation = Removed(turns_collapsed=2, pages_collapsed=1)
-    assert "2 turns collapsed, 1 page collapsed" in inspection(event)
+    assert "2 turns sent as images, 1 page of old turns" in inspection(event)

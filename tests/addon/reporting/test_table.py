@@ -37,4 +37,12 @@ def test_words_wrap_under_their_column_and_nothing_is_cut_short():
 def test_every_part_of_a_table_stays_text_in_both_renderers():
     table = Table(HOSTILE, [(HOSTILE, Styled(HOSTILE, "red"))], (HOSTILE, "n"), note=HOSTILE, bars=[{"input": 1}])
     assert as_text([table]).count(r"<b>\x1b[2J\u202e") == 5
-    assert as_html(table).lower().count(r"&lt;b&gt;\x1b[2j\u202e") == 5
+    assert as_html(table).lower().count(r"&lt;b&gt;\x1b[2j\u202e") == 6
+
+
+def test_words_without_room_in_their_column_go_under_their_row():
+    table = Table("Advice", [("a cause with a rather long name", "Keep the tools in one order for good.")])
+    assert as_text([table], width=50).splitlines()[1:] == [
+        "  a cause with a rather long name",
+        "      Keep the tools in one order for good.",
+    ]
