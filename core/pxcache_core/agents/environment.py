@@ -50,6 +50,7 @@ _NAMED_DIRECTORY = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _FIELDS = {
+    "folder": r"\*\*Workspace Directories:\*\*\s+- ([^\n<]{1,300})",  # the first in Gemini CLI's list
     "git_branch": r"(?:Current branch|Git branch): ([^\n<]{1,200})",
     "platform": r"(?:Platform: |[Oo]perating [Ss]ystem(?: is)?: )([^\n<]{1,100})",
     "date": rf"(?:[Dd]ate(?: is)?:? |<current_date>)({DATE})",
@@ -131,4 +132,5 @@ def is_absolute(path: str) -> bool:
 def describe_environment(text: str) -> Environment:
     matches = {name: re.search(pattern, text) for name, pattern in _FIELDS.items()}
     fields = {name: found[1].strip() for name, found in matches.items() if found}
-    return Environment(folder=next(working_directories(text), ""), **fields)
+    fields["folder"] = next(working_directories(text), fields.get("folder", ""))
+    return Environment(**fields)

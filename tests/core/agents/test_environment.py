@@ -54,6 +54,7 @@ def test_a_block_never_takes_in_the_instructions_around_it(block, after):
             f"<env>\r\nWorking directory: /a b\r\nPlatform: linux\r\nToday's date: Fri Dec 25 2026\r\n</env>\n{GIT}",
             Environment("/a b", "main", "linux", "Fri Dec 25 2026"),
         ),
+        ("- **Workspace Directories:**\n  - /a b\n  - /c\n", Environment("/a b")),
         ("<cwd>/a</cwd><current_date>2026-12-25</current_date>", Environment("/a", date="2026-12-25")),
         ("Be careful.", Environment()),
     ],
