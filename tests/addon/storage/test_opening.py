@@ -239,6 +239,12 @@ def test_a_history_of_version_1_opens_whole_and_gets_its_layers_from_the_log(sam
     assert_answers_as_the_release(where)
 
 
+def test_a_released_history_without_a_ledger_has_all_its_requests_in_no_project(sample):
+    _, where = sample
+    report = json.loads(CliRunner().invoke(main, ["report", "--by", "project", "--json", *where]).stdout)
+    assert {name: sums["requests"] for name, sums in report["by_project"].items()} == {"": report["requests"]}
+
+
 @pytest.mark.parametrize("version", range(2, latest_version("history") + 1))
 def test_a_later_history_opens_whole_and_takes_nothing_from_its_log_again(sample, version, tmp_path):
     state, where = sample
