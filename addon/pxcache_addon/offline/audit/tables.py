@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pxcache_addon.offline.audit.findings import ProfileBill
 from pxcache_addon.offline.audit.spending import LoggedSpending, Session, whole_bill
 from pxcache_addon.reporting import words
-from pxcache_addon.reporting.figures import Figures
+from pxcache_addon.reporting.figures import Figures, local_day
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, tokens
 from pxcache_addon.reporting.summary import cause_of, money, with_detail
 from pxcache_addon.reporting.table import Row, Table
@@ -39,13 +39,14 @@ def _headline(spending: LoggedSpending) -> str:
 def grouped(spending: LoggedSpending, grouping: str, most_rows: int | None = None) -> Table:
     """Return the sums by one of `GROUPINGS`. Those beyond `most_rows` share one row."""
     groups = list(spending.by(grouping).items())
+    bars = [parts_of(figures) for _, figures in groups]
     if most_rows and len(groups) > most_rows + 1:
         rest = [figures for _, figures in groups[most_rows:]]
         groups[most_rows:] = [(f"{len(rest):,} more", sum(rest, Figures()))]
-    bars = [parts_of(figures) for _, figures in groups]
+        bars[most_rows:] = [{}]  # their sum would dwarf the other bars
     if grouping == "session":
         rows = [_session_row(name, figures, spending.sessions.get(name)) for name, figures in groups]
-        headings = ("session", "spent", "lost to misses", "requests", "began", "project")
+        headings = ("session", "spent", "lost", "requests", "began", "project")
         return Table("By session", rows, headings, right=(1, 2, 3, 4), bars=bars)
     return Table(
         f"By {grouping}",
@@ -59,7 +60,7 @@ def _session_row(name: str, figures: Figures, session: Session | None) -> Row:
     sums = _group_row(name, figures)[:4]
     if session is None or figures.first is None:
         return (*sums, "", "")
-    return (*sums, moment(figures.first)[:-3], session.project)
+    return (*sums, local_day(figures.first), session.project)
 
 
 def _group_row(name: str, figures: Figures) -> Row:
