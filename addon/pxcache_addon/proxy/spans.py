@@ -82,7 +82,7 @@ def _attributes(event: Event) -> _Attributes:
         "gen_ai.usage.input_tokens": usage.input,
         "gen_ai.usage.output_tokens": usage.output,
         "gen_ai.usage.cache_read.input_tokens": usage.read,
-        "gen_ai.usage.cache_creation.input_tokens": usage.written,
+        "gen_ai.usage.cache_write.input_tokens": usage.written,
         "server.address": event.host,
         "error.type": _error_type(event),
         "pxcache.event.id": event.id,

@@ -64,7 +64,7 @@ def test_each_request_has_a_span_without_its_text(start_proxy, connect, provider
             gen_ai.GEN_AI_REQUEST_MODEL: "claude-fable-5",
             gen_ai.GEN_AI_USAGE_INPUT_TOKENS: provider.requests[0].usage.total,
             gen_ai.GEN_AI_USAGE_OUTPUT_TOKENS: usage["output_tokens"],
-            gen_ai.GEN_AI_USAGE_CACHE_CREATION_INPUT_TOKENS: usage["cache_creation_input_tokens"],
+            "gen_ai.usage.cache_write.input_tokens": usage["cache_creation_input_tokens"],
             gen_ai.GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS: 0,
         }.items()
     )
