@@ -23,6 +23,9 @@ _Lifetime = Annotated[str, Meta(pattern=r"^\d{1,4}[smh]$")]
 _LIFETIME = re.compile(r"(\d{1,4})([smh])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _VENDOR = re.compile(r"^(?:.*/)?(?:(?:[\w-]+\.)?(?:anthropic|openai)\.)?")
+# Bedrock's id for a model that is served within one part of the world. Gateways and agents' logs keep it as it is.
+_REGIONAL_ID = re.compile(r"(?:.*/)?(?:[a-z]{2}|apac|us-gov)\.[a-z]+\.", re.IGNORECASE)
+_BEDROCK = "bedrock-runtime.us-east-1.amazonaws.com"
 _RELEASE = re.compile(
     r"(?:[-@]20\d\d-?\d\d-?\d\d|-v\d:\d|(?<=\d)-v\d|-latest|-preview|\[1m\]|:(?:beta|thinking|nitro|floor|online)){1,4}$"
 )
@@ -247,14 +250,16 @@ class ModelTable:
         name = real_name or plain_id(model_id)
         entry = _best_match(self._models, name) or ""
         model = self._models.get(entry, _UNLISTED_MODEL)
+        has_regional_id = bool(_REGIONAL_ID.match(model_id))
         if model.price is None and name:
-            model = self._with_listing(model, host_name, real_name or model_id, self._overrides.get(entry, {}))
+            seller = _BEDROCK if has_regional_id else host_name
+            model = self._with_listing(model, seller, real_name or model_id, self._overrides.get(entry, {}))
         model = structs.replace(model, name=name, host=host)
         if not host.takes_images:
             model = structs.replace(model, vision=None)
         if name in host.cache_minimums:
             model = structs.replace(model, cache=structs.replace(model.cache, minimum=host.cache_minimums[name]))
-        if _best_match(host.regional, model_id.lower().rpartition("/")[2]):
+        if has_regional_id or _best_match(host.regional, model_id.lower().rpartition("/")[2]):
             model = model.at_tiers((REGIONAL,))
         return model
 
