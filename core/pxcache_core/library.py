@@ -47,8 +47,11 @@ class Transformed:
     _engine: Engine = field(repr=False)
     _exchange: Exchange = field(repr=False)
 
-    def settle(self, reply: bytes | str | Json, status: int = 200) -> Json:
-        """Learn from the provider's reply, streamed or not, and return the event for this request."""
+    def settle(self, reply: object, status: int = 200) -> Json:
+        """Learn from the provider's reply, and return the event for this request.
+
+        The reply is the bytes or text of a whole reply or stream, a dict, or the object that an SDK made of it.
+        """
         request = self._exchange.request
         reader = ReplyReader(self._exchange.wire)
         reader.feed(as_bytes(reply))
@@ -98,7 +101,7 @@ def transform(
     engine = _engine(ledger, models)
     path = parts.path
     if _BASE_PATH.search(path):
-        path = formats.usual_path(body if isinstance(body, dict) else try_parse(data) or parse(data).value)
+        path = formats.usual_path(try_parse(data) or parse(data).value)
     # The caller sets the headers, and so must ask for the updates that need a beta.
     request = Request(parts.hostname or "", path, data, now, keeps_betas=not options.get("append_changes"))
     return _transformed(ledger, engine, engine.prepare(request, Settings.of(profile, **options)))

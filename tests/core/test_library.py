@@ -9,11 +9,15 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from google.genai import types
 
+from pxcache_addon.demo import Call, Reply
 from pxcache_core import MemoryLedger, Unreadable, render, transform
 from tests.fakes import conversation
+from tests.fakes.clients import Clients
 from tests.fakes.conversation import render as render_talk
 from tests.fakes.judge import Judge
+from tests.fakes.provider import FakeProvider
 from tests.fakes.work import START, busy, log, read, run, source
 
 TWICE = read(read(START, "a.py", source(1)), "a.py", source(1))
@@ -48,6 +52,53 @@ def test_a_conversation_is_rewritten_and_accounted_for(wire_format, url):
 def test_bytes_text_and_a_dict_are_one_request():
     ledger, text = MemoryLedger(), json.dumps(body(TWICE), indent=1)
     assert len({transform(given, ledger, now=0).body for given in (body(TWICE), text, text.encode())}) == 1
+
+
+def with_anthropic(clients):
+    request = {"model": "claude-fable-5", "max_tokens": 99, "messages": [{"role": "user", "content": "Read it."}]}
+    with clients.anthropic.messages.stream(**request) as stream:
+        reply = stream.get_final_message()
+    result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": "x = 1"}
+    request["messages"] += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+    return request, clients.anthropic.messages.create(**request)
+
+
+def with_chat(clients):
+    request = {"model": "gpt-5.5", "messages": [{"role": "user", "content": "Read it."}]}
+    message = clients.openai.chat.completions.create(**request).choices[0].message
+    request["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "x = 1"}]
+    return request, clients.openai.chat.completions.create(**request)
+
+
+def with_responses(clients):
+    request = {"model": "gpt-5.5", "input": [{"role": "user", "content": "Read it."}]}
+    with clients.openai.responses.stream(**request) as stream:
+        output = stream.get_final_response().output
+    request["input"] += [*output, {"type": "function_call_output", "call_id": output[-1].call_id, "output": "x = 1"}]
+    return request, clients.openai.responses.create(**request)
+
+
+def with_gemini(clients):
+    contents = [types.UserContent("Read it.")]
+    reply = clients.gemini.models.generate_content(model="gemini-3.7-flash", contents=contents)
+    response = {"file_text": "x = 1", "error": None}
+    result = types.Part(function_response={"id": reply.function_calls[0].id, "name": "Read", "response": response})
+    contents += [reply.candidates[0].content, types.UserContent(result)]
+    return {"contents": contents}, clients.gemini.models.generate_content(model="gemini-3.7-flash", contents=contents)
+
+
+@pytest.mark.parametrize("converse", [with_anthropic, with_chat, with_responses, with_gemini])
+def test_an_sdks_own_objects_go_as_the_sdk_sends_them(converse):
+    def model(exchange):
+        call = Call(f"call_{len(exchange.blocks)}", "Read", {"file_path": "a.py"})
+        return Reply("Reading.", calls=(call,), thinking="It is in a.py.")
+
+    with FakeProvider(model) as provider, Clients(provider) as clients:
+        request, reply = converse(clients)
+    seen = provider.requests[-1]
+    sent = transform(request, MemoryLedger(), now=0, profile="observe")
+    assert json.loads(sent.body) == {name: seen.body[name] for name in request}
+    assert sent.settle(reply)["usage"]["input"] == seen.usage.total
 
 
 def test_a_refused_request_is_retracted_once():

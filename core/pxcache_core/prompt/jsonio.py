@@ -67,20 +67,31 @@ def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
 def as_bytes(body: Any) -> bytes:
     """Return a body as the bytes that a client would send. It may be bytes, JSON text or a parsed value.
 
-    A lone surrogate becomes its JSON escape. Raises `Unreadable` for a value that JSON cannot express.
+    The value may be, or hold, the objects of a vendor's SDK. A lone surrogate becomes its JSON escape.
+    Raises `Unreadable` for a value that JSON cannot express.
     """
     if isinstance(body, bytes):
         return body
     if isinstance(body, str):
         return body.encode(errors="backslashreplace")
     try:
-        return orjson.dumps(body)
+        return orjson.dumps(body, default=_as_sent)
     except orjson.JSONEncodeError:  # it refuses huge integers, lone surrogates and deep nesting
         pass
     try:
-        return as_bytes(json.dumps(body, separators=(",", ":"), ensure_ascii=False))
+        return as_bytes(json.dumps(body, separators=(",", ":"), ensure_ascii=False, default=_as_sent))
     except (TypeError, ValueError, RecursionError):
         raise Unreadable("holds a value that JSON cannot express; pass the bytes that would be sent") from None
+
+
+def _as_sent(value: Any) -> Any:
+    """Return an SDK's object, which is a pydantic model, as the JSON value that the SDK itself sends for it."""
+    if hasattr(value, "to_json_dict"):  # Google's SDK sends no nulls, and keeps a reply's HTTP headers in the reply.
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"sdk_http_response"})
+    if hasattr(value, "model_dump"):
+        local_fields = getattr(value, "__api_exclude__", None)
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=local_fields, warnings=False)
+    raise TypeError
 
 
 def as_text(value: Any) -> str:
