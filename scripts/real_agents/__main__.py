@@ -21,6 +21,7 @@ _HEADINGS = (
     *("agent", "version", "profile", "requests", "direct", "billed", "saving", "reported"),
     *("epochs", "recalls", "misses"),
 )
+_JUDGED = [name for name, agent in AGENTS.items() if not agent.only_for_samples]
 
 
 @click.command()
@@ -47,11 +48,12 @@ def main(names: tuple[str, ...], profiles: tuple[str, ...], way: str, scratch: P
         folder = scratch or Path(temporary)
         if keeps_logs:
             for name in names or samples.LOGS:
-                install(AGENTS[name], folder)
-                _trial(name, "observe", way, folder)
+                for each in filter(None, (AGENTS[name].follows, name)):
+                    install(AGENTS[each], folder)
+                    _trial(each, "observe", way, folder)
                 samples.keep(name, folder / f"{name}-observe", ROOT / "tests" / "samples" / "logs")
             return
-        versions = {name: install(AGENTS[name], folder) for name in names or AGENTS}
+        versions = {name: install(AGENTS[name], folder) for name in names or _JUDGED}
         verdicts = {(name, profile): _trial(name, profile, way, folder) for profile in profiles for name in versions}
     rows = [(name, versions[name], profile, *_figures(verdict)) for (name, profile), verdict in verdicts.items()]
     title = "The simulated input bill, in tokens weighted by price"

@@ -2,7 +2,9 @@
 
 import json
 import platform
+import sqlite3
 from abc import ABC, abstractmethod
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,13 +22,18 @@ class Client(ABC):
     settings: tuple[str, ...] = ()  # for pxcache
     jobs: int = 0  # further turns, each with a log of its own
     variables: tuple[tuple[str, str], ...] = ()  # for the program
+    follows: str = ""  # the trial whose home folder this one starts with
+    only_for_samples: bool = False
 
     package: ClassVar[str]
+    release: ClassVar[str] = ""  # follows the package's name for npm, unless the newest will do
     program: ClassVar[str]  # under node_modules, or under its Python environment
     python: ClassVar[tuple[str, ...]] = ()  # for a package from PyPI, the interpreters that it runs on
     host: ClassVar[str]
     key_variable: ClassVar[str]
     resumes: ClassVar[bool] = True  # without a terminal
+    files: ClassVar[dict[str, Any]] = {}  # JSON to put in its home folder
+    logs_every_request: ClassVar[bool] = False  # also those outside the conversation, such as for a summary
 
     @property
     def uses_websocket(self) -> bool:
@@ -38,6 +45,10 @@ class Client(ABC):
     def typed(self, prompt: str) -> str:
         """Return the program's standard input."""
         return ""
+
+    def exports(self, home: Path) -> list[list[str]]:
+        """Return the arguments with which the program prints each of its conversations."""
+        return []
 
 
 class Agent(Client):
@@ -172,6 +183,20 @@ class GeminiCli(Agent):
         return "complete_task", {"result": {"response": answer}}
 
 
+class EarlyGeminiCli(GeminiCli):
+    """A release that writes each chat as one JSON document."""
+
+    package = "early-gemini-cli"
+    release = "@npm:@google/gemini-cli@0.30.0"
+    program = f"{package}/dist/index.js"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return [word for word in super().arguments(prompt, resume=resume) if word != "--skip-trust"]
+
+    def delegate(self, task: str) -> list[Use]:
+        return []
+
+
 class Opencode(Agent):
     package = "opencode-ai"
     program = f"opencode-linux-{_CPU}/bin/opencode"
@@ -195,6 +220,36 @@ class Opencode(Agent):
 
     def delegate(self, task: str) -> list[Use]:
         return [("task", {"description": "Review", "prompt": task, "subagent_type": "general"})]
+
+    def exports(self, home: Path) -> list[list[str]]:
+        return [["export", session] for session in self._sessions(home, "session")]
+
+    def _sessions(self, home: Path, table: str) -> list[str]:
+        with closing(sqlite3.connect(home / ".local/share/opencode/opencode.db")) as database:
+            return [session for (session,) in database.execute(f"SELECT id FROM {table}")]
+
+
+class Opencode2(Opencode):
+    package = "@opencode/cli"
+    program = f"{package}-linux-{_CPU}/bin/opencode"
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        return [*super().arguments(prompt, resume=resume), "--standalone", "--auto"]
+
+    def read(self, path: Path) -> Use:
+        return "read", {"path": str(path)}
+
+    def edit(self, path: Path, old_line: str, new_line: str) -> Use:
+        return "edit", {"path": str(path), "oldString": old_line, "newString": new_line}
+
+    def shell(self, command: str) -> Use:
+        return "shell", {"command": command}
+
+    def delegate(self, task: str) -> list[Use]:
+        return [("subagent", {"description": "Review", "prompt": task, "agent": "general"})]
+
+    def exports(self, home: Path) -> list[list[str]]:
+        return [["session", "export", "--standalone", session] for session in self._sessions(home, "session_v2")]
 
 
 class Pi(Agent):
@@ -220,6 +275,23 @@ class Pi(Agent):
 
     def delegate(self, task: str) -> list[Use]:
         return []
+
+
+class PiWithUpkeep(Pi):
+    """pi with its logs in another folder, and with cache warming, a branch summary and a compaction."""
+
+    logs_every_request = True
+    files: ClassVar[dict[str, Any]] = {
+        ".pi/agent/settings.json": {"sessionDir": "~/.pi/moved"},
+        # pi warms an entry ten seconds before it believes that it ends.
+        ".pi/agent/models.json": {
+            "providers": {"anthropic": {"modelOverrides": {"claude-sonnet-4-6": {"promptCache": {"short": 14}}}}}
+        },
+    }
+
+    def arguments(self, prompt: str, *, resume: bool) -> list[str]:
+        extension = ["--extension", str(Path(__file__).with_name("pi_upkeep.js"))]
+        return [*extension, *super().arguments(prompt, resume=resume), *["/upkeep"] * (not resume)]
 
 
 class Cline(Agent):
@@ -295,6 +367,9 @@ AGENTS: dict[str, Client] = {
     "codex-http": Codex("gpt-6.3-astra", ("pxcache_websocket=false",)),
     "gemini": GeminiCli("gemini-3.7-flash"),
     "gemini-auto": GeminiCli("auto"),  # asks a small model which one to use
+    "gemini-early": EarlyGeminiCli("gemini-2.5-flash", only_for_samples=True),
     "opencode": Opencode("claude-fable-5"),
+    "opencode2-upgraded": Opencode2("claude-fable-5", follows="opencode", only_for_samples=True),
     "pi": Pi("claude-sonnet-4-6"),
+    "pi-upkeep": PiWithUpkeep("claude-sonnet-4-6", only_for_samples=True),  # needs pi 1, and so Node 22
 }

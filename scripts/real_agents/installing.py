@@ -40,7 +40,7 @@ def _folder(client: Client, scratch: Path) -> Path:
 
 def _npm_commands(client: Client, modules: Path) -> list[list[str | Path]]:
     flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error")
-    return [["npm", "install", "--prefix", modules.parent, *flags, client.package]]
+    return [["npm", "install", "--prefix", modules.parent, *flags, client.package + client.release]]
 
 
 def _pip_commands(client: Client, environment: Path) -> list[list[str | Path]]:

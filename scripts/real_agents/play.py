@@ -59,6 +59,8 @@ class Model:
     def __call__(self, exchange: Any) -> Reply:
         if not any(block.kind == "tool" for block in exchange.blocks):
             return Reply(_ROUTING if "complexity_score" in str(exchange.body) else "Refund rounding")  # or a title
+        if exchange.body.get("max_tokens") == 1:  # The agent is keeping its cache warm.
+            return Reply("Yes")
         thread = "sub" if self._agent.is_sub_agent(exchange.headers, exchange.body) else "main"
         self.threads[id(exchange)] = thread
         line = self.lines[thread].popleft() if self.lines[thread] else Reply("There is nothing more to do.")

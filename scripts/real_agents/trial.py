@@ -3,9 +3,10 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -107,12 +108,39 @@ def _model_for(agent: Client, project: Path) -> play.Model | chat.Model | thread
     return play.Model(agent, project) if isinstance(agent, Agent) else chat.Model()
 
 
+def _furnish(agent: Client, home: Path, profile: str) -> None:
+    """Put into the home folder what the agent is to find there."""
+    if agent.follows:
+        shutil.copytree(home.parents[1] / f"{agent.follows}-{profile}" / "home", home, dirs_exist_ok=True)
+    for name, content in agent.files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(json.dumps(content))
+
+
+def _export(agent: Client, program: Path, environ: dict[str, str], folder: Path) -> None:
+    """Have the agent write each of its conversations to a file."""
+    for arguments in agent.exports(folder / "home"):
+        with (folder / f"{arguments[-1]}.export.json").open("w") as file:
+            command = [str(program), *arguments]
+            subprocess.run(command, cwd=folder / "project", env=environ, stdout=file, timeout=_PATIENCE_S, check=True)
+
+
+def _note_bill(agent: Client, provider: FakeProvider, threads: Container[int], folder: Path) -> None:
+    """Write down the provider's sums for the requests that the agent logs."""
+    billed = [
+        each.usage for each in provider.requests if each.usage and (agent.logs_every_request or id(each) in threads)
+    ]
+    totals = {name: sum(getattr(usage, name) for usage in billed) for name in ("fresh", "read", "written")}
+    (folder / "billed.json").write_text(json.dumps({"requests": len(billed)} | totals))
+
+
 def _run(agent: Client, profile: str, way: str, program: Path, folder: Path, path: str) -> Verdict:
     project = folder / "project"
     play.create_project(project, agent.jobs)
     subprocess.run(["git", "init", "--quiet", project], check=True)
     for name in ("home", "tmp"):
         (folder / name).mkdir()
+    _furnish(agent, folder / "home", profile)
     model = _model_for(agent, project)
     authority = Authority(folder, [agent.host])
     # The provider is reached as from behind a company's proxy, which gives it the real one's name.
@@ -132,11 +160,10 @@ def _run(agent: Client, profile: str, way: str, program: Path, folder: Path, pat
             faults = _converse_in_thread(agent, provider, profile, program, environ, folder)
         else:
             faults = _converse(agent, model.prompts, profile, way, program, environ, folder)
+        _export(agent, program, environ, folder)
     with (folder / "sent.jsonl").open("w") as log:
         log.writelines(json.dumps({"path": each.path, "body": each.body}) + "\n" for each in provider.requests)
-    billed = [each.usage for each in provider.requests if each.usage and id(each) in model.threads]
-    totals = {name: sum(getattr(usage, name) for usage in billed) for name in ("fresh", "read", "written")}
-    (folder / "billed.json").write_text(json.dumps({"requests": len(billed)} | totals))
+    _note_bill(agent, provider, model.threads, folder)
     faults += [f"the {thread} thread left {len(lines)} turns untaken" for thread, lines in model.lines.items() if lines]
     if play.NEW_LINE not in play.edited_file(project).read_text():
         faults.append("the edit was not made")
