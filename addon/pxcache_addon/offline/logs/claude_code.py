@@ -120,6 +120,12 @@ class ClaudeCode(Reader):
         is_message = entry["type"] in ("user", "assistant") and "message" in entry
         return is_message or not _ENTRY_IDS.isdisjoint(entry)
 
+    def accounts_for(self, entry: _ClaudeEntry) -> bool:
+        """A result and a progress note repeat a sub-agent's own log, and the last two kinds hold totals."""
+        if entry.type == "assistant" and isinstance(entry.message, _ClaudeMessage):
+            return "input_tokens" in (entry.message.usage or ())
+        return entry.type in ("user", "progress", "cost-state", "result")
+
     def read(self, entry: _ClaudeEntry, line: int) -> Iterable[Logged]:
         if entry.type not in ("user", "assistant"):
             if not entry.uuid:

@@ -110,6 +110,12 @@ class Codex(Reader):
         """Return whether such an entry shows that a log is Codex's."""
         return entry["type"] in _KINDS and "payload" in entry
 
+    def accounts_for(self, entry: _CodexEntry) -> bool:
+        if entry.type == "event_msg":
+            is_count = decode(entry.payload, type=_PayloadKind).type == "token_count"
+            return is_count and b'_token_usage"' in bytes(entry.payload)
+        return entry.type in _KINDS
+
     def read(self, entry: _CodexEntry, line: int) -> Iterator[Logged]:
         if entry.type not in _KINDS:
             return
