@@ -81,3 +81,10 @@ def test_a_torn_last_flow_is_left_out(read, kept):
 def test_damage_is_named(read, damage):
     with pytest.raises(UnreadableFile, match="file, flow 2: cut off, damaged"):
         read(dump(post()) + damage + dump(post()))
+
+
+def test_a_request_whose_body_is_damaged_is_named(tmp_path):
+    (tmp_path / "file").write_bytes(dump(post(), post(BODY[:-2])))
+    remarks = []
+    assert len(list(read_recording(tmp_path / "file", warn=remarks.append))) == 1
+    assert "flow 2: the body of this LLM request is missing or is not valid JSON" in remarks[0]

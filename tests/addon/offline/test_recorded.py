@@ -5,6 +5,7 @@ import json
 import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -56,12 +57,28 @@ def test_a_real_agents_logs_are_found_and_agree_with_the_providers_account_and_i
     assert (result["problems"], result["subscription"]) == ([], False)
 
 
+@pytest.mark.parametrize("agent", ["gemini", "gemini-early", "opencode2-upgraded", "pi-upkeep"])
+def test_further_real_logs_agree_with_the_providers_account_and_can_be_played(audit, pxcache, home, agent):
+    install(agent, home)
+    save(home / ".pi/agent/settings.json", [{"sessionDir": "~/.pi/moved"}])
+    result = audit()
+    billed = json.loads((SAMPLES / f"{agent}.json").read_text())
+    assert {name: result["recorded"][name] for name in billed} == billed
+    assert (list(result["by_project"]), result["problems"]) == (["/home/user/project"], [])
+    played = pxcache("replay", home, "--profile", "lossless", "--json")
+    replayed = json.loads(played.stdout)
+    assert (replayed["requests"], replayed["left_out"], played.stderr) == (billed["requests"], {}, "")
+    assert replayed["profiles"]["observe"]["billed"]["usd"] == pytest.approx(result["recorded"]["input_usd"])
+    assert 0.6 < replayed["profiles"]["lossless"]["bill_ratio"] < 1  # The agent read some files twice.
+
+
 @pytest.mark.parametrize(
     ("variable", "place"),
     [
         ("CLAUDE_CONFIG_DIR", "projects/shop/one/subagents"),
         ("XDG_CONFIG_HOME", "claude/projects/shop"),
         ("CODEX_HOME", "archived_sessions"),
+        ("GEMINI_CLI_HOME", ".gemini/tmp/shop/chats"),
         ("PI_CODING_AGENT_DIR", "sessions/shop"),
         ("PI_CODING_AGENT_SESSION_DIR", "."),
     ],
@@ -71,6 +88,33 @@ def test_a_moved_folder_is_found(audit, home, monkeypatch, variable, place):
     assert audit()["recorded"]["requests"] == 0
     monkeypatch.setenv(variable, str(home / "moved"))
     assert audit()["recorded"]["requests"] == 2
+
+
+@pytest.mark.parametrize("named", ["{home}/moved/own.sqlite3", "own.sqlite3"])
+def test_a_moved_database_is_found(audit, home, monkeypatch, named):
+    install("opencode", home)
+    data = home / ".local/share/opencode"
+    (home / "moved").mkdir()
+    (data / "opencode.db").rename(data / named.format(home=home))
+    assert audit()["recorded"]["requests"] == 0
+    monkeypatch.setenv("OPENCODE_DB", named.format(home=home))
+    assert audit()["recorded"]["requests"] == 31
+
+
+@pytest.mark.parametrize("settings", [".pi/agent/settings.json", "shop/.pi/settings.json"])
+@pytest.mark.parametrize("folder", ["~/shop/kept", "kept"])
+def test_the_folder_in_pis_settings_is_found(audit, home, monkeypatch, settings, folder):
+    save(home / "shop/kept/a.jsonl", pi(TWO))
+    save(home / settings, [{"sessionDir": folder}])
+    monkeypatch.chdir(home / "shop")
+    assert audit()["recorded"]["usd"] == pytest.approx(TWO_USD)
+
+
+@pytest.mark.parametrize(("place", "factor"), [("eu.", 1.1), ("us.", 1.1), ("global.", 1)])
+@pytest.mark.parametrize("writer", [claude_code, pi])
+def test_a_regional_bedrock_id_has_its_price(audit, writer, place, factor):
+    requests = [replace(one, model=f"{place}anthropic.claude-sonnet-4-6") for one in TWO]
+    assert audit(save("a", writer(requests)))["recorded"]["usd"] == pytest.approx(TWO_USD * factor)
 
 
 def test_sums_by_day_project_and_model(audit, pxcache):

@@ -1,1 +1,1 @@
-"""Finds and reads the logs that Claude Code, Codex, opencode and pi keep of their conversations."""
+"""Finds and reads the logs that Claude Code, Codex, Gemini CLI, opencode and pi keep of their conversations."""

@@ -22,9 +22,14 @@ _PROVIDER_HOSTS = {
     "github-copilot": "api.githubcopilot.com",
     "google-gemini-cli": "cloudcode-pa.googleapis.com",
     "google-antigravity": "cloudcode-pa.googleapis.com",
+    "google-vertex": "aiplatform.googleapis.com",
+    "amazon-bedrock": "bedrock-runtime.us-east-1.amazonaws.com",
     "openrouter": "openrouter.ai",
     "opencode": "opencode.ai",
 }
+# Since 1 December 2026, Google's own API answers for this model with another, at that one's price. Vertex AI does not.
+_REROUTED_MODEL = "gemini-2.5-pro"
+_REROUTED_SINCE = 1_796_083_200
 # The JSON escape of a high surrogate without a low one after it, or of a low one without a high one before it.
 _LONE_SURROGATE = re.compile(r"\\u(?i:d[89ab]\w\w(?!\\ud[c-f])|d[c-f]\w\w(?<!\\ud[89ab]\w\w\\u\w{4}))")
 
@@ -93,7 +98,10 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
 
     @property
     def host(self) -> str:
-        return _host_of(self.provider, self.sent.model)
+        provider = self.provider
+        if self.sent.model == _REROUTED_MODEL and provider in ("", "google") and (self.sent.at or 0) < _REROUTED_SINCE:
+            provider = "google-vertex"
+        return _host_of(provider, self.sent.model)
 
     @property
     def key(self) -> int:
@@ -133,7 +141,7 @@ class Reader(ABC):
     """
 
     agent: ClassVar[str]
-    decoder: ClassVar[msgspec.json.Decoder[Any]]  # turns a line into an entry, if the agent's log is JSON Lines
+    decoder: ClassVar[msgspec.json.Decoder[Any]]  # turns a line into an entry
 
     def __init__(self, *, keeps_text: bool) -> None:
         self.keeps_text = keeps_text
@@ -141,6 +149,17 @@ class Reader(ABC):
     @abstractmethod
     def read(self, entry: Any, line: int) -> Iterable[Logged]:
         """Take the next entry, and return the requests that are complete with it."""
+
+    @abstractmethod
+    def accounts_for(self, entry: Any) -> bool:
+        """Return whether any token counts in this entry are read, or are known to repeat some that are.
+
+        Any other entry is searched for token counts, and the user is told if it has some.
+        """
+
+    def unaccounted(self) -> str | None:
+        """After the last entry, return a remark on usage that the log shows but no entry holds, if there is any."""
+        return None
 
     def close(self) -> Iterable[Logged]:
         """Return the requests that were still waiting for further entries."""

@@ -1,28 +1,30 @@
-"""Reads opencode's conversations, from its SQLite database or from the folders that earlier versions kept.
+"""Reads a conversation of opencode 1 or 2: a header, and then its messages in order.
 
-Both hold messages in order, each with its parts. A reply's part holds a tool's call together with its result.
+A reply's part holds a tool's call together with its result. In opencode 1 a reply may take several requests, each
+ended by a part with its usage, and the reply's own counts are only those of the last. In opencode 2 each request has a
+message of its own, the role is called `type`, and the parts are called `content`.
 """
 
-import sqlite3
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from pxcache_addon.files.reading import UnreadableFile, read_json
 from pxcache_addon.offline.fields import Tokens, seconds
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn
-from pxcache_core.formats.fields import dig
-from pxcache_core.prompt.jsonio import Json, try_parse
+from pxcache_core.formats.fields import dig, objects
+from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 
-DATABASE_START = b"SQLite format 3\0"
+HEADER = "opencode-session"  # the type that the loaders give a conversation's first entry
+STEP_END = "step-finish"
 
 _WITH_PLANS = ("anthropic", "openai")  # opencode prices these providers' replies at 0 under a subscription's login
+_BILLED = ("assistant", "compaction")
+_CENT = 0.01
 
 
 class _CacheCounts(Struct):
@@ -38,87 +40,192 @@ class _OpencodeCounts(Struct):
     cache: _CacheCounts | None = None
 
 
-class _Folders(Struct):
-    cwd: str | None = None
-
-
 class _ToolState(Struct):
     status: Any = None
     input: Any = None
     output: Any = None
+    content: Any = None
     error: Any = None
 
 
 class _OpencodePart(Struct):
     type: str
+    id: Any = None
     text: Any = None
     ignored: Any = False
     metadata: Any = None
+    native: Any = None
     tool: Any = None
+    name: Any = None
     call_id: Any = field(default=None, name="callID")
     state: _ToolState = field(default_factory=_ToolState)
+    tokens: _OpencodeCounts | None = None
+    stored: Any = None  # when the database got it
 
 
-class _OpencodeMessage(Struct, rename={"session": "sessionID", "provider": "providerID", "model": "modelID"}):
-    role: str
-    session: str | None = None
+class _OpencodeMessage(Struct, rename={"provider": "providerID", "model_id": "modelID", "parent": "parentID"}):
+    """A message of either version, or the header."""
+
+    id: Any = None
+    role: str | None = None
+    type: str | None = None
+    parent: Any = None
+    directory: str | None = None
+    path: Any = None
     provider: str | None = None
-    model: str | None = None
+    model_id: str | None = None
+    model: Any = None
     variant: str | None = None
     time: Any = None
-    path: _Folders | None = None
     tokens: _OpencodeCounts | None = None
     cost: Any = None
-    summary: Any = None
-    # These two are stored beside the message, and added when it is loaded.
+    summary: Any = None  # true for a reply that is a summary, and the summary itself in a compaction
+    text: Any = None
+    status: Any = None
     parts: list[_OpencodePart] = []
-    subagent: bool = False
+    content: list[_OpencodePart] = []
+
+    @property
+    def kind(self) -> str | None:
+        return self.role or self.type
+
+
+class _Step(NamedTuple):
+    """One request of a reply."""
+
+    parts: list[_OpencodePart]
+    usage: Usage
+    at: float | None
 
 
 class Opencode(Reader):
     agent = "opencode"
+    decoder = msgspec.json.Decoder(dict)
 
     def __init__(self, *, keeps_text: bool) -> None:
         super().__init__(keeps_text=keeps_text)
         self._position = Position()
+        self._header = _OpencodeMessage()
+        self._model = _OpencodeMessage()  # the last message that named a model
+        self._names: Counter[str] = Counter()
+        self._usd = 0.0  # of the messages so far, by opencode's own prices
+
+    @staticmethod
+    def writes(entry: Json) -> bool:
+        """Return whether such an entry shows that a log is opencode's."""
+        return entry.get("type") == HEADER
+
+    @staticmethod
+    def entries_in(document: Json) -> list[Any] | None:
+        """Return the entries of an export of either version, or None if the document is something else."""
+        info = document.get("info")
+        if not isinstance(info, dict):
+            return None
+        directory = info.get("directory") or dig(info, "location", "directory")
+        return [info | {"type": HEADER, "directory": directory}, *map(_flattened, document["messages"])]
+
+    def accounts_for(self, entry: Json) -> bool:
+        kind = entry.get("role") or entry.get("type")
+        holders = [entry, *(part for part in objects(entry.get("parts")) if part.get("type") == STEP_END)]
+        return kind == HEADER or (kind in _BILLED and any(dig(one, "tokens", "input") is not None for one in holders))
+
+    def unaccounted(self) -> str | None:
+        """Tell of a total that the messages do not explain. A title is always in it, and costs far less than a cent."""
+        missing = _dollars(self._header.cost) - self._usd
+        if missing < _CENT:
+            return None
+        return f"opencode's own total is ${missing:,.2f} above that of its messages, as after an undo; that is left out"
 
     def read(self, entry: Json, line: int) -> Iterator[Logged]:
         message = msgspec.convert(entry, _OpencodeMessage)
-        position = self._position
-        blocks = [block for part in message.parts for block in _blocks(part)]
-        turn = self.turn_after(position.turn, message.role, blocks)
-        turn.results = [_result(part) for part in message.parts if part.type == "tool"]
-        if message.role == "assistant":
-            logged = self._request(message, turn, line)
-            if logged.sent.usage.input:
-                yield logged
-                position = Position(sent=logged.sent)
-        if message.role == "assistant" and message.summary:
-            self._position = Position(Turn(None, "user", turn.blocks), position.sent, compacted=True)
-        else:
-            self._position = replace(position, turn=turn)
+        if message.kind == HEADER:
+            self._header = message
+        elif message.kind in _BILLED:
+            yield from self._read_reply(message, line)
+        elif blocks := self._blocks([_OpencodePart("text", text=message.text), *message.parts]):
+            self._position = replace(self._position, turn=Turn(self._position.turn, "user", blocks))
 
-    def _request(self, message: _OpencodeMessage, turn: Turn, line: int) -> Logged:
-        usage = _usage(message.tokens or _OpencodeCounts())
-        sent = Sent(seconds(dig(message.time, "created")), message.model or "", effort=message.variant or "")
+    def _read_reply(self, message: _OpencodeMessage, line: int) -> Iterator[Logged]:
+        self._usd += _dollars(message.cost)
+        if message.model_id or message.model:
+            self._model = message
+        blocks: list[Json] = []
+        for step in _steps(message):
+            blocks = self._blocks(step.parts)
+            turn = self.turn_after(self._position.turn, "assistant", blocks)
+            turn.results = [_result(part) for part in step.parts if part.type == "tool" and self.keeps_text]
+            if step.usage.input or step.usage.output:
+                logged = self._request(message, step, turn, line)
+                yield logged
+                self._position = Position(sent=logged.sent)
+            self._position = replace(self._position, turn=turn)
+        if message.summary:
+            self._position = Position(Turn(None, "user", blocks), self._position.sent, compacted=True)
+
+    def _request(self, message: _OpencodeMessage, step: _Step, turn: Turn, line: int) -> Logged:
+        named = self._model
+        provider = str(named.provider or dig(named.model, "providerID") or "")
+        model = str(named.model_id or dig(named.model, "id") or "")
+        effort = str(named.variant or dig(named.model, "variant") or "")
         logged = Logged(
-            id=f"{line} {sent.at} {usage.fresh} {usage.read} {usage.written}",  # a fork gives its copies new ids
-            sent=sent,
+            id=self._name_of(message, step.usage),
+            sent=Sent(step.at, model, effort="" if effort == "default" else effort),
             earlier=self._position.sent,
             reply=turn,
-            conversation=message.session or "",
-            project=(message.path or _Folders()).cwd or "",
+            conversation=str(self._header.id or ""),
+            project=str(dig(message.path, "cwd") or self._header.directory or ""),
             line=line,
-            provider=message.provider or "",
+            provider=provider,
             compacted=self._position.compacted or bool(message.summary),
-            subagent=message.subagent,
-            subscription=message.cost == 0 and message.provider in _WITH_PLANS,
+            subagent=bool(self._header.parent),
+            subscription=message.cost == 0 and provider in _WITH_PLANS,
         )
-        logged.set_usage(usage)
+        logged.set_usage(step.usage)
         return logged
 
+    def _name_of(self, message: _OpencodeMessage, usage: Usage) -> str:
+        """Return an id that the copies of a request share. A fork gives its copies new ids, but keeps their times."""
+        origin = dig(message.time, "created") or message.id
+        name = f"{origin} {usage.fresh} {usage.read} {usage.written} {usage.output}"
+        self._names[name] += 1
+        return f"{name} {self._names[name]}"
 
-def _usage(tokens: _OpencodeCounts) -> Usage:
+    def _blocks(self, parts: list[_OpencodePart]) -> list[Json]:
+        return [block for part in parts for block in _blocks(part)] if self.keeps_text else []
+
+
+def _flattened(message: Any) -> Any:
+    """Return a message of an export with its parts among its own fields, where opencode 1 has them side by side."""
+    if isinstance(dig(message, "info"), dict):
+        return message["info"] | {"type": "message", "parts": message.get("parts") or []}
+    return message
+
+
+def _dollars(cost: Any) -> float:
+    return cost if isinstance(cost, int | float) else 0.0
+
+
+def _steps(message: _OpencodeMessage) -> list[_Step]:
+    """Return the requests that a reply took. Each began when the one before it ended, if that time is known."""
+    created = seconds(dig(message.time, "created"))
+    at = created
+    parts = message.parts or message.content or [_OpencodePart("text", text=message.summary)]
+    steps = []
+    start = 0
+    for end, part in enumerate(parts, 1):
+        if part.type == STEP_END:
+            steps.append(_Step(parts[start:end], _usage(part.tokens), at))
+            start = end
+            at = seconds(part.stored) or at
+    own = _usage(message.tokens)
+    if not steps or (len(steps) == 1 and own.input):
+        return [_Step(parts, own, created)]
+    steps[-1].parts.extend(parts[start:])  # such as a step that was broken off
+    return steps
+
+
+def _usage(tokens: _OpencodeCounts | None) -> Usage:
+    tokens = tokens or _OpencodeCounts()
     cache = tokens.cache or _CacheCounts()
     read = cache.read or 0
     written = cache.write or 0
@@ -132,92 +239,20 @@ def _usage(tokens: _OpencodeCounts) -> Usage:
 def _blocks(part: _OpencodePart) -> list[Json]:
     """Return a part as content of the Messages format, leaving out a call's result."""
     match part.type:
-        case "text" if part.text and not part.ignored:
+        case "text" if part.text and isinstance(part.text, str) and not part.ignored:
             return [{"type": "text", "text": part.text}]
         case "reasoning":
-            signature = dig(part.metadata, "anthropic", "signature")
+            signature = dig(part.metadata or part.native, "anthropic", "signature") or dig(part.native, "signature")
             return [{"type": "thinking", "thinking": part.text, "signature": signature}]
         case "tool":
-            return [{"type": "tool_use", "id": part.call_id, "name": part.tool, "input": part.state.input or {}}]
+            call = {"id": part.call_id or part.id, "name": part.tool or part.name, "input": part.state.input or {}}
+            return [{"type": "tool_use", **call}]
     return []
 
 
 def _result(part: _OpencodePart) -> Json:
-    content = part.state.output or part.state.error or ""
-    has_failed = part.state.status != "completed"
-    return {"type": "tool_result", "tool_use_id": part.call_id, "content": content, "is_error": has_failed}
-
-
-def conversations_in(database: Path) -> list[str]:
-    """Return the ids of a database's conversations, oldest first. Raises UnreadableFile."""
-    with _opened(database) as connection:
-        query = f"SELECT {_session_id(connection)} FROM message GROUP BY 1 ORDER BY min(rowid)"
-        return [session for (session,) in connection.execute(query)]
-
-
-def messages_in(database: Path, session: str, *, with_parts: bool) -> Iterator[Json | None]:
-    """Yield a conversation's messages, with None for one that is not a JSON object. Raises UnreadableFile."""
-    with _opened(database) as connection:
-        shared = {"sessionID": session, "subagent": _has_parent(connection, session)}
-        order = "time_created, id" if "time_created" in _columns(connection, "message") else "rowid"
-        query = f"SELECT id, CAST(data AS BLOB) FROM message WHERE {_session_id(connection)} = ? ORDER BY {order}"
-        with_parts = with_parts and bool(_columns(connection, "part"))
-        for message_id, data in connection.execute(query, [session]):
-            message = try_parse(data or b"")
-            if isinstance(message, dict):
-                parts = _parts_of(connection, message_id) if with_parts else []
-                yield message | shared | {"parts": parts}
-            else:
-                yield None
-
-
-def _has_parent(connection: sqlite3.Connection, session: str) -> bool:
-    if "parent_id" not in _columns(connection, "session"):
-        return False
-    return bool(connection.execute("SELECT 1 FROM session WHERE id = ? AND parent_id NOT NULL", [session]).fetchone())
-
-
-def _parts_of(connection: sqlite3.Connection, message_id: str) -> list[Any]:
-    rows = connection.execute("SELECT CAST(data AS BLOB) FROM part WHERE message_id = ? ORDER BY id", [message_id])
-    parts = (try_parse(data) for (data,) in rows)
-    return [part for part in parts if part]
-
-
-def messages_under(folder: Path, *, with_parts: bool) -> Iterator[Json | None]:
-    """Yield the messages of a folder `storage/message/ID`, with None for one that is not a JSON object."""
-    for path in sorted(folder.glob("*.json")):
-        try:
-            parts = []
-            if with_parts:
-                parts = sorted((folder.parents[1] / "part" / path.stem).glob("*.json"))
-            yield read_json(path) | {"parts": list(map(read_json, parts))}
-        except (UnreadableFile, TypeError):
-            yield None
-
-
-@contextmanager
-def _opened(database: Path) -> Iterator[sqlite3.Connection]:
-    # A plain read-only connection would still create, or write to, the files of the write-ahead log.
-    if not Path(f"{database}-wal").exists():
-        mode = "immutable=1"
-    elif Path(f"{database}-shm").exists():
-        mode = "mode=ro&readonly_shm=1"
-    else:
-        mode = "mode=ro"
-    try:
-        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?{mode}", uri=True)) as connection:
-            yield connection
-    except sqlite3.Error as error:
-        raise UnreadableFile(database, f"cannot be read as opencode's database ({error})") from error
-
-
-def _columns(connection: sqlite3.Connection, table: str) -> set[str]:
-    """Return a table's columns, or none if it is missing: a copy that was made to be shared may hold only the usage."""
-    return {name for (name,) in connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
-
-
-def _session_id(connection: sqlite3.Connection) -> str:
-    """Return the SQL for a message's conversation."""
-    if "session_id" in _columns(connection, "message"):
-        return "session_id"
-    return "coalesce(iif(json_valid(data), json_extract(data, '$.sessionID'), NULL), 'unknown')"
+    state = part.state
+    texts = "\n".join(str(item.get("text") or "") for item in objects(state.content))
+    content = state.output or texts or dig(state.error, "message") or state.error or ""
+    has_failed = state.status != "completed"
+    return {"type": "tool_result", "tool_use_id": part.call_id or part.id, "content": content, "is_error": has_failed}

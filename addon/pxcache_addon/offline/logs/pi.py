@@ -2,6 +2,8 @@
 
 A session is a tree: each entry names the one before it in `parentId`, or in the oldest version simply follows it. The
 file of a fork opens with a copy of its parent's entries.
+
+Besides replies, pi logs usage for keeping its cache warm, for summaries, and for tools that call a model.
 """
 
 from collections.abc import Iterator
@@ -38,12 +40,12 @@ class _PiText(Struct, rename="camel", gc=False):
     is_error: Any = False
     exclude_from_context: Any = False
     timestamp: Any = None
-
-
-class _PiMessage(_PiText, gc=False):
     model: str | None = None
     provider: str | None = None
     usage: _PiCounts | None = None
+
+
+class _PiMessage(_PiText, gc=False):
     stop_reason: Any = None
 
 
@@ -53,6 +55,8 @@ class _PiEntry(_PiText, gc=False):
     parent_id: str | UnsetType | None = UNSET  # null starts a new root
     cwd: str | None = None
     message: _PiMessage | str | None = None
+    kind: Any = None  # of a usage entry
+    model_id: str | None = None
     thinking_level: str | None = None
     first_kept_entry_id: str | None = None
 
@@ -67,21 +71,37 @@ class Pi(Reader):
         self._latest = Position()
         self._session = _PiEntry()
         self._effort = ""
+        self._model = ""  # the one in use, which the entry of a summary does not name
+        self._provider = ""
+        self._last_asked: Turn | None = None  # the newest turn of the last request, which is what pi keeps warm
 
     @staticmethod
     def writes(entry: Json) -> bool:
         """Return whether such an entry shows that a log is pi's."""
         return (entry["type"] == "session" and "cwd" in entry) or (entry["type"] == "message" and "message" in entry)
 
+    def accounts_for(self, entry: _PiEntry) -> bool:
+        return any(astuple(_billed_part(entry).usage or _PiCounts()))
+
     def read(self, entry: _PiEntry, line: int) -> Iterator[Logged]:
         if entry.type == "session":
             self._session = entry
             return
         position = self._parent(entry)
+        billed = _billed_part(entry)
+        if billed.usage and billed.role != "assistant":
+            logged = self._other_request(position, entry, line)
+            if logged.is_billed:
+                yield logged
+            if logged.earlier:
+                position = replace(position, sent=logged.sent)
         match entry.type, entry.message:
             case "message", _PiMessage(role="assistant") as message:
-                logged = self._request(position, entry, message, line)
-                if logged.sent.usage.input:
+                self._model = message.model or ""
+                self._provider = message.provider or ""
+                self._last_asked = position.turn
+                logged = self._request(position, entry, self._blocks(message), line)
+                if logged.is_billed:
                     yield logged
                     position = Position(position.turn, logged.sent)
                 if message.stop_reason not in _UNSENT:
@@ -94,6 +114,9 @@ class Pi(Reader):
                 position = self._after_user(position, entry)
             case "compaction", _:
                 position = self._after_compaction(position, entry)
+            case "model_change", _:
+                self._model = entry.model_id or ""
+                self._provider = entry.provider or ""
             case "thinking_level_change", _:
                 self._effort = entry.thinking_level or ""
         self._positions[entry.id or ""] = position
@@ -104,19 +127,30 @@ class Pi(Reader):
             return Position()
         return self._positions.get(entry.parent_id or "", self._latest)
 
-    def _request(self, position: Position, entry: _PiEntry, message: _PiMessage, line: int) -> Logged:
+    def _other_request(self, position: Position, entry: _PiEntry, line: int) -> Logged:
+        """Return a request whose reply does not join the conversation.
+
+        A warming sends the last request again. Any other has a prompt of its own, as a sub-agent's has.
+        """
+        if entry.kind == "cache_warm":
+            return self._request(Position(self._last_asked, position.sent), entry, [], line)
+        prompt = Turn(None, "user", [{"type": "text", "text": f"{entry.type} {entry.id}"}])
+        return replace(self._request(Position(prompt), entry, [], line), subagent=True)
+
+    def _request(self, position: Position, entry: _PiEntry, blocks: list[Json], line: int) -> Logged:
+        message = _billed_part(entry)
         fresh, read, written, for_an_hour, output = (count or 0 for count in astuple(message.usage or _PiCounts()))
         lifetimes = {"1h": for_an_hour, "5m": written - for_an_hour} if for_an_hour else {}
         at = seconds(message.timestamp or entry.timestamp)
         logged = Logged(
             id=f"pi {entry.id} {at} {fresh} {read} {written}",
-            sent=Sent(at, message.model or "", effort=self._effort),
+            sent=Sent(at, message.model or self._model, effort=self._effort),
             earlier=position.sent,
-            reply=self.turn_after(position.turn, "assistant", self._blocks(message)),
+            reply=self.turn_after(position.turn, "assistant", blocks),
             conversation=self._session.id or "",
             project=self._session.cwd or "",
             line=line,
-            provider=message.provider or "",
+            provider=message.provider or self._provider,
             compacted=position.compacted,
         )
         logged.set_usage(Usage.of_total(fresh + read + written, read, written, lifetimes, output))
@@ -146,6 +180,11 @@ class Pi(Reader):
             return blocks
         result = {"tool_use_id": message.tool_call_id, "content": blocks, "is_error": bool(message.is_error)}
         return [{"type": "tool_result", **result}]
+
+
+def _billed_part(entry: _PiEntry) -> _PiText:
+    """Return the part of an entry that has its usage, if it has any: its message, or else the entry itself."""
+    return entry.message if isinstance(entry.message, _PiMessage) else entry
 
 
 def _in_messages_format(block: Json) -> Json:

@@ -1,42 +1,53 @@
-"""Reads a log of any agent, passing over what is damaged."""
+"""Reads a log of any agent, passing over what is damaged or unknown."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, cast
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, BinaryIO, TextIO, cast
 
 import msgspec
 
-from pxcache_addon.files.reading import JsonLines, UnreadableFile, open_binary, text_stream
-from pxcache_addon.offline.logs import opencode
+from pxcache_addon.files.reading import JsonLines, UnreadableFile, json_documents, open_binary, text_stream
+from pxcache_addon.offline.logs import opencode_storage
 from pxcache_addon.offline.logs.claude_code import ClaudeCode
 from pxcache_addon.offline.logs.codex import Codex
 from pxcache_addon.offline.logs.finding import Log
+from pxcache_addon.offline.logs.gemini import GeminiCli
 from pxcache_addon.offline.logs.logged import Logged, Reader, decode_entry
+from pxcache_addon.offline.logs.opencode import Opencode
 from pxcache_addon.offline.logs.pi import Pi
+from pxcache_addon.offline.passed_over import UNKNOWN_USAGE, Omissions, holds_usage
 from pxcache_addon.storage.zstd_binding import zstd
+from pxcache_core.prompt.jsonio import as_bytes, try_parse
 
-AGENTS = "Claude Code, Codex, opencode or pi"
+AGENTS = "Claude Code, Codex, Gemini CLI, opencode or pi"
 
 _ANY_OBJECT = msgspec.json.Decoder(dict)
 
 
 def is_entry(value: Any) -> bool:
-    """Return whether a JSON value has the shape that the entries of all agents' logs share."""
-    return isinstance(value, dict) and isinstance(value.get("type"), str)
+    """Return whether a JSON value has the shape of an entry in an agent's log."""
+    return isinstance(value, dict) and (isinstance(value.get("type"), str) or GeminiCli.writes(value))
 
 
 def reader_for(value: Any, *, keeps_text: bool) -> Reader | None:
     """Return a new reader for the agent that writes such a value into its log, or None if none does."""
-    kinds: list[type[Codex | ClaudeCode | Pi]] = [Codex, ClaudeCode, Pi]
+    kinds: list[type[GeminiCli | Opencode | Codex | ClaudeCode | Pi]] = [GeminiCli, Opencode, Codex, ClaudeCode, Pi]
     for kind in kinds:
         if is_entry(value) and kind.writes(value):
             return kind(keeps_text=keeps_text)
     return None
 
 
-def passed_over(first_damage: str, count: int) -> str:
-    """Return the remark on a file with so many damaged entries."""
-    others = f" with {count - 1:,} more" if count > 1 else ""
-    return f"{first_damage}; it was passed over{others}, and the rest read"
+def entries_in(document: Any) -> list[Any] | None:
+    """Return the entries of a log that is one JSON document, or None if the document is no such log."""
+    if not isinstance(document, dict) or not isinstance(document.get("messages"), list):
+        return None
+    return Opencode.entries_in(document) or GeminiCli.entries_in(document)
+
+
+def hides_usage(reader: Reader | None, entry: Any, text: str) -> bool:
+    """Return whether an entry, which has this JSON text, holds token counts that its reader does not know of."""
+    return not (reader and reader.accounts_for(entry)) and holds_usage(text)
 
 
 class LogReading:
@@ -47,12 +58,11 @@ class LogReading:
         self._keeps_text = keeps_text
         self._reader: Reader | None = None
         self._is_empty = True
+        self._omissions = Omissions(str(log), "line")
         self.failure: str | None = None  # why the log could not be read to its end
-        self._damaged = 0
-        self._first_damage: tuple[int, str] | None = None  # the entry's number, and the cause
 
     def __iter__(self) -> Iterator[Logged]:
-        entries = self._messages() if self._log.is_opencodes else self._lines()
+        entries = self._stored_entries() if self._log.is_opencodes else self._file_entries()
         try:
             yield from self._requests(entries)
         except UnreadableFile as error:
@@ -61,7 +71,7 @@ class LogReading:
             self.failure = f"{self._log}: the zstd data is damaged ({error})"
         if self._reader:
             yield from self._reader.close()
-        elif not self.failure and (self._damaged or not self._is_empty):
+        elif not self.failure and (self._omissions.count or not self._is_empty):
             self.failure = f"{self._log}: not a log of {AGENTS}"
 
     @property
@@ -70,61 +80,76 @@ class LogReading:
 
     @property
     def problem(self) -> str | None:
-        """Why the log could not be read to its end, or else which of its entries were passed over."""
-        if self.failure:
-            return self.failure
-        if self._first_damage is None:
-            return None
-        number, cause = self._first_damage
-        unit = "message" if self._log.is_opencodes else "line"
-        return passed_over(f"{self._log}, {unit} {number}: {cause}", self._damaged)
+        """Why the log could not be read to its end, or else what of it was passed over."""
+        unaccounted = self._reader and self._reader.unaccounted()
+        return self.failure or self._omissions.remark or (f"{self._log}: {unaccounted}" if unaccounted else None)
 
-    def _requests(self, entries: Iterable[tuple[int, Any]]) -> Iterator[Logged]:
-        """Hand each numbered entry to the reader. One that could not be decoded comes as its error."""
+    def _requests(self, entries: Iterator[tuple[int, Any]]) -> Iterator[Logged]:
+        """Hand each numbered entry to the reader. One that cannot be used comes as its error."""
         for number, entry in entries:
             self._is_empty = False
             if isinstance(entry, msgspec.ValidationError):
-                self._pass_over(number, str(entry))
+                self._omissions.add(number, str(entry))
             elif self._reader:
                 try:
                     yield from self._reader.read(entry, number)
                 except (msgspec.DecodeError, RecursionError) as error:
-                    self._pass_over(number, str(error))
+                    self._omissions.add(number, str(error))
 
-    def _pass_over(self, number: int, cause: str, count: int = 1) -> None:
-        self._damaged += count
-        if self._first_damage is None or number < self._first_damage[0]:
-            self._first_damage = number, cause
-
-    def _messages(self) -> Iterator[tuple[int, Any]]:
-        self._reader = opencode.Opencode(keeps_text=self._keeps_text)
-        if self._log.session:
-            messages = opencode.messages_in(self._log.path, self._log.session, with_parts=self._keeps_text)
+    def _stored_entries(self) -> Iterator[tuple[int, Any]]:
+        log = self._log
+        self._reader = reader = Opencode(keeps_text=self._keeps_text)
+        self._omissions = Omissions(str(log), "message")
+        if log.session:
+            entries = opencode_storage.entries_in(log.path, log.session, with_text=self._keeps_text)
         else:
-            messages = opencode.messages_under(self._log.path, with_parts=self._keeps_text)
-        for number, message in enumerate(messages, 1):
-            if message is None:
-                self._pass_over(number, "not a JSON object")
-            else:
-                yield number, message
+            entries = opencode_storage.entries_under(log.path, with_text=self._keeps_text)
+        for number, entry in enumerate(entries):
+            if entry is None:
+                self._omissions.add(number, "not a JSON object")
+                continue
+            if not reader.accounts_for(entry) and holds_usage(as_bytes(entry).decode()):
+                self._omissions.add(number, UNKNOWN_USAGE)
+            yield number, entry
 
-    def _lines(self) -> Iterator[tuple[int, Any]]:
+    def _file_entries(self) -> Iterator[tuple[int, Any]]:
         with open_binary(self._log.path) as stream:
             unpacked = stream
             if self._log.path.suffix == ".zst":
                 unpacked = cast(BinaryIO, zstd.ZstdFile(stream))
-            lines = JsonLines(text_stream(unpacked), self._decode)
-            yield from lines
+            text = text_stream(unpacked)
+            lines = JsonLines(self._lines_of(text), self._decode)
+            for number, (entry, is_hiding) in lines:
+                if is_hiding:
+                    self._omissions.add(number, UNKNOWN_USAGE)
+                yield number, entry
         if lines.first_bad_line:
-            self._pass_over(lines.first_bad_line, "not valid JSON", lines.bad_lines)
+            self._omissions.add(lines.first_bad_line, "not valid JSON", lines.bad_lines)
 
-    def _decode(self, line: str) -> Any:
-        """Return a line's entry, or the error if it has the wrong shape. The first telling entry chooses the reader."""
+    def _lines_of(self, text: TextIO) -> Iterator[str]:
+        """Return a file's entries as JSON Lines, also where the file is one JSON document."""
+        opening = [text.readline()]
+        while opening[-1].isspace():
+            opening.append(text.readline())
+        if opening[-1].strip() == "{":
+            documents = json_documents("".join(opening) + text.read(), str(self._log))
+            entries = [entry for _, document in documents for entry in entries_in(document) or [document]]
+        elif '"messages"' in opening[-1] and (found := entries_in(try_parse(opening[-1]))):
+            entries = found
+        else:
+            return chain(opening, text)
+        self._omissions = Omissions(str(self._log), "entry")
+        return chain((as_bytes(entry).decode() + "\n" for entry in entries), text)
+
+    def _decode(self, line: str) -> tuple[Any, bool]:
+        """Return a line's entry, or the error if it has the wrong shape, and whether it hides token counts.
+
+        The first telling entry chooses the reader.
+        """
         try:
             if self._reader is None:
                 self._reader = reader_for(decode_entry(_ANY_OBJECT, line), keeps_text=self._keeps_text)
-            if self._reader is None:
-                return None
-            return decode_entry(self._reader.decoder, line)
+            entry = self._reader and decode_entry(self._reader.decoder, line)
+            return entry, hides_usage(self._reader, entry, line)
         except msgspec.ValidationError as error:
-            return error
+            return error, False

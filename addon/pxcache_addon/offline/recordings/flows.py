@@ -9,10 +9,18 @@ from mitmproxy.http import HTTPFlow
 from mitmproxy.io import FlowReader
 
 from pxcache_addon.files.reading import UnreadableFile
-from pxcache_addon.offline.recordings.recorded import Recorded, is_billed_post, is_request_frame, sent_to
+from pxcache_addon.offline.passed_over import Omissions
+from pxcache_addon.offline.recordings.recorded import (
+    DAMAGED_BODY,
+    Recorded,
+    is_billed_post,
+    is_damaged_post,
+    is_request_frame,
+    sent_to,
+)
 
 
-def read_flows(stream: BinaryIO, name: str) -> Iterator[Recorded]:
+def read_flows(stream: BinaryIO, name: str, omissions: Omissions) -> Iterator[Recorded]:
     """Yield the LLM requests in a flow file. A last flow that is cut short is left out."""
     count = 0
     start = 0  # of the next flow
@@ -21,7 +29,7 @@ def read_flows(stream: BinaryIO, name: str) -> Iterator[Recorded]:
             count += 1
             start = stream.tell()
             if isinstance(flow, HTTPFlow):
-                yield from _requests(flow, f"{name}:flow {count}")
+                yield from _requests(flow, name, count, omissions)
     except (FlowReadException, KeyError, AssertionError, AttributeError, RecursionError) as error:
         if not (count and _is_torn(stream, start)):
             cause = f"cut off, damaged, or saved by a newer mitmproxy ({error})"
@@ -36,7 +44,8 @@ def _is_torn(stream: BinaryIO, start: int) -> bool:
     return length.isdigit() and start + len(length) + int(length) + len(b":}") > end
 
 
-def _requests(flow: HTTPFlow, source: str) -> Iterator[Recorded]:
+def _requests(flow: HTTPFlow, name: str, place: int, omissions: Omissions) -> Iterator[Recorded]:
+    source = f"{name}:flow {place}"
     frames = flow.websocket.messages if flow.websocket else []
     status = None
     answer = b""
@@ -51,6 +60,8 @@ def _requests(flow: HTTPFlow, source: str) -> Iterator[Recorded]:
     body = request.get_content(strict=False) or b""
     if is_billed_post(request.method, status, body):
         yield sent_to(request.pretty_url, body, request.timestamp_start, source, answer)
+    elif is_damaged_post(request.method, status, request.pretty_url, body):
+        omissions.add(place, DAMAGED_BODY)
     for number, frame in enumerate(frames, 1):
         if frame.from_client and not frame.dropped and is_request_frame(frame.content):
             yield sent_to(request.pretty_url, frame.content, frame.timestamp, f"{source}:frame {number}")

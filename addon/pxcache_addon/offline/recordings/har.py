@@ -10,7 +10,15 @@ from msgspec import Struct, field
 
 from pxcache_addon.files.reading import UnreadableFile
 from pxcache_addon.offline.fields import Malformed, seconds
-from pxcache_addon.offline.recordings.recorded import Recorded, is_billed_post, is_request_frame, sent_to
+from pxcache_addon.offline.passed_over import Omissions
+from pxcache_addon.offline.recordings.recorded import (
+    DAMAGED_BODY,
+    Recorded,
+    is_billed_post,
+    is_damaged_post,
+    is_request_frame,
+    sent_to,
+)
 from pxcache_core.prompt.jsonio import Json, as_bytes
 
 
@@ -47,19 +55,20 @@ def is_har(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("log"), dict) and "entries" in value["log"]
 
 
-def read_har(archive: Json, name: str) -> Iterator[Recorded]:
+def read_har(archive: Json, name: str, omissions: Omissions) -> Iterator[Recorded]:
     entries = archive["log"]["entries"]
     if not isinstance(entries, list):
         raise Malformed('"entries" must be a list')
     for number, entry in enumerate(entries, 1):
         try:
             # Some exporters write the status as a string.
-            yield from _requests(msgspec.convert(entry, _HarEntry, strict=False), f"{name}:entry {number}")
+            yield from _requests(msgspec.convert(entry, _HarEntry, strict=False), name, number, omissions)
         except ValueError as error:
             raise UnreadableFile(name, str(error), f"entry {number}") from error
 
 
-def _requests(entry: _HarEntry, source: str) -> Iterator[Recorded]:
+def _requests(entry: _HarEntry, name: str, place: int, omissions: Omissions) -> Iterator[Recorded]:
+    source = f"{name}:entry {place}"
     request = entry.request
     response = entry.response or _HarResponse()
     method = request.method.strip()
@@ -68,6 +77,8 @@ def _requests(entry: _HarEntry, source: str) -> Iterator[Recorded]:
     body = _bytes_of(request.post_data)
     if is_billed_post(method, response.status, body):
         yield sent_to(request.url, body, seconds(entry.started_date_time), source, _bytes_of(response.content))
+    elif is_damaged_post(method, response.status, request.url, body):
+        omissions.add(place, DAMAGED_BODY)
     for number, frame in enumerate(entry.frames or [], 1):
         data = as_bytes(frame.data or "")
         if frame.type == "send" and is_request_frame(data):

@@ -9,6 +9,8 @@ from pxcache_core.formats.stream import ReplyReader
 from pxcache_core.prompt.jsonio import try_parse
 from pxcache_core.prompt.usage import Reply
 
+DAMAGED_BODY = "the body of this LLM request is missing or is not valid JSON"
+
 _PROMPT_FIELDS = {"messages": (list,), "contents": (list, dict), "input": (list, str)}
 
 
@@ -44,6 +46,13 @@ def is_request(value: Any) -> bool:
 def is_billed_post(method: str, status: int | None, body: bytes) -> bool:
     """Return whether this is an accepted LLM request. A refused one cost nothing."""
     return method.upper() == "POST" and (status or 0) < 400 and is_request(try_parse(body))
+
+
+def is_damaged_post(method: str, status: int | None, url: str, body: bytes) -> bool:
+    """Return whether an LLM API accepted this request, and yet its recorded body is missing or is not JSON."""
+    route = formats.route(urlsplit(url).path)
+    is_llm_call = route is not None and route.purpose is not formats.Purpose.COUNT
+    return is_llm_call and method.upper() == "POST" and (status or 0) < 400 and try_parse(body) is None
 
 
 def is_request_frame(frame: bytes) -> bool:
