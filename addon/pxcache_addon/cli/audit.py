@@ -78,8 +78,8 @@ def command(
 ) -> None:
     """Show what your coding agents spent, what cache misses cost, and what each profile would have saved.
 
-    A PATH is a log of Claude Code, Codex, opencode or pi, or a folder to search. With none, the folders in which these
-    agents keep their logs are searched. Nothing is changed and nothing is sent.
+    A PATH is a log of Claude Code, Codex, Gemini CLI, opencode or pi, or a folder to search. With none, the folders in
+    which these agents keep their logs are searched. Nothing is changed and nothing is sent.
     """
     check_period(since, until)
     check_format(as_json, as_csv)
@@ -128,7 +128,7 @@ def _catalog(state: State) -> Catalog:
 def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -> LoggedSpending:
     """Add up the logs, and name those that cannot be read. Fail only if they leave nothing to show."""
     usual = usual_folders(os.environ, Path.home())
-    logs = find_logs(paths or filter(os.path.isdir, usual), spending.problems)
+    logs = find_logs(paths or filter(os.path.exists, usual), spending.problems)
     file_sizes = {log.path: log.size for log in logs}
     processes = min(_MOST_READERS, sum(file_sizes.values()) // _BYTES_FOR_A_READER)
     with progress_bar("Reading") as bar:

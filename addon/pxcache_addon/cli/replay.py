@@ -7,7 +7,7 @@ from msgspec import structs
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import DEFAULT_MODEL, dir_option, json_option, set_option
 from pxcache_addon.cli.output import note, print_json, print_prose, print_tables, progress_bar
-from pxcache_addon.offline.recordings.reader import read_recording
+from pxcache_addon.offline.recordings.reader import read_one_of_several
 from pxcache_addon.offline.replay import DIRECT, Replay, in_time
 from pxcache_addon.offline.runner import Lane
 from pxcache_addon.reporting import words
@@ -52,7 +52,7 @@ def command(
     chosen = {name: profile_of(name, assignments) for name in profiles or PROFILES if name != DIRECT}
     replay = Replay(chosen, models, state.tools(), model=model, fallback_model=DEFAULT_MODEL)
     total = _count(files, models)
-    requests = in_time((read_recording(file, models, note) for file in files), time.time())
+    requests = in_time((read_one_of_several(file, models, note) for file in files), time.time())
     with progress_bar("Replaying") as bar:
         replay.play(bar.track(requests, total))
     if not replay.direct.sums.total.requests:
@@ -66,7 +66,7 @@ def command(
 def _count(files: tuple[Path, ...], models: ModelTable) -> int | None:
     """Count the requests, which finds a bad file early. Return None for a pipe, which cannot be reread."""
     rereadable = [path for path in files if str(path) != "-" and (path.is_file() or path.is_dir() or not path.exists())]
-    count = sum(1 for path in rereadable for _ in read_recording(path, models))
+    count = sum(1 for path in rereadable for _ in read_one_of_several(path, models))
     if len(rereadable) < len(files):
         return None
     return count

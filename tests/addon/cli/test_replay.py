@@ -1,3 +1,4 @@
+import gzip
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -115,3 +116,21 @@ def test_a_damaged_line_of_a_log_is_passed_over_and_named(pxcache, named, line):
 def test_a_bad_file_is_named(pxcache):
     Path("b").write_text('{"input": "hi"}\n{"name": "x"}\n')
     assert "b, line 2: expected a request body" in pxcache("replay", record("a"), "b", status=2).output
+
+
+@pytest.mark.parametrize("data", [b"", b" \r\n", b"\xef\xbb\xbf", b"[]", gzip.compress(b"", mtime=0)])
+def test_an_empty_file_among_others_is_named_and_passed_over(pxcache, pxcache_json, data):
+    Path("empty").write_bytes(data)
+    result = pxcache("replay", "empty", record("a"), "--profile", "observe", "--json")
+    assert json.loads(result.stdout)["requests"] == len(TALK.steps())
+    assert result.stderr.count("empty: the file is empty") == 1
+    assert "found no LLM request" in pxcache("replay", "empty", status=2).output
+
+
+def test_a_stray_file_in_a_folder_of_logs_is_named_and_passed_over(pxcache):
+    save("logs/a.jsonl", claude_code([Billed(0, written=9000), Billed(9, read=9000)]))
+    save("logs/empty.jsonl", [])
+    save("logs/history.jsonl", [{"display": "hi"}])
+    result = pxcache("replay", "logs", "--profile", "observe", "--json")
+    assert json.loads(result.stdout)["requests"] == 2
+    assert "history.jsonl: not a log of" in result.stderr
