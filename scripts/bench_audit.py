@@ -1,8 +1,10 @@
 """Measure the recorded part of `pxcache audit` on generated Claude Code logs; exit with 1 if it misses an aim."""
 
 import json
+import math
 import os
 import resource
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,7 @@ import click
 
 MOST_SECONDS = 10
 MOST_MEGABYTES = 300
+LEAST_SPEEDUP = 2  # over the program that --against names
 REQUESTS_IN_A_CONVERSATION = 200
 HEAD = 20_000  # tokens, as are the next two
 GROWTH = 900
@@ -41,7 +44,7 @@ def turn(number: int, text: str) -> Iterator[dict[str, Any]]:
     reply = {"id": f"msg_{number:024}", "role": "assistant", "model": "claude-opus-5-5", "usage": usage}
     thinking = {"type": "thinking", "thinking": "", "signature": f"{number:0600}"}
     for block in thinking, {"type": "tool_use", "id": call, "name": "Read", "input": {"file_path": f"{number}.py"}}:
-        yield {"type": "assistant", "message": reply | {"content": [block]}}
+        yield {"type": "assistant", "requestId": f"req_{number:024}", "message": reply | {"content": [block]}}
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": text}]}
     yield {"type": "user", "message": result, "toolUseResult": {"file": {"content": text}}}
 
@@ -52,7 +55,7 @@ def lines(number: int, text: str) -> str:
         "sessionId": str(UUID(int=conversation)),
         "cwd": f"/home/user/project-{conversation % 20}",
         "version": "2.1.358",
-        "timestamp": datetime.fromtimestamp(1_790_000_000 + 20 * number, UTC).isoformat(),
+        "timestamp": f"{datetime.fromtimestamp(1_790_000_000 + 20 * number, UTC):%Y-%m-%dT%H:%M:%S}.000Z",
     }
     return "".join(
         json.dumps({"uuid": str(UUID(int=at)), "parentUuid": str(UUID(int=at - 1)) if step or part else None} | entry)
@@ -86,11 +89,24 @@ def resident_bytes(pid: int) -> int:
     return 0
 
 
+def time_other(command: str, home: str) -> float:
+    """Run another program on the logs in this home folder, and print and return the seconds that it takes."""
+    environ = {"HOME": home, "PATH": os.environ["PATH"]}
+    before = os.times()
+    subprocess.run(shlex.split(command), env=environ, stdout=subprocess.DEVNULL, check=True)
+    after = os.times()
+    seconds = after.elapsed - before.elapsed
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    print(f"{seconds:.1f} s ({cpu:.1f} s of CPU) for {command}")
+    return seconds
+
+
 @click.command()
 @click.option("--megabytes", default=1000, show_default=True, help="The size of all logs.")
 @click.option("--files", default=500, show_default=True, help="Their number. One core reads each.")
 @click.option("--result-lines", default=55, show_default=True, help="The length of each tool result.")
-def main(megabytes: int, files: int, result_lines: int) -> None:
+@click.option("--against", metavar="COMMAND", help="Also time this on the same logs, such as `ccusage --offline`.")
+def main(megabytes: int, files: int, result_lines: int, against: str | None) -> None:
     """Time `pxcache audit --sample 0`, and watch the memory of all its processes. Needs Linux."""
     with tempfile.TemporaryDirectory(prefix="pxcache-bench-") as home, tempfile.TemporaryFile() as output:
         folder = Path(home, ".claude", "projects", "bench")
@@ -108,12 +124,13 @@ def main(megabytes: int, files: int, result_lines: int) -> None:
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
         output.seek(0)
         recorded = json.load(output)["recorded"]
+        other_seconds = time_other(against, home) if against else math.inf
     if (recorded["requests"], recorded["output"]) != (requests, requests * OUTPUT):
         raise click.ClickException(f"{requests:,} requests were written, but the audit found {recorded}")
     print(f"{megabytes:,} MB in {files:,} files, {requests:,} requests")
     print(f"{seconds:.1f} s ({used.ru_utime + used.ru_stime:.1f} s of CPU), aim {MOST_SECONDS} s")
     print(f"{peak / 1e6:.0f} MB in all processes, aim {MOST_MEGABYTES} MB")
-    sys.exit(seconds > MOST_SECONDS or peak > MOST_MEGABYTES * 1e6)
+    sys.exit(seconds > MOST_SECONDS or peak > MOST_MEGABYTES * 1e6 or seconds * LEAST_SPEEDUP > other_seconds)
 
 
 if __name__ == "__main__":
