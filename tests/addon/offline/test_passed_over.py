@@ -41,6 +41,7 @@ def test_what_holds_usage(value, holds):
         (codex(ONE), {"type": "event_msg", "payload": {"type": "review_done", **USAGE}}),
         (pi(ONE), {"type": "custom", "data": {"usage": {"input": 900}}}),
         (pi(ONE), {"type": "usage", **USAGE}),
+        (pi(ONE), pi(ONE)[-1] | {"type": "draft"}),
         (GEMINI, {"id": "b", "type": "router", "tokens": {"input": 900}}),
     ],
 )

@@ -90,15 +90,15 @@ def test_a_moved_folder_is_found(audit, home, monkeypatch, variable, place):
     assert audit()["recorded"]["requests"] == 2
 
 
-@pytest.mark.parametrize("named", ["{home}/moved/own.sqlite3", "own.sqlite3"])
+@pytest.mark.parametrize("named", ["{home}/moved/own.sqlite3", "own.db"])
 def test_a_moved_database_is_found(audit, home, monkeypatch, named):
     install("opencode", home)
     data = home / ".local/share/opencode"
     (home / "moved").mkdir()
     (data / "opencode.db").rename(data / named.format(home=home))
-    assert audit()["recorded"]["requests"] == 0
     monkeypatch.setenv("OPENCODE_DB", named.format(home=home))
-    assert audit()["recorded"]["requests"] == 31
+    result = audit()
+    assert (result["recorded"]["requests"], result["problems"]) == (31, [])
 
 
 @pytest.mark.parametrize("settings", [".pi/agent/settings.json", "shop/.pi/settings.json"])

@@ -92,7 +92,8 @@ def find_logs(paths: Iterable[Path], problems: list[str]) -> list[Log]:
     That order credits a reply to the log that first held it, and not to a later copy.
     """
     found: dict[Path, list[Log]] = {}
-    for path in (file for given in paths for file in _candidates(given, problems)):
+    unknown: set[Path] = set()
+    for path in (file for given in paths for file in _candidates(given, problems, unknown)):
         try:
             if path.resolve() not in found:
                 found[path.resolve()] = _logs_in(path, problems)
@@ -100,6 +101,9 @@ def find_logs(paths: Iterable[Path], problems: list[str]) -> list[Log]:
             problems.append(f"{path}: {error.strerror}")
         except UnreadableFile as error:
             problems.append(str(error))
+    unread = [path for path in unknown if path.resolve() not in found]
+    if unread:
+        problems.append(passed_over(f"{min(unread)}: {UNKNOWN_USAGE}", len(unread)))
     return sorted((log for logs in found.values() for log in logs), key=lambda log: (log.written, log.path))
 
 
@@ -129,12 +133,14 @@ def _is_database(path: Path) -> bool:
         return file.read(len(opencode_storage.DATABASE_START)) == opencode_storage.DATABASE_START
 
 
-def _candidates(path: Path, problems: list[str]) -> Iterator[Path]:
-    """Yield the path itself if it is a file, and otherwise the files and folders under it that may be logs."""
+def _candidates(path: Path, problems: list[str], unknown: set[Path]) -> Iterator[Path]:
+    """Yield the path itself if it is a file, and otherwise the files and folders under it that may be logs.
+
+    Other files that hold token counts are added to `unknown`.
+    """
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises in a closed folder)
         yield path
         return
-    unknown = []
     for file in _walk(path, problems):
         if file.name.endswith(_JSON_LINES_SUFFIXES) or _is_opencodes(file):
             yield file
@@ -143,9 +149,7 @@ def _candidates(path: Path, problems: list[str]) -> Iterator[Path]:
             if '"projectHash"' in start or ('"messages"' in start and _DOCUMENT_SIGN.search(start)):
                 yield file
             elif holds_usage(start):
-                unknown.append(file)
-    if unknown:
-        problems.append(passed_over(f"{min(unknown)}: {UNKNOWN_USAGE}", len(unknown)))
+                unknown.add(file)
 
 
 def _walk(top: Path, problems: list[str]) -> Iterator[Path]:
@@ -173,9 +177,9 @@ def _walk(top: Path, problems: list[str]) -> Iterator[Path]:
 
 def _is_opencodes(path: Path) -> bool:
     """Return whether this is named as opencode's database, or as one of its old folders of messages."""
-    if path.suffix == ".db":
-        return path.name.startswith("opencode") or path.parent.name == "opencode"
-    return path.parent.name == "message" and path.parent.parent.name == "storage" and not path.suffix
+    if path.suffix:
+        return path.suffix == ".db" and path.name.startswith("opencode")
+    return path.parts[-3:-1] == ("storage", "message")
 
 
 def _start_of(file: Path) -> str:

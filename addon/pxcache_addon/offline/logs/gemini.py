@@ -127,7 +127,7 @@ class GeminiCli(Reader):
     def _add(self, message: _GeminiMessage, line: int) -> Iterator[Logged]:
         if message.type not in _ROLES:
             return
-        message = replace(message, id=message.id or f"line {line}")
+        message = replace(message, id=message.id or f"line {line}", timestamp=seconds(message.timestamp))
         name = str(message.id)
         if self._waiting and self._waiting[0].id != name:
             yield from self.close()
@@ -184,7 +184,7 @@ class GeminiCli(Reader):
         name = str(message.id)
         logged = Logged(
             id=unique_id(name, f"{self._header.session_id} {message.timestamp}"),
-            sent=Sent(seconds(message.timestamp), message.model or ""),
+            sent=Sent(message.timestamp, message.model or ""),
             earlier=self._earlier,
             reply=self._turn_of(name),
             conversation=self._header.session_id or "",
@@ -230,7 +230,7 @@ def _usage(tokens: _GeminiCounts) -> Usage:
 def _parts(content: Any) -> list[Json]:
     """Return content as a list of parts. It may be a text, a part, or a list of either."""
     items = content if isinstance(content, list) else [content]
-    return as_blocks([{"text": item} if isinstance(item, str) else item for item in items if item])
+    return [{"text": item} if isinstance(item, str) else item for item in items if isinstance(item, str | dict)]
 
 
 def _as_turn(kept: _Kept, parent: Turn | None) -> Turn:

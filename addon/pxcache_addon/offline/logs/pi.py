@@ -18,6 +18,7 @@ from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Tu
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 
+_BILLED = ("message", "usage", "compaction", "branch_summary")
 _UNSENT = ("error", "aborted")  # pi leaves a reply that stopped for these reasons out of later requests
 
 
@@ -81,7 +82,7 @@ class Pi(Reader):
         return (entry["type"] == "session" and "cwd" in entry) or (entry["type"] == "message" and "message" in entry)
 
     def accounts_for(self, entry: _PiEntry) -> bool:
-        return any(astuple(_billed_part(entry).usage or _PiCounts()))
+        return entry.type in _BILLED and any(astuple(_billed_part(entry).usage or _PiCounts()))
 
     def read(self, entry: _PiEntry, line: int) -> Iterator[Logged]:
         if entry.type == "session":
@@ -89,7 +90,7 @@ class Pi(Reader):
             return
         position = self._parent(entry)
         billed = _billed_part(entry)
-        if billed.usage and billed.role != "assistant":
+        if billed.usage and billed.role != "assistant" and entry.type in _BILLED:
             logged = self._other_request(position, entry, line)
             if logged.is_billed:
                 yield logged
