@@ -10,16 +10,15 @@ from pxcache_addon.cli.options import check_format, csv_option, dir_option, json
 from pxcache_addon.cli.output import note, print_csv, print_json, print_prose, print_tables, progress_bar, say
 from pxcache_addon.cli.period import check_period, read_end_of_day, since_option
 from pxcache_addon.offline.audit import opening, tables
-from pxcache_addon.offline.audit.findings import Findings, groups_as_json
+from pxcache_addon.offline.audit.findings import BillChange, Findings, groups_as_json
+from pxcache_addon.offline.audit.sampling import Pick, sample
 from pxcache_addon.offline.audit.scanning import scan
 from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending
-from pxcache_addon.offline.audit.what_if import BillChange, Job, Pick, sample, simulate
 from pxcache_addon.offline.audit.workers import Catalog, in_parallel
 from pxcache_addon.offline.logs.finding import find_logs, usual_folders
 from pxcache_addon.offline.logs.reading import AGENTS
 from pxcache_addon.reporting.table import Styled
 from pxcache_addon.storage.state import MODELS_FILE, TOOLS_FILE, State
-from pxcache_core.steps.settings import PROFILES
 
 _MOST_ROWS = 10
 _USUAL_VIEWS = ("day", "project", "model", "session")
@@ -29,7 +28,6 @@ _CSV_COLUMNS = (
 )
 _MOST_READERS = 3  # processes, since each takes memory
 _BYTES_FOR_A_READER = 30_000_000  # less is read sooner than a process starts
-_REQUESTS_FOR_A_PROCESS = 100
 
 
 @click.command("audit")
@@ -95,10 +93,9 @@ def command(
     if is_printed:
         _print_recorded(spending, views)
     picks = sample(spending.shares, most_requests)
-    changes = {}
-    if most_requests:
-        changes = _simulate(_jobs(picks, spending, subscription), catalog)
-    findings = Findings(spending, subscription or bool(spending.subscriptions), picks, changes)
+    subscriptions = {share.conversation for share in spending.shares} if subscription else spending.subscriptions
+    changes = _simulate(picks, subscriptions, catalog) if most_requests else {}
+    findings = Findings(spending, subscription or bool(subscriptions), picks, changes)
     if as_json:
         print_json(findings.as_json())
     elif is_printed:
@@ -145,26 +142,16 @@ def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -
     return spending
 
 
-def _jobs(picks: list[Pick], spending: LoggedSpending, subscription: bool) -> list[Job]:
-    """Return a job for each log. The longest go first, so that no core is left with one at the end."""
-    longest_first = sorted(picks, key=lambda pick: pick.share.requests, reverse=True)
-    return [Job(pick, subscription or pick.share.conversation in spending.subscriptions) for pick in longest_first]
-
-
-def _simulate(jobs: list[Job], catalog: Catalog) -> dict[str, BillChange]:
-    from pxcache_addon.cli.assignments import profile_of  # which loads mitmproxy
+def _simulate(picks: list[Pick], subscriptions: set[str], catalog: Catalog) -> dict[str, BillChange]:
+    # These load mitmproxy and the engine, for which the recorded figures should not wait.
+    from pxcache_addon.cli.assignments import profile_of
+    from pxcache_addon.offline.audit.what_if import bill_changes
+    from pxcache_core.steps.settings import PROFILES
 
     profiles = {name: profile_of(name, ()) for name in PROFILES}
-    changes = dict.fromkeys(PROFILES, BillChange())
-    total = sum(job.pick.share.requests for job in jobs)
     with progress_bar("Simulating") as bar:
-        task = bar.add_task("", total=total)
-        results = in_parallel(partial(simulate, catalog, profiles), jobs, total // _REQUESTS_FOR_A_PROCESS)
-        for job, changes_of_log in zip(jobs, results, strict=True):
-            for name, change in changes_of_log.items():
-                changes[name] += change
-            bar.advance(task, job.pick.share.requests)
-    return changes
+        task = bar.add_task("", total=sum(pick.share.requests for pick in picks))
+        return bill_changes(picks, profiles, subscriptions, catalog, partial(bar.advance, task))
 
 
 def _print_records(spending: LoggedSpending, views: tuple[str, ...]) -> None:

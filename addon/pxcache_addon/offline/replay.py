@@ -82,7 +82,6 @@ class Replay:
             "epochs": lane.epochs,
             "renewals": total.renewals.as_json(),
             "rereads_usd": lane.extra_steps_usd,
-            "extra_steps_usd": lane.extra_steps_usd,
             "misses": {cause: lost.as_json() for cause, lost in lane.sums.causes.items()},
         }
 

@@ -65,7 +65,7 @@ def test_the_saving_is_a_range_that_ends_with_the_extra_steps(pxcache, audit):
     talk = busy(run(run(OPENING, "make all", passes("all")), "make test", passes("test")), 6)
     log = save("a.jsonl", transcript(Driver("anthropic", "observe", markers=True).play(talk)))
     bill = audit(log, sample=99)["profiles"]["balanced"]
-    least = bill["saved_usd"] - bill["extra_steps_usd"]
+    least = bill["saved_usd"] - bill["rereads_usd"]
     assert 0.01 < least < bill["saved_usd"] - 0.01
     assert f"an estimated ${least:.2f} to ${bill['saved_usd']:.2f}, which is" in pxcache("audit", log).stdout
 

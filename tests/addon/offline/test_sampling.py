@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from pxcache_addon.offline.audit.sampling import sample
 from pxcache_addon.offline.audit.spending import Share
-from pxcache_addon.offline.audit.what_if import sample
 
 
 def history(logs):

@@ -16,7 +16,7 @@ PAUSED = [Billed(600 * number, written=2000 + 10 * number) for number in range(1
 
 
 def test_workers_give_the_same_bills_as_one_process_and_move_the_progress_bar(audit):
-    for number in range(10):
+    for number in range(40):
         save(f"logs/{number}.jsonl", claude_code(PAUSED, str(number)))
     screen, terminal = pty.openpty()
     command, shown = [sys.executable, "-m", "pxcache_addon.cli", "audit", "logs", "--json"], b""
@@ -28,7 +28,7 @@ def test_workers_give_the_same_bills_as_one_process_and_move_the_progress_bar(au
         profiles = json.load(run.stdout)["profiles"]
     assert b"Simulating" in shown and b"400/400" in shown
     for name, bill in audit("logs/0.jsonl", sample=99)["profiles"].items():
-        assert profiles[name]["usd"] == pytest.approx(10 * bill["usd"])
+        assert profiles[name]["usd"] == pytest.approx(40 * bill["usd"])
 
 
 def test_names_from_a_log_cannot_steer_the_terminal(pxcache):

@@ -145,12 +145,12 @@ def test_no_log_is_cut_short(audit):
 
 
 def test_5000_requests_need_no_sample(pxcache, monkeypatch):
-    monkeypatch.setattr("pxcache_addon.cli.audit._simulate", lambda jobs, *_: simulated.extend(jobs) or {})
+    monkeypatch.setattr("pxcache_addon.cli.audit._simulate", lambda picks, *_: simulated.extend(picks) or {})
     simulated = []
     for number in range(10):
         save(f"logs/{number}.jsonl", claude_code([Billed(at, 9000, 50) for at in range(500)], f"s{number}-"))
     pxcache("audit", "logs", "--json")
-    assert [job.pick.share.requests for job in simulated] == [500] * 10
+    assert [pick.share.requests for pick in simulated] == [500] * 10
 
 
 def _with_threads(entries):

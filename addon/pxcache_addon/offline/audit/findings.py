@@ -1,12 +1,13 @@
 """An audit's results: the recorded figures, each profile's bill, and what a reader must know to trust them."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 from typing import NamedTuple
 
 from pxcache_addon.offline.audit.opening import DEFAULT_PROFILE, Opening, opening_of
+from pxcache_addon.offline.audit.sampling import Pick
 from pxcache_addon.offline.audit.scanning import BilledReply
 from pxcache_addon.offline.audit.spending import GROUPINGS, LoggedSpending, Loss
-from pxcache_addon.offline.audit.what_if import BillChange, Pick
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Figures, dearest_first
 from pxcache_addon.reporting.numbers import counted, percent
@@ -20,6 +21,20 @@ _ON_A_KEY = "Dollars are list prices. If a subscription paid for this, add --sub
 _ESTIMATES = "The profiles' bills are estimates: no model ran, so an effect on the answers is not counted."
 
 
+@dataclass(frozen=True)
+class BillChange:
+    """What a profile does to the bill, in dollars."""
+
+    saved_usd: float = 0.0  # net of the renewals
+    renewals_usd: float = 0.0
+    extra_steps_usd: float = 0.0  # what the agent is likely to spend because text was hidden
+    requests: int = 0  # from which these figures are scaled
+    left_out: int = 0  # those of them that could not be rebuilt, and are taken to cost what they did
+
+    def __add__(self, other: "BillChange") -> "BillChange":
+        return BillChange(*map(add, astuple(self), astuple(other)))
+
+
 class ProfileBill(NamedTuple):
     """The whole bill under one profile, output included."""
 
@@ -27,10 +42,9 @@ class ProfileBill(NamedTuple):
     saved_usd: float
     saved_share: float
     renewals_usd: float  # included in `usd`
-    rereads_usd: float  # not included in `usd`
+    rereads_usd: float  # the cost of the agent's extra steps, which is not included in `usd`
     usd_with_rereads: float
-    extra_steps_usd: float  # not included in `usd`
-    saved_with_extra_steps_usd: float
+    saved_after_rereads_usd: float
 
     @classmethod
     def of(cls, recorded_usd: float, change: BillChange) -> "ProfileBill":
@@ -44,8 +58,7 @@ class ProfileBill(NamedTuple):
             renewals_usd=change.renewals_usd,
             rereads_usd=change.extra_steps_usd,
             usd_with_rereads=usd + change.extra_steps_usd,
-            extra_steps_usd=change.extra_steps_usd,
-            saved_with_extra_steps_usd=saved - change.extra_steps_usd,
+            saved_after_rereads_usd=saved - change.extra_steps_usd,
         )
 
 
@@ -68,7 +81,7 @@ class Findings:
     def opening(self) -> Opening:
         """The audit's first sentences. There must be a request."""
         bill = self.bills.get(DEFAULT_PROFILE)
-        return opening_of(self.spending, (bill.saved_with_extra_steps_usd, bill.saved_usd) if bill else None)
+        return opening_of(self.spending, (bill.saved_after_rereads_usd, bill.saved_usd) if bill else None)
 
     @property
     def simulated(self) -> int:

@@ -121,12 +121,12 @@ def profiles(bills: Mapping[str, ProfileBill]) -> Table:
 
 def _profile_row(name: str, bill: ProfileBill) -> Row:
     recorded_usd = bill.usd + bill.saved_usd
-    least_share = bill.saved_with_extra_steps_usd / recorded_usd if recorded_usd else 0
+    least_share = bill.saved_after_rereads_usd / recorded_usd if recorded_usd else 0
     return (
         name,
-        words.amount_range(dollars(bill.saved_with_extra_steps_usd), dollars(bill.saved_usd)),
+        words.amount_range(dollars(bill.saved_after_rereads_usd), dollars(bill.saved_usd)),
         words.amount_range(percent(least_share), percent(bill.saved_share)),
-        words.amount_range(dollars(bill.usd), dollars(bill.usd + bill.extra_steps_usd)),
+        words.amount_range(dollars(bill.usd), dollars(bill.usd_with_rereads)),
         words.PROFILE_SENTENCES[name],
     )
 

@@ -1,77 +1,53 @@
-"""Works out how each profile would have changed the recorded bill, on a sample of the logs if they are too many."""
+"""Works out how each profile would have changed the recorded bill, by playing logs through the engine."""
 
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass
-from itertools import accumulate
-from operator import add
+from collections.abc import Callable, Container, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
+from pxcache_addon.offline.audit.findings import BillChange
+from pxcache_addon.offline.audit.sampling import Pick
 from pxcache_addon.offline.audit.scanning import priced
-from pxcache_addon.offline.audit.spending import Share
-from pxcache_addon.offline.audit.workers import Catalog
+from pxcache_addon.offline.audit.workers import Catalog, in_parallel
 from pxcache_addon.offline.logs.reading import LogReading
 from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_addon.offline.runner import Profile, Runner
 from pxcache_core.prompt.jsonio import Unreadable
 
-
-class Pick(NamedTuple):
-    """A log to simulate, and the recorded input bill that it stands for."""
-
-    share: Share
-    usd: float
+_REQUESTS_FOR_A_PROCESS = 200  # fewer are played sooner than a process starts
 
 
-def sample(shares: Iterable[Share], most_requests: int) -> list[Pick]:
-    """Return every log with a price if they have few enough requests, and otherwise a sample of at least one.
-
-    The logs are lined up by agent and by the share of their bill that misses took, which foretells much of a saving,
-    and picked at equal steps of dollars. So a log's chance follows its cost, the same logs are picked on every run, and
-    each pick stands for one step of the bill. No log is cut short, since its start saves less than the whole.
-    """
-    if not most_requests:
-        return []
-    lined_up = [share for share in shares if share.input_usd]
-    lined_up.sort(key=lambda share: (share.agent, share.lost_usd / share.input_usd))
-    if sum(share.requests for share in lined_up) <= most_requests:
-        return [Pick(share, share.input_usd) for share in lined_up]
-    ends = list(accumulate(share.input_usd for share in lined_up))
-
-    def picks(steps: int) -> list[Pick]:
-        hits = Counter(bisect_left(ends, (number + 0.5) * ends[-1] / steps) for number in range(steps))
-        return [Pick(lined_up[at], count * ends[-1] / steps) for at, count in hits.items()]
-
-    def size(steps: int) -> int:
-        return sum(pick.share.requests for pick in picks(steps))
-
-    most_steps = bisect_right(range(1, most_requests + 1), most_requests, key=size)
-    return picks(max(most_steps, 1))
-
-
-class Job(NamedTuple):
+class _Job(NamedTuple):
     """One log to play under all profiles."""
 
     pick: Pick
     subscription: bool
 
 
-@dataclass(frozen=True)
-class BillChange:
-    """What a profile does to the bill, in dollars."""
+def bill_changes(
+    picks: Iterable[Pick],
+    profiles: Mapping[str, Profile],
+    subscriptions: Container[str],
+    catalog: Catalog,
+    on_played: Callable[[int], None],
+) -> dict[str, BillChange]:
+    """Return what each profile does to the bill that the picks stand for.
 
-    saved_usd: float = 0.0  # net of the renewals
-    renewals_usd: float = 0.0
-    extra_steps_usd: float = 0.0  # what the agent is likely to spend because text was hidden
-    requests: int = 0  # from which these figures are scaled
-    left_out: int = 0  # those of them that could not be rebuilt, and are taken to cost what they did
+    `subscriptions` are the conversations that a subscription paid for. `on_played` gets each log's number of requests.
+    The longest logs go first, so that no core is left with one at the end.
+    """
+    longest_first = sorted(picks, key=lambda pick: pick.share.requests, reverse=True)
+    jobs = [_Job(pick, pick.share.conversation in subscriptions) for pick in longest_first]
+    processes = sum(pick.share.requests for pick in longest_first) // _REQUESTS_FOR_A_PROCESS
+    results = in_parallel(partial(_simulate, catalog, profiles), jobs, processes)
+    changes = dict.fromkeys(profiles, BillChange())
+    for pick, changes_of_log in zip(longest_first, results, strict=True):
+        for name, change in changes_of_log.items():
+            changes[name] += change
+        on_played(pick.share.requests)
+    return changes
 
-    def __add__(self, other: "BillChange") -> "BillChange":
-        return BillChange(*map(add, astuple(self), astuple(other)))
 
-
-def simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: Job) -> dict[str, BillChange]:
+def _simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: _Job) -> dict[str, BillChange]:
     """Play one log under each profile, and scale the results to the bill that the log stands for.
 
     Replies that are not the log's share are played too, since the conversation builds on them, but are not counted. A
@@ -94,7 +70,7 @@ def simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: Job) -> dic
     return changes
 
 
-def _play(runner: Runner, job: Job, catalog: Catalog) -> list[float]:
+def _play(runner: Runner, job: _Job, catalog: Catalog) -> list[float]:
     """Play a whole log, and return the recorded input bill of each request that was rebuilt and counted."""
     share = job.pick.share
     rebuilder = Rebuilder(catalog.models, str(share.log), subscription=job.subscription)
