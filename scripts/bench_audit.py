@@ -1,4 +1,4 @@
-"""Measure the recorded part of `pxcache audit` on generated Claude Code logs; exit with 1 if it misses an aim."""
+"""Measure `pxcache audit` on generated Claude Code logs; exit with 1 if it misses an aim."""
 
 import json
 import math
@@ -20,6 +20,7 @@ import click
 
 MOST_SECONDS = 10
 MOST_MEGABYTES = 300
+MOST_WHAT_IF_MS = 10  # of CPU time for a request, under all profiles together
 LEAST_SPEEDUP = 2  # over the program that --against names
 REQUESTS_IN_A_CONVERSATION = 200
 HEAD = 20_000  # tokens, as are the next two
@@ -73,7 +74,7 @@ def write_logs(folder: Path, size: int, files: int, result_lines: int) -> int:
         with (folder / f"{file}.jsonl").open("w") as log:
             written = 0
             while written < size / files:
-                written += log.write(lines(requests, text))
+                written += log.write(lines(requests, text.replace("basket", f"b{requests:05}")))
                 requests += 1
     return requests
 
@@ -106,13 +107,15 @@ def time_other(command: str, home: str) -> float:
 @click.option("--files", default=500, show_default=True, help="Their number. One core reads each.")
 @click.option("--result-lines", default=55, show_default=True, help="The length of each tool result.")
 @click.option("--against", metavar="COMMAND", help="Also time this on the same logs, such as `ccusage --offline`.")
-def main(megabytes: int, files: int, result_lines: int, against: str | None) -> None:
-    """Time `pxcache audit --sample 0`, and watch the memory of all its processes. Needs Linux."""
+@click.option("--what-if", is_flag=True, help="Simulate every request too. Try it with --megabytes 40 --files 25.")
+def main(megabytes: int, files: int, result_lines: int, against: str | None, what_if: bool) -> None:
+    """Time the recorded part of `pxcache audit`, and watch the memory of all its processes. Needs Linux."""
     with tempfile.TemporaryDirectory(prefix="pxcache-bench-") as home, tempfile.TemporaryFile() as output:
         folder = Path(home, ".claude", "projects", "bench")
         folder.mkdir(parents=True)
         requests = write_logs(folder, megabytes * 10**6, files, result_lines)
-        command = [sys.executable, "-m", "pxcache_addon.cli", "audit", "--sample", "0", "--json"]
+        simulated = requests if what_if else 0
+        command = [sys.executable, "-m", "pxcache_addon.cli", "audit", "--sample", str(simulated), "--json"]
         environ = {"HOME": home, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
         start = time.perf_counter()
         peak = 0
@@ -128,8 +131,12 @@ def main(megabytes: int, files: int, result_lines: int, against: str | None) -> 
     if (recorded["requests"], recorded["output"]) != (requests, requests * OUTPUT):
         raise click.ClickException(f"{requests:,} requests were written, but the audit found {recorded}")
     print(f"{megabytes:,} MB in {files:,} files, {requests:,} requests")
-    print(f"{seconds:.1f} s ({used.ru_utime + used.ru_stime:.1f} s of CPU), aim {MOST_SECONDS} s")
     print(f"{peak / 1e6:.0f} MB in all processes, aim {MOST_MEGABYTES} MB")
+    cpu = used.ru_utime + used.ru_stime
+    if what_if:
+        print(f"{seconds:.1f} s, and {1000 * cpu / requests:.1f} ms of CPU a request, aim {MOST_WHAT_IF_MS} ms")
+        sys.exit(1000 * cpu / requests > MOST_WHAT_IF_MS)
+    print(f"{seconds:.1f} s ({cpu:.1f} s of CPU), aim {MOST_SECONDS} s")
     sys.exit(seconds > MOST_SECONDS or peak > MOST_MEGABYTES * 1e6 or seconds * LEAST_SPEEDUP > other_seconds)
 
 
