@@ -154,6 +154,10 @@ class _Case:
         event.first_message_sha256 = analysis.landmarks.first_message_sha256
         event.unknown_tags = list(analysis.landmarks.unknown_tags)
         self._description = describe(event, exchange, analysis, self._client.tokens)
+        if exchange.role is Role.TURN and self._compared is None:
+            opening = "\n".join(block.text for block in landmarks.opening(exchange.prompt.blocks))
+            self.result.detail = Detail(environment=describe_environment(opening))
+            event.project_sha256 = project_hash(self.result.detail.environment.folder)
 
     def compare(self) -> None:
         """Note in the event how the request relates to the earlier one."""
@@ -161,9 +165,6 @@ class _Case:
         compared = self._compared
         if compared is None:
             event.relation = Relation.CONTINUES if self._exchange.match.resumed else Relation.NEW
-            opening = "\n".join(block.text for block in landmarks.opening(self._exchange.prompt.blocks))
-            self.result.detail = Detail(environment=describe_environment(opening))
-            event.project_sha256 = project_hash(self.result.detail.environment.folder)
             if self._search.latest_with_head():
                 event.static_prefix_held = True
             return
