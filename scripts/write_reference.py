@@ -218,7 +218,8 @@ def _comments_of(cls: type) -> dict[str, str]:
 def _causes_page() -> Iterator[str]:
     yield "# The causes of a miss"
     yield "pxcache tries these rules from the top, and names the first that applies. A cause may have several rules."
-    yield _table(("Cause", "When it is named"), [(f"`{rule.cause}`", rule.description) for rule in RULES])
+    rows = [(f"`{rule.cause}`", rule.description, rule.certainty.value) for rule in RULES]
+    yield _table(("Cause", "When it is named", "How sure"), rows)
     yield "## What to do"
     yield _table(("Cause", "Advice"), [(f"`{cause}`", advice) for cause, advice in ADVICE.items()])
 

@@ -1,6 +1,7 @@
 """Reads the kinds of field that recordings and agents' logs have in common: counts, times and content."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -54,3 +55,9 @@ def as_blocks(content: Any, field: str = "content") -> list[Json]:
     if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):
         raise Malformed(f'"{field}" must be a string or a list of objects')
     return [{name: value for name, value in block.items() if name != MARKER} for block in content]
+
+
+@lru_cache(maxsize=256)
+def as_name(text: str) -> str:
+    """Return a logged name as it can be shown, without the halves of characters that JSON allows and UTF-8 does not."""
+    return text.encode(errors="replace").decode() or "unknown"

@@ -6,7 +6,7 @@ can, and the first of the `RULES` that applies gives the cause. The manual's tab
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
@@ -18,8 +18,9 @@ if TYPE_CHECKING:  # reports import this module, and need no model table
     from pxcache_core.catalog.models import CacheRules, Model
 
 RECOUNT_ERROR = 0.01  # the share by which two counts of the same prefix may differ
+SHORTEST_LIFETIME_S = 300  # that any provider gives an entry
 
-_MOST_TOOLS_NAMED = 5
+_MOST_NAMED = 5
 
 
 class Cause(StrEnum):
@@ -72,12 +73,12 @@ ADVICE = {
     Cause.HISTORY_EDITED: "Append to the history; every edit bills all that follows it again.",
     Cause.HISTORY_INSERTED: "Add new context at the end of the conversation, not among earlier messages.",
     Cause.HISTORY_COMPACTED: "Compact rarely, and best after a pause, when the cache is cold anyway.",
-    Cause.REASONING_DROPPED: "Nothing to do: this model leaves out the reasoning of earlier turns at each new prompt.",
+    Cause.REASONING_DROPPED: "Nothing to do: the reasoning of earlier turns was left out, so the rest had moved.",
     Cause.MODEL: "Each model has its own cache: switch between conversations, not within one.",
     Cause.SETTING: "Choose thinking, effort and tool choice before the first request.",
     Cause.EXPIRED: "If such pauses are usual, use a longer lifetime, or an API key, which gets renewals.",
     Cause.EARLY_EXPIRY: "This provider can drop an entry after a few idle minutes: keep pauses short.",
-    Cause.PROVIDER_MISSED: "Nothing to do: the prompt only grew, and the provider did not find what it had cached.",
+    Cause.PROVIDER_MISSED: "Nothing to do: the provider did not find what it had cached.",
     Cause.TOO_SHORT: "Nothing to do: caching starts once the prompt reaches the model's minimum.",
     Cause.NO_BREAKPOINT: "Put a cache marker on the last block; for Claude, pxcache_breakpoints does so from turn two.",
     Cause.LOOKBACK: "Put a marker where the previous request ended, or leave pxcache a free one.",
@@ -142,6 +143,35 @@ class SharedText(Struct, frozen=True, kw_only=True):
         return max(self.unread_ahead, self.unread_inside, self.unread_behind)
 
 
+class Reach(Enum):
+    """Where a request's read from the cache stopped."""
+
+    NOTHING = auto()
+    TOOLS = auto()  # behind the tools, and ahead of the system prompt's end
+    HEAD = auto()  # behind the system prompt, and ahead of the end of the conversation's first request
+    HISTORY = auto()
+
+
+class Occurrence(StrEnum):
+    """Something that an agent's log shows between two requests. Its words may take a name."""
+
+    COMMAND = "/{}"
+    RESUME = "a resume"
+    TOOL_LOADED = "tool {} loaded"
+    SERVER_CONNECTED = "MCP server {} connected"
+    SERVER_LEFT = "MCP server {} disconnected"
+    MIDNIGHT = "midnight"
+    REWIND = "a rewind"
+    THREAD_RESENT = "thread sent anew"
+    RESULTS_CLEARED = "old tool results cleared"
+    THINKING_DROPPED = "thinking dropped"
+
+
+class Occurred(NamedTuple):
+    what: Occurrence
+    name: str = ""  # of the command, the tool or the server
+
+
 class MissFacts(Struct, frozen=True, kw_only=True):
     """What is known of a request that read too little, and of the earlier request that it should have read.
 
@@ -156,7 +186,22 @@ class MissFacts(Struct, frozen=True, kw_only=True):
     is_too_short: bool = False  # the part that could be cached is below the minimum
     lacks_marker: bool = False  # the model caches only at markers, and none covered the unread part
 
+    pause: float = 0  # in seconds
+    best_effort: bool = False  # the provider caches unasked, and promises no hit
+    reach: Reach | None = None
+    lacks_reasoning: bool = False  # at a new prompt, the count is too small and the read ends where a turn began
+
     # An agent's log has the provider's counts, but not the requests.
+    diagnosis: str = ""  # the type of Anthropic's `cache_miss_reason`
+    occurred: Sequence[Occurred] = ()
+    reach_is_guessed: bool = False  # the log does not show where the tools or the system prompt end
+    may_have_expired: bool = False  # the pause was about long enough, but the times or the read leave a doubt
+    minor_settings: Sequence[str] = ()  # those that changed and void the cache only in some cases
+    same_head: bool = False  # the log holds the tools and the system prompt, and they did not change
+    only_appended: bool | None = None  # the log shows that no earlier message changed, or that one did
+    new_prompt: bool | None = None  # the request follows a user's prompt, and not a tool's result
+    reads_earlier_request: bool = False  # the read ends about where an earlier request did
+    reads_to_last_prompt: bool = False  # it ends about where the request with the previous prompt did
     earlier_too_short: bool = False
     earlier_wrote_nothing: bool = False  # of the tokens that went unread
     logged_compaction: bool = False
@@ -190,6 +235,31 @@ class MissFacts(Struct, frozen=True, kw_only=True):
         """The break in the sent request, unless the client's history explains it."""
         return None if self.history else self.sent_break
 
+    @property
+    def reads_no_history(self) -> bool:
+        return self.reach in (Reach.NOTHING, Reach.TOOLS, Reach.HEAD)
+
+    @property
+    def reads_head(self) -> bool:
+        return self.reach in (Reach.HEAD, Reach.HISTORY)
+
+    @property
+    def may_be_in_loop(self) -> bool:
+        """Whether a provider that caches unasked got the request soon, and no log shows a user's prompt before it."""
+        return self.best_effort and not self.new_prompt and self.pause < SHORTEST_LIFETIME_S
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.may_be_in_loop and self.new_prompt is False
+
+    @property
+    def prefix_held(self) -> bool:
+        """Whether a log shows that the request only added messages, and gives no reason to doubt its head."""
+        return bool(self.only_appended) and (self.same_head or self.best_effort)
+
+    def follows(self, *kinds: Occurrence) -> bool:
+        return any(one.what in kinds for one in self.occurred)
+
 
 class Verdict(NamedTuple):
     cause: Cause
@@ -219,7 +289,7 @@ def _tools_rule(cause: Cause, description: str, names: Callable[[ToolChanges], S
         cause,
         f"{description} `detail` names the tools.",
         lambda facts: names(facts.blamed_head.tools),
-        detail=lambda facts: _name_tools(names(facts.blamed_head.tools)),
+        detail=lambda facts: _name_some(names(facts.blamed_head.tools)),
         place=lambda facts: facts.blamed_head.place,
     )
 
@@ -253,11 +323,48 @@ def _one_shot_rule(cause: Cause, description: str, applies: Callable[[SharedText
     )
 
 
-def _name_tools(names: Sequence[str]) -> str:
+def _diagnosis_rule(cause: Cause, diagnosis: str, detail: Callable[[MissFacts], str] = lambda facts: "") -> Rule:
+    return Rule(
+        cause,
+        f"An agent's log holds the provider's own reason, `{diagnosis}`.",
+        lambda facts: facts.diagnosis == diagnosis,
+        detail=detail,
+    )
+
+
+def _reach_rules(cause: Cause, reach: Reach, part: str) -> tuple[Rule, Rule]:
+    """Return the rules for a read that stops behind one part of the head, so that the next part must have changed."""
+    return (
+        Rule(
+            cause,
+            f"The read stops behind {part}, whose size other reads in the logs show.",
+            lambda facts: facts.reach is reach and not facts.reach_is_guessed,
+            detail=lambda facts: f"the read stops behind {part}",
+            certainty=Certainty.LIKELY,
+        ),
+        Rule(
+            cause,
+            f"The read stops behind {part}, to judge by the size of the conversation's first request.",
+            lambda facts: facts.reach is reach,
+            detail=lambda facts: f"the read stops at about the end of {part}",
+            certainty=Certainty.POSSIBLE,
+        ),
+    )
+
+
+def _name_update(facts: MissFacts) -> str:
+    return "the agent was updated" if facts.agent_updated else ""
+
+
+def _name_pause(facts: MissFacts) -> str:
+    return f"idle for {(facts.expired_after or facts.pause) / 60:.0f} min"
+
+
+def _name_some(names: Sequence[str]) -> str:
     """Return the first few names, and how many more there are."""
-    listed = ", ".join(names[:_MOST_TOOLS_NAMED])
-    if len(names) > _MOST_TOOLS_NAMED:
-        return f"{listed} and {len(names) - _MOST_TOOLS_NAMED} more"
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        return f"{listed} and {len(names) - _MOST_NAMED} more"
     return listed
 
 
@@ -277,6 +384,8 @@ def _name_minimum(facts: MissFacts) -> str:
         return f"{detail}, which only the client's own request had reached"
     return detail
 
+
+_TOOL_OCCURRENCES = (Occurrence.TOOL_LOADED, Occurrence.SERVER_CONNECTED, Occurrence.SERVER_LEFT)
 
 RULES = (
     _one_shot_rule(
@@ -320,7 +429,7 @@ RULES = (
         Cause.EXPIRED,
         "The pause was longer than the entry's lifetime.",
         lambda facts: facts.expired_after is not None,
-        detail=lambda facts: f"idle for {(facts.expired_after or 0) / 60:.0f} min",
+        detail=_name_pause,
     ),
     Rule(Cause.HISTORY_COMPACTED, "An agent's log records a compaction.", lambda facts: facts.logged_compaction),
     _tools_rule(Cause.TOOLS_ADDED, "A tool is new.", lambda tools: tools.added),
@@ -329,26 +438,26 @@ RULES = (
     _tools_rule(Cause.TOOLS_REORDERED, "The same tools come in another order.", lambda tools: tools.moved),
     _system_rule(Cause.CLOCK, "Only a date, time or id changed in the system prompt.", lambda head: head.only_clock),
     _system_rule(Cause.SYSTEM, "The system prompt changed in any other way.", lambda head: True),
+    _diagnosis_rule(Cause.TOOLS_CHANGED, "tools_changed"),
+    _diagnosis_rule(Cause.SYSTEM, "system_changed", _name_update),
+    Rule(
+        Cause.HISTORY_EDITED,
+        "An agent's log records that old tool results were cleared, or a rewind.",
+        lambda facts: facts.follows(Occurrence.RESULTS_CLEARED, Occurrence.REWIND) and facts.reads_head,
+    ),
+    Rule(
+        Cause.REASONING_DROPPED,
+        "An agent's log records that the agent or the provider dropped thinking.",
+        lambda facts: facts.follows(Occurrence.THINKING_DROPPED) and facts.reads_head,
+    ),
+    _diagnosis_rule(Cause.HISTORY_EDITED, "messages_changed"),
     Rule(
         Cause.SETTING,
         "A setting changed that voids the cache. `detail` names it.",
         lambda facts: facts.settings,
         detail=lambda facts: ", ".join(facts.settings),
     ),
-    Rule(
-        Cause.SYSTEM,
-        "An agent's log shows that the agent was updated in between.",
-        lambda facts: facts.agent_updated,
-        detail=lambda facts: "the agent was updated",
-        certainty=Certainty.LIKELY,
-    ),
-    Rule(
-        Cause.HISTORY_EDITED,
-        "An agent's log shows that the prompt became shorter.",
-        lambda facts: facts.became_shorter,
-        detail=lambda facts: "the prompt became shorter",
-        certainty=Certainty.LIKELY,
-    ),
+    _diagnosis_rule(Cause.MODEL, "model_changed", lambda facts: "the model or its speed"),
     _history_rule(
         Cause.MOVING_MARKER,
         "The earlier request ended with a reminder that this one lacks, and its entry ended behind that. "
@@ -425,20 +534,147 @@ RULES = (
         detail=lambda facts: "the client's billing line, which this host does not strip",
     ),
     Rule(
+        Cause.SYSTEM,
+        "An agent's log shows that the agent was updated in between.",
+        lambda facts: facts.agent_updated and facts.reads_no_history and not facts.same_head,
+        detail=_name_update,
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.REASONING_DROPPED,
+        "At a new prompt the provider counts fewer tokens than it should, and reads as far as an earlier request.",
+        lambda facts: facts.lacks_reasoning,
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
         Cause.HISTORY_COMPACTED,
         "The provider counted fewer tokens than before, although the request grew.",
         lambda facts: facts.provider_counted_fewer and not facts.forks,
         detail=lambda facts: "by the provider, which counted fewer tokens than before",
         certainty=Certainty.LIKELY,
     ),
+    Rule(
+        Cause.EXPIRED,
+        "The pause was about the entry's lifetime or longer, but something may have renewed it, or a part lasted.",
+        lambda facts: facts.may_have_expired,
+        detail=_name_pause,
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.CLOCK,
+        "The date changed between two logged requests, and none of the history was read.",
+        lambda facts: (
+            facts.follows(Occurrence.MIDNIGHT)
+            and facts.reads_no_history
+            and not (facts.same_head or facts.only_appended)
+        ),
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.EARLY_EXPIRY,
+        "After a pause of 5 minutes or more, a provider that caches unasked read none of the history.",
+        lambda facts: facts.best_effort and facts.pause >= SHORTEST_LIFETIME_S and facts.reads_no_history,
+        detail=_name_pause,
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.TOOLS_CHANGED,
+        "Nothing was read after a tool was loaded, or an MCP server came or went.",
+        lambda facts: facts.follows(*_TOOL_OCCURRENCES) and facts.reach is Reach.NOTHING and not facts.same_head,
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.SETTING,
+        "None of the history was read after a change that can void the cache, such as of the account or the sandbox.",
+        lambda facts: facts.minor_settings and facts.reads_no_history,
+        detail=lambda facts: ", ".join(facts.minor_settings),
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.HISTORY_EDITED,
+        "An agent's log shows that an earlier message changed.",
+        lambda facts: facts.only_appended is False,
+        detail=lambda facts: "an earlier message differs",
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.HISTORY_EDITED,
+        "An agent's log shows that the prompt became shorter.",
+        lambda facts: facts.became_shorter and facts.reach is not Reach.TOOLS,
+        detail=lambda facts: "the prompt became shorter",
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.REASONING_DROPPED,
+        "At a new prompt, a provider that caches unasked reads just as far as the previous prompt.",
+        lambda facts: facts.best_effort and facts.new_prompt and facts.reads_to_last_prompt,
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.PROVIDER_MISSED,
+        "Within one loop of tool calls, a provider that caches unasked reads only the head or an earlier request.",
+        lambda facts: facts.is_in_loop and (facts.reads_no_history or facts.reads_earlier_request),
+        certainty=Certainty.LIKELY,
+    ),
+    Rule(
+        Cause.PROVIDER_MISSED,
+        "An agent's log shows that the request only added to the earlier one.",
+        lambda facts: facts.prefix_held,
+        detail=lambda facts: "the request only added to the one before",
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.PROVIDER_MISSED,
+        "A provider that caches unasked reads only the head or an earlier request, in a log that marks no prompts.",
+        lambda facts: facts.may_be_in_loop and (facts.reads_no_history or facts.reads_earlier_request),
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.PROVIDER_MISSED,
+        "The logged tools and system prompt did not change, and even they were not read.",
+        lambda facts: facts.same_head and facts.reach in (Reach.NOTHING, Reach.TOOLS),
+        detail=lambda facts: "the tools and the system prompt were unchanged",
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.SETTING,
+        "After a slash command the provider's reason is `unavailable`, as it is when thinking or tool choice changed.",
+        lambda facts: facts.diagnosis == "unavailable" and facts.follows(Occurrence.COMMAND),
+        certainty=Certainty.POSSIBLE,
+    ),
+    *_reach_rules(Cause.SYSTEM, Reach.TOOLS, "the tools"),
+    *_reach_rules(Cause.HISTORY_EDITED, Reach.HEAD, "the system prompt"),
+    Rule(
+        Cause.HISTORY_EDITED,
+        "A provider that caches at markers reads only as far as an earlier logged request.",
+        lambda facts: facts.reads_earlier_request and not facts.best_effort,
+        detail=lambda facts: "the read stops where an earlier request ended",
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.HEAD,
+        "Nothing was read after a resume or a slash command.",
+        lambda facts: facts.reach is Reach.NOTHING and facts.follows(Occurrence.RESUME, Occurrence.COMMAND),
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.PROVIDER_MISSED,
+        "The provider's reason is `previous_message_not_found`, and nothing points to a change.",
+        lambda facts: facts.diagnosis == "previous_message_not_found",
+        detail=lambda facts: "it had no record of the request before",
+        certainty=Certainty.POSSIBLE,
+    ),
     Rule(Cause.UNEXPLAINED, "None of the above applies.", lambda facts: True, certainty=Certainty.UNKNOWN),
 )
 
 
 def find_cause(facts: MissFacts) -> Verdict:
-    """Return the verdict of the first rule that applies."""
+    """Return the verdict of the first rule that applies. Its detail ends with what came just before the request."""
     rule = next(rule for rule in RULES if rule.applies(facts))
-    return Verdict(rule.cause, rule.certainty, rule.detail(facts), rule.place(facts))
+    details = [rule.detail(facts)]
+    if facts.occurred:
+        details.append("just before: " + _name_some([one.what.value.format(one.name) for one in facts.occurred]))
+    return Verdict(rule.cause, rule.certainty, "; ".join(filter(None, details)), rule.place(facts))
 
 
 def price_miss(verdict: Verdict, lost: int, billed: Counts, model: "Model", at: float, *, is_reported: bool) -> Miss:

@@ -70,7 +70,6 @@ _AGENTS_REMEDIES = {
 _NO_REMEDY = {
     Cause.HISTORY_EDITED: "Nothing to do: the agent itself changed earlier turns.",
     Cause.HISTORY_COMPACTED: "Nothing to do: a summary is cached anew once, and makes later requests cheaper.",
-    Cause.LOOKBACK: "Nothing to do: the agent added more blocks at once than the provider looks back over.",
     Cause.UNEXPLAINED: "The log shows no cause. Use `pxcache run`, which sees the requests and finds it.",
 }
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pxcache_addon.offline.audit.advice import Advice, advice_for
+from pxcache_addon.offline.audit.heads import HeadSizes
 from pxcache_addon.offline.audit.scanning import BilledReply, Scan
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Amount, Figures, dearest_first, figures_of, local_day
@@ -78,6 +79,7 @@ class LoggedSpending:
         self._sums: dict[tuple[str, ...], Figures] = defaultdict(Figures)  # by all of `GROUPINGS`
         self._groups: dict[str, dict[str, Figures]] = {}  # those that were worked out since the last log
         self._lost: dict[tuple[str, str, Certainty], Amount] = defaultdict(Amount)  # by cause, agent and certainty
+        self._heads = HeadSizes()
         self._outputs: dict[int, int] = {}  # the output tokens of every reply so far, by key
         self._dearest: list[tuple[tuple[float, int, int], Log, BilledReply]] = []  # a heap of misses
 
@@ -85,7 +87,7 @@ class LoggedSpending:
         share = Share(scan.log, scan.agent, scan.conversation)
         own_keys = array("Q")
         log_name = str(scan.log)
-        for reply in scan.replies():
+        for reply in scan.replies(self._heads):
             counted_output = self._outputs.get(reply.key)
             if not self._since <= reply.at < self._until:
                 self._leave_out(share, reply)

@@ -16,14 +16,19 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
+from pxcache_addon.offline.logs import claude_events
 from pxcache_addon.offline.logs.logged import Head, Logged, Position, Reader, Sent, Turn, unique_id
+from pxcache_core.diagnostics.causes import Occurred, Occurrence
 from pxcache_core.formats.anthropic import read_usage
+from pxcache_core.formats.fields import dig, objects, word
 from pxcache_core.prompt.jsonio import Json
+from pxcache_core.prompt.usage import count
 
 _ENTRY_IDS = {"parentUuid", "sessionId", "leafUuid", "messageId"}
 _CLIENT_MADE = "<synthetic>"
 _THREADS_BETA = "message-threads-"
 _CLOUD_REPLY_IDS = ("msg_bdrk_", "msg_vrtx_")  # Bedrock's and Vertex's, which no subscription pays for
+_LONGEST_RETRY_S = 60
 _MOST_OPEN = 64  # replies that may still get entries; old versions interleave those of parallel sub-agents
 _MOST_REMEMBERED = 20_000  # entries that a later one may name, when no text is kept
 
@@ -40,6 +45,9 @@ class _ClaudeMessage(Struct, gc=False):
     model: str | None = None
     usage: Json | None = None
     content: Raw = Raw()
+    diagnostics: Any = None
+    input_transformations: Any = None
+    context_management: Any = None
 
 
 class _KeptSegment(Struct, rename="camel"):
@@ -61,6 +69,7 @@ class _RequestShape(Struct):
 
 class _RequestParams(Struct, gc=False):
     betas: list[str] | None = None
+    thinking: Any = None
 
 
 class _ClaudeEntry(Struct, rename="camel", gc=False):
@@ -78,6 +87,7 @@ class _ClaudeEntry(Struct, rename="camel", gc=False):
     effort: Any = None
     message: _ClaudeMessage | str | None = None
     content: Raw = Raw()  # of a local command
+    attachment: claude_events.Attachment | str | None = None
     compact_metadata: _Compaction | None = None
     # The rest link a reply to the entries that describe its request.
     request_ref: str | None = None
@@ -85,6 +95,11 @@ class _ClaudeEntry(Struct, rename="camel", gc=False):
     shape_hash: str | None = None
     shape: _RequestShape | None = None
     params: _RequestParams | None = None
+    thread: Any = None
+    # A request's messages are the first `keep` of those of the request `base`, and then those in `tail`.
+    base: str | None = None
+    keep: int | None = None
+    tail: list[Any] | None = None
     credential: Any = None
 
 
@@ -109,7 +124,10 @@ class ClaudeCode(Reader):
         self._callers: dict[str, Turn] = {}  # by the id of each call that has no result yet
         self._kept_after: dict[str, _KeptSegment] = {}  # by anchor
         self._heads: dict[str | None, Head] = {}  # by shape hash
-        self._requests: dict[str, _ClaudeEntry] = {}
+        self._requests: dict[str, _ClaudeEntry] = {}  # that have no reply yet
+        self._answered: dict[str, tuple[Sent, int]] = {}  # the other requests, each with the number of its messages
+        self._has_quit = False  # since the last request
+        self._recap_at: float | None = None
         self._project = ""
         self._credential: Any = None  # what paid, in the versions that say
         self._wrote_for_an_hour = False
@@ -148,6 +166,8 @@ class ClaudeCode(Reader):
             position = self._after_user(position, entry, entry.content)
         elif entry.subtype == "compact_boundary":
             position = self._after_compaction(self._latest_of_agent.get(agent, position), entry)
+        elif entry.type != "assistant":
+            position = self._after_notice(position, entry)
         self._remember(position, entry, agent)
         if len(self._open) > _MOST_OPEN:
             return [self._finish_oldest()]
@@ -187,8 +207,8 @@ class ClaudeCode(Reader):
 
     def _forget_oldest(self) -> None:
         """Drop the oldest entries, so that a file of any size takes little memory."""
-        remembered: list[dict[str, Any]] = [self._positions, self._replies, self._requests, self._latest_of_agent]
-        for entries in remembered:
+        remembered: list[dict[str, Any]] = [self._positions, self._replies, self._requests, self._answered]
+        for entries in (*remembered, self._latest_of_agent):
             surplus = max(len(entries) - _MOST_REMEMBERED // 2, 0)
             for key in list(islice(entries, surplus)):
                 del entries[key]
@@ -203,6 +223,21 @@ class ClaudeCode(Reader):
             self._heads[entry.shape_hash] = Head(tools, system)
         elif entry.type == "api-request-route":
             self._credential = entry.credential
+        elif entry.type == "cost-state":  # written when the client quits
+            self._has_quit = True
+
+    def _after_notice(self, position: Position, entry: _ClaudeEntry) -> Position:
+        """Return the position after an entry that the client itself put into the conversation."""
+        # A first request, and the one after a compaction, are told of all MCP servers anew.
+        if isinstance(entry.attachment, claude_events.Attachment) and position.sent and not position.compacted:
+            return position.after(claude_events.in_attachment(entry.attachment))
+        if entry.subtype == "microcompact_boundary":
+            return position.after([Occurred(Occurrence.RESULTS_CLEARED)])
+        if entry.subtype == "api_error":  # The request is sent again, no earlier than now.
+            return replace(position, asked=seconds(entry.timestamp))
+        if entry.subtype == "away_summary":  # It comes from a request that reads the conversation and is not logged.
+            self._recap_at = seconds(entry.timestamp)
+        return position
 
     def _parent(self, entry: _ClaudeEntry, agent: str) -> Position:
         if entry.parent_uuid in (None, ""):
@@ -224,6 +259,7 @@ class ClaudeCode(Reader):
         elif usage != reply.usage and _size_of(usage) > reply.size:
             reply.usage = usage
             reply.size = _size_of(usage)
+        _note_providers_remarks(reply.logged, message)
         turn = reply.logged.reply
         for block in self._blocks(message.content):
             if block not in turn.blocks:  # Some versions repeat a reply's earlier blocks in each entry.
@@ -243,7 +279,7 @@ class ClaudeCode(Reader):
         sent.at = sent.at or position.asked or seconds(entry.timestamp)
         sent.effort = str(entry.effort or "")
         sent.version = str(entry.version or "")
-        return Logged(
+        logged = Logged(
             id=reply_id,
             sent=sent,
             earlier=position.sent,
@@ -255,7 +291,39 @@ class ClaudeCode(Reader):
             subagent=bool(entry.is_sidechain),
             subscription=self._credential == "oauth",
             threaded=request is not None and _uses_threads(request),
+            new_prompt=position.new_prompt,
+            occurred=position.occurred,
+            maybe_renewed=None if entry.is_sidechain else self._recap_at,
         )
+        if request:
+            self._compare_with_earlier(logged, request)
+        if self._has_quit and not entry.is_sidechain:
+            self._has_quit = False
+            if not (request and request.base):
+                logged.occurred = (claude_events.RESUME, *logged.occurred)
+        return logged
+
+    def _compare_with_earlier(self, logged: Logged, request: _ClaudeEntry) -> None:
+        """Fill in what a request's own entry shows of how it differs from the last one that had a reply."""
+        params = request.params or _RequestParams()
+        sent = logged.sent
+        sent.thinking = dig(params.thinking, "type") and (params.thinking["type"], params.thinking.get("budget_tokens"))
+        sent.minor_settings = {"account": self._credential, "beta features": params.betas}
+        earlier = logged.earlier
+        if earlier and earlier.minor_settings is None and not logged.compacted:
+            logged.occurred = (claude_events.RESUME, *logged.occurred)  # A fork copies replies, but not their requests.
+        elif earlier and dig(request.thread, "type") == "create":
+            logged.occurred += (Occurred(Occurrence.THREAD_RESENT),)
+        kept = request.keep or 0
+        self._answered[str(request.id)] = sent, kept + len(request.tail or ())
+        base = request.base or ""
+        while failed := self._requests.pop(base, None):
+            logged.maybe_renewed = max(logged.maybe_renewed or 0, _earlier_attempt(failed, sent))
+            kept = min(kept, failed.keep or 0)
+            base = failed.base or ""
+        answered, messages = self._answered.get(base, (None, 0))
+        if answered and answered is earlier:
+            logged.only_appended = kept >= messages
 
     def _after_user(self, position: Position, entry: _ClaudeEntry, content: Raw) -> Position:
         """Attach each result to the reply that called for it, so that every later branch finds it."""
@@ -267,7 +335,12 @@ class ClaudeCode(Reader):
             else:
                 others.append(block)
         turn = Turn(position.turn, "user", others) if others else position.turn
-        return Position(turn, position.sent, seconds(entry.timestamp), position.compacted)
+        start = claude_events.start_of(content)
+        is_prompt = not claude_events.is_result(start)
+        position = replace(
+            position, turn=turn, asked=seconds(entry.timestamp), new_prompt=position.new_prompt or is_prompt
+        )
+        return position.after(claude_events.in_prompt(start) if is_prompt else claude_events.in_result(start))
 
     def _after_compaction(self, position: Position, entry: _ClaudeEntry) -> Position:
         segment = entry.compact_metadata and entry.compact_metadata.preserved_segment
@@ -295,6 +368,24 @@ def _message_of(entry: _ClaudeEntry) -> _ClaudeMessage:
     if not isinstance(entry.message, _ClaudeMessage):
         raise Malformed('"message" must be an object')
     return entry.message
+
+
+def _note_providers_remarks(logged: Logged, message: _ClaudeMessage) -> None:
+    """Fill in what the provider said of the request: why it missed, and what it took out. Any entry may say so."""
+    if message.diagnostics:
+        logged.diagnosis = word(dig(message.diagnostics, "cache_miss_reason", "type")) or logged.diagnosis
+    if not (message.input_transformations or message.context_management):
+        return
+    dropped = [change.get("type") for change in objects(message.input_transformations)].count("thinking_dropped")
+    edits = objects(dig(message.context_management, "applied_edits"))
+    logged.sent.thinking_dropped = dropped + sum(count(edit.get("cleared_thinking_turns")) or 0 for edit in edits)
+    logged.sent.results_cleared = sum(count(edit.get("cleared_tool_uses")) or 0 for edit in edits)
+
+
+def _earlier_attempt(failed: _ClaudeEntry, sent: Sent) -> float:
+    """Return when a request without a reply was sent, or 0 if `sent` is only its retry."""
+    at = seconds(failed.timestamp) or 0
+    return at if (sent.at or 0) - at > _LONGEST_RETRY_S else 0
 
 
 def _uses_threads(request: _ClaudeEntry) -> bool:

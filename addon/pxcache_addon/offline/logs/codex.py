@@ -15,12 +15,16 @@ from msgspec.structs import astuple, replace
 
 from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
+from pxcache_core.diagnostics.causes import Occurred, Occurrence
 from pxcache_core.formats import RESPONSES
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Reply, Usage
 
 _KINDS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted", "token_usage_record")
 _NOT_SENT = ("ghost_snapshot", "other")
+_REWIND = Occurred(Occurrence.REWIND)
+# Older versions describe these in the tools or the instructions. Recent ones append a message when they change.
+_MINOR_SETTINGS = {"sandbox_policy": "sandbox", "approval_policy": "approvals", "personality": "personality"}
 
 
 class _CodexEntry(Struct, gc=False):
@@ -49,6 +53,9 @@ class _TurnContext(TypedDict, total=False):
     effort: Any
     service_tier: Any
     cwd: str | None
+    sandbox_policy: Any
+    approval_policy: Any
+    personality: Any
 
 
 class _SettingsApplied(Struct):
@@ -101,6 +108,7 @@ class Codex(Reader):
         self._session: _SessionMeta | None = None
         self._family = ""  # the conversation that this one was first forked from, or itself
         self._settings = _TurnContext()
+        self._minor_settings: Json = {}
         self._totals = _numbers(None)  # the running totals in the last `token_count`
         self._recorded: Logged | None = None  # from a `token_usage_record` whose `token_count` is still to come
         self._subscription = False
@@ -128,7 +136,11 @@ class Codex(Reader):
                 self._session = self._session or session
                 self._family = session.forked_from_id or session.id or ""
             case "turn_context", _:
+                self._settings["effort"] = None  # The default effort is left out.
                 self._settings |= decode(entry.payload, type=_TurnContext)
+                self._minor_settings = {name: self._settings.get(key) for key, name in _MINOR_SETTINGS.items()}
+            case "event_msg", "thread_rolled_back":
+                self._position = self._position.after([_REWIND])
             case "event_msg", "thread_settings_applied":
                 self._settings |= decode(entry.payload, type=_SettingsApplied).thread_settings or {}
             case "compacted", _:
@@ -183,7 +195,8 @@ class Codex(Reader):
         is_from_model = kind.role == "assistant" or kind.type == "reasoning" or str(kind.type).endswith("_call")
         if not is_from_model:
             turn = self.turn_after(newest, "user", items)
-            self._position = replace(self._position, turn=turn, asked=seconds(entry.timestamp))
+            new_prompt = self._position.new_prompt or kind.role == "user"
+            self._position = replace(self._position, turn=turn, asked=seconds(entry.timestamp), new_prompt=new_prompt)
         elif self._reply and self._reply is newest:
             self._reply.blocks += items
         else:
@@ -209,6 +222,7 @@ class Codex(Reader):
             at=asked or seconds(entry.timestamp),
             model=model or self._settings.get("model") or "",
             effort=str(self._settings.get("effort") or ""),
+            minor_settings=self._minor_settings,
         )
         provider = session.model_provider or "openai"
         logged = Logged(
@@ -224,9 +238,12 @@ class Codex(Reader):
             compacted=position.compacted,
             subagent=isinstance(session.source, dict) and "subagent" in session.source,
             websocket=provider == "openai",
+            occurred=position.occurred,
+            new_prompt=position.new_prompt,
+            only_appended=not position.compacted and _REWIND not in position.occurred,
         )
         logged.set_usage(self._usage(counts))
-        self._position = replace(position, sent=sent, compacted=False)
+        self._position = Position(position.turn, sent, position.asked)
         self._reply = None
         return logged
 

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, ClassVar, NamedTuple
@@ -11,12 +11,14 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from pxcache_addon.providers.endpoints import usual_host
+from pxcache_core.diagnostics.causes import Occurred
 from pxcache_core.formats import ANTHROPIC
 from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 
 _SHORTEST_UNIQUE_ID = 20  # providers' ids are longer; some gateways and local servers only count their replies
+_MOST_OCCURRED = 50
 _PROVIDER_HOSTS = {
     "openai-codex": "chatgpt.com",
     "github-copilot": "api.githubcopilot.com",
@@ -76,6 +78,14 @@ class Sent(Struct, eq=False, gc=False):
     effort: str = ""
     version: str = ""  # of the agent
     head: Head | None = None
+    thinking: Any = None  # the mode and budget, in any form that can be compared
+    minor_settings: Json | None = None  # by name, those whose change voids the cache only in some cases
+    # What the provider says that it took out. It does so again in each later request.
+    thinking_dropped: int = 0
+    results_cleared: int = 0
+    # The sizes of two requests in its conversation, in tokens.
+    opening: int = 0  # the smallest so far, which holds little but the tools and the system prompt
+    prompted: int = 0  # the one that brought the user's newest prompt
 
 
 class Logged(Struct, eq=False, gc=False, kw_only=True):
@@ -95,6 +105,12 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
     subscription: bool = False
     websocket: bool = False
     threaded: bool = False  # the request used Anthropic's message threads
+    # The rest helps to explain a miss. None stands for what the log does not show.
+    diagnosis: str = ""  # the type of Anthropic's `cache_miss_reason`
+    occurred: tuple[Occurred, ...] = ()  # since `earlier`
+    new_prompt: bool | None = None  # the user has written since `earlier`
+    only_appended: bool | None = None  # all messages of `earlier` are there, unchanged
+    maybe_renewed: float | None = None  # when a request that has no logged reply last used the conversation's cache
 
     @property
     def host(self) -> str:
@@ -131,6 +147,15 @@ class Position(Struct, frozen=True, gc=False):
     sent: Sent | None = None
     asked: float | None = None  # when the newest turn was written, unless it is a reply
     compacted: bool = False
+    # Since the last request.
+    new_prompt: bool = False
+    occurred: tuple[Occurred, ...] = ()
+
+    def after(self, occurred: Sequence[Occurred]) -> "Position":
+        """Return the position at which these things have occurred too. Only the first few are kept."""
+        if not occurred:
+            return self
+        return structs.replace(self, occurred=tuple(dict.fromkeys([*self.occurred, *occurred]))[:_MOST_OCCURRED])
 
 
 class Reader(ABC):
