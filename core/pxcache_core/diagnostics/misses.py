@@ -7,11 +7,13 @@ from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.causes import (
     RECOUNT_ERROR,
+    SHORTEST_LIFETIME_S,
     Cause,
     HeadChange,
     HistoryChange,
     Miss,
     MissFacts,
+    Reach,
     find_cause,
     price_miss,
 )
@@ -19,6 +21,7 @@ from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import Break, ToolChanges, split_from, tool_changes
 from pxcache_core.diagnostics.event import Relation
 from pxcache_core.diagnostics.traces import LocatedChange
+from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import messages_of, static_length, turn_start
 
 _LEAST_LOSS = 128  # tokens
@@ -40,7 +43,7 @@ class MissInquiry(NamedTuple):
         if lost <= slack or self._is_anothers():
             return None
         verdict = find_cause(self._facts(resent))
-        if verdict.cause is Cause.UNEXPLAINED and self.compared.has_other_caller:
+        if verdict.cause in (Cause.UNEXPLAINED, Cause.EARLY_EXPIRY) and self.compared.has_other_caller:
             return None
         return price_miss(verdict, lost, account.billed, model, account.sent.now, is_reported=account.is_read_reported)
 
@@ -115,26 +118,38 @@ class MissInquiry(NamedTuple):
         had_entries = bool(branch.sent_cache.entries) or not shape.needs_markers
         marks_a_message = last_marker > shape.layers.head
         caches_billing_line = not self.compared.exchange.model.host.strips_billing_line
+        counted_fewer = (account.usage.input or 0) < (branch.reported or 0) * (1 - RECOUNT_ERROR)
+        pause = sent.now - branch.at
+        only_head_lasted = pause >= SHORTEST_LIFETIME_S and account.read <= shape.sums[turn_start(shape.layers, 1)]
         return MissFacts(
             minimum=shape.rules.minimum,
             earlier_model=branch.model if "model" in self.settings else None,
-            expired_after=sent.now - branch.at if has_expired else None,
+            expired_after=pause if has_expired else None,
             settings=self.settings,
             head=head,
             is_too_short=resent < shape.rules.minimum,
             lacks_marker=is_foreseen and shape.needs_markers,
+            pause=pause,
+            best_effort=not is_explicit,
+            reach=Reach.HEAD if only_head_lasted and not is_explicit else None,
+            lacks_reasoning=counted_fewer and not self.compared.forks and self._ends_reasoned_turn(),
             history=history,
             sent_break=broke,
             new_epoch=self.own.epochs != branch.epochs,
             forks=self.compared.forks,
             provider_compacted=account.usage.compacted,
-            provider_counted_fewer=(account.usage.input or 0) < (branch.reported or 0) * (1 - RECOUNT_ERROR),
+            provider_counted_fewer=counted_fewer,
             shortened_by_pxcache=account.client.forecast > 0,
             beyond_lookback=is_foreseen and is_explicit and skips_entry,
             fork_has_no_entry=is_foreseen and self.compared.forks and had_entries and marks_a_message,
             declines_automatic_marker=not is_explicit,
             billing_line_changed=caches_billing_line and self.own.billing_line != branch.billing_line,
         )
+
+    def _ends_reasoned_turn(self) -> bool:
+        """Return whether the request brings a new prompt after reasoning, which some models then leave out."""
+        layers = self.compared.layers
+        return layers[-1].kind is Kind.TEXT and any(layer.kind is Kind.THINKING for layer in layers)
 
     def _changes(self) -> tuple[Break | None, HeadChange | None, HistoryChange | None]:
         """Return where the sent request broke its prefix, and the client's changes that may have caused that."""

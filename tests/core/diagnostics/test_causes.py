@@ -292,8 +292,8 @@ def test_a_miss_has_its_cause_place_and_price(case, wire_format):
 
 
 def test_the_table_holds_every_cause():
-    only_in_logs = {Cause.HEAD, Cause.REASONING_DROPPED, Cause.EARLY_EXPIRY, Cause.PROVIDER_MISSED}
-    assert {case.cause for case in CASES} | only_in_logs == set(Cause) == set(ADVICE)
+    tested_apart = {Cause.HEAD, Cause.REASONING_DROPPED, Cause.EARLY_EXPIRY, Cause.PROVIDER_MISSED}
+    assert {case.cause for case in CASES} | tested_apart == set(Cause) == set(ADVICE)
 
 
 def test_the_tokens_lost_by_an_unchanged_prefix_are_exactly_those_that_the_provider_counted():
@@ -396,6 +396,27 @@ def test_an_unpriced_model_loses_tokens_but_no_known_money():
     miss = answered(driver, NEXT, chat_usage(12_500, 0)).miss
 
     assert (miss.cause, miss.lost_tokens, miss.lost_usd) == (Cause.UNEXPLAINED, 11_000, None)
+
+
+def test_a_provider_that_counts_less_at_a_new_prompt_has_left_out_reasoning():
+    driver = Driver("responses", "observe", model="gpt-5.5")
+    talk = worked(opened().then(Assistant("Let me look.", thinking="Where is it?")).user("Go on."), 4)
+    answered(driver, talk, {"input_tokens": 15_000, "input_tokens_details": {"cached_tokens": 0}})
+    later = talk.assistant("Done.").user("Thanks. Now the lexer.")
+    miss = answered(driver, later, {"input_tokens": 12_000, "input_tokens_details": {"cached_tokens": 6000}}).miss
+
+    assert (miss.cause, miss.certainty) == (Cause.REASONING_DROPPED, "likely")
+
+
+@pytest.mark.parametrize(
+    ("pause", "read", "cause"),
+    [(600, 0, Cause.EARLY_EXPIRY), (600, 8000, Cause.UNEXPLAINED), (60, 0, Cause.UNEXPLAINED)],
+)
+def test_openai_may_drop_an_entry_before_its_lifetime_ends(pause, read, cause):
+    driver = Driver("chat", "observe")
+    answered(driver, TALK, chat_usage(11_000, 0))
+    driver.clock.advance(pause)
+    assert answered(driver, NEXT, chat_usage(12_500, read)).miss.cause is cause
 
 
 def test_a_provider_that_counts_less_than_before_has_compacted_the_history():
