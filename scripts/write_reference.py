@@ -218,6 +218,10 @@ def _comments_of(cls: type) -> dict[str, str]:
 def _causes_page() -> Iterator[str]:
     yield "# The causes of a miss"
     yield "pxcache tries these rules from the top, and names the first that applies. A cause may have several rules."
+    yield (
+        "A cause is `certain` if the requests, a log or the provider show it, and `likely` if the token counts and "
+        "something else point to it. It is `possible` if it fits, but so would another."
+    )
     rows = [(f"`{rule.cause}`", rule.description, rule.certainty.value) for rule in RULES]
     yield _table(("Cause", "When it is named", "How sure"), rows)
     yield "## What to do"

@@ -27,6 +27,9 @@ class Billed:
     model: str = "claude-sonnet-4-6"
     lifetime: str = "5m"
     more: dict = field(default_factory=dict)  # fields of the reply's entry
+    says: dict = field(default_factory=dict)  # fields of the provider's reply
+    before: tuple = ()  # Claude Code's entries between the reply before and this one's question
+    in_loop: bool = False  # the request brings a tool's result, and no prompt
 
 
 def install(agent, home):
@@ -55,7 +58,10 @@ def claude_code(requests, session="one", cwd="/home/user/shop"):
             "output_tokens": one.output,
         }
         reply = {"id": f"msg_{session}_{number:024}", "model": one.model, "content": _text("Done"), "usage": usage}
-        pairs.append((one.at, {"content": f"{SECRET} {number}"}, reply, one.more))
+        question = f"{SECRET} {number}"
+        if one.in_loop:
+            question = [{"tool_use_id": "call", "type": "tool_result", "content": question}]
+        pairs.append((one.at, {"content": question}, reply | one.says, one.more, one.before))
     return _chained(pairs, session, cwd)
 
 
@@ -65,7 +71,7 @@ def transcript(sent):
     for one in sent:
         reply, request = one.seen.response, one.exchange.request
         content = [block | {"thinking": ""} if "thinking" in block else block for block in reply["content"]]
-        pairs.append((request.at, json.loads(request.body)["messages"][-1], reply | {"content": content}, {}))
+        pairs.append((request.at, json.loads(request.body)["messages"][-1], reply | {"content": content}, {}, ()))
     return _chained(pairs, "one", "/home/user/shop")
 
 
@@ -75,9 +81,16 @@ def codex(requests, session="one", limits=None):
         last = {"input_tokens": one.fresh + one.read, "cached_input_tokens": one.read, "output_tokens": one.output}
         total = {name: total.get(name, 0) + count for name, count in last.items()}
         info = {"last_token_usage": last, "total_token_usage": total}
+        if one.in_loop:
+            entries.append(
+                _rollout(one.at, "response_item", type="function_call_output", call_id="call", output=SECRET)
+            )
+        else:
+            entries.append(_rollout(one.at, "turn_context", model=one.model, **one.more))
+            entries.append(
+                _rollout(one.at, "response_item", type="message", role="user", content=_text(SECRET, "input_text"))
+            )
         entries += [
-            _rollout(one.at, "turn_context", model=one.model, **one.more),
-            _rollout(one.at, "response_item", type="message", role="user", content=_text(SECRET, "input_text")),
             _rollout(one.at, "response_item", type="message", role="assistant", content=_text("Done", "output_text")),
             _rollout(one.at, "event_msg", type="token_count", info=info, rate_limits=limits),
         ]
@@ -109,11 +122,14 @@ def opencode_folders(root, requests):
 
 def _chained(pairs, session, cwd):
     entries = []
-    for at, question, reply, more in pairs:
-        for kind, message, own in ("user", question, {}), ("assistant", reply, more):
-            place = {"uuid": f"{session}{len(entries)}", "parentUuid": entries[-1]["uuid"] if entries else None}
-            shared = {"sessionId": session, "cwd": cwd, "timestamp": _time(at)}
-            entries.append({"type": kind, "message": message} | place | shared | own)
+    parent = None
+    for at, question, reply, more, before in pairs:
+        for entry in *before, {"type": "user", "message": question}, {"type": "assistant", "message": reply} | more:
+            place = {}
+            if entry["type"] in ("user", "assistant", "system", "attachment"):
+                place = {"uuid": f"{session}{len(entries)}", "parentUuid": parent}
+                parent = place["uuid"]
+            entries.append(place | {"sessionId": session, "cwd": cwd, "timestamp": _time(at)} | entry)
     return entries
 
 

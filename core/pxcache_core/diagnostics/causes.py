@@ -2,6 +2,7 @@
 
 The proxy, the audit and the CI guard know different things about a request. Each fills in a `MissFacts` as far as it
 can, and the first of the `RULES` that applies gives the cause. The manual's table of causes is made from those rules.
+Those that rest on what is shown come first, and those that rest on what the counts suggest come after them.
 """
 
 from collections.abc import Callable, Sequence
@@ -185,11 +186,10 @@ class MissFacts(Struct, frozen=True, kw_only=True):
     head: HeadChange | None = None
     is_too_short: bool = False  # the part that could be cached is below the minimum
     lacks_marker: bool = False  # the model caches only at markers, and none covered the unread part
-
     pause: float = 0  # in seconds
     best_effort: bool = False  # the provider caches unasked, and promises no hit
     reach: Reach | None = None
-    lacks_reasoning: bool = False  # at a new prompt, the count is too small and the read ends where a turn began
+    lacks_reasoning: bool = False  # at a new prompt, the provider counted too few tokens for the old reasoning
 
     # An agent's log has the provider's counts, but not the requests.
     diagnosis: str = ""  # the type of Anthropic's `cache_miss_reason`
@@ -542,7 +542,7 @@ RULES = (
     ),
     Rule(
         Cause.REASONING_DROPPED,
-        "At a new prompt the provider counts fewer tokens than it should, and reads as far as an earlier request.",
+        "At a new prompt the provider counts too few tokens to include the reasoning of earlier turns.",
         lambda facts: facts.lacks_reasoning,
         certainty=Certainty.LIKELY,
     ),

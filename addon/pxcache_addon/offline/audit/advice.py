@@ -35,7 +35,8 @@ _AGENTS_REMEDIES = {
     "Claude Code": {
         **dict.fromkeys(
             _TOOL_CAUSES,
-            "Let MCP servers connect before your first prompt, and use /mcp and /plugin only between sessions.",
+            "Let MCP servers connect before your first prompt, use /mcp and /plugin only between tasks, and leave "
+            "ENABLE_TOOL_SEARCH on.",
         ),
         Cause.SYSTEM: "Update Claude Code and change its settings between tasks. /compact before you quit and resume.",
         Cause.MODEL: "Each model has its own cache: use /model when a session starts, or right after /compact.",

@@ -176,9 +176,10 @@ class _Inquiry:
             return self._reads_to(earlier.prompted)
         if self._read >= earlier.prompted - self._margin:
             return True
-        # Reasoning from further back is blamed only where the agent changed nothing, and the entry cannot have lapsed.
-        reads_first_request = self._read >= logged.sent.opening - self._rules.step
-        return bool(logged.only_appended) and reads_first_request and self._pause < SHORTEST_LIFETIME_S
+        # Reasoning from further back is blamed only where the agent changed nothing. After a pause, a read of just the
+        # first request is more likely one of the head, which other conversations kept in the cache.
+        leeway = self._rules.step if self._pause < SHORTEST_LIFETIME_S else -self._margin
+        return bool(logged.only_appended) and self._read >= logged.sent.opening - leeway
 
     def _occurred(self) -> list[Occurred]:
         """Return what the log records between the two requests, and what their own fields show."""
@@ -210,8 +211,6 @@ def _changed_minor_settings(logged: Logged, earlier: Sent) -> list[str]:
     changed = [name for name, value in now.items() if value and before.get(name) and value != before[name]]
     if _LOGIN in logged.occurred and "account" not in changed:
         changed.append("account")
-    if earlier.lifetime and logged.sent.lifetime != earlier.lifetime:
-        changed.append("cache lifetime")
     return changed
 
 
