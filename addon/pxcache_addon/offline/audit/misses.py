@@ -217,6 +217,8 @@ def _changed_minor_settings(logged: Logged, earlier: Sent) -> list[str]:
 def _head_change(before: Head | None, after: Head | None) -> HeadChange | None:
     if before is None or after is None:
         return None
+    if before is after:
+        return HeadChange()
     return HeadChange(
         tools=compare_tools(_loaded_tools(before), _loaded_tools(after)), system=before.system != after.system
     )

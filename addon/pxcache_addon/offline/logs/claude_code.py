@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs import claude_events
-from pxcache_addon.offline.logs.logged import Head, Logged, Position, Reader, Sent, Turn, unique_id
+from pxcache_addon.offline.logs.claude_requests import RequestEntry, Requests
+from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.diagnostics.causes import Occurred, Occurrence
 from pxcache_core.formats.anthropic import read_usage
 from pxcache_core.formats.fields import dig, objects, word
@@ -26,9 +27,7 @@ from pxcache_core.prompt.usage import count
 
 _ENTRY_IDS = {"parentUuid", "sessionId", "leafUuid", "messageId"}
 _CLIENT_MADE = "<synthetic>"
-_THREADS_BETA = "message-threads-"
 _CLOUD_REPLY_IDS = ("msg_bdrk_", "msg_vrtx_")  # Bedrock's and Vertex's, which no subscription pays for
-_LONGEST_RETRY_S = 60
 _MOST_OPEN = 64  # replies that may still get entries; old versions interleave those of parallel sub-agents
 _MOST_REMEMBERED = 20_000  # entries that a later one may name, when no text is kept
 
@@ -62,18 +61,7 @@ class _Compaction(Struct, rename="camel"):
     preserved_segment: _KeptSegment | None = None
 
 
-class _RequestShape(Struct):
-    tools: Any = None
-    system: Any = None
-
-
-class _RequestParams(Struct, gc=False):
-    betas: list[str] | None = None
-    thinking: Any = None
-
-
-class _ClaudeEntry(Struct, rename="camel", gc=False):
-    type: Any = None
+class _ClaudeEntry(RequestEntry, rename="camel", gc=False):
     subtype: Any = None
     uuid: str | None = None
     parent_uuid: str | UnsetType | None = UNSET  # null starts a new root
@@ -81,7 +69,6 @@ class _ClaudeEntry(Struct, rename="camel", gc=False):
     agent_id: Any = "unnamed"
     is_sidechain: Any = False
     is_api_error_message: Any = False
-    timestamp: Any = None
     cwd: str | None = None
     version: Any = None
     effort: Any = None
@@ -89,18 +76,7 @@ class _ClaudeEntry(Struct, rename="camel", gc=False):
     content: Raw = Raw()  # of a local command
     attachment: claude_events.Attachment | str | None = None
     compact_metadata: _Compaction | None = None
-    # The rest link a reply to the entries that describe its request.
-    request_ref: str | None = None
-    id: Any = None
-    shape_hash: str | None = None
-    shape: _RequestShape | None = None
-    params: _RequestParams | None = None
-    thread: Any = None
-    # A request's messages are the first `keep` of those of the request `base`, and then those in `tail`.
-    base: str | None = None
-    keep: int | None = None
-    tail: list[Any] | None = None
-    credential: Any = None
+    request_ref: str | None = None  # the id of the entry that describes the request of a reply
 
 
 class _OpenReply(Struct, gc=False):
@@ -123,13 +99,9 @@ class ClaudeCode(Reader):
         self._open: deque[_OpenReply] = deque()
         self._callers: dict[str, Turn] = {}  # by the id of each call that has no result yet
         self._kept_after: dict[str, _KeptSegment] = {}  # by anchor
-        self._heads: dict[str | None, Head] = {}  # by shape hash
-        self._requests: dict[str, _ClaudeEntry] = {}  # that have no reply yet
-        self._answered: dict[str, tuple[Sent, int]] = {}  # the other requests, each with the number of its messages
-        self._has_quit = False  # since the last request
-        self._recap_at: float | None = None
+        self._requests = Requests()
+        self._recap_at: float | None = None  # when the client last summed up for a user who was away
         self._project = ""
-        self._credential: Any = None  # what paid, in the versions that say
         self._wrote_for_an_hour = False
 
     @staticmethod
@@ -147,7 +119,7 @@ class ClaudeCode(Reader):
     def read(self, entry: _ClaudeEntry, line: int) -> Iterable[Logged]:
         if entry.type not in ("user", "assistant"):
             if not entry.uuid:
-                self._note_request(entry)
+                self._requests.note(entry)
                 return ()
             if isinstance(entry.message, _ClaudeMessage):
                 raise Malformed(
@@ -193,7 +165,7 @@ class ClaudeCode(Reader):
         """
         if logged.sent.usage.written_by_lifetime.get("1h") and not logged.id.startswith(_CLOUD_REPLY_IDS):
             self._wrote_for_an_hour = True
-        if self._wrote_for_an_hour and self._credential is None:
+        if self._wrote_for_an_hour and self._requests.credential is None:
             logged.subscription = True
 
     def _remember(self, position: Position, entry: _ClaudeEntry, agent: str) -> None:
@@ -207,24 +179,12 @@ class ClaudeCode(Reader):
 
     def _forget_oldest(self) -> None:
         """Drop the oldest entries, so that a file of any size takes little memory."""
-        remembered: list[dict[str, Any]] = [self._positions, self._replies, self._requests, self._answered]
-        for entries in (*remembered, self._latest_of_agent):
+        requests = self._requests
+        remembered: list[dict[str, Any]] = [self._positions, self._replies, self._latest_of_agent]
+        for entries in (*remembered, requests.unanswered, requests.answered):
             surplus = max(len(entries) - _MOST_REMEMBERED // 2, 0)
             for key in list(islice(entries, surplus)):
                 del entries[key]
-
-    def _note_request(self, entry: _ClaudeEntry) -> None:
-        """Remember what an entry outside the forest says of the requests to come."""
-        if entry.type == "api-request":
-            self._requests[str(entry.id)] = entry
-        elif entry.type == "api-request-shape" and entry.shape:
-            tools = as_blocks(entry.shape.tools or [], "tools")
-            system = as_blocks(entry.shape.system or [], "system")
-            self._heads[entry.shape_hash] = Head(tools, system)
-        elif entry.type == "api-request-route":
-            self._credential = entry.credential
-        elif entry.type == "cost-state":  # written when the client quits
-            self._has_quit = True
 
     def _after_notice(self, position: Position, entry: _ClaudeEntry) -> Position:
         """Return the position after an entry that the client itself put into the conversation."""
@@ -240,10 +200,13 @@ class ClaudeCode(Reader):
         return position
 
     def _parent(self, entry: _ClaudeEntry, agent: str) -> Position:
+        known = self._positions.get(entry.parent_uuid or "")
+        if known:
+            return known
         if entry.parent_uuid in (None, ""):
             return Position()
         # The client sometimes names an entry that it never wrote; the same agent's previous one stands in.
-        return self._positions.get(entry.parent_uuid or "") or self._latest_of_agent.get(agent, Position())
+        return self._latest_of_agent.get(agent, Position())
 
     def _after_reply(self, position: Position, entry: _ClaudeEntry, line: int) -> Position:
         message = _message_of(entry)
@@ -259,24 +222,24 @@ class ClaudeCode(Reader):
         elif usage != reply.usage and _size_of(usage) > reply.size:
             reply.usage = usage
             reply.size = _size_of(usage)
-        _note_providers_remarks(reply.logged, message)
+        if message.diagnostics or message.input_transformations or message.context_management:
+            _note_providers_remarks(reply.logged, message)
         turn = reply.logged.reply
-        for block in self._blocks(message.content):
-            if block not in turn.blocks:  # Some versions repeat a reply's earlier blocks in each entry.
-                turn.blocks.append(block)
-                if block.get("type") == "tool_use":
-                    self._callers[str(block.get("id"))] = turn
+        if self.keeps_text:
+            self._add_to_reply(turn, self._blocks(message.content))
         if position.sent is reply.logged.sent:
             return position
         return Position(turn, reply.logged.sent)
 
+    def _add_to_reply(self, turn: Turn, blocks: list[Json]) -> None:
+        for block in blocks:
+            if block not in turn.blocks:  # Some versions repeat a reply's earlier blocks in each entry.
+                turn.blocks.append(block)
+                if block.get("type") == "tool_use":
+                    self._callers[str(block.get("id"))] = turn
+
     def _request(self, position: Position, entry: _ClaudeEntry, reply_id: str, line: int) -> Logged:
         sent = Sent(None, _message_of(entry).model or "")
-        request = self._requests.pop(entry.request_ref or "", None)
-        if request:
-            sent.at = seconds(request.timestamp)
-            sent.head = self._heads.get(request.shape_hash)
-        sent.at = sent.at or position.asked or seconds(entry.timestamp)
         sent.effort = str(entry.effort or "")
         sent.version = str(entry.version or "")
         logged = Logged(
@@ -289,58 +252,34 @@ class ClaudeCode(Reader):
             line=line,
             compacted=position.compacted,
             subagent=bool(entry.is_sidechain),
-            subscription=self._credential == "oauth",
-            threaded=request is not None and _uses_threads(request),
             new_prompt=position.new_prompt,
             occurred=position.occurred,
             maybe_renewed=None if entry.is_sidechain else self._recap_at,
         )
-        if request:
-            self._compare_with_earlier(logged, request)
-        if self._has_quit and not entry.is_sidechain:
-            self._has_quit = False
-            if not (request and request.base):
-                logged.occurred = (claude_events.RESUME, *logged.occurred)
+        self._requests.describe(logged, entry.request_ref)
+        sent.at = sent.at or position.asked or seconds(entry.timestamp)
         return logged
 
-    def _compare_with_earlier(self, logged: Logged, request: _ClaudeEntry) -> None:
-        """Fill in what a request's own entry shows of how it differs from the last one that had a reply."""
-        params = request.params or _RequestParams()
-        sent = logged.sent
-        sent.thinking = dig(params.thinking, "type") and (params.thinking["type"], params.thinking.get("budget_tokens"))
-        sent.minor_settings = {"account": self._credential, "beta features": params.betas}
-        earlier = logged.earlier
-        if earlier and earlier.minor_settings is None and not logged.compacted:
-            logged.occurred = (claude_events.RESUME, *logged.occurred)  # A fork copies replies, but not their requests.
-        elif earlier and dig(request.thread, "type") == "create":
-            logged.occurred += (Occurred(Occurrence.THREAD_RESENT),)
-        kept = request.keep or 0
-        self._answered[str(request.id)] = sent, kept + len(request.tail or ())
-        base = request.base or ""
-        while failed := self._requests.pop(base, None):
-            logged.maybe_renewed = max(logged.maybe_renewed or 0, _earlier_attempt(failed, sent))
-            kept = min(kept, failed.keep or 0)
-            base = failed.base or ""
-        answered, messages = self._answered.get(base, (None, 0))
-        if answered and answered is earlier:
-            logged.only_appended = kept >= messages
-
     def _after_user(self, position: Position, entry: _ClaudeEntry, content: Raw) -> Position:
-        """Attach each result to the reply that called for it, so that every later branch finds it."""
+        turn = self._turn_with(position.turn, self._blocks(content)) if self.keeps_text else position.turn
+        is_prompt, occurred = claude_events.in_content(content)
+        new_prompt = position.new_prompt or is_prompt
+        asked = seconds(entry.timestamp)
+        return Position(turn, position.sent, asked, position.compacted, new_prompt, position.occurred).after(occurred)
+
+    def _turn_with(self, newest: Turn | None, blocks: list[Json]) -> Turn | None:
+        """Return the newest turn after a user's blocks. Each result joins the reply that called for it instead.
+
+        In that way every later branch finds it.
+        """
         others = []
-        for block in self._blocks(content):
+        for block in blocks:
             caller = self._callers.pop(str(block.get("tool_use_id", "")), None)
             if caller:
                 caller.results.append(block)
             else:
                 others.append(block)
-        turn = Turn(position.turn, "user", others) if others else position.turn
-        start = claude_events.start_of(content)
-        is_prompt = not claude_events.is_result(start)
-        position = replace(
-            position, turn=turn, asked=seconds(entry.timestamp), new_prompt=position.new_prompt or is_prompt
-        )
-        return position.after(claude_events.in_prompt(start) if is_prompt else claude_events.in_result(start))
+        return Turn(newest, "user", others) if others else newest
 
     def _after_compaction(self, position: Position, entry: _ClaudeEntry) -> Position:
         segment = entry.compact_metadata and entry.compact_metadata.preserved_segment
@@ -372,25 +311,13 @@ def _message_of(entry: _ClaudeEntry) -> _ClaudeMessage:
 
 def _note_providers_remarks(logged: Logged, message: _ClaudeMessage) -> None:
     """Fill in what the provider said of the request: why it missed, and what it took out. Any entry may say so."""
-    if message.diagnostics:
-        logged.diagnosis = word(dig(message.diagnostics, "cache_miss_reason", "type")) or logged.diagnosis
-    if not (message.input_transformations or message.context_management):
-        return
+    logged.diagnosis = word(dig(message.diagnostics, "cache_miss_reason", "type")) or logged.diagnosis
     dropped = [change.get("type") for change in objects(message.input_transformations)].count("thinking_dropped")
     edits = objects(dig(message.context_management, "applied_edits"))
-    logged.sent.thinking_dropped = dropped + sum(count(edit.get("cleared_thinking_turns")) or 0 for edit in edits)
-    logged.sent.results_cleared = sum(count(edit.get("cleared_tool_uses")) or 0 for edit in edits)
-
-
-def _earlier_attempt(failed: _ClaudeEntry, sent: Sent) -> float:
-    """Return when a request without a reply was sent, or 0 if `sent` is only its retry."""
-    at = seconds(failed.timestamp) or 0
-    return at if (sent.at or 0) - at > _LONGEST_RETRY_S else 0
-
-
-def _uses_threads(request: _ClaudeEntry) -> bool:
-    betas = request.params.betas if request.params else None
-    return any(beta.startswith(_THREADS_BETA) for beta in betas or ())
+    dropped += sum(count(edit.get("cleared_thinking_turns")) or 0 for edit in edits)
+    cleared = sum(count(edit.get("cleared_tool_uses")) or 0 for edit in edits)
+    logged.sent.thinking_dropped = dropped or logged.sent.thinking_dropped
+    logged.sent.results_cleared = cleared or logged.sent.results_cleared
 
 
 def _size_of(usage: Json) -> int:

@@ -25,25 +25,15 @@ class Attachment(Struct, rename="camel", gc=False):
     hook_name: Any = None
 
 
-def start_of(content: Raw) -> bytes:
-    """Return the first bytes of an entry's content, as JSON."""
-    return bytes(memoryview(content)[:_START])
-
-
-def is_result(start: bytes) -> bool:
-    """Return whether content that starts so is a tool's result. In text, the quotes would be escaped."""
-    return b'"tool_use_id"' in start or b'"tool_result"' in start
-
-
-def in_result(start: bytes) -> list[Occurred]:
-    if b'"tool_reference"' not in start:
-        return []
-    return [Occurred(Occurrence.TOOL_LOADED, name.decode()) for name in _LOADED_TOOL.findall(start)]
-
-
-def in_prompt(start: bytes) -> list[Occurred]:
+def in_content(content: Raw) -> tuple[bool, list[Occurred]]:
+    """Return whether a user's entry is a prompt and not a tool's result, and the command or loaded tools in it."""
+    start = bytes(memoryview(content)[:_START])
+    if b'"tool_reference"' in start:  # In text, the quotes would be escaped.
+        return False, [Occurred(Occurrence.TOOL_LOADED, name.decode()) for name in _LOADED_TOOL.findall(start)]
+    if b'"tool_use_id"' in start or b'"tool_result"' in start:
+        return False, []
     command = _COMMAND.match(start)
-    return [Occurred(Occurrence.COMMAND, command[1].decode())] if command else []
+    return True, [Occurred(Occurrence.COMMAND, command[1].decode())] if command else []
 
 
 def in_attachment(attachment: Attachment) -> list[Occurred]:

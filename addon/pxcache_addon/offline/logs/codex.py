@@ -6,6 +6,7 @@ a fork or a sub-agent opens with a copy of its parent's, in older versions with 
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
@@ -17,6 +18,7 @@ from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.diagnostics.causes import Occurred, Occurrence
 from pxcache_core.formats import RESPONSES
+from pxcache_core.formats.fields import word
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Reply, Usage
 
@@ -250,11 +252,16 @@ class Codex(Reader):
     def _usage(self, counts: list[int]) -> Usage:
         """Return the usage that the Responses API reports with these counts."""
         total, read, written, output = counts
-        details = {"cached_tokens": read, "cache_write_tokens": written}
-        usage = {"input_tokens": total, "input_tokens_details": details, "output_tokens": output}
-        reply = Reply()
-        RESPONSES.read_event({"usage": usage, "service_tier": self._settings.get("service_tier")}, reply)
-        return reply.usage
+        usage = Usage.of_total(total, read, written, {}, output)
+        return replace(usage, tiers=_tiers(word(self._settings.get("service_tier"))))
+
+
+@lru_cache(maxsize=16)
+def _tiers(service_tier: str) -> tuple[str, ...]:
+    """Return the tiers of a reply that names this service tier."""
+    reply = Reply()
+    RESPONSES.read_event({"usage": {}, "service_tier": service_tier}, reply)
+    return reply.usage.tiers
 
 
 def _numbers(counts: _CodexCounts | None) -> list[int]:
