@@ -257,6 +257,12 @@ class MissFacts(Struct, frozen=True, kw_only=True):
         """Whether a log shows that the request only added messages, and gives no reason to doubt its head."""
         return bool(self.only_appended) and (self.same_head or self.best_effort)
 
+    @property
+    def may_have_new_tools(self) -> bool:
+        """Whether the tools may have changed unseen. `same_head` leaves out those that are loaded on demand."""
+        server_changed = self.follows(Occurrence.SERVER_CONNECTED, Occurrence.SERVER_LEFT)
+        return self.follows(Occurrence.TOOL_LOADED) or (server_changed and not self.same_head)
+
     def follows(self, *kinds: Occurrence) -> bool:
         return any(one.what in kinds for one in self.occurred)
 
@@ -384,8 +390,6 @@ def _name_minimum(facts: MissFacts) -> str:
         return f"{detail}, which only the client's own request had reached"
     return detail
 
-
-_TOOL_OCCURRENCES = (Occurrence.TOOL_LOADED, Occurrence.SERVER_CONNECTED, Occurrence.SERVER_LEFT)
 
 RULES = (
     _one_shot_rule(
@@ -580,7 +584,7 @@ RULES = (
     Rule(
         Cause.TOOLS_CHANGED,
         "Nothing was read after a tool was loaded, or an MCP server came or went.",
-        lambda facts: facts.follows(*_TOOL_OCCURRENCES) and facts.reach is Reach.NOTHING and not facts.same_head,
+        lambda facts: facts.reach is Reach.NOTHING and facts.may_have_new_tools,
         certainty=Certainty.LIKELY,
     ),
     Rule(

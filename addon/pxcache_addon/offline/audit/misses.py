@@ -32,7 +32,8 @@ _MOST_SIZES = 500  # of earlier requests, with which a read is compared
 _COARSEST_STEP = 2048  # tokens by which the read of a provider that caches unasked may fall short of an entry
 _LITTLE = 0.75  # of the earlier request. A larger read by such a provider is never taken for the head alone.
 _TIMING_ERROR = 0.05  # the share of a lifetime by which a log's times may understate a pause
-_LOGIN = Occurred(Occurrence.COMMAND, "login")
+# The slash commands that can change a setting without the log showing its value.
+_SETTING_COMMANDS = {"login": "account", "effort": "effort", "fast": "speed"}
 
 
 class Finding(NamedTuple):
@@ -209,9 +210,9 @@ def _changed_minor_settings(logged: Logged, earlier: Sent) -> list[str]:
     before = earlier.minor_settings or {}
     now = logged.sent.minor_settings or {}
     changed = [name for name, value in now.items() if value and before.get(name) and value != before[name]]
-    if _LOGIN in logged.occurred and "account" not in changed:
-        changed.append("account")
-    return changed
+    commands = [one.name for one in logged.occurred if one.what is Occurrence.COMMAND]
+    changed += [_SETTING_COMMANDS[name] for name in commands if name in _SETTING_COMMANDS]
+    return list(dict.fromkeys(changed))
 
 
 def _head_change(before: Head | None, after: Head | None) -> HeadChange | None:
