@@ -102,7 +102,7 @@ def pi(requests):
     for one in requests:
         usage = {"input": one.fresh, "cacheRead": one.read, "cacheWrite": one.written, "output": one.output}
         reply = {"role": "assistant", "model": one.model, "content": _text("Done"), "usage": usage}
-        for message in {"role": "user", "content": SECRET}, reply:
+        for message in {"role": "toolResult" if one.in_loop else "user", "content": SECRET}, reply:
             place = {"id": str(len(entries)), "parentId": str(len(entries) - 1), "timestamp": _time(one.at)}
             entries.append({"type": "message", "message": message} | place)
     return entries
@@ -114,7 +114,8 @@ def opencode_folders(root, requests):
         tokens = {"input": one.fresh, "output": one.output, "cache": {"read": one.read, "write": one.written}}
         shared = {"sessionID": "ses_1", "time": {"created": 1000 * (START + one.at)}}
         reply = {"role": "assistant", "modelID": one.model, "tokens": tokens, "path": {"cwd": "/home/user/shop"}}
-        for name, message in (f"msg_{number}a", {"role": "user"}), (f"msg_{number}b", reply | one.more):
+        prompts = [] if one.in_loop else [(f"msg_{number}a", {"role": "user"})]
+        for name, message in *prompts, (f"msg_{number}b", reply | one.more):
             save(root / "storage" / "message" / "ses_1" / f"{name}.json", [message | shared])
             save(root / "storage" / "part" / name / "prt_1.json", _text(f"{SECRET} {name}"))
     return root

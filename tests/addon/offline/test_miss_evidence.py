@@ -7,7 +7,7 @@ import pytest
 
 from pxcache_addon.offline.audit.advice import advice_for
 from pxcache_core.diagnostics.causes import Cause
-from tests.fakes.agent_logs import SECRET, START, Billed, claude_code, codex, save
+from tests.fakes.agent_logs import SECRET, START, Billed, claude_code, codex, opencode_folders, pi, save
 
 # The tools have 12,000 tokens, and the whole head 20,000.
 WARM = [
@@ -225,6 +225,14 @@ def test_logged_requests_tell_a_change_from_the_providers_own_miss(audit, attemp
     last_hit = replace(WARM[2], before=(shape, old), more={"requestRef": "old"})
     requests = [*WARM[:2], last_hit, missing(read, *attempts, more={"requestRef": "new"})]
     assert verdicts(audit(save("a", claude_code(requests)))) == [verdict]
+
+
+@pytest.mark.parametrize("case", ["a smaller turn", "the head in a loop", "a pause"])
+def test_pi_and_opencode_show_the_same_causes_on_openai(audit, home, case):
+    request, cause, certainty, _ = CODEX[case]
+    requests = [*TWO_TURNS, request]
+    for log in save("a", pi(requests)), opencode_folders(home / "b", requests):
+        assert verdicts(audit(log)) == [(cause, certainty)]
 
 
 def test_codex_leaves_its_default_effort_out(audit):

@@ -138,6 +138,8 @@ class Opencode(Reader):
 
     def read(self, entry: Json, line: int) -> Iterator[Logged]:
         message = msgspec.convert(entry, _OpencodeMessage)
+        if message.kind == "user":
+            self._position = replace(self._position, new_prompt=True)
         if message.kind == HEADER:
             self._header = message
         elif message.kind in _BILLED:
@@ -177,6 +179,7 @@ class Opencode(Reader):
             line=line,
             provider=provider,
             compacted=self._position.compacted or bool(message.summary),
+            new_prompt=self._position.new_prompt,
             subagent=bool(self._header.parent),
             subscription=message.cost == 0 and provider in _WITH_PLANS,
         )

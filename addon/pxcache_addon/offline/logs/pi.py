@@ -109,6 +109,8 @@ class Pi(Reader):
                     position = replace(position, turn=logged.reply)
             case "message", _PiMessage(role=str()) as message:
                 position = self._after_user(position, message)
+                if message.role == "user":
+                    position = replace(position, new_prompt=True)
             case "message", _:
                 raise Malformed('"message" must be an object with a "role"')
             case (("custom_message" | "branch_summary"), _):
@@ -153,6 +155,7 @@ class Pi(Reader):
             line=line,
             provider=message.provider or self._provider,
             compacted=position.compacted,
+            new_prompt=position.new_prompt,
         )
         logged.set_usage(Usage.of_total(fresh + read + written, read, written, lifetimes, output))
         return logged
