@@ -60,7 +60,7 @@ class Certainty(StrEnum):
     CERTAIN = "certain"  # the requests, the log or the provider show it
     LIKELY = "likely"  # the token counts fit it, and so does something else that is known
     POSSIBLE = "possible"  # it fits what is known, but so would another cause
-    UNKNOWN = "unknown"
+    UNKNOWN = "unknown"  # the miss is unexplained, or its event does not say
 
 
 ADVICE = {
@@ -104,7 +104,7 @@ class Miss(Struct, frozen=True):
     basis: str  # reported, or estimated where the provider gave no cache figure
     advice: str  # how to avoid such a miss
     place: Break | None = None  # the change to blame: in the client's request, or in the sent one if it is pxcache's
-    certainty: Certainty = Certainty.UNKNOWN  # of the cause: `certain`, `likely`, `possible` or `unknown`
+    certainty: Certainty = Certainty.UNKNOWN  # how sure the cause is
 
 
 class HeadChange(Struct, frozen=True, kw_only=True):
