@@ -322,4 +322,6 @@ def _note_providers_remarks(logged: Logged, message: _ClaudeMessage) -> None:
 
 def _size_of(usage: Json) -> int:
     """Return the sum of a reply's counts, and check that they are numbers of tokens."""
-    return sum(filter(None, msgspec.structs.astuple(msgspec.convert(usage, _ClaudeCounts))))
+    counts = msgspec.convert(usage, _ClaudeCounts)
+    cached = (counts.cache_read_input_tokens or 0) + (counts.cache_creation_input_tokens or 0)
+    return cached + (counts.input_tokens or 0) + (counts.output_tokens or 0)
