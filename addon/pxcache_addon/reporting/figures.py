@@ -103,7 +103,9 @@ class Figures(Struct):
 
     def __iadd__(self, other: "Figures") -> Self:
         for name in _ADDED_FIELDS:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+            added = getattr(other, name)
+            if added is not _NOTHING and added:
+                setattr(self, name, getattr(self, name) + added)
         for cause, lost in other.causes.items():
             self.causes[cause] = self.causes.get(cause, _NOTHING) + lost
         for step, charge in other.rereads.items():
