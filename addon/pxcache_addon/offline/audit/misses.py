@@ -79,7 +79,8 @@ class MissFinder:
         self._sizes.append(size)
         earlier = logged.earlier
         if earlier and earlier.opening:
-            sent.opening = min(earlier.opening, size)
+            if earlier.opening < size:
+                sent.opening = earlier.opening
             if not logged.new_prompt:
                 sent.prompted = earlier.prompted
 

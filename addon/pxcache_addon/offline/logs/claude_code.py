@@ -163,7 +163,7 @@ class ClaudeCode(Reader):
 
         Claude Code writes such entries by default on a subscription, and with a key only if it is told to.
         """
-        if logged.sent.usage.written_by_lifetime.get("1h") and not logged.id.startswith(_CLOUD_REPLY_IDS):
+        if "1h" in logged.sent.usage.written_by_lifetime and not logged.id.startswith(_CLOUD_REPLY_IDS):
             self._wrote_for_an_hour = True
         if self._wrote_for_an_hour and self._requests.credential is None:
             logged.subscription = True
@@ -265,7 +265,8 @@ class ClaudeCode(Reader):
         is_prompt, occurred = claude_events.in_content(content)
         new_prompt = position.new_prompt or is_prompt
         asked = seconds(entry.timestamp)
-        return Position(turn, position.sent, asked, position.compacted, new_prompt, position.occurred).after(occurred)
+        position = Position(turn, position.sent, asked, position.compacted, new_prompt, position.occurred)
+        return position.after(occurred) if occurred else position
 
     def _turn_with(self, newest: Turn | None, blocks: list[Json]) -> Turn | None:
         """Return the newest turn after a user's blocks. Each result joins the reply that called for it instead.

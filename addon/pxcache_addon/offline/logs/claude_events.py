@@ -30,7 +30,7 @@ def in_content(content: Raw) -> tuple[bool, list[Occurred]]:
     start = bytes(memoryview(content)[:_START])
     if b'"tool_reference"' in start:  # In text, the quotes would be escaped.
         return False, [Occurred(Occurrence.TOOL_LOADED, name.decode()) for name in _LOADED_TOOL.findall(start)]
-    if b'"tool_use_id"' in start or b'"tool_result"' in start:
+    if b'"tool_result"' in start or b'"tool_use_id"' in start:
         return False, []
     command = _COMMAND.match(start)
     return True, [Occurred(Occurrence.COMMAND, command[1].decode())] if command else []

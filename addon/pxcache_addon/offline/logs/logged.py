@@ -135,7 +135,7 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
         self.sent.usage = usage
         if usage.written_by_lifetime:
             # Longer lifetimes come first in a prompt, so the shortest is that of its end.
-            self.sent.lifetime = min(usage.written_by_lifetime, key=lambda name: name.endswith("h"))
+            self.sent.lifetime = _shortest(*usage.written_by_lifetime)
         elif self.earlier and self.earlier.model == self.sent.model:
             self.sent.lifetime = self.earlier.lifetime
 
@@ -213,6 +213,11 @@ def unique_id(reply_id: str, detail: Any) -> str:
     if len(reply_id) >= _SHORTEST_UNIQUE_ID:
         return reply_id
     return f"{reply_id} {detail}"
+
+
+@lru_cache(maxsize=16)
+def _shortest(*lifetimes: str) -> str:
+    return min(lifetimes, key=lambda name: name.endswith("h"))
 
 
 @lru_cache(maxsize=256)
