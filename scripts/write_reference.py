@@ -21,7 +21,8 @@ from msgspec import inspect as types
 from pxcache_addon import cli
 from pxcache_addon.proxy.config import OWN_OPTIONS
 from pxcache_addon.proxy.options import PREFIX
-from pxcache_core.diagnostics.causes import ADVICE, RULES, Cause
+from pxcache_core.diagnostics.cause_rules import RULES
+from pxcache_core.diagnostics.causes import ADVICE, Cause
 from pxcache_core.diagnostics.event import EVENT_VERSION, Event
 from pxcache_core.steps.settings import GROUPS, OPTIONS, PROFILES, Settings
 

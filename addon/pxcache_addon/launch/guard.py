@@ -19,8 +19,10 @@ from pxcache_addon.reporting.numbers import counted, tokens
 from pxcache_addon.reporting.summary import cause_of, kind_of, money, place
 from pxcache_addon.reporting.table import Row, Table, as_text
 from pxcache_core.catalog.models import CacheRules
-from pxcache_core.diagnostics.causes import Cause, Miss, MissFacts, find_cause
+from pxcache_core.diagnostics.cause_rules import find_cause
+from pxcache_core.diagnostics.causes import Cause, Miss
 from pxcache_core.diagnostics.event import Event
+from pxcache_core.diagnostics.miss_facts import MissFacts
 from pxcache_core.prompt.jsonio import Json
 from pxcache_core.prompt.usage import Usage
 

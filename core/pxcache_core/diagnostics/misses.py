@@ -5,21 +5,12 @@ from typing import NamedTuple
 from pxcache_core.catalog.models import Model
 from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.diagnostics.billing import Account
-from pxcache_core.diagnostics.causes import (
-    RECOUNT_ERROR,
-    SHORTEST_LIFETIME_S,
-    Cause,
-    HeadChange,
-    HistoryChange,
-    Miss,
-    MissFacts,
-    Reach,
-    find_cause,
-    price_miss,
-)
+from pxcache_core.diagnostics.cause_rules import find_cause
+from pxcache_core.diagnostics.causes import RECOUNT_ERROR, SHORTEST_LIFETIME_S, Cause, Miss, price_miss
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import Break, ToolChanges, split_from, tool_changes
 from pxcache_core.diagnostics.event import Relation
+from pxcache_core.diagnostics.miss_facts import HeadChange, HistoryChange, MissFacts, Reach
 from pxcache_core.diagnostics.traces import LocatedChange
 from pxcache_core.prompt.blocks import Kind
 from pxcache_core.prompt.layers import messages_of, static_length, turn_start

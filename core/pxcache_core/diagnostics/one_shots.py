@@ -16,9 +16,11 @@ from pxcache_core.costs.cache import CacheState, Shape
 from pxcache_core.costs.prefixes import key_of
 from pxcache_core.diagnostics.billing import Account
 from pxcache_core.diagnostics.branches import BranchSearch
-from pxcache_core.diagnostics.causes import Miss, MissFacts, SharedText, find_cause, price_miss
+from pxcache_core.diagnostics.cause_rules import find_cause
+from pxcache_core.diagnostics.causes import Miss, price_miss
 from pxcache_core.diagnostics.comparison import Comparison
 from pxcache_core.diagnostics.diff import first_difference, split_from
+from pxcache_core.diagnostics.miss_facts import MissFacts, SharedText
 from pxcache_core.diagnostics.traces import LocatedChange
 from pxcache_core.store.chain import digest
 

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import as_name
 from pxcache_addon.offline.logs.logged import Logged
-from pxcache_core.diagnostics.causes import ADVICE, RECOUNT_ERROR, Miss, MissFacts, Reach, Verdict, find_cause
+from pxcache_core.diagnostics.cause_rules import find_cause
+from pxcache_core.diagnostics.causes import ADVICE, RECOUNT_ERROR, Miss, Verdict
+from pxcache_core.diagnostics.miss_facts import MissFacts, Reach
 
 _SAME_PLACE = 0.05  # the share by which two reads to the same marker may differ, as when a path differs
 _ALIKE = 0.25  # the share by which the first requests of two conversations with the same head may differ

@@ -13,19 +13,10 @@ from pxcache_addon.offline.audit.heads import HeadGuess, HeadRead, HeadSizes
 from pxcache_addon.offline.fields import as_name
 from pxcache_addon.offline.logs.logged import Head, Logged, Sent
 from pxcache_core.catalog.models import CacheRules, Model, plain_id
-from pxcache_core.diagnostics.causes import (
-    RECOUNT_ERROR,
-    SHORTEST_LIFETIME_S,
-    HeadChange,
-    Miss,
-    MissFacts,
-    Occurred,
-    Occurrence,
-    Reach,
-    find_cause,
-    price_miss,
-)
+from pxcache_core.diagnostics.cause_rules import find_cause
+from pxcache_core.diagnostics.causes import RECOUNT_ERROR, SHORTEST_LIFETIME_S, Miss, price_miss
 from pxcache_core.diagnostics.diff import compare_tools
+from pxcache_core.diagnostics.miss_facts import HeadChange, MissFacts, Occurred, Occurrence, Reach
 from pxcache_core.prompt.layers import label
 
 _MOST_SIZES = 500  # of earlier requests, with which a read is compared

@@ -19,7 +19,7 @@ from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs import claude_events
 from pxcache_addon.offline.logs.claude_requests import RequestEntry, Requests
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
-from pxcache_core.diagnostics.causes import Occurred, Occurrence
+from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats.anthropic import read_usage
 from pxcache_core.formats.fields import dig, objects, word
 from pxcache_core.prompt.jsonio import Json

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from pxcache_core.diagnostics.causes import Occurred, Occurrence
+from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 
 RESUME = Occurred(Occurrence.RESUME)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from pxcache_addon.offline.fields import as_blocks, seconds
 from pxcache_addon.offline.logs.claude_events import RESUME
 from pxcache_addon.offline.logs.logged import Head, Logged, Sent
-from pxcache_core.diagnostics.causes import Occurred, Occurrence
+from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats.fields import dig
 
 _THREADS_BETA = "message-threads-"

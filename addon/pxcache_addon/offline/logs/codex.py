@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 
 from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
-from pxcache_core.diagnostics.causes import Occurred, Occurrence
+from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats import RESPONSES
 from pxcache_core.formats.fields import word
 from pxcache_core.prompt.jsonio import Json

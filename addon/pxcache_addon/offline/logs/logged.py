@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from pxcache_addon.providers.endpoints import usual_host
-from pxcache_core.diagnostics.causes import Occurred
+from pxcache_core.diagnostics.miss_facts import Occurred
 from pxcache_core.formats import ANTHROPIC
 from pxcache_core.formats.wire import Wire
 from pxcache_core.prompt.jsonio import Json
