@@ -1,5 +1,6 @@
 """The comparison of two requests, as tables."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -10,6 +11,8 @@ from pxcache_core.diagnostics.diff import Break, Diff, Excerpt, Match, Pair
 
 _SHORTEST_FOLD = 4
 _CHARS_BEFORE_BREAK = 30
+_OPENING_SPACES = re.compile(r"\A +")
+_OUTER_SPACES = re.compile(r" {2,}|(?<!\S) | (?!\S)")
 _INTACT = Styled("Intact: B keeps A's prefix", "bold green")
 _BROKEN = Styled("Break: B cannot read all of A's prefix from the cache", "bold red")
 
@@ -32,7 +35,12 @@ def diff_tables(found: Diff, *, show_text: bool = False, every_pair: bool = Fals
         rows += excerpt_rows(found.excerpt, "A", "B")
     return [
         Table(_INTACT if found.intact else _BROKEN, rows),
-        Table("Signature", list(_pair_rows(found, every_pair)), ("", "place", "A", "B", "match"), right=()),
+        Table(
+            "The requests side by side, as role:characters",
+            list(_pair_rows(found, every_pair)),
+            ("", "place", "A", "B", "match"),
+            right=(),
+        ),
     ]
 
 
@@ -41,7 +49,17 @@ def excerpt_rows(excerpt: Excerpt | None, earlier_label: str, later_label: str) 
     if excerpt is None:
         return []
     before = escape_control(excerpt.before)[-_CHARS_BEFORE_BREAK:]
-    return [(earlier_label, before + excerpt.a), (later_label, before + excerpt.b), ("", " " * len(before) + "^")]
+    earlier, later = (_OPENING_SPACES.sub(_as_dots, text) for text in (excerpt.a, excerpt.b))
+    return [(earlier_label, before + earlier), (later_label, before + later), ("", " " * len(before) + "^")]
+
+
+def with_visible_space(text: str) -> str:
+    """Return text with a sign for each line break, tab and space, except for single spaces between words."""
+    return _OUTER_SPACES.sub(_as_dots, text).replace("\t", "→").replace("\n", "↵\n")
+
+
+def _as_dots(spaces: re.Match[str]) -> str:
+    return "·" * len(spaces[0])
 
 
 def is_at(found: Break | None, section: str, index: int) -> bool:
@@ -59,5 +77,5 @@ def _pair_rows(found: Diff, every_pair: bool) -> Iterator[Row]:
 
 
 def _pair_row(pair: Pair, first_break: Break | None) -> Row:
-    pointer = ">" if is_at(first_break, pair.section, pair.index) else ""
+    pointer = ">" if pair.holds(first_break) else ""
     return pointer, f"{pair.section}[{pair.index}]", pair.a or "-", pair.b or "-", pair.match

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pxcache_addon.reporting.diff_text import is_at
 from pxcache_addon.reporting.inspection import inspection
 from pxcache_addon.reporting.summary import blamed_break
 from pxcache_addon.web.highlight import Highlighted, highlight, highlight_excerpt
@@ -113,8 +112,7 @@ def _signature_rows(event: Event, pairs: Sequence[Pair]) -> list[SignatureRow]:
     blamed = blamed_break(event)
 
     def row_kind(pair: Pair) -> tuple[str, Match, bool, bool]:
-        is_blamed = is_at(blamed, pair.section, pair.index)
-        return pair.section, pair.match, is_blamed, is_at(event.divergence, pair.section, pair.index)
+        return pair.section, pair.match, pair.holds(blamed), pair.holds(event.divergence)
 
     rows = []
     for (_, match, is_blamed, is_first_change), group in groupby(pairs, key=row_kind):

@@ -12,7 +12,7 @@ from pxcache_core.conversation import similar
 from pxcache_core.conversation.branch_store import Branch
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.measured import MeasuredLayers, reused_messages
-from pxcache_core.diagnostics.diff import Break, Split, excerpt_at, first_difference, split_from
+from pxcache_core.diagnostics.diff import Break, Split, excerpt_at, first_difference, pair_tools, split_from
 from pxcache_core.diagnostics.event import Relation
 from pxcache_core.diagnostics.traces import PIECE_CHARS, LocatedChange, Traces
 from pxcache_core.prompt.blocks import Kind
@@ -187,18 +187,19 @@ class Comparison:
         old = [layer for layer in self.branch.client[: self._earlier_head] if layer.section == section]
         new = {at: layer for at, layer in enumerate(self.layers[: self.layers.head]) if layer.section == section}
         if section == "tools":
-            return self._unrepaired_tool(old, new) or change
+            return self._unrepaired_tool(old, list(new.values())) or change
         return self._unrepaired_system_block(old, new) or change
 
-    def _unrepaired_tool(self, old: Layers, new: dict[int, BlockFingerprint]) -> LocatedChange | None:
-        for at, tool in new.items():
-            namesakes = [self.text_of(one) for one in old if one.name == tool.name]
-            if not any(same_tools([text], [self.text_of(tool)]) for text in namesakes if text):
-                return _change(at, tool, next(iter(namesakes), ""), self.text_of(tool))
-        names = {tool.name for tool in new.values()}
-        for at, tool in enumerate(old):
-            if tool.name not in names:
-                return _change(at, tool, self.text_of(tool), "")
+    def _unrepaired_tool(self, old: Layers, new: Layers) -> LocatedChange | None:
+        """Return the first tool that came, went or changed its meaning."""
+        for was, now, _ in pair_tools([tool.name for tool in old], [tool.name for tool in new]):
+            if now is not None:
+                text = self.text_of(new[now])
+                namesakes = [self.text_of(one) for one in old if one.name == new[now].name]
+                if not any(same_tools([earlier], [text]) for earlier in namesakes if earlier):
+                    return _change(now, new[now], "" if was is None else self.text_of(old[was]), text)
+            elif was is not None:
+                return _change(was, old[was], self.text_of(old[was]), "")
         return None
 
     def _unrepaired_system_block(self, old: Layers, new: dict[int, BlockFingerprint]) -> LocatedChange | None:

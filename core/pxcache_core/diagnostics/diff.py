@@ -1,6 +1,6 @@
 """Compares any two requests the way a prompt cache would."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from enum import StrEnum
@@ -24,16 +24,26 @@ class Match(StrEnum):
     LENGTH_CHANGE = "length change"
     ONLY_IN_A = "only in A"
     ONLY_IN_B = "only in B"
+    MOVED = "moved"  # the same tool, in another place among the tools
 
 
-class Pair(Struct, frozen=True):
-    """One place in both requests. `a` and `b` read `role[-name]:size`."""
+class Pair(Struct, frozen=True, omit_defaults=True):
+    """One tool, system block or message in both requests. `a` and `b` read `role[-name]:size`."""
 
     section: str
-    index: int
+    index: int  # in B, or in A if only that has it
     match: Match
     a: str | None
     b: str | None
+    tool: str = ""  # the name of the tool that it defines
+
+    def holds(self, found: "Break | None") -> bool:
+        """Return whether there is a break, and it lies here. A removed tool has the same index as its successor."""
+        if found is None or found.section != self.section:
+            return False
+        if self.section == "tools":
+            return found.name == self.tool and self.match is not Match.IDENTICAL
+        return found.index == self.index
 
 
 class Break(Struct, frozen=True):
@@ -56,6 +66,23 @@ class Split(NamedTuple):
     found: Break
     old: BlockFingerprint
     new: BlockFingerprint
+    only_in: Match | None = None  # if the break is a tool that one request lacks
+
+    def texts(self, old_text: str, new_text: str) -> tuple[str, str]:
+        """Return what to compare of the layers' texts. A tool that came or went is not compared with its neighbour."""
+        if self.only_in is Match.ONLY_IN_A:
+            return old_text, ""
+        if self.only_in is Match.ONLY_IN_B:
+            return "", new_text
+        return old_text, new_text
+
+
+class ToolPair(NamedTuple):
+    """The positions of one tool in an earlier and a later list. A list that lacks it has None."""
+
+    old: int | None
+    new: int | None
+    has_moved: bool = False
 
 
 class Excerpt(Struct, frozen=True):
@@ -165,8 +192,7 @@ def _located(split: Split | None, a: Prompt, b: Prompt) -> tuple[Break | None, E
         return None, None
     if split.old.section != split.new.section:
         return split.found, None
-    old_text = a.blocks[split.old.origin].text
-    new_text = b.blocks[split.new.origin].text
+    old_text, new_text = split.texts(a.blocks[split.old.origin].text, b.blocks[split.new.origin].text)
     offset = split.found.offset
     if offset is None:
         offset = first_difference(old_text, new_text)
@@ -195,9 +221,25 @@ def split_from(
     now = new[at]
     # Where a section has grown or shrunk, the break is in that section and not in the one that moved.
     layer = min(now, was, key=lambda layer: SECTIONS.index(layer.section))
+    only_in = None
+    if was.section == now.section == "tools" and was.name != now.name:
+        layer, only_in = _changed_tool(was, now, tool_changes(old, new))
     is_edited = (was.section, was.kind, was.name, was.ident) == (now.section, now.kind, now.name, now.ident)
     offset = None if is_edited else 0
-    return Split(Break(start + at, layer.section, layer.index, layer.role, layer.name, offset), was, now)
+    return Split(Break(start + at, layer.section, layer.index, layer.role, layer.name, offset), was, now, only_in)
+
+
+def _changed_tool(
+    was: BlockFingerprint, now: BlockFingerprint, changes: ToolChanges
+) -> tuple[BlockFingerprint, Match | None]:
+    """Return which of two tools in the same place has come, gone or moved, and which request alone has it."""
+    if now.name in changes.added:
+        return now, Match.ONLY_IN_B
+    if was.name in changes.removed:
+        return was, Match.ONLY_IN_A
+    if now.name in changes.moved:
+        return now, None
+    return was, None
 
 
 def _section_start(layers: Sequence[BlockFingerprint], section: str) -> int:
@@ -224,12 +266,23 @@ def excerpt_at(one: str, other: str, offset: int) -> Excerpt:
 
 
 def signature(old: Sequence[AnyLayer], new: Sequence[AnyLayer]) -> list[Pair]:
-    """Return the tools, system blocks and messages of two requests, paired by position."""
-    pairs = []
-    for section in SECTIONS:
+    """Return the tools of two requests paired by name, and their system blocks and messages paired by position."""
+    pairs = list(_tool_pairs(list(_units(old, "tools")), list(_units(new, "tools"))))
+    for section in SECTIONS[1:]:
         for one, other in zip_longest(_units(old, section), _units(new, section)):
             pairs.append(Pair(section, (other or one)[0].index, _match(one, other), _label(one), _label(other)))
     return pairs
+
+
+def _tool_pairs(old: list[list[AnyLayer]], new: list[list[AnyLayer]]) -> Iterator[Pair]:
+    for paired in pair_tools([unit[0].name for unit in old], [unit[0].name for unit in new]):
+        one = None if paired.old is None else old[paired.old]
+        other = None if paired.new is None else new[paired.new]
+        match = _match(one, other)
+        if paired.has_moved and match is Match.IDENTICAL:
+            match = Match.MOVED
+        tool = (other or one or [])[0]
+        yield Pair("tools", tool.index, match, _label(one), _label(other), tool.name)
 
 
 def _units(layers: Sequence[AnyLayer], section: str) -> Iterator[list[AnyLayer]]:
@@ -268,25 +321,42 @@ def tool_changes(old: Sequence[BlockFingerprint], new: Sequence[BlockFingerprint
 
 def compare_tools(old: Iterable[tuple[str, object]], new: Iterable[tuple[str, object]]) -> ToolChanges:
     """Return how two lists of tools differ. Each tool is its name, and any value that changes with its definition."""
+    before = list(old)
+    after = list(new)
+    pairs = pair_tools([name for name, _ in before], [name for name, _ in after])
+    kept = [
+        (before[old], after[new], has_moved) for old, new, has_moved in pairs if old is not None and new is not None
+    ]
+    return ToolChanges(
+        added=tuple(after[new][0] for old, new, _ in pairs if old is None and new is not None),
+        removed=tuple(before[old][0] for old, new, _ in pairs if new is None and old is not None),
+        changed=tuple(now[0] for was, now, _ in kept if was != now),
+        moved=tuple(now[0] for _, now, has_moved in kept if has_moved),
+    )
+
+
+def pair_tools(old: Sequence[str], new: Sequence[str]) -> list[ToolPair]:
+    """Pair two lists of tools by their names, in the later list's order. A removed tool stands where it stood."""
     before = _by_occurrence(old)
     after = _by_occurrence(new)
     old_order = [key for key in before if key in after]
     new_order = [key for key in after if key in before]
     runs = SequenceMatcher(None, old_order, new_order, autojunk=False).get_matching_blocks()
     in_place = {key for run in runs for key in new_order[run.b : run.b + run.size]}
-    return ToolChanges(
-        added=tuple(key[0] for key in after if key not in before),
-        removed=tuple(key[0] for key in before if key not in after),
-        changed=tuple(key[0] for key in new_order if before[key] != after[key]),
-        moved=tuple(key[0] for key in new_order if key not in in_place),
-    )
+    removed = deque(at for key, at in before.items() if key not in after)
+    pairs = []
+    for key, at in after.items():
+        while key in before and removed and removed[0] < before[key]:
+            pairs.append(ToolPair(removed.popleft(), None))
+        pairs.append(ToolPair(before.get(key), at, has_moved=key in before and key not in in_place))
+    return pairs + [ToolPair(at, None) for at in removed]
 
 
-def _by_occurrence(tools: Iterable[tuple[str, object]]) -> dict[tuple[str, int], object]:
-    """Key the tools by name and occurrence, since two namespaces may each have a tool of one name."""
-    keyed = {}
+def _by_occurrence(names: Sequence[str]) -> dict[tuple[str, int], int]:
+    """Return the tools' positions by name and occurrence, since two namespaces may each have a tool of one name."""
+    positions = {}
     seen: Counter[str] = Counter()
-    for name, definition in tools:
+    for at, name in enumerate(names):
         seen[name] += 1
-        keyed[name, seen[name]] = definition
-    return keyed
+        positions[name, seen[name]] = at
+    return positions

@@ -82,7 +82,7 @@ class Traces:
             return LocatedChange(found)
         text = self.text(view, split.old.digest)
         if text is not None and found.offset is not None:
-            return LocatedChange(found, excerpt_at(text, block.text, found.offset))
+            return LocatedChange(found, excerpt_at(*split.texts(text, block.text), found.offset))
         if text is not None:
             offset = first_difference(text, block.text)
             only_clock = _may_be_dated(block) and text != block.text and drift([text], [block.text]) is not None

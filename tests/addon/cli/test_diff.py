@@ -33,6 +33,20 @@ def test_changed_tools_and_settings_are_named(pxcache):
     assert "tools moved Edit" in out
 
 
+def test_a_tool_that_left_the_middle_of_the_list_is_the_only_change(pxcache):
+    fewer = replace(TALK, tools=(TALK.tools[0], *TALK.tools[2:]))
+    lines = pxcache("diff", save("a", TALK), save("b", fewer), status=1).stdout.splitlines()
+    (marked,) = (line for line in lines if line.lstrip().startswith(">"))
+    assert "tool-Edit" in marked
+    assert marked.endswith("only in A")
+    assert not any("length change" in line for line in lines)
+
+
+def test_a_space_at_the_end_of_a_text_is_shown(pxcache):
+    files = save("a", TALK), save("b", replace(TALK, system=f"{TALK.system} "))
+    assert "Mode: build·" in pxcache("diff", *files, "--show-text", status=1).stdout
+
+
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_prompt_text_is_printed_only_on_request_and_is_inert(pxcache, options):
     files = save("a", TALK), save("b", EDITED)

@@ -100,9 +100,9 @@ def test_components_drift_in_the_order_system_tools_messages_but_break_in_cache_
     ("tools", "changes", "at"),
     [
         ((TOOLS[3], *TOOLS[:3]), ToolChanges(moved=("Grep",)), (0, "Grep")),
-        ((*TOOLS[1:], TOOLS[0]), ToolChanges(moved=("Read",)), (0, "Edit")),
+        ((*TOOLS[1:], TOOLS[0]), ToolChanges(moved=("Read",)), (0, "Read")),
         ((*TOOLS, Tool("Fetch", "Get a page.")), ToolChanges(added=("Fetch",)), (4, "Fetch")),
-        ((TOOLS[0], *TOOLS[2:]), ToolChanges(removed=("Edit",)), (1, "Bash")),
+        ((TOOLS[0], *TOOLS[2:]), ToolChanges(removed=("Edit",)), (1, "Edit")),
         (
             (*TOOLS[:2], replace(TOOLS[2], description="Run a shell command!"), TOOLS[3]),
             ToolChanges(changed=("Bash",)),
@@ -115,6 +115,18 @@ def test_any_change_in_the_tools_names_the_tool(compare, tools, changes, at):
 
     assert (found.intact, found.tools, found.drifting) == (False, changes, ["tools"])
     assert (found.first_break.index, found.first_break.name) == at
+    (changed,) = (pair for pair in found.signature if pair.match is not Match.IDENTICAL)
+    assert [pair for pair in found.signature if pair.holds(found.first_break)] == [changed]
+    assert changed.tool == at[1]
+
+
+def test_a_tool_that_came_or_went_is_not_compared_with_its_neighbour(compare):
+    fewer = replace(TALK, tools=(TOOLS[0], *TOOLS[2:]))
+    removed, added = compare(TALK, fewer), compare(fewer, TALK)
+
+    assert (removed.excerpt.b, added.excerpt.a) == ("", "")
+    assert removed.excerpt.a == added.excerpt.b != ""
+    assert [pair.match for pair in removed.signature[:3]] == [Match.IDENTICAL, Match.ONLY_IN_A, Match.IDENTICAL]
 
 
 def test_the_order_of_a_tool_s_keys_counts():
