@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +49,18 @@ def test_a_cut_in_a_long_text_is_marked_and_nothing_else():
     before, after = highlight("".join(lines), "".join([*lines[:900], "(cut)\n", *lines[2000:]]))
     assert [span.text for span in before if span.differs] == ["".join(lines[900:2000])]
     assert [span.text for span in after if span.differs] == ["(cut)\n"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("kept", [range(0, 1500, 31), [0, 1, 2, 700, 702, 1499], range(1400)])
+def test_of_long_json_only_the_records_that_went_are_marked(indent, kept):
+    records = [{"state": "paid", "id": f"r{at}", "lines": [1, 2], "city": "Leeds"} for at in range(1500)]
+    old = json.dumps(records, indent=indent)
+    new = json.dumps({"note": "cut", "result": [records[at] for at in kept]}, separators=(",", ":"))
+    before, after = highlight(old, new)
+    assert ["".join(span.text for span in side) for side in (before, after)] == [old, new]
+    assert re.findall(r"r(\d+)", "".join(span.text for span in before if not span.differs)) == list(map(str, kept))
+    assert "Leeds" not in "".join(span.text for span in after if span.differs)
 
 
 def test_of_long_unlike_texts_all_but_the_shared_ends_is_marked():
