@@ -171,7 +171,7 @@ def test_the_count_of_misses_leads_to_them_dearest_first_and_each_to_its_place(p
     visit("until=1d")
     expect(page.locator("#miss-count")).to_have_text(f"{len(lost)} misses")
     page.click("#miss-count")
-    expect(page.locator("#epochs")).to_contain_text(f"{sum(bool(event.miss) for event in EARLIER) - len(lost)} epochs")
+    expect(page.locator("#epochs")).to_contain_text(f"{sum(bool(event.miss) for event in EARLIER) - len(lost)} shortenings")
     ids = "links => links.map(link => link.id)"
     assert page.eval_on_selector_all("#misses a", ids) == [f"miss-{event.id}" for event in lost[:25]]
     page.click("#page-on")
@@ -240,7 +240,7 @@ def test_the_break_that_cost_the_money_is_shown_and_survives_a_restart(proxy, pa
 
     visit(f"request={missed['id']}")
     expect_the_edit_to_be_blamed()
-    page.locator(".changes a", has_text="repair").click()
+    page.locator(".changes a", has_text="kept as first sent").click()
     expect(page.locator("#before del")).to_have_text("12")
     expect(page.locator("#after ins")).to_have_text("11")
     totals = page.locator("#totals").inner_text()

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from pxcache_addon.reporting.chart import Chart, Column, daily_chart, latest_days, token_chart
 from pxcache_addon.reporting.figures import Figures, real_miss
+from pxcache_addon.reporting.numbers import tokens
 from pxcache_addon.reporting.proof import holdout_table, shadow_table
-from pxcache_addon.reporting.summary import money
+from pxcache_addon.reporting.summary import joined, money
 from pxcache_addon.reporting.unused_tools import Toolsets, ways_to_omit
+from pxcache_addon.reporting.words import NOT_CACHED
 from pxcache_addon.storage.history import History
 from pxcache_addon.storage.history_view import ConversationSummary, Selection, View
 from pxcache_addon.web.prompts import Prompts
@@ -161,7 +163,7 @@ def _first_bar(number: int, count: int) -> int:
     return number - (number - 1) % _MOST_BARS
 
 
-def input_parts(event: Event) -> dict[str, int]:
+def _input_parts(event: Event) -> dict[str, int]:
     """Return a request's input tokens by what the cache did with them, from the bottom of its bar up."""
     usage = event.usage
     if usage.read is not None and usage.fresh is not None:
@@ -171,11 +173,16 @@ def input_parts(event: Event) -> dict[str, int]:
     return {}
 
 
+def input_in_words(event: Event, number: Callable[[int], str] = tokens) -> str:
+    """Describe a request's input, as in `3.1k read, 518 written, 12 not cached`."""
+    names = {"fresh": NOT_CACHED, "unreported": "not reported"}
+    return ", ".join(f"{number(count)} {names.get(name, name)}" for name, count in _input_parts(event).items() if count)
+
+
 def _request_chart(events: Mapping[int, Event], selected: int, query: Query) -> Chart:
     columns = {}
     for number, event in events.items():
-        parts = input_parts(event)
-        tooltip = ", ".join([f"Request {number}", *(f"{count:,} {name}" for name, count in parts.items())])
+        tooltip = joined(", ", f"Request {number}", input_in_words(event, "{:,}".format))
         if event.miss and real_miss(event):
             tooltip += f". Miss: {event.miss.cause}"
         marks = {
@@ -185,7 +192,7 @@ def _request_chart(events: Mapping[int, Event], selected: int, query: Query) -> 
             "renewal": event.kind == "keep_alive",
         }
         columns[number] = Column(
-            parts,
+            _input_parts(event),
             direct=event.bill.direct_tokens if event.bill else 0,
             tooltip=tooltip,
             link=query.link(request=event.id, page=query.page),

@@ -7,11 +7,13 @@ from functools import cache
 
 import jinja2
 
-from pxcache_addon.reporting import html, summary
+from pxcache_addon.reporting import html, summary, words
+from pxcache_addon.reporting.diff_text import with_visible_space
 from pxcache_addon.reporting.figures import real_miss
 from pxcache_addon.storage.history import History
 from pxcache_addon.storage.history_view import Selection
 from pxcache_addon.web import tabs
+from pxcache_addon.web.failures import latest_failures
 from pxcache_addon.web.prompts import Prompts
 from pxcache_addon.web.query import Query
 from pxcache_addon.web.viewer import ROOT, Viewer
@@ -46,6 +48,7 @@ def render(scene: Scene, history: History, prompts: Prompts, tools: ToolCatalog 
     selection = scene.query.selection(scene.viewer)
     with history.reading(selection) as view:
         totals = view.total()
+        failures = latest_failures(view) if totals.failed else None
     # A quota is one person's, and only the latest counts, whatever the filter.
     now = time.time()
     person = selection.tenant or scene.viewer.tenant or ""
@@ -59,6 +62,7 @@ def render(scene: Scene, history: History, prompts: Prompts, tools: ToolCatalog 
     return _render(
         scene,
         totals=totals,
+        failures=failures,
         quotas=quotas,
         now=now,
         ends=[end if math.isfinite(end) else None for end in (selection.since, selection.until)],
@@ -70,7 +74,7 @@ def render(scene: Scene, history: History, prompts: Prompts, tools: ToolCatalog 
 
 def render_fault(scene: Scene, fault: str) -> str:
     """Return a page that says why there are no figures."""
-    return _render(scene, fault=fault, ends=[None, None], tags=())
+    return _render(scene, fault=fault, failures=None, ends=[None, None], tags=())
 
 
 def _render(scene: Scene, **values: object) -> str:
@@ -86,9 +90,12 @@ def _templates() -> jinja2.Environment:
         kind_of=summary.kind_of,
         money=summary.money,
         place=summary.place,
-        input_parts=tabs.input_parts,
+        step_phrase=words.step_phrase,
+        step_phrases=words.step_phrases,
+        visible_space=with_visible_space,
+        input_in_words=tabs.input_in_words,
         tag_name=lambda tag: tag.partition("=")[0],
     )
-    templates.globals.update(root=ROOT, profiles=PROFILES, tabs=tabs.TABS, advice=ADVICE)
-    templates.tests["missed"] = real_miss
+    templates.globals.update(root=ROOT, profiles=PROFILES, tabs=tabs.TABS, advice=ADVICE, words=words)
+    templates.tests.update(missed=real_miss, blank=str.isspace)
     return templates

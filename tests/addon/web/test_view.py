@@ -33,7 +33,7 @@ def test_an_epoch_is_shown_with_the_blocks_that_it_changed(wire_format, watch):
     event = next(one.event for one in sent if one.event.epoch)
     words = agent.words(request=event.id)
     assert f"takes about {event.epoch.removed.tokens_saved:,} tokens out" in words
-    assert "old turns fold new" in words
+    assert "old turns finished tasks summed up new" in words
 
 
 def test_a_loss_is_shown_as_one(watch):
@@ -72,7 +72,7 @@ def test_an_epoch_is_not_listed_among_the_misses(watch):
     misses = [sent.event.miss for sent in agent.play(work.long_talk(12, 60)) if sent.event.miss]
     assert {miss.cause for miss in misses} == {Cause.EPOCH}
     words = agent.words(view="misses")
-    assert "Lost to misses $0.0000 0 misses" in words
+    assert "Lost to misses $0.00 0 misses" in words
     assert "There are none. Not counted:" in words
     assert f"gave up {dollars(sum(miss.lost_usd for miss in misses))} of cache" in words
 
@@ -119,7 +119,7 @@ def test_another_proxy_shows_the_break_from_the_ledger_and_names_the_conversatio
     words = agent.words()
     assert re.search(rf"Miss: history edited at messages\[4\].*{re.escape(TRIMMED)}.*Not the cause.*01-12", words)
     assert "Conversations /srv/shop" in words
-    assert "cause of the miss" in words.partition("Signatures")[2].partition("Changed blocks")[0]
+    assert "cause of the miss" in words.partition("Compared with the earlier")[2].partition("Changed blocks")[0]
 
 
 def test_the_signatures_survive_a_restart(watch):
@@ -171,7 +171,7 @@ def test_an_event_whose_base_is_gone_keeps_its_figures(watch):
     agent.history.add([structs.replace(first, id="later", time=first.time + 1, base=LayerBase("gone", messages=3))])
     words = agent.words(request="later")
     assert f"Input billed{dollars(first.bill.billed_usd)}" in words
-    assert "The history does not have the layers" in words
+    assert "The history does not have the pieces" in words
 
 
 def test_a_request_is_compared_with_one_of_another_conversation(watch):
@@ -188,7 +188,7 @@ def test_a_request_that_continues_a_stored_response_lists_what_it_adds_and_nothi
     first = agent.send(work.START)
     second = agent.send(talk, previous_response_id=first.seen.response["id"])
     assert second.event.relation == "continues"
-    signatures = agent.words(request=second.event.id).partition("Signatures")[2].partition("Changed blocks")[0]
+    signatures = agent.words(request=second.event.id).partition("Compared with the earlier")[2].partition("Changed blocks")[0]
     assert "The provider holds the earlier messages" in signatures
     assert "user:6 new" in signatures
     assert "removed" not in signatures

@@ -2,10 +2,11 @@
 
 import { tellTime } from "./clocks.js";
 import { Idiomorph } from "./idiomorph.js";
-import { keepingPlace, reveal, wasScrolledByReader } from "./place.js";
+import { bringIntoView, keepingFocus, keepingPlace, reveal, scrollPage, wasScrolledByReader } from "./place.js";
 
 const POLL_MS = 1000;
 const REST = 4; // after a slow answer, wait so many times as long
+const READABLE_PX = 140; // of a card: its title, and the start of what it says
 const PULSES = {
   live: "Live",
   paused: "Paused while text is selected",
@@ -35,29 +36,47 @@ async function load(show) {
 
 function update(page, reply) {
   if (!getSelection().isCollapsed) return;
-  if (reply.ok) return keepingPlace(() => morph(page, reply));
+  if (reply.ok) return keepingPlace(() => keepingFocus(() => morph(page, reply)));
   etag = "";
   keepingPlace(() => byId("notices").replaceWith(page.getElementById("notices"))); // the last figures stay
 }
 
-async function navigate() {
+// Show the page of a new address. `result` names the part that the reader has asked for.
+async function navigate(result) {
   etag = "";
   navigating++;
   await load((page, reply) => {
     const focused = document.activeElement;
     document.documentElement.style.minHeight = "";
     morph(page, reply);
-    if (history.state) return comeBackTo(history.state);
-    const target = byId(location.hash.slice(1)) ?? (focused.isConnected ? null : byId("content"));
-    target?.focus({ preventScroll: true });
-    if (target && !isWellInView(target)) target.scrollIntoView();
+    if (history.state) comeBackTo(history.state);
+    else arrive(byId(location.hash.slice(1)) ?? (focused.isConnected ? null : byId("content")), byId(result));
+    scrollPage(scrollY); // where the page has landed is not the reader's scrolling
+    remember();
   });
   navigating--;
 }
 
-function comeBackTo({ top, focused }) {
+function arrive(target, result) {
+  target?.focus({ preventScroll: true });
+  if (target && !isWellInView(target)) target.scrollIntoView();
+  else if (result) bringIntoView(result);
+}
+
+// Note how the reader has arranged this page, for when they come back to it.
+function remember() {
+  const open = sections().filter(section => section.open).map(section => section.id);
+  history.replaceState({ top: scrollY, focused: document.activeElement.id, open }, "");
+}
+
+function comeBackTo({ top, focused, open = [] }) {
+  for (const section of sections()) section.open = open.includes(section.id);
   byId(focused)?.focus({ preventScroll: true });
-  scrollTo({ top });
+  scrollPage(top);
+}
+
+function sections() {
+  return [...document.querySelectorAll("details:not(.menu)")];
 }
 
 function morph(page, reply) {
@@ -73,16 +92,16 @@ function morph(page, reply) {
   reveal();
 }
 
-function go(address) {
-  history.replaceState({ top: scrollY, focused: document.activeElement.id }, "");
+function go(address, result) {
+  if (!navigating) remember();
   history.pushState(null, "", address);
-  navigate();
+  navigate(result);
 }
 
 // Stop following the newest in a card that the reader has begun to use, so that it does not change under them.
 function pin(card) {
   if (!card?.dataset.pin || navigating) return;
-  history.replaceState(null, "", card.dataset.pin);
+  history.replaceState(history.state, "", card.dataset.pin);
   for (const other of card.id === "request" ? document.querySelectorAll("[data-pin]") : [card]) delete other.dataset.pin;
   latest++;
   etag = "";
@@ -139,7 +158,7 @@ document.addEventListener("click", event => {
   event.preventDefault();
   const address = link.getAttribute("href");
   if (address.startsWith("#")) byId(address.slice(1))?.focus();
-  else go(address);
+  else go(address, link.closest("[data-result]")?.dataset.result);
 });
 
 document.addEventListener("keydown", event => {
@@ -153,23 +172,28 @@ document.addEventListener("submit", event => {
   go(filterAddress(event.target));
 });
 
-for (const type of ["focusin", "pointerdown", "toggle"]) {
-  document.addEventListener(type, event => pinAround(event.target), true);
+for (const type of ["focusin", "pointerdown", "wheel", "toggle"]) {
+  document.addEventListener(type, event => pinAround(event.target), { capture: true, passive: true });
+}
+
+for (const type of ["toggle", "scrollend"]) {
+  document.addEventListener(type, () => navigating || remember(), true);
 }
 
 document.addEventListener("scroll", ({ target }) => {
   if (!wasScrolledByReader(target.documentElement ?? target)) return;
   if (target !== document) return pinAround(target);
   for (const card of document.querySelectorAll("[data-pin]")) {
-    if (scrollY > 0 && card.getBoundingClientRect().top < innerHeight / 4) pin(card);
+    if (scrollY > 0 && card.getBoundingClientRect().top < innerHeight - READABLE_PX) pin(card);
   }
 }, true);
 
-addEventListener("popstate", navigate);
+addEventListener("popstate", () => navigate());
 
 pulse("live");
 tellTime(document);
 reveal();
+if (history.state) comeBackTo(history.state);
 setInterval(() => tellTime(document), POLL_MS);
 for (let took = 0; ; ) {
   await new Promise(resolve => setTimeout(resolve, Math.max(POLL_MS, Math.min(REST * took, 10 * POLL_MS))));

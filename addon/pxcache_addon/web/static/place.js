@@ -19,6 +19,30 @@ export function keepingPlace(change) {
   }
 }
 
+// Run `change`, and give the focus back if that took it: most browsers drop it when its element moves.
+export function keepingFocus(change) {
+  const owner = document.activeElement;
+  const { id, href } = owner;
+  const around = owner.parentElement.closest("[id][tabindex]"); // in case it is gone for good
+  change();
+  const isSame = one => one?.isConnected && (id ? one.id === id : one.href === href);
+  if (owner === document.body || (document.activeElement === owner && isSame(owner))) return;
+  const again = [owner, document.getElementById(id), ...document.links].find(isSame);
+  (again ?? around)?.focus({ preventScroll: true });
+}
+
+// Scroll no further than is needed to show an element, or as much of it as fills half of the window.
+export function bringIntoView(element) {
+  const { top, height } = element.getBoundingClientRect();
+  const hidden = top + Math.min(height, innerHeight / 2) - innerHeight;
+  if (top < 0) element.scrollIntoView();
+  else if (hidden > 0) scrollBy(0, hidden);
+}
+
+export function scrollPage(top) {
+  place(root, top);
+}
+
 // Scroll each new box to the first break or difference in it.
 export function reveal() {
   for (const box of document.querySelectorAll("[data-reveal]")) {
