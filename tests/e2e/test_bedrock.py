@@ -110,6 +110,18 @@ def test_boto3_s_requests_are_rewritten_and_accepted(proxy, provider, converse, 
     assert (event["usage"]["input"], event["usage"]["read"]) == (second.usage.total, first.usage.total)
 
 
+def test_a_saved_flow_that_is_replayed_is_rewritten_and_signed_again(proxy, provider, converse, tmp_path):
+    proxy.set(save_stream_file=tmp_path / "flows")
+    converse(reread())
+    proxy.events(1)
+    proxy.set(save_stream_file=None)
+    proxy.set(client_replay=[tmp_path / "flows"])
+    first, again = proxy.events(2)
+    proxy.set(client_replay=[])
+    assert (again["status"], again["client"], again["warnings"]) == (200, first["client"], [])
+    assert provider.requests[1].raw == provider.requests[0].raw
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_anthropic_sdk_s_requests_are_signed_again(proxy, provider, clients, stream):
     keys = {"aws_access_key": "AKIDOWN", "aws_secret_key": SECRETS["AKIDOWN"], "aws_region": "us-east-1"}

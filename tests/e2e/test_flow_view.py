@@ -1,6 +1,7 @@
 """Comments, markers, the content view and the commands, in a real mitmweb and a real mitmproxy console."""
 
 import fcntl
+import json
 import os
 import pty
 import select
@@ -172,17 +173,119 @@ def test_focus_is_the_flow_that_is_selected_in_the_browser(flows, web, page):
         inspect_focus().to_contain_text(f"Request {ids[row]}")
 
 
-def test_a_replayed_flow_loses_the_verdict_of_its_first_run(flows, web, page):
-    first = web.events()[-1]["id"]
+def open_flow(page, web, row=-1):
     page.goto(f"{web.api.base_url}/?token={PASSWORD}")
+    page.locator(".flow-table td.col-path").nth(row).click()
+
+
+def replayed(web, flow):
+    """Replay a flow, and return it with its new event once that has marked it."""
+    logged = len(web.events())
+    web.api.post(f"/flows/{flow['id']}/replay")
+    event = web.events(logged + 1)[-1]
+    return web._wait(lambda: next((one for one in web.flows() if event["id"] in one["comment"]), None), "a note"), event
+
+
+def test_a_replay_is_a_request_like_any_other(flows, running, web, page):
+    first = web.events()[-1]
+    logged = len(web.events())
+    sent = running[1].requests[-1].raw
+    open_flow(page, web)
     row = page.locator(".flow-table tr:has(td.col-path)").last
     expect(row).to_contain_text("🔴")
-    row.locator(".col-path").click()
     page.keyboard.press("r")
-    expect(row).not_to_contain_text("🔴")
-    replayed = web.flows()[-1]
-    assert (replayed["marked"], replayed["comment"].startswith(f"a replay of {first}")) == ("", True)
-    assert f"`pxcache inspect {first}` explains its first run" in web.run("pxcache.inspect", f"@{replayed['id']}")
+    expect(row).to_contain_text("🟢")
+    again = web.events(logged + 1)[-1]
+    assert (again["relation"], again["compared_with"], again["client"]) == ("retry", first["id"], first["client"])
+    assert again["usage"]["read"] > first["usage"]["read"]
+    assert running[1].requests[-1].raw == sent
+    assert again["bill"]["saved_tokens"] > 0
+
+    for flow in (web.flows()[-1], replayed(web, flows[3])[0]):
+        assert web.run("pxcache.diff", f"@{flow['id']}").startswith("Intact")
+    assert f"Request {web.events()[-1]['id']}" in web.run("pxcache.inspect", f"@{flows[3]['id']}")
+    assert len(web.events()) == logged + 2
+
+
+def test_a_request_can_be_compared_with_one_that_was_replayed_since(flows, web):
+    replayed(web, flows[2])
+    assert TRIMMED in web.run("pxcache.diff", f"@{flows[3]['id']}")
+
+
+def test_a_replay_keeps_the_users_edits(flows, running, web):
+    provider = running[1]
+    sent = provider.requests[-1].raw
+    headers = [*flows[3]["request"]["headers"], ["x-api-key", "made-up-other-key"]]
+    web.api.put(f"/flows/{flows[3]['id']}", json={"request": {"headers": headers}})
+    for _ in range(2):
+        _, event = replayed(web, flows[3])
+        assert (provider.requests[-1].headers["x-api-key"], provider.requests[-1].raw) == ("made-up-other-key", sent)
+        assert event["bill"]["saved_tokens"] > 0
+
+    edited = render(task("Edited by hand", 2, seed=9000), "anthropic").raw
+    web.api.put(f"/flows/{flows[3]['id']}", json={"request": {"content": edited.decode()}})
+    for _ in range(2):
+        flow, event = replayed(web, flows[3])
+        assert b"Edited by hand" in provider.requests[-1].raw != edited
+        assert event["client"]["bytes"] == len(edited)
+        assert json.loads(web.view(flow, name="pxcache-original")) == json.loads(edited)
+
+
+def test_a_refused_replay_gets_its_second_try(running, web):
+    _, provider, clients = running
+    provider.queue(Status(529))
+    request = render(task("Refuse this", 2, seed=9100), "anthropic", stream=True)
+    clients.post(request, headers={"user-agent": "Anthropic/Python 1.0"})  # which would follow a redirect
+    flow = web.newest()
+    logged = len(web.events())
+    provider.queue(Status(400))
+    web.api.post(f"/flows/{flow['id']}/replay")
+    assert [event["status"] for event in web.events(logged + 2)[-2:]] == [400, 200]
+
+
+def test_the_clients_request_is_shown_against_the_sent_one_and_the_flow_stays(running, send, web, page):
+    talk = work.run(task("Run the tests", 0, seed=9200), "pytest -v", work.passes(1))
+    flow = send(talk)
+    sent = running[1].requests[-1].raw
+    open_flow(page, web)
+    shown = page.locator(".flow-detail .contentview")
+    expect(shown).to_contain_text("pxcache-changes")
+
+    def choose(view):
+        page.locator(".flow-detail").get_by_text("View:").click()
+        page.get_by_text(view, exact=True).click()
+
+    choose("pxcache-changes")
+    expect(shown).to_contain_text("@@ messages[2]")
+    lines = web.view(flow, name="pxcache-changes").split("\n")
+    gone = [line for line in talk.turns[2].results[0].text.split("\n") if line.encode() not in sent]
+    assert len(gone) > 100
+    assert [line[2:] for line in lines if line.startswith("- tests/")] == gone
+    assert any(line.startswith("+ [pxcache") for line in lines)
+    assert not any("Rule 100:" in line for line in lines)
+
+    choose("pxcache-original")
+    expect(shown).to_contain_text('"messages"')
+    assert json.loads(web.view(flow, name="pxcache-original")) == render(talk, "anthropic", markers=True).body
+    assert web.flows() == [flow]
+    assert web.api.get(f"/flows/{flow['id']}/request/content.data").content == sent
+
+
+def test_the_output_of_two_commands_can_be_read(flows, web, page):
+    ids = [event["id"] for event in web.events()[-4:]]
+    open_flow(page, web)
+    page.get_by_text("Options", exact=True).click()
+    page.get_by_text("Display Command Bar").click()
+    for runs, row in enumerate((2, 3), 1):
+        page.locator(".flow-table td.col-path").nth(row).click()
+        page.locator(".command-input input").fill("pxcache.inspect @focus")
+        page.keyboard.press("Enter")
+        expect(page.locator(".command-result > div")).to_have_count(runs)
+        result = page.locator(".command-result > div").last
+        assert result.inner_text().split("\n")[1:] == web.run("pxcache.inspect", f"@{flows[row]['id']}").split("\n")
+        assert f"Request {ids[row]}" in result.inner_text()
+        expect(result.locator("strong")).to_be_in_viewport()
+        expect(page.locator(".command-input input")).to_be_in_viewport()
 
 
 def test_the_original_is_kept_while_a_filter_hides_every_flow(running, web):
@@ -202,7 +305,8 @@ def test_a_flow_that_is_no_llm_call_is_left_alone(running, web):
     (flow,) = web.flows()
     assert (flow["comment"], flow["marked"]) == ("", "")
     assert '"a"' in web.view(flow)
-    assert "no LLM call" in web.view(flow, name="pxcache")
+    for view in ("pxcache", "pxcache-changes", "pxcache-original"):
+        assert "no LLM call" in web.view(flow, name=view)
     assert "no LLM call" in web.run("pxcache.inspect", "@all")
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from mitmproxy import ctx, http
 
-from pxcache_addon.proxy import codings, faults, flows, outbound, refusals, resends
+from pxcache_addon.proxy import codings, faults, flows, outbound, refusals, replays, resends
 from pxcache_addon.proxy.aws_signing import NotSignable, OwnCredentials, Signer
 from pxcache_addon.proxy.faults import FaultPoint
 from pxcache_addon.proxy.flows import HANDLED, RequestHeaders
@@ -68,6 +68,8 @@ class Calls:
             self._service.skip(flow, codings.TOO_LARGE)
 
     async def request(self, flow: http.HTTPFlow) -> None:
+        if replays.is_replay_of_call(flow):
+            replays.start_over(flow)
         if not _is_new_post(flow):
             return
         head = RequestHeaders(flow.request)
@@ -123,7 +125,7 @@ class Calls:
         if call is None or again is None:
             return
         # The client's own second try would be rewritten like its first, unless the ledger has the request.
-        if again.exchange.turn and refusals.is_worth_redirecting(flow.request, call.exchange):
+        if again.exchange.turn and not flow.is_replay and refusals.is_worth_redirecting(flow.request, call.exchange):
             flow.response = refusals.redirect(flow.request)
             return
         flow.request.headers.fields = call.client_headers
@@ -152,7 +154,8 @@ class Calls:
         encoding = head["content-encoding"]
         body = await self._decompress(flow.request.raw_content or b"", encoding)
         is_signed = head.is_signed and signer is None
-        can_resend = route.wire is formats.ANTHROPIC  # its only deltas are those of threads
+        # The only deltas of this format are those of threads. A replay has no client that could be asked.
+        can_resend = route.wire is formats.ANTHROPIC and not flow.is_replay
         request = service.request_of(
             flow, head, host, body, signed=is_signed, can_resend=can_resend, resends_for_epoch=can_resend
         )
@@ -206,7 +209,7 @@ class Calls:
 
     def _asks_for_new_thread(self, flow: http.HTTPFlow, exchange: Exchange) -> bool:
         """Return whether the client is to be asked for a resend in place of the reply. Its event then says so."""
-        if not (flow.response and refusals.needs_new_thread(exchange, flow.response)):
+        if flow.is_replay or not (flow.response and refusals.needs_new_thread(exchange, flow.response)):
             return False
         if not self._resends.asks_after_refusal(exchange):
             return False
@@ -243,6 +246,8 @@ class Calls:
             _ask_for_beta(flow.request, beta)
         if call.signer:
             call.signer.sign(flow.request)
+        if call.encoded is not None and self._service.keeps_flows:
+            replays.note_rewritten(flow, http.Headers(call.client_headers))
         flow.metadata[HANDLED] = call.id
         self._open[flow.id] = call
         self._service.note_sent(call.exchange)

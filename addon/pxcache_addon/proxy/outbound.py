@@ -162,7 +162,7 @@ async def resend(flow: http.HTTPFlow) -> http.Response | None:
     """Send the request of a client that is waiting. Return None if no whole reply came, or if the client left first."""
     sending = asyncio.create_task(_send(copy_of(flow)))
     # No hook tells of a hang-up while another hook of that connection is running.
-    while not sending.done() and ConnectionState.CAN_READ in flow.client_conn.state:
+    while not sending.done() and (flow.is_replay or ConnectionState.CAN_READ in flow.client_conn.state):
         await asyncio.wait([sending], timeout=_CLIENT_POLL_S)
     if not sending.done():
         sending.cancel()

@@ -34,7 +34,7 @@ def diff_tables(found: Diff, *, show_text: bool = False, every_pair: bool = Fals
     if show_text:
         rows += excerpt_rows(found.excerpt, "A", "B")
     return [
-        Table(_INTACT if found.intact else _BROKEN, rows),
+        Table(_INTACT if found.intact else _BROKEN, rows, note="A is the earlier request, and B the later one."),
         Table(
             "The requests side by side, as role:characters",
             list(_pair_rows(found, every_pair)),

@@ -13,7 +13,7 @@ from pxcache_core.diagnostics.diff import EXCERPT_CHARS, Excerpt, first_differen
 
 _WORDS = re.compile(r"\w+|[^\S\n]+|.", re.DOTALL)
 _SPACED_WORDS = re.compile(r"\s*(?:\w+|\S)")  # a word or a sign, with the white space before it
-_TIME_LIMIT_S = 0.5  # after that, what is left to compare is marked whole
+TIME_LIMIT_S = 0.5  # after that, what is left to compare is marked whole
 _MOST_CHAR_PAIRS = 1_000_000  # aligning the words of unlike texts takes time in proportion to both lengths
 _LEAST_SHARED = 0.5  # of the shorter text; texts that are less alike share words by chance
 _SHORTEST_RUN = 8  # words and signs
@@ -44,7 +44,7 @@ class Highlighted(NamedTuple):
 
 def highlight(before: str, after: str) -> Highlighted:
     """Compare two texts line by line, and then word by word within the lines that were replaced."""
-    deadline = time.time() + _TIME_LIMIT_S
+    deadline = time.time() + TIME_LIMIT_S
     aligned: Aligned = []
     for old, new in align(before.splitlines(keepends=True), after.splitlines(keepends=True), deadline):
         old_lines = old.splitlines(keepends=True)
@@ -60,7 +60,7 @@ def highlight(before: str, after: str) -> Highlighted:
 def highlight_excerpt(excerpt: Excerpt) -> Highlighted:
     """Mark the text around a cache break. If the two are unlike from the break on, all of that is marked."""
     start = excerpt.before
-    aligned = align(_WORDS.findall(start + excerpt.a), _WORDS.findall(start + excerpt.b), time.time() + _TIME_LIMIT_S)
+    aligned = align(_WORDS.findall(start + excerpt.a), _WORDS.findall(start + excerpt.b), time.time() + TIME_LIMIT_S)
     if not _are_alike(excerpt.a, excerpt.b, _shared_chars(aligned) - len(start)):
         return _highlighted([(start, start), (excerpt.a, excerpt.b)])
     is_cut_off = max(len(excerpt.a), len(excerpt.b)) == EXCERPT_CHARS

@@ -1,7 +1,7 @@
-"""Makes `@focus` mean the selected flow in pxcache's commands in mitmweb.
+"""Makes `@focus` mean the selected flow in pxcache's commands in mitmweb, and their output readable.
 
 mitmweb keeps its selection in the browser, so on its server `@focus` stays the first flow for good. Only a script in
-its interface can tell which flow the user means.
+its interface can tell which flow the user means. The same script lays out the results, which mitmweb prints as JSON.
 """
 
 from importlib import resources
