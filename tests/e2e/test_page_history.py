@@ -171,7 +171,9 @@ def test_the_count_of_misses_leads_to_them_dearest_first_and_each_to_its_place(p
     visit("until=1d")
     expect(page.locator("#miss-count")).to_have_text(f"{len(lost)} misses")
     page.click("#miss-count")
-    expect(page.locator("#epochs")).to_contain_text(f"{sum(bool(event.miss) for event in EARLIER) - len(lost)} shortenings")
+    expect(page.locator("#epochs")).to_contain_text(
+        f"{sum(bool(event.miss) for event in EARLIER) - len(lost)} shortenings"
+    )
     ids = "links => links.map(link => link.id)"
     assert page.eval_on_selector_all("#misses a", ids) == [f"miss-{event.id}" for event in lost[:25]]
     page.click("#page-on")

@@ -184,7 +184,7 @@ def test_failures_are_at_the_top_and_no_saving_is_shown_for_them(proxy, provider
     expect(page.locator("#facts")).to_contain_text(events[1]["id"])
 
     clients.post(render(work.START, "anthropic", markers=True))
-    expect(page.locator("#failures")).to_contain_text("3 of the latest 4 requests failed")
+    expect(page.locator("#earlier-failures")).to_contain_text("3 of the latest 4 requests failed")
     expect(page.locator("#bill")).to_contain_text("3 failed")
 
 
@@ -193,9 +193,10 @@ def test_failures_are_at_the_top_and_no_saving_is_shown_for_them(proxy, provider
     [
         ("", "#conversations a >> nth=1", "#chart"),
         ("", ".bar >> nth=1", "#request-title"),
+        ("", "#tab-spending", "#days .chart"),
         ("view=misses", "#causes a >> nth=1", "#misses li >> nth=0"),
     ],
-    ids=["conversation", "bar", "cause"],
+    ids=["conversation", "bar", "tab", "cause"],
 )
 def test_on_a_phone_the_result_of_a_tap_comes_into_view(query, link, result, play, visit, page):
     for talk in (new_task(3), new_task(3)):
@@ -203,6 +204,31 @@ def test_on_a_phone_the_result_of_a_tap_comes_into_view(query, link, result, pla
         play(trimmed(talk, 2), 3)
     visit(query, PHONE)
     page.locator(link).evaluate("link => link.scrollIntoView({ block: 'end' })")
-    with page.expect_response(re.compile(r"(conversation|request|cause)=")):
+    with page.expect_response(re.compile(r"(conversation|request|cause|view)=")):
         page.locator(link).click()
     expect(page.locator(result)).to_be_in_viewport(ratio=1, timeout=10_000)
+
+
+def test_on_a_phone_every_figure_of_a_table_is_in_view_with_its_heading(play, visit, page):
+    play(new_task(2))
+    visit("view=spending&by=conversation", PHONE)
+    assert page.locator("#groups").evaluate("box => box.scrollWidth - box.clientWidth") == 0
+    heading = "cell => getComputedStyle(cell, '::before').content"
+    assert page.locator("#groups td.n").nth(3).evaluate(heading) == '"% saved"'
+
+
+def test_no_tab_shows_the_codes_own_terms_or_fractions_of_a_cent(start_proxy, provider, connect, page):
+    proxy = start_proxy(pxcache_fold_window=2, pxcache_expected_turns=500, pxcache_epoch_min_tokens=3000)
+    clients = connect(proxy)
+    talk = work.busy(new_task(0), 10, 60)
+    for step in talk.steps():
+        provider.queue(reply_to(step, talk))
+        clients.post(render(step, "anthropic", markers=True))
+    shortened = next(event["id"] for event in proxy.events(11) if event["epoch"])
+    terms = r"(?i)\b(epochs?|fresh|direct|signatures?|share|measured|fold|breakpoints)\b|\$\d+\.\d{3}"
+    for query in ("view=misses", "view=spending", "view=savings", f"request={shortened}"):
+        page.goto(f"{proxy.url}/pxcache?{query}")
+        page.locator("details").evaluate_all("sections => sections.forEach(section => section.open = true)")
+        assert re.findall(terms, page.inner_text("body")) == [], query
+    expect(page.locator("#epoch")).to_contain_text("Old turns shortened")
+    expect(page.locator(".choice", has_text="lossless")).to_contain_text("gives up nothing")

@@ -97,5 +97,5 @@ def _templates() -> jinja2.Environment:
         tag_name=lambda tag: tag.partition("=")[0],
     )
     templates.globals.update(root=ROOT, profiles=PROFILES, tabs=tabs.TABS, advice=ADVICE, words=words)
-    templates.tests.update(missed=real_miss, blank=str.isspace)
+    templates.tests.update(missed=real_miss, blank=str.isspace, spaced=lambda text: with_visible_space(text) != text)
     return templates

@@ -188,7 +188,9 @@ def test_a_request_that_continues_a_stored_response_lists_what_it_adds_and_nothi
     first = agent.send(work.START)
     second = agent.send(talk, previous_response_id=first.seen.response["id"])
     assert second.event.relation == "continues"
-    signatures = agent.words(request=second.event.id).partition("Compared with the earlier")[2].partition("Changed blocks")[0]
+    signatures = (
+        agent.words(request=second.event.id).partition("Compared with the earlier")[2].partition("Changed blocks")[0]
+    )
     assert "The provider holds the earlier messages" in signatures
     assert "user:6 new" in signatures
     assert "removed" not in signatures
