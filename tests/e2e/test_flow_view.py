@@ -4,12 +4,14 @@ import fcntl
 import json
 import os
 import pty
+import re
 import select
 import socket
 import struct
 import subprocess
 import termios
 import time
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -153,6 +155,15 @@ def test_the_commands_inspect_a_flow_and_compare_the_clients_own_requests(flows,
     assert web.run("pxcache.diff", f"{second},{first[1:]}").startswith("Intact")
     assert "takes one flow or two, not 4" in web.run("pxcache.diff", "@all")
     assert "has no earlier request" in web.run("pxcache.diff", first)
+
+
+def test_the_diff_pairs_tools_by_name(send, web):
+    talk = task("Fewer tools", 1, seed=8900)
+    earlier = send(talk)
+    later = send(replace(talk, tools=(talk.tools[0], *talk.tools[2:])))
+    shown = web.run("pxcache.diff", f"@{earlier['id']},{later['id']}")
+    assert "tools[1] (tool-Edit" in shown
+    assert re.search(r"\d+ identical, 1 only in A\n", shown)
 
 
 def test_focus_is_the_flow_that_is_selected_in_the_browser(flows, web, page):

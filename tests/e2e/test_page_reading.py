@@ -37,12 +37,12 @@ def play(running):
     """`play(talk, 2, 4)` sends the third and the fourth request of a conversation, and returns the last one's id."""
     proxy, provider, clients = running
 
-    def play(talk, start=0, stop=None):
+    def play(talk, start=0, stop=None, wire_format="anthropic"):
         logged = len(proxy.events())
         steps = talk.steps()[start:stop]
         for step in steps:
             provider.queue(reply_to(step, talk))
-            clients.post(render(step, "anthropic", markers=True))
+            clients.post(render(step, wire_format, markers=True))
         return proxy.events(logged + len(steps))[-1]["id"]
 
     return play
@@ -135,11 +135,15 @@ def test_the_focus_stays_on_a_link_whose_row_moves(query, links, play, visit, pa
     ],
     ids=["removed", "added"],
 )
-def test_one_tool_in_the_middle_of_the_list_is_one_change(tools, name, match, marks, play, visit, page):
+@pytest.mark.parametrize(("wire_format", "kind"), [("anthropic", "harmless"), ("chat", "miss")])
+def test_one_tool_in_the_middle_of_the_list_is_one_change(
+    tools, name, match, marks, wire_format, kind, play, visit, page
+):
     talk = new_task(3)
-    play(talk, 0, 3)
-    visit(f"request={play(replace(talk, tools=tools), 3)}")
+    play(talk, 0, 3, wire_format)
+    visit(f"request={play(replace(talk, tools=tools), 3, None, wire_format)}")
     (verdict,) = page.locator("#miss, #harmless").all()
+    assert verdict.get_attribute("id") == kind
     assert f"tools[1] (tool-{name}" in verdict.inner_text()
     assert verdict.locator("del, ins").evaluate_all("marks => marks.map(mark => mark.localName)") == [marks]
     (changed,) = page.locator(".signatures tbody tr:not(.identical)", has_text="tools[").all_inner_texts()

@@ -25,7 +25,7 @@ def changed_lines(client: Any, sent: Any) -> str:
     """Compare two parsed bodies. Each change comes under its place, between a few of the lines around it."""
     lines = list(_compared(list(_lines(client, "", "")), list(_lines(sent, "", ""))))
     changed = [at for at, (sign, _) in enumerate(lines) if sign != " "]
-    shown = []
+    shown: list[str] = []
     done = 0
     for at in changed:
         start = max(at - _CONTEXT_LINES, done)

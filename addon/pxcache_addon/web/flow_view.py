@@ -21,7 +21,6 @@ from pxcache_addon.reporting.inspection import inspection
 from pxcache_addon.reporting.summary import one_line
 from pxcache_addon.reporting.table import as_text
 from pxcache_addon.storage.history import HistoryError
-from pxcache_addon.web.body_changes import changed_lines
 from pxcache_core.diagnostics.details import DETAILS
 from pxcache_core.diagnostics.diff import diff_prompts, read_any
 from pxcache_core.diagnostics.event import Event
@@ -136,6 +135,8 @@ def _view(text_of: Callable[[Flow], str], flow: Flow | None) -> str:
 
 def _changes(flow: Flow) -> str:
     """Return the lines that pxcache changed in a request. Both bodies are the flow's own, so nothing more is kept."""
+    from pxcache_addon.web.body_changes import changed_lines  # a proxy should start without the highlighter
+
     client = _client_json(flow)
     assert isinstance(flow, http.HTTPFlow)
     lines = changed_lines(client, _json(flow.request))
