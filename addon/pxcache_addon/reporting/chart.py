@@ -17,7 +17,7 @@ _BAR_SHARE = 0.72  # of the width of its slot
 _MOST_NUMBER_LABELS = 12
 _MOST_DATE_LABELS = 5
 _MOST_BARS = 92
-_LEAST_USD = 0.0001
+_LEAST_USD = 0.01
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def daily_chart(columns: Mapping[str, Column]) -> Chart:
         days_ago = len(columns) - number
         label = f"{day:%b} {day.day}" if days_ago % label_every == 0 else ""
         shown.append(replace(column, label=label))
-    return _stacked(shown, _LEAST_USD, "${:,.6g}".format)
+    return _stacked(shown, _LEAST_USD, _dollar_tick)
 
 
 def periods_of(first: date, last: date) -> tuple[str, list[date]]:
@@ -113,7 +113,11 @@ def dated_chart(columns: Mapping[date, Column]) -> Chart:
         replace(column, label=f"{start:%b} {start.day}", year=str(start.year)) if number in labelled else column
         for number, (start, column) in enumerate(columns.items())
     ]
-    return _stacked(shown, 0.01, "${:,.6g}".format)
+    return _stacked(shown, _LEAST_USD, _dollar_tick)
+
+
+def _dollar_tick(usd: float) -> str:
+    return f"${usd:,.2f}".removesuffix(".00")
 
 
 def _stacked(columns: Sequence[Column], least_step: float, tick_label: Callable[[float], str]) -> Chart:
