@@ -127,6 +127,21 @@ def test_the_focus_stays_on_a_link_whose_row_moves(query, links, play, visit, pa
     assert newer.turns[0].text in page.evaluate("document.activeElement.closest('a')?.textContent ?? ''")
 
 
+def test_the_focus_stays_in_a_list_that_its_row_has_left(play, visit, page):
+    def miss(sentences):
+        talk = new_task(2).assistant("Done.").user(work.prose(next(SEEDS), sentences))
+        play(talk, 0, 4)
+        return play(trimmed(talk, 2), 3)
+
+    for _ in range(3):
+        miss(5)
+    visit()
+    page.locator("#dearest a").last.focus()
+    expect(page.locator(f"#dearest-{miss(1500)}")).to_be_visible()
+    page.keyboard.press("Tab")
+    expect(page.locator("#dearest a").first).to_be_focused()
+
+
 @pytest.mark.parametrize(
     ("tools", "name", "match", "marks"),
     [

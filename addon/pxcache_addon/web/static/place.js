@@ -19,11 +19,11 @@ export function keepingPlace(change) {
   }
 }
 
-// Run `change`, and give the focus back if that took it: most browsers drop it when its element moves.
+// Run `change`, and give the focus back if that took it: to the same element or link, or else to the part around it.
 export function keepingFocus(change) {
   const owner = document.activeElement;
   const { id, href } = owner;
-  const around = owner.parentElement.closest("[id][tabindex]"); // in case it is gone for good
+  const around = owner.parentElement.closest("[id][tabindex]");
   change();
   const isSame = one => one?.isConnected && (id ? one.id === id : one.href === href);
   if (owner === document.body || (document.activeElement === owner && isSame(owner))) return;
