@@ -95,7 +95,7 @@ def test_back_and_forward_keep_open_sections(play, visit, page):
     page.click("#previous")
     expect(page.locator("#request-title")).to_contain_text("Request 3")
     page.click("#requests-title")
-    page.evaluate("new Promise(requestAnimationFrame)")  # the browser tells of a toggle a moment later
+    page.wait_for_timeout(200)  # the browser tells of a toggle a moment later, though sooner than a hand moves
     page.go_back()
     expect(page.locator("#requests-scroll")).to_be_visible()
     page.go_forward()

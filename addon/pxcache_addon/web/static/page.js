@@ -66,7 +66,9 @@ function arrive(target, result) {
 // Note how the reader has arranged this page, for when they come back to it.
 function remember() {
   const open = sections().filter(section => section.open).map(section => section.id);
-  history.replaceState({ top: scrollY, focused: document.activeElement.id, open }, "");
+  const state = { top: scrollY, focused: document.activeElement.id, open };
+  // A needless write could overtake a step back or forward that is just under way.
+  if (JSON.stringify(state) !== JSON.stringify(history.state)) history.replaceState(state, "");
 }
 
 function comeBackTo({ top, focused, open = [] }) {
