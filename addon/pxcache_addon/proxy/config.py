@@ -35,7 +35,7 @@ class Config:
     otel: bool = described(False, "Export an OpenTelemetry span for each request, as the `OTEL_*` variables say.")
     drain_seconds: int = described(600, "The longest wait, after SIGTERM, for the replies under way.")
     websocket: bool = described(True, "Let clients use WebSocket; if false, they are made to fall back to HTTP.")
-    websocket_resend: bool = described(True, "Have Codex send its whole conversation again when an epoch would pay.")
+    websocket_resend: bool = described(True, "Have Codex send its whole conversation again to shorten old turns.")
     body_mb: int = described(32, "The largest request that is read, in MiB. It may take 15 times that in memory.", 32)
     probe: bool = described(False, "Ask the provider to count the client's request, in place of an estimate.")
     hold_seconds: float = described(

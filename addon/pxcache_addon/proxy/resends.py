@@ -22,7 +22,7 @@ from pxcache_core.prompt.lru import Lru
 
 AFTER_REFUSAL = "The provider refused a request that pxcache had changed, and has forgotten the previous response."
 AFTER_CLASH = "The provider refused a continue in a thread that pxcache may have changed."
-BACKING_OFF = "the last resend brought no epoch"
+BACKING_OFF = "the last resend shortened nothing"
 
 _JUST_RESENT = "the client has just been asked to resend"
 _CODEX = re.compile(r"codex[\w-]{0,40}/(\d{1,6})\.(\d{1,6})\b")

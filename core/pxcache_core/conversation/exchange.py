@@ -1,6 +1,7 @@
 """A request as it goes out, with all that is needed to account for its reply."""
 
 from enum import StrEnum
+from functools import cached_property
 
 from pxcache_core.conversation.state import Changes, Conversation
 from pxcache_core.prompt.jsonio import Json
@@ -64,7 +65,7 @@ class Exchange:
         self.changed = value is not None
         self.value = reading.prompt.body if value is None else value
 
-    @property
+    @cached_property
     def body(self) -> bytes:
         """The bytes that go out. A simulation seldom needs them, and so writes them only here."""
         if not self.changed:

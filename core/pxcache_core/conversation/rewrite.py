@@ -90,9 +90,9 @@ def renderer_for(resources: Resources, conversation: Conversation) -> Renderer |
         context.pricing,
         room,
         resources.pages,
+        paint=stand_ins if context.is_simulated else draw,
         tenant=conversation.reading.request.tenant,
         has_shell=context.has_shell,
-        paint=stand_ins if context.is_simulated else draw,
     )
 
 

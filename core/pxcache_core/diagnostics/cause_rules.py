@@ -233,7 +233,7 @@ RULES = (
     ),
     Rule(
         Cause.OWN_FAULT,
-        "What pxcache sent changed, with no epoch.",
+        "What pxcache sent changed, although it shortened no old turns.",
         lambda facts: facts.own_break and not facts.forks,
         place=lambda facts: facts.own_break,
     ),

@@ -63,7 +63,7 @@ def _check_countable(exchange: Exchange) -> None:
     if exchange.request.signed:
         raise Unreadable("the request is signed")
     if any(epoch.thinking_dropped for epoch in exchange.forms.epochs):
-        raise Unreadable("the provider cannot count the bound thinking that an epoch dropped")
+        raise Unreadable("the provider cannot count the bound thinking that pxcache left out")
     action = possible_action_in_prompt(exchange.wire, exchange.prompt, generates=False)
     if action:
         raise Unreadable(f"{action} might make the provider act")

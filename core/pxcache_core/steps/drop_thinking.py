@@ -24,7 +24,7 @@ class ThinkingOptions(Options):
 
     drop_thinking: bool = described(
         False,
-        "Where thinking is bound, allow an epoch at a typed turn, which drops all thinking so far.",
+        "Where thinking is bound, shorten old turns at a typed turn, which drops all thinking so far.",
         balanced=True,
     )
     drop_thinking_min_tokens: int = described(

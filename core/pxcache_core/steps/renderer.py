@@ -23,7 +23,6 @@ from pxcache_core.steps.options import Options, described
 from pxcache_core.steps.way_back import recovery_id, way_back
 from pxcache_core.store.records import Drawing, ImagingDecision
 from pxcache_core.typeset.layout import Layout, lay_out, legend
-from pxcache_core.typeset.pages import draw
 from pxcache_core.typeset.style import PageStyle
 
 IMAGED = "imaged"
@@ -53,7 +52,9 @@ class ImageOptions(Options):
     image_results_min_chars: int = described(
         6000, "Results shorter than this are not imaged when first sent.", max=1200
     )
-    image_old_results: bool = described(False, "At an epoch, image old results that are not masked.", max=True)
+    image_old_results: bool = described(
+        False, "When old turns are shortened, image old results that are not masked.", max=True
+    )
     image_old_results_min_chars: int = described(2000, "Old results shorter than this are not imaged.")
     image_tools: bool = described(False, "Image tool descriptions as one reference sheet.", max=True)
     image_tools_min_chars: int = described(2000, "Tool descriptions that total less than this stay text.")
@@ -145,9 +146,9 @@ class Renderer:
     pricing: Pricing
     room: ImageBudget
     cache: PageCache
+    paint: Callable[[Layout], tuple[bytes, ...]]  # gives the PNG of each page
     tenant: str = ""
     has_shell: bool = False  # the agent can recall what is drawn
-    paint: Callable[[Layout], tuple[bytes, ...]] = draw
     originals: dict[str, str] = field(default_factory=dict)  # of all that it drew, by recovery id
 
     @property

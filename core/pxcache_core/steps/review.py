@@ -53,21 +53,25 @@ class EpochOptions(Options):
 
     epoch_min_tokens: int = described(
         50_000,
-        "No epoch begins in a shorter request, or in a warm one under twice that, unless it is nearly full.",
+        "Old turns stay in a shorter request, or in a warm one under twice that, unless it is nearly full.",
         max=0,
     )
-    fold: bool = described(False, "At an epoch, replace old calls and their results with a digest.", balanced=True)
+    fold: bool = described(
+        False, "When old turns are shortened, replace old calls and their results with a digest.", balanced=True
+    )
     fold_window: int = described(3, "This many recent turns are not folded.", 1, max=2)
     fold_facts_percent: int = described(3, "A digest keeps exact strings of each call, in this share of its size.")
-    mask: bool = described(False, "At an epoch, replace old results with stubs.", max=True)
+    mask: bool = described(False, "When old turns are shortened, replace old results with stubs.", max=True)
     mask_window: int = described(6, "Results of this many recent turns are not masked or collapsed.", 1)
     mask_min_chars: int = described(400, "Results shorter than this are not masked.")
     mask_facts_percent: int = described(10, "A stub keeps exact strings of its result, in this share of its size.")
     mask_never: tuple[str, ...] = described((), "Tools whose results are never masked, and stay whole in a digest.")
     mask_early: tuple[str, ...] = described((), "Tools whose results may be masked after one turn.")
-    compact_inputs: bool = described(False, "At an epoch, cut old write and edit calls down to a few fields.")
+    compact_inputs: bool = described(
+        False, "When old turns are shortened, cut old write and edit calls down to a few fields."
+    )
     compact_keep_fields: tuple[str, ...] = described(("file_path", "filePath", "path"), "The fields that they keep.")
-    collapse: bool = described(False, "At an epoch, replace old closed rounds with pages.", max=True)
+    collapse: bool = described(False, "When old turns are shortened, replace old closed rounds with pages.", max=True)
 
 
 class EpochAction(Enum):

@@ -207,9 +207,15 @@ def rounded(text):
 
 
 def released_answers():
-    """What the release answered, but for the unused tools: a core tool is not suggested, and each has its entries."""
+    """What the release answered, but for two things.
+
+    A core tool is not suggested as unused, and each unused one has its entries. A miss says how sure its cause is,
+    which the release did not record.
+    """
     answers = rounded(unpacked("answers.json"))
     for answer in answers.values():
+        for missed in answer.get("dearest_misses", []):
+            missed["miss"]["certainty"] = "unknown"
         if "unused_tools" in answer:
             servers = [unused for unused in answer["unused_tools"] if unused["name"] != "Bash"]
             answer["unused_tools"] = [unused | {"entries": ["mcp__github"], "agents": []} for unused in servers]

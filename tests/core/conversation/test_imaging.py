@@ -6,7 +6,7 @@ from itertools import groupby
 
 import pytest
 
-from pxcache_core.steps import renderer
+from pxcache_core.conversation import rewrite
 from pxcache_core.store import records
 from tests.fakes.conversation import ALL_FORMATS, Tool
 from tests.fakes.driver import BOUND, HOUR, Driver
@@ -244,8 +244,8 @@ def test_a_string_that_is_only_on_the_system_pages_is_not_text_elsewhere():
 
 
 def test_no_block_is_drawn_twice(monkeypatch):
-    layouts, draw = [], renderer.draw
-    monkeypatch.setattr(renderer, "draw", lambda layout: layouts.append(layout) or draw(layout))
+    layouts, draw = [], rewrite.draw
+    monkeypatch.setattr(rewrite, "draw", lambda layout: layouts.append(layout) or draw(layout))
     driver, talk = Driver(profile="max"), run(WORDY, "make", OUTPUT)
     driver.count(talk)
     driver.play(talk)

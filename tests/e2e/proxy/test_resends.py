@@ -117,7 +117,7 @@ def test_resends_that_bring_no_epoch_become_rarer(proxy, provider, codex):
     first, second = codex.asked_at
     assert second - first > 8
     assert (breaks(provider), len(provider.requests)) == ([], codex.turn)
-    assert proxy.events(codex.turn)[-1]["no_epoch"] == "the last resend brought no epoch"
+    assert proxy.events(codex.turn)[-1]["no_epoch"] == "the last resend shortened nothing"
 
 
 def test_a_client_that_repeats_its_delta_gets_through(provider, codex):

@@ -122,7 +122,7 @@ def test_resends_that_bring_no_epoch_become_rarer(proxy, provider, agent):
     [between] = agent.continues_between_resends
     assert between >= 8
     assert breaks(provider) == []
-    assert "the last resend brought no epoch" in [event["no_epoch"] for event in proxy.all_events()[-20:]]
+    assert "the last resend shortened nothing" in [event["no_epoch"] for event in proxy.all_events()[-20:]]
 
 
 def test_the_first_continue_after_the_provider_s_own_404_goes_through(proxy, provider, agent):
