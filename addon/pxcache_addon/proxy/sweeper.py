@@ -6,14 +6,13 @@ allocate one object too many. So its own threshold is raised, and the thread tha
 Where nothing can look at an ended flow, its bodies are simply dropped, and collections are rare.
 """
 
-import ctypes
 import gc
-import sys
 from weakref import WeakKeyDictionary
 
 from mitmproxy import ctx
 from mitmproxy.flow import Flow
 
+from pxcache_addon import allocator
 from pxcache_addon.proxy import flows
 from pxcache_addon.proxy.reports import Report
 
@@ -23,20 +22,14 @@ _SLACK_BYTES = (2**20, 3 * 2**20, 8 * 2**20)
 _FLOW_BYTES = 2**16  # what a flow counts for besides its bodies
 _GROWTH = 1.25  # where flows are kept on purpose, as in mitmweb, collections become ever rarer
 _AUTOMATIC_THRESHOLD = 50_000  # new objects; ordinary LLM traffic is swept before it has made so many
-# Settings of glibc's allocator, by their numbers in malloc.h.
-_MALLOC_SETTINGS = {
-    -8: 1,  # M_ARENA_MAX: memory that one thread has freed serves the others too
-    -3: 4 * 2**20,  # M_MMAP_THRESHOLD: a body reuses the memory of an earlier one, without page faults
-    -1: 8 * 2**20,  # M_TRIM_THRESHOLD: and that memory is not given back after each request
-}
+_REUSED_BYTES = 4 * 2**20  # the largest body whose memory is kept for the next
 
 
 def take_over_collection() -> None:
     """Make automatic collections rare, and spare them all that was loaded at the start."""
     gc.freeze()
     gc.set_threshold(_AUTOMATIC_THRESHOLD)
-    for setting, value in _MALLOC_SETTINGS.items():
-        _call_glibc("mallopt", setting, value)
+    allocator.reuse_memory(_REUSED_BYTES)
 
 
 class Sweeper:
@@ -75,7 +68,7 @@ class Sweeper:
             gc.collect(1)
             if self._has_outgrown(2):
                 gc.collect()
-                _call_glibc("malloc_trim", ctypes.c_size_t(0))  # it keeps the holes that bodies leave, unless asked
+                allocator.release_memory()
                 self._survived[2] = self._held()
             self._survived[1] = self._held()
 
@@ -84,11 +77,3 @@ class Sweeper:
 
     def _held(self) -> int:
         return sum(self._sizes.values())
-
-
-def _call_glibc(name: str, *arguments: object) -> None:
-    """Call a function of the C library, where that has it."""
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, name):
-            getattr(libc, name)(*arguments)

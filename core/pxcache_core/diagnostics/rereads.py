@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from pxcache_core.agents.content import REMINDER, unwrap
+from pxcache_core.agents.content import REMINDER
 from pxcache_core.conversation.exchange import Exchange
 from pxcache_core.costs.prefixes import end_of_turn
 from pxcache_core.diagnostics.event import Bill, Holdout, Rereads
@@ -83,4 +83,4 @@ def _repeated(exchange: Exchange, newest: list[Block]) -> int:
 def _result_lines(block: Block) -> set[int]:
     if block.kind is not Kind.RESULT or block.for_program:
         return set()
-    return set(keys_of(unwrap(block.text)[0]))
+    return set(keys_of(block.text))

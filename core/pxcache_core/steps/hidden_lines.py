@@ -2,8 +2,9 @@
 
 import re
 import sys
+from array import array
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from pxcache_core.agents.content import unwrap
 from pxcache_core.agents.tools import Use
 from pxcache_core.prompt.blocks import Block
+from pxcache_core.prompt.lru import Lru
 from pxcache_core.steps.pointers import HASH_BYTES, split
 from pxcache_core.steps.words import NAME_BYTES, file_name_parts
 from pxcache_core.store.records import Form
@@ -24,6 +26,8 @@ _LARGEST_PART = 0.75  # of the output that it is a part of
 _BETWEEN_RECORDS = re.compile(r"\}, ?\{")
 _PUNCTUATION = " \t\r[]{},"
 _MATCH_PREFIX = re.compile(r"(?:[\w./-]{1,200}?[:-])??\d{1,9}[:\t-]|[\w./-]{1,200}:")  # as grep writes it
+_ENTRY_BYTES = 200  # that a cache takes for the smallest entry
+_recent_keys: Lru[int, Sequence[int]] = Lru(2 * 2**20)  # by the hash of a result's text
 
 
 def lines_of(output: str) -> list[str]:
@@ -35,10 +39,17 @@ def _key_of(line: str) -> int:
     return hash(line.strip(_PUNCTUATION))
 
 
-def keys_of(output: str) -> list[int]:
-    """Return the key of each line that `lines_of` gives."""
-    stripped = [line.strip(_PUNCTUATION) for line in _pieces(output)]
-    return [hash(line) for line in stripped if len(line) >= _SHORTEST_LINE]
+def keys_of(result: str) -> Sequence[int]:
+    """Return the key of each line that `lines_of` gives for a result's output.
+
+    Recent answers are remembered, since each epoch indexes all the hidden results again.
+    """
+    keys = _recent_keys.get(hash(result))
+    if keys is None:
+        stripped = [line.strip(_PUNCTUATION) for line in _pieces(unwrap(result)[0])]
+        keys = array("q", [hash(line) for line in stripped if len(line) >= _SHORTEST_LINE])
+        _recent_keys.put(hash(result), keys, sys.getsizeof(keys) + _ENTRY_BYTES)
+    return keys
 
 
 def _pieces(output: str) -> list[str]:
@@ -79,11 +90,11 @@ class HiddenLines:
             self._add_side_effects(block, use)
         if not (hidden_by or form.is_cut or form.reread):
             return
-        keys = keys_of(unwrap(block.text)[0])
+        keys = keys_of(block.text)
         result = _HiddenResult(hidden_by, block.turn, use, len(block.text))
         if form.is_cut:
             self._results.update(zip(keys, repeat(result._replace(step=form.steps[0]))))
-            keys = keys_of(unwrap(form.text or "")[0])
+            keys = keys_of(form.text or "")
         self._results.update(zip(keys, repeat(result)))
 
     def _add_side_effects(self, block: Block, use: Use) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from pxcache_addon import allocator
 from pxcache_addon.offline.audit.findings import BillChange
 from pxcache_addon.offline.audit.sampling import Pick
 from pxcache_addon.offline.audit.scanning import priced
@@ -13,6 +14,7 @@ from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_addon.offline.runner import Profile, Runner
 from pxcache_core.prompt.jsonio import Unreadable
 
+_REUSED_BYTES = 16 * 2**20  # the largest request whose memory is kept for the next
 _REQUESTS_FOR_A_PROCESS = 200  # fewer are played sooner than a process starts
 
 
@@ -53,6 +55,7 @@ def _simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: _Job) -> d
     Replies that are not the log's share are played too, since the conversation builds on them, but are not counted. A
     profile that changes no request needs no playing, since its bill is the recorded one.
     """
+    allocator.reuse_memory(_REUSED_BYTES)
     share = job.pick.share
     active = {name: profile for name, profile in profiles.items() if not profile.settings.is_passive}
     runner = Runner(active, catalog.models, catalog.tools)
