@@ -114,6 +114,7 @@ def _as_request(recorded: Recorded, at: float) -> tuple[str, Request]:
         at,
         is_login=recorded.subscription,
         keeps_betas=recorded.subscription,
+        betas=recorded.betas,
         renewable=recorded.renewable,
         subagent=recorded.subagent,
     )

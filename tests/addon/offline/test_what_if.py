@@ -170,6 +170,23 @@ def test_a_thread_is_renewed_but_cannot_move_to_1_hour_entries(replay):
     assert 2 * whole["bill_ratio"] < thread["bill_ratio"] < 0.8
 
 
+def test_a_subscriptions_new_tool_is_appended_only_under_a_beta_that_its_client_sends(audit):
+    def saved_share(betas):
+        requests = [Billed(0, 0, 50_000), Billed(9, 50_000, 50), Billed(19, 0, 50_200), Billed(29, 50_200, 50)]
+        entries = claude_code([replace(one, model="claude-opus-5-5") for one in requests])
+        described = [{"type": "api-request-route", "credential": "oauth", "sessionId": "one"}]
+        for number, reply in enumerate(entries[1::2]):
+            tools = [{"name": name, "input_schema": {"type": "object"}} for name in ("Bash", "New")[: 1 + number // 2]]
+            ids = {"id": str(number), "shapeHash": str(number)}
+            described.append({"type": "api-request-shape", "shape": {"tools": tools}} | ids)
+            described.append({"type": "api-request", "params": {"betas": betas}} | ids)
+            reply["requestRef"] = str(number)
+        return audit(save("a", described + entries), sample=9)["profiles"]["lossless"]["saved_share"]
+
+    assert saved_share([]) == pytest.approx(0, abs=0.01)
+    assert saved_share(["inline-tools-2026-09-15"]) > 0.4
+
+
 def test_a_log_with_1_hour_entries_is_taken_for_a_subscriptions_and_gets_no_renewals(audit):
     def renewals_usd(*opening):
         hourly = [Billed(at * 5000, written=90_000 + 50 * at, lifetime="1h") for at in range(8)]

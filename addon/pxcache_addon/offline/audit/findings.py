@@ -104,7 +104,7 @@ class Findings:
             remarks.append(
                 f"The profiles' bills come from a sample: {counted(self.simulated, 'request')} "
                 f"({percent(self.simulated / total.requests)}) in {counted(len(self.picks), 'log')}. "
-                "They can be off by a tenth of the input bill; a larger --sample is closer, and slower."
+                "They can be off by 5% of the input bill; a larger --sample is closer, and slower."
             )
         left_out = max((change.left_out for change in self.changes.values()), default=0)
         if left_out:

@@ -10,7 +10,6 @@ from pxcache_addon.offline.logs.logged import Head, Logged, Sent
 from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats.fields import dig
 
-_THREADS_BETA = "message-threads-"
 _LONGEST_RETRY_S = 60  # an attempt that failed longer before a request may have renewed the cache for it
 
 
@@ -84,7 +83,7 @@ class Requests:
         sent.head = self._heads.get(request.shape_hash)
         sent.thinking = params.thinking
         sent.minor_settings = {"account": self.credential, "beta features": params.betas}
-        logged.threaded = _THREADS_BETA in " ".join(params.betas or ())
+        logged.betas = ",".join(params.betas or ())
         self.answered[str(request.id)] = sent, (request.keep or 0) + len(request.tail or ())
         if logged.earlier:
             self._compare(logged, logged.earlier, request)

@@ -104,7 +104,7 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
     subagent: bool = False
     subscription: bool = False
     websocket: bool = False
-    threaded: bool = False  # the request used Anthropic's message threads
+    betas: str = ""  # as in the header `anthropic-beta`
     # The rest helps to explain a miss. None stands for what the log does not show.
     diagnosis: str = ""  # the type of Anthropic's `cache_miss_reason`
     occurred: tuple[Occurred, ...] = ()  # since `earlier`, perhaps with repeats
@@ -118,6 +118,11 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
         if self.sent.model == _REROUTED_MODEL and provider in ("", "google") and (self.sent.at or 0) < _REROUTED_SINCE:
             provider = "google-vertex"
         return _host_of(provider, self.sent.model)
+
+    @property
+    def threaded(self) -> bool:
+        """Whether the request used Anthropic's message threads."""
+        return "message-threads-" in self.betas
 
     @property
     def key(self) -> int:

@@ -86,6 +86,7 @@ class Rebuilder:
             key=logged.key if logged.is_billed else None,
             subagent=logged.subagent,
             subscription=subscription,
+            betas=logged.betas,
             renewable=bool(logged.sent.at) and not (subscription or logged.websocket),
             model=logged.sent.model,
         )

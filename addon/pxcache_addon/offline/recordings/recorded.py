@@ -27,6 +27,7 @@ class Recorded:
     key: int | None = None  # for a request that a log shows as billed, a number that only its copies share
     subagent: bool = False
     subscription: bool = False
+    betas: str = ""  # as in the header `anthropic-beta`
     renewable: bool = False  # it went over HTTP with an API key, so the proxy could have renewed its cache
     model: str | None = None  # the model that the body names, if that is known without parsing it
 
