@@ -129,8 +129,8 @@ def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -
     file_sizes = {log.path: log.size for log in logs}
     processes = min(_MOST_READERS, sum(file_sizes.values()) // _BYTES_FOR_A_READER)
     with progress_bar("Reading") as bar:
-        for scanned in bar.track(in_parallel(partial(scan, catalog), logs, processes), len(logs)):
-            spending.add(scanned)
+        scans = list(bar.track(in_parallel(partial(scan, catalog), logs, processes), len(logs)))
+    spending.add_all(scans)
     if spending.problems and not (spending.shares or spending.outside_period):
         raise Failure("; ".join(spending.problems))
     for problem in spending.problems:

@@ -77,6 +77,7 @@ class _Direct(NamedTuple):
     scales: Mapping[Bucket, float]
     estimate: int  # of its tokens, at those scales
     foreseen: _Played
+    would_miss_anyway: bool  # its entry had expired, but a warm one would have been of no use
 
 
 class Provider:
@@ -89,15 +90,18 @@ class Provider:
         self._caches: dict[tuple[str, ...], _SizedCache] = defaultdict(_SizedCache)
         self._countings: dict[str, Counting] = {}  # by model
 
-    def answer(self, versions: Mapping[str, Exchange], recorded: Usage) -> dict[str, Answer]:
+    def answer(
+        self, versions: Mapping[str, Exchange], recorded: Usage, *, has_unseen_change: bool = False
+    ) -> dict[str, Answer]:
         """Return the usage of each version of one request. The versions of one name have a cache of their own.
 
         `recorded` is the usage of the client's request, and may be empty. Raises Unreadable if it is, and the request
-        is too large for the model. There is then no direct bill to compare with.
+        is too large for the model. There is then no direct bill to compare with. `has_unseen_change` says that the
+        client's request broke the cache in a way that no version shows.
         """
         if not recorded.input:
             return {name: self._modelled(name, exchange) for name, exchange in versions.items()}
-        direct = self._direct(next(iter(versions.values())), recorded)
+        direct = self._direct(next(iter(versions.values())), recorded, has_unseen_change)
         return {name: self._beside(direct, name, exchange) for name, exchange in versions.items()}
 
     def _modelled(self, name: str, exchange: Exchange) -> Answer:
@@ -109,7 +113,7 @@ class Provider:
         played = self._play(exchange, name, analysis.shape(exchange, analysis.sent.layers, scales, sent=True))
         return Answer(played.shape.usage(played.live), played)
 
-    def _direct(self, exchange: Exchange, recorded: Usage) -> _Direct:
+    def _direct(self, exchange: Exchange, recorded: Usage, has_unseen_change: bool) -> _Direct:
         analysis = analyse(exchange)
         if exchange.model.name not in self._countings:
             self._countings[exchange.model.name] = Counting(exchange.model)
@@ -119,7 +123,9 @@ class Provider:
         client = analysis.shape(exchange, analysis.client.layers, scales, sent=False)
         estimate = client.tokens
         client.scale_to(recorded.input or 0)
-        return _Direct(recorded, analysis, scales, estimate, self._play(exchange, _CLIENT, client))
+        foreseen = self._play(exchange, _CLIENT, client)
+        has_expired = foreseen.live < foreseen.ever
+        return _Direct(recorded, analysis, scales, estimate, foreseen, has_expired and has_unseen_change)
 
     def _beside(self, direct: _Direct, name: str, exchange: Exchange) -> Answer:
         """Return the recorded usage, moved by what the sent request does differently."""
@@ -136,6 +142,8 @@ class Provider:
             return Answer(usage, played)
         real = recorded.read or 0
         read = min(max(round(_read(real, direct.foreseen, played)), 0), sent.tokens)
+        if direct.would_miss_anyway:
+            read = min(read, real)
         return Answer(_usage(recorded, direct.foreseen.shape.usage(real), sent.usage(read), sent.rules), played)
 
     def _play(self, exchange: Exchange, name: str, shape: Shape) -> _Played:

@@ -80,7 +80,7 @@ class Runner:
             request = _with_model(request, model)
             reply = structs.replace(reply, usage=Usage())  # which was another model's
         exchanges = {name: lane.prepare(request) for name, lane in self.lanes.items()}
-        answers = self._provider.answer(exchanges, reply.usage)
+        answers = self._provider.answer(exchanges, reply.usage, has_unseen_change=recorded.has_unseen_change)
         for name, lane in self.lanes.items():
             lane.settle(exchanges[name], reply, answers[name], is_counted=is_counted)
         if not (self._model or own_model):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pxcache_core.diagnostics.causes import ADVICE, SHORTEST_LIFETIME_S, Cause, Certainty, Verdict
 from pxcache_core.diagnostics.diff import Break, ToolChanges
 from pxcache_core.diagnostics.miss_facts import HeadChange, HistoryChange, MissFacts, Occurrence, Reach, SharedText
+from pxcache_core.prompt.layers import label
 
 _MOST_NAMED = 5
 
@@ -106,6 +107,13 @@ def _name_pause(facts: MissFacts) -> str:
     return f"idle for {(facts.expired_after or facts.pause) / 60:.0f} min"
 
 
+def _name_pause_and_diagnosis(facts: MissFacts) -> str:
+    """Name the pause, and the change that would have caused a miss without it."""
+    if facts.diagnosis.endswith("_changed"):
+        return f"{_name_pause(facts)}; the provider also reports {label(facts.diagnosis).replace('_', ' ')}"
+    return _name_pause(facts)
+
+
 def _name_some(names: Sequence[str]) -> str:
     """Return the first few names, and how many more there are."""
     listed = ", ".join(names[:_MOST_NAMED])
@@ -173,7 +181,7 @@ RULES = (
         Cause.EXPIRED,
         "The pause was longer than the entry's lifetime.",
         lambda facts: facts.expired_after is not None,
-        detail=_name_pause,
+        detail=_name_pause_and_diagnosis,
     ),
     Rule(Cause.HISTORY_COMPACTED, "An agent's log records a compaction.", lambda facts: facts.logged_compaction),
     _tools_rule(Cause.TOOLS_ADDED, "A tool is new.", lambda tools: tools.added),
@@ -382,8 +390,11 @@ RULES = (
     ),
     Rule(
         Cause.SETTING,
-        "After a slash command the provider's reason is `unavailable`, as it is when thinking or tool choice changed.",
-        lambda facts: facts.diagnosis == "unavailable" and facts.follows(Occurrence.COMMAND),
+        "The provider's reason is `unavailable`, as it is when thinking or tool choice changed, "
+        "and the head was read or a slash command came before.",
+        lambda facts: (
+            facts.diagnosis == "unavailable" and (facts.reach is Reach.HEAD or facts.follows(Occurrence.COMMAND))
+        ),
         certainty=Certainty.POSSIBLE,
     ),
     *_reach_rules(Cause.SYSTEM, Reach.TOOLS, "the tools"),
@@ -406,6 +417,13 @@ RULES = (
         "The provider's reason is `previous_message_not_found`, and nothing points to a change.",
         lambda facts: facts.diagnosis == "previous_message_not_found",
         detail=lambda facts: "it had no record of the request before",
+        certainty=Certainty.POSSIBLE,
+    ),
+    Rule(
+        Cause.HEAD,
+        "A provider that caches at markers read nothing, although the entries were alive.",
+        lambda facts: facts.reach is Reach.NOTHING and not facts.best_effort,
+        detail=lambda facts: "nothing was read, not even the tools",
         certainty=Certainty.POSSIBLE,
     ),
     Rule(Cause.UNEXPLAINED, "None of the above applies.", lambda facts: True, certainty=Certainty.UNKNOWN),

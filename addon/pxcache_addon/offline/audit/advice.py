@@ -47,7 +47,7 @@ _AGENTS_REMEDIES = {
     "Codex": {
         Cause.MODEL: "Each model has its own cache: use /model when a session starts, or right after /compact.",
         Cause.SETTING: "Choose the effort (/model), the speed and the permissions when a session starts.",
-        Cause.EXPIRED: f"/compact before a long break, or /new after it. {_RENEWALS}",
+        Cause.EXPIRED: "/compact before a long break, or /new after it.",
     },
     "opencode": {
         Cause.MODEL: "Each model has its own cache: use /models when a session starts, and give Plan and Build one.",

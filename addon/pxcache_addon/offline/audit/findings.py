@@ -18,6 +18,10 @@ _ON_A_SUBSCRIPTION = (
     "pxcache renews no cache on a subscription."
 )
 _ON_A_KEY = "Dollars are list prices. If a subscription paid for this, add --subscription."
+_ON_BEDROCK = (
+    "Requests to Bedrock that are signed with AWS keys get no renewals, "
+    "and their saving needs `--set pxcache_aws_resign=true`."
+)
 _ESTIMATES = "The profiles' bills are estimates: no model ran, so an effect on the answers is not counted."
 
 
@@ -109,6 +113,8 @@ class Findings:
         left_out = max((change.left_out for change in self.changes.values()), default=0)
         if left_out:
             remarks.append(f"{counted(left_out, 'request')} could not be rebuilt, and saved nothing.")
+        if self.picks and self.spending.is_on_bedrock:
+            remarks.append(_ON_BEDROCK)
         if self.picks:
             remarks.append(_ESTIMATES)
         return remarks

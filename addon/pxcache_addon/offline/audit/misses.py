@@ -104,18 +104,19 @@ class _Inquiry:
         head = _head_change(earlier.head, sent.head)
         same_head = head == HeadChange()
         reach, is_guessed = self._reach(same_head=same_head)
+        lacks_reasoning = self._lacks_reasoning()
         cached_before = (earlier.usage.read or 0) + (earlier.usage.written or 0)
         may_shrink = self._best_effort and logged.new_prompt and logged.only_appended  # by its reasoning
         return MissFacts(
             minimum=self._rules.minimum,
             earlier_model=None if plain_id(sent.model) == plain_id(earlier.model) else label(as_name(earlier.model)),
             expired_after=self._pause if self._has_expired(reach) else None,
-            settings=_changed_settings(earlier, sent),
+            settings=[] if lacks_reasoning and reach is Reach.HISTORY else sent.changed_settings(earlier),
             head=None if logged.diagnosis == "messages_changed" else head,  # which says that the head was the same
             pause=self._pause,
             best_effort=self._best_effort,
             reach=reach,
-            lacks_reasoning=self._lacks_reasoning(),
+            lacks_reasoning=lacks_reasoning,
             diagnosis=logged.diagnosis,
             occurred=self._occurred(),
             reach_is_guessed=is_guessed,
@@ -187,15 +188,6 @@ class _Inquiry:
         if is_new_day and self._pause <= self._lifetime:
             occurred.append(Occurred(Occurrence.MIDNIGHT))
         return list(dict.fromkeys(occurred))
-
-
-def _changed_settings(earlier: Sent, sent: Sent) -> list[str]:
-    changes = {
-        "effort": sent.effort != earlier.effort,
-        "thinking": sent.thinking and earlier.thinking and sent.thinking != earlier.thinking,
-        "speed or service tier": sent.usage.tiers != earlier.usage.tiers,
-    }
-    return [name for name, has_changed in changes.items() if has_changed]
 
 
 def _changed_minor_settings(logged: Logged, earlier: Sent) -> list[str]:

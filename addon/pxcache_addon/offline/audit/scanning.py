@@ -13,7 +13,7 @@ from pxcache_addon.offline.audit.misses import MissFinder
 from pxcache_addon.offline.audit.workers import Catalog
 from pxcache_addon.offline.fields import as_name
 from pxcache_addon.offline.logs.finding import Log
-from pxcache_addon.offline.logs.logged import Logged
+from pxcache_addon.offline.logs.logged import Logged, Ties
 from pxcache_addon.offline.logs.reading import LogReading
 from pxcache_addon.storage.zstd_binding import zstd
 from pxcache_core.catalog.models import Model, ModelTable
@@ -73,6 +73,8 @@ class Scan(NamedTuple):
     agent: str
     conversation: str
     subscription: bool
+    is_on_bedrock: bool
+    ties: Ties
     problem: str | None
     batches: list[bytes]  # of replies, encoded and compressed, which takes a fraction of the memory
     head_reads: list[HeadRead]
@@ -98,13 +100,25 @@ def scan(catalog: Catalog, log: Log) -> Scan:
     batches = []
     conversation = ""
     subscription = False
+    is_on_bedrock = False
     while batch := list(islice(requests, _BATCH)):
         replies = [_billed(logged, models, logged.sent.at or log.written, folder_project, misses) for logged in batch]
         batches.append(zstd.compress(msgspec.msgpack.encode(replies), level=1))
         newest = batch[-1]
         conversation = newest.conversation
         subscription = newest.subscription or models.find(newest.host, newest.sent.model).host.subscription
-    return Scan(log, reading.agent, conversation, subscription, reading.problem, batches, misses.heads.reads)
+        is_on_bedrock = newest.is_on_bedrock
+    return Scan(
+        log=log,
+        agent=reading.agent,
+        conversation=conversation,
+        subscription=subscription,
+        is_on_bedrock=is_on_bedrock,
+        ties=reading.ties,
+        problem=reading.problem,
+        batches=batches,
+        head_reads=misses.heads.reads,
+    )
 
 
 def priced(logged: Logged, models: ModelTable, at: float) -> tuple[Model, Cost]:

@@ -5,6 +5,7 @@ import math
 import sys
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,12 +14,13 @@ from pxcache_addon.offline.audit.heads import HeadSizes
 from pxcache_addon.offline.audit.scanning import BilledReply, Scan
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.reporting.figures import Amount, Figures, dearest_first, figures_of, local_day
-from pxcache_addon.reporting.numbers import percent
+from pxcache_addon.reporting.numbers import counted, percent
 from pxcache_core.diagnostics.causes import Certainty
 
 GROUPINGS = ("day", "project", "model", "agent", "session")
 
 _MOST_MISSES = 10
+_UNREAD_SUBAGENTS = "what sub-agents spent is left out, because their own logs are not among those that were read"
 
 
 @dataclass
@@ -66,7 +68,7 @@ class Loss:
 
 
 class LoggedSpending:
-    """The sums of the replies from `since` and before `until` in all logs, which must be added oldest first."""
+    """The sums of the replies from `since` and before `until` in all logs."""
 
     def __init__(self, since: float = -math.inf, until: float = math.inf) -> None:
         self.problems: list[str] = []
@@ -74,6 +76,7 @@ class LoggedSpending:
         self.subscriptions: set[str] = set()  # the conversations that a subscription paid for
         self.sessions: dict[str, Session] = {}
         self.outside_period = 0  # replies
+        self.is_on_bedrock = False  # for some or all of it
         self._since = since
         self._until = until
         self._sums: dict[tuple[str, ...], Figures] = defaultdict(Figures)  # by all of `GROUPINGS`
@@ -83,7 +86,18 @@ class LoggedSpending:
         self._outputs: dict[int, int] = {}  # the output tokens of every reply so far, by key
         self._dearest: list[tuple[tuple[float, int, int], Log, BilledReply]] = []  # a heap of misses
 
-    def add(self, scan: Scan) -> None:
+    def add_all(self, scans: Sequence[Scan]) -> None:
+        """Add up logs that are ordered oldest first. A fork comes after all that it may have copied replies from."""
+        for scan in sorted(scans, key=lambda scan: scan.ties.forked_at):
+            self._add(scan)
+        logged = {subagent for scan in scans for subagent in scan.ties.subagents}
+        counted_logs = {share.log for share in self.shares}
+        unread = [scan.log for scan in scans if scan.ties.reported_subagents - logged and scan.log in counted_logs]
+        if unread:
+            others = f" and {counted(len(unread) - 1, 'other log')}" if len(unread) > 1 else ""
+            self.problems.append(f"{min(unread)}{others}: {_UNREAD_SUBAGENTS}")
+
+    def _add(self, scan: Scan) -> None:
         share = Share(scan.log, scan.agent, scan.conversation)
         own_keys = array("Q")
         log_name = str(scan.log)
@@ -110,6 +124,7 @@ class LoggedSpending:
         self._groups.clear()
         if share.requests:
             self.shares.append(share)
+            self.is_on_bedrock |= scan.is_on_bedrock
         if scan.problem:
             self.problems.append(scan.problem)
         if scan.subscription:

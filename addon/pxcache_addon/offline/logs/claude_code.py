@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import Malformed, Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs import claude_events
-from pxcache_addon.offline.logs.claude_requests import RequestEntry, Requests
+from pxcache_addon.offline.logs.claude_requests import RequestEntry, Requests, follows_copy
 from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats.anthropic import read_usage
@@ -61,6 +61,11 @@ class _Compaction(Struct, rename="camel"):
     preserved_segment: _KeptSegment | None = None
 
 
+class _ToolResult(Struct, rename="camel", gc=False):
+    agent_id: Any = None
+    usage: Any = None
+
+
 class _ClaudeEntry(RequestEntry, rename="camel", gc=False):
     subtype: Any = None
     uuid: str | None = None
@@ -76,6 +81,8 @@ class _ClaudeEntry(RequestEntry, rename="camel", gc=False):
     content: Raw = Raw()  # of a local command
     attachment: claude_events.Attachment | str | None = None
     compact_metadata: _Compaction | None = None
+    tool_use_result: _ToolResult | list[Raw] | str | float | bool | None = None
+    forked_from: Any = None
     request_ref: str | None = None  # the id of the entry that describes the request of a reply
 
 
@@ -134,6 +141,9 @@ class ClaudeCode(Reader):
             return ()
         if entry.type == "user":
             position = self._after_user(position, entry, _message_of(entry).content)
+            result = entry.tool_use_result
+            if isinstance(result, _ToolResult) and result.agent_id and result.usage:
+                self.ties.reported_subagents.add(str(result.agent_id))
         elif entry.subtype == "local_command":
             position = self._after_user(position, entry, entry.content)
         elif entry.subtype == "compact_boundary":
@@ -258,6 +268,10 @@ class ClaudeCode(Reader):
         )
         self._requests.describe(logged, entry.request_ref)
         sent.at = sent.at or position.asked or seconds(entry.timestamp)
+        if entry.is_sidechain:
+            self.ties.subagents.add(str(entry.agent_id))
+        if entry.forked_from or follows_copy(logged):
+            self.ties.forked_at = sent.at or 0.0
         return logged
 
     def _after_user(self, position: Position, entry: _ClaudeEntry, content: Raw) -> Position:

@@ -90,7 +90,7 @@ class Requests:
 
     def _compare(self, logged: Logged, earlier: Sent, request: RequestEntry) -> None:
         """Fill in how a request differs from the last one that had a reply. Failed attempts may lie between them."""
-        if earlier.minor_settings is None and not logged.compacted:  # A fork copies replies, but not their requests.
+        if follows_copy(logged) and not logged.compacted:
             logged.occurred = (RESUME, *logged.occurred)
         elif dig(request.thread, "type") == "create":
             logged.occurred += (Occurred(Occurrence.THREAD_RESENT),)
@@ -105,3 +105,9 @@ class Requests:
         answered, messages = self.answered.get(base, (None, 0))
         if answered is earlier:
             logged.only_appended = kept >= messages
+
+
+def follows_copy(logged: Logged) -> bool:
+    """Return whether this is the first request that a fork made itself. It copies replies, but not their requests."""
+    is_described = logged.sent.minor_settings is not None
+    return is_described and logged.earlier is not None and logged.earlier.minor_settings is None

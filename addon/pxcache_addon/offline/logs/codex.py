@@ -135,6 +135,8 @@ class Codex(Reader):
                 self._add_item(entry, kind)
             case "session_meta", _:
                 session = decode(entry.payload, type=_SessionMeta)
+                if self._session is None and session.forked_from_id:
+                    self.ties.forked_at = seconds(entry.timestamp) or 0.0
                 self._session = self._session or session
                 self._family = session.forked_from_id or session.id or ""
             case "turn_context", _:

@@ -89,7 +89,7 @@ def _pi_session_folder(settings: Path) -> list[Path]:
 def find_logs(paths: Iterable[Path], problems: list[str]) -> list[Log]:
     """Return the logs at or under these paths, oldest first, and add to `problems` what cannot be read.
 
-    That order credits a reply to the log that first held it, and not to a later copy.
+    That order credits a reply to the log that first held it, where a later copy does not say that it is one.
     """
     found: dict[Path, list[Log]] = {}
     unknown: set[Path] = set()

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
 from pxcache_addon.offline.logs.logged import Logged, Reader, Sent, Turn, unique_id
+from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats import GEMINI
 from pxcache_core.formats.fields import dig
 from pxcache_core.prompt.jsonio import Json, spelled
@@ -42,8 +43,9 @@ class _GeminiMessage(Struct, rename="camel", gc=False):
     tool_calls: Raw = Raw()
 
 
-class _Replacement(Struct):
+class _Replacement(Struct, rename="camel"):
     messages: list[_GeminiMessage] | None = None
+    session_id: Any = None  # is set again when a chat is resumed
 
 
 class _Patch(_GeminiMessage):
@@ -84,6 +86,8 @@ class GeminiCli(Reader):
         self._waiting: tuple[_GeminiMessage, int] | None = None  # a reply that may be written again, and its line
         self._earlier: Sent | None = None
         self._compacted = False
+        self._new_prompt = False
+        self._occurred: tuple[Occurred, ...] = ()
 
     @staticmethod
     def writes(entry: Json) -> bool:
@@ -109,6 +113,9 @@ class GeminiCli(Reader):
             self._header = entry
         elif entry.replacement and entry.replacement.messages is not None:
             yield from self._replace(entry.replacement.messages, line)
+        elif entry.replacement and entry.replacement.session_id:
+            yield from self.close()
+            self._occurred = (Occurred(Occurrence.RESUME),)
         elif entry.patch:
             yield from self.close()
             self._patch(entry.patch)
@@ -136,6 +143,8 @@ class GeminiCli(Reader):
             kept.sent = self._history[name].sent
             if not self._waiting:
                 self._turns = []
+        elif message.type == "user" and b'"functionResponse"' not in bytes(message.content):
+            self._new_prompt = True
         self._history[name] = kept
         if message.type == "gemini" and message.tokens and name not in self._counted:
             self._waiting = message, line
@@ -192,12 +201,16 @@ class GeminiCli(Reader):
             line=line,
             compacted=self._compacted,
             subagent=self._header.kind == "subagent",
+            new_prompt=self._new_prompt,
+            occurred=self._occurred,
         )
         logged.set_usage(_usage(message.tokens or _GeminiCounts()))
         self._counted.add(name)
         self._history[name].sent = logged.sent
         self._earlier = logged.sent
         self._compacted = False
+        self._new_prompt = False
+        self._occurred = ()
         return logged
 
     def _turn_of(self, name: str) -> Turn:

@@ -87,6 +87,16 @@ class Sent(Struct, eq=False, gc=False):
     opening: int = 0  # the smallest so far, which holds little but the tools and the system prompt
     prompted: int = 0  # the one that brought the user's newest prompt
 
+    def changed_settings(self, earlier: "Sent") -> list[str]:
+        """Return the settings that differ from an earlier request's. An agent's update may only begin to log one."""
+        logs_alike = self.version == earlier.version or (self.effort and earlier.effort)
+        changes = {
+            "effort": logs_alike and self.effort != earlier.effort,
+            "thinking": self.thinking and earlier.thinking and self.thinking != earlier.thinking,
+            "speed or service tier": self.usage.tiers != earlier.usage.tiers,
+        }
+        return [name for name, has_changed in changes.items() if has_changed]
+
 
 class Logged(Struct, eq=False, gc=False, kw_only=True):
     """One request with its reply, and its place in a conversation."""
@@ -118,6 +128,11 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
         if self.sent.model == _REROUTED_MODEL and provider in ("", "google") and (self.sent.at or 0) < _REROUTED_SINCE:
             provider = "google-vertex"
         return _host_of(provider, self.sent.model)
+
+    @property
+    def is_on_bedrock(self) -> bool:
+        """Whether Amazon Bedrock served the request, which the agent then most likely signed with AWS keys."""
+        return self.provider == "amazon-bedrock" or self.id.startswith("msg_bdrk_") or "anthropic." in self.sent.model
 
     @property
     def threaded(self) -> bool:
@@ -163,6 +178,14 @@ class Position(Struct, frozen=True, gc=False):
         return structs.replace(self, occurred=tuple(dict.fromkeys([*self.occurred, *occurred]))[:_MOST_OCCURRED])
 
 
+class Ties(Struct):
+    """How a log relates to others."""
+
+    forked_at: float = 0.0  # when it began as a copy of another, or 0 if it did not
+    subagents: set[str] = set()  # the ids of those whose replies it holds
+    reported_subagents: set[str] = set()  # the ids of those whose usage it only repeats
+
+
 class Reader(ABC):
     """Takes a log's entries in order, and gives the requests that they complete.
 
@@ -175,6 +198,7 @@ class Reader(ABC):
 
     def __init__(self, *, keeps_text: bool) -> None:
         self.keeps_text = keeps_text
+        self.ties = Ties()
 
     @abstractmethod
     def read(self, entry: Any, line: int) -> Iterable[Logged]:

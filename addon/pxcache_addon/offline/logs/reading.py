@@ -12,7 +12,7 @@ from pxcache_addon.offline.logs.claude_code import ClaudeCode
 from pxcache_addon.offline.logs.codex import Codex
 from pxcache_addon.offline.logs.finding import Log
 from pxcache_addon.offline.logs.gemini import GeminiCli
-from pxcache_addon.offline.logs.logged import Logged, Reader, decode_entry
+from pxcache_addon.offline.logs.logged import Logged, Reader, Ties, decode_entry
 from pxcache_addon.offline.logs.opencode import Opencode
 from pxcache_addon.offline.logs.pi import Pi
 from pxcache_addon.offline.passed_over import UNKNOWN_USAGE, Omissions, holds_usage
@@ -77,6 +77,10 @@ class LogReading:
     @property
     def agent(self) -> str:
         return self._reader.agent if self._reader else ""
+
+    @property
+    def ties(self) -> Ties:
+        return self._reader.ties if self._reader else Ties()
 
     @property
     def problem(self) -> str | None:

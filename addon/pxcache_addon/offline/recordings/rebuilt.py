@@ -85,9 +85,10 @@ class Rebuilder:
             reply=reply,
             key=logged.key if logged.is_billed else None,
             subagent=logged.subagent,
+            has_unseen_change=_has_unseen_change(logged),
             subscription=subscription,
             betas=logged.betas,
-            renewable=bool(logged.sent.at) and not (subscription or logged.websocket),
+            renewable=bool(logged.sent.at) and not (subscription or logged.websocket or logged.is_on_bedrock),
             model=logged.sent.model,
         )
 
@@ -146,6 +147,19 @@ def _add_as_messages(turn: Turn, messages: list[Json]) -> None:
             messages[-1] = {"role": role, "content": messages[-1]["content"] + blocks}
         elif blocks:
             messages.append({"role": role, "content": blocks})
+
+
+def _has_unseen_change(logged: Logged) -> bool:
+    """Return whether the log tells of a change since the earlier request that the rebuilt requests do not have."""
+    sent = logged.sent
+    earlier = logged.earlier
+    if earlier is None:
+        return False
+    if logged.diagnosis == "messages_changed" or sent.changed_settings(earlier):
+        return True
+    if sent.head and earlier.head and sent.head != earlier.head:
+        return False
+    return logged.diagnosis.endswith("_changed") or (sent.version != earlier.version and not sent.head)
 
 
 def _reply(logged: Logged) -> Reply:

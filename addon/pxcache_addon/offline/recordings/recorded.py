@@ -26,6 +26,7 @@ class Recorded:
     reply: Reply | None = None  # what the provider answered and billed
     key: int | None = None  # for a request that a log shows as billed, a number that only its copies share
     subagent: bool = False
+    has_unseen_change: bool = False  # it broke the cache in a way that its body does not show
     subscription: bool = False
     betas: str = ""  # as in the header `anthropic-beta`
     renewable: bool = False  # it went over HTTP with an API key, so the proxy could have renewed its cache
