@@ -8,7 +8,7 @@ import click
 from pxcache_addon.cli import Failure
 from pxcache_addon.cli.options import check_format, csv_option, dir_option, json_option
 from pxcache_addon.cli.output import note, print_csv, print_json, print_prose, print_tables, progress_bar, say
-from pxcache_addon.cli.period import check_period, read_end_of_day, since_option
+from pxcache_addon.cli.period import check_period, since_option, until_option
 from pxcache_addon.offline.audit import opening, tables
 from pxcache_addon.offline.audit.findings import BillChange, Findings, groups_as_json
 from pxcache_addon.offline.audit.sampling import Pick, sample
@@ -33,7 +33,7 @@ _BYTES_FOR_A_READER = 30_000_000  # less is read sooner than a process starts
 @click.command("audit")
 @click.argument("paths", metavar="[PATH]...", type=Path, nargs=-1)
 @since_option
-@click.option("--until", callback=read_end_of_day, metavar="WHEN", help="End with a date, or at a time or a span ago.")
+@until_option
 @click.option(
     "--by",
     "views",

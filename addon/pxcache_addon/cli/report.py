@@ -11,7 +11,7 @@ import click
 
 from pxcache_addon.cli.options import check_format, csv_option, dir_option, json_option, store_option
 from pxcache_addon.cli.output import note, print_csv, print_json, print_tables, say, show_import
-from pxcache_addon.cli.period import check_period, read_time, since_option
+from pxcache_addon.cli.period import check_period, since_option, until_option
 from pxcache_addon.reporting import proof, report_tables
 from pxcache_addon.reporting.figures import Figures, Missed
 from pxcache_addon.reporting.numbers import moment
@@ -65,7 +65,7 @@ def _views(_context: click.Context, _option: click.Parameter, given: tuple[str, 
 @click.command("report")
 @click.argument("logs", metavar="[LOG]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @since_option
-@click.option("--until", callback=read_time, metavar="WHEN", help="End before a date or a span ago.")
+@until_option
 @click.option("--tag", "tags", callback=_tags, multiple=True, metavar="NAME=VALUE", help="Only with this tag.")
 @click.option("--tenant", metavar="NAME", help="Only this tenant's requests.")
 @click.option(

@@ -94,8 +94,8 @@ def test_where_nothing_would_be_saved_the_next_command_only_watches(audit):
     ("period", "written"),
     [
         (["--since", day(1)], 500_000),
-        (["--until", day(1)], 300_000),
-        (["--since", day(1), "--until", day(1)], 200_000),
+        (["--until", day(2)], 300_000),
+        (["--since", day(1), "--until", day(2)], 200_000),
         (["--until", datetime.fromtimestamp(START + DAY).isoformat()], 100_000),
         (["--since", "1m"], 0),
     ],
@@ -105,7 +105,7 @@ def test_a_period_includes_its_last_day(audit, period, written):
 
 
 def test_a_periods_first_miss_is_judged_against_the_request_before_it(audit):
-    result = audit(save("a", claude_code(DAILY)), "--since", day(1), "--until", day(1), sample=9)
+    result = audit(save("a", claude_code(DAILY)), "--since", day(1), "--until", day(2), sample=9)
     assert result["misses"]["by_cause"]["entry expired"]["tokens"] == 100_000
     assert result["simulated"]["requests"] == 1
     assert result["profiles"]["observe"]["usd"] == pytest.approx(0.75)

@@ -52,13 +52,24 @@ CLAUDE = {
     "messages": (missing(12_000, reason="messages_changed"), "history edited", "certain", ""),
     "speed": (missing(0, reason="model_changed"), "model changed", "certain", "the model or its speed"),
     "no record": (missing(0, reason="previous_message_not_found"), "provider missed", "possible", "no record"),
-    "no reason": (missing(0, reason="unavailable"), "unexplained", "unknown", ""),
-    "a future reason": (missing(0, reason="moon_changed"), "unexplained", "unknown", ""),
+    "no reason": (missing(31_000, reason="unavailable"), "unexplained", "unknown", ""),
+    "no reason, and the head read": (missing(20_000, reason="unavailable"), "setting changed", "possible", ""),
+    "nothing read": (missing(0), "system prompt or tools changed", "possible", "not even the tools"),
+    "an effort that an update begins to log": (
+        missing(31_000, more={"effort": "high", "version": "2.1.400"}),
+        *("unexplained", "unknown", ""),
+    ),
+    "a future reason": (missing(31_000, reason="moon_changed"), "unexplained", "unknown", ""),
     "no reason after a command": (
         missing(20_000, command("config"), reason="unavailable"),
         *("setting changed", "possible", "just before: /config"),
     ),
-    "a change after an expiry": (missing(0, at=4000, reason="tools_changed"), "entry expired", "certain", "66 min"),
+    "a change after an expiry": (
+        missing(0, at=4000, reason="tools_changed"),
+        "entry expired",
+        "certain",
+        "66 min; the provider also reports tools changed",
+    ),
     "a change after a recap renewed the entry": (
         missing(0, notice("away_summary", timestamp=START + 1000), at=4000, reason="tools_changed"),
         *("tools changed", "certain", ""),
@@ -71,7 +82,12 @@ CLAUDE = {
         missing(0, user("<command-message>ship</command-message>\n<command-name>/ship</command-name>")),
         *("system prompt or tools changed", "possible", "just before: /ship"),
     ),
-    "a quoted command": (missing(0, user("Why <command-name>/mcp</command-name>?")), "unexplained", "unknown", ""),
+    "a quoted command": (
+        missing(0, user("Why <command-name>/login</command-name>?")),
+        "system prompt or tools changed",
+        "possible",
+        "not even",
+    ),
     "a server": (missing(0, CONNECTED), "tools changed", "likely", "wiki connected"),
     "a server that left": (
         missing(0, attached("mcp_instructions_delta", removedNames=["wiki"])),
@@ -94,7 +110,7 @@ CLAUDE = {
     "almost the lifetime": (missing(12_000, at=3590), "entry expired", "likely", "60 min"),
     "odd fields": (
         missing(
-            0, attached("deferred_tools_delta", addedNames=7), says={"diagnostics": "x", "context_management": [1]}
+            31_000, attached("deferred_tools_delta", addedNames=7), says={"diagnostics": "x", "context_management": [1]}
         ),
         *("unexplained", "unknown", ""),
     ),
@@ -124,6 +140,12 @@ CODEX = {
     "a pause and a smaller turn": (gpt(640, 13_952, 72_000), "entry expired early", "likely", "idle for 10 min"),
     "a long pause": (gpt(4000, 13_952, 72_000), "entry expired", "certain", "idle for 66 min"),
     "an effort": (gpt(90, 0, 82_000, more={"effort": "high"}), "setting changed", "certain", "effort"),
+    "an effort that voids nothing": (
+        gpt(90, 30_976, 72_000, more={"effort": "high"}),
+        "earlier reasoning left out",
+        "likely",
+        "",
+    ),
     "a sandbox": (gpt(90, 0, 82_000, more={"sandbox_policy": {"type": "x"}}), "setting changed", "possible", "sandbox"),
 }
 

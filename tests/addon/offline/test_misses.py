@@ -7,12 +7,13 @@ from tests.fakes.agent_logs import Billed, claude_code, codex, opencode_folders,
 FIRST, HOURLY = Billed(0, written=50_000), Billed(0, written=50_000, lifetime="1h")
 HIT, COLD = Billed(60, read=50_000, written=500), Billed(60, written=50_500)
 LATE = replace(COLD, at=840)
+NOTHING_READ = ("system prompt or tools changed", "nothing was read, not even the tools")
 CASES = {
     "a hit": ([FIRST, HIT], []),
     "a hit after the usual lifetime": ([FIRST, replace(HIT, at=840)], []),
     "a pause": ([FIRST, LATE], [("entry expired", "idle for 14 min")]),
-    "a pause within an hour's lifetime": ([HOURLY, LATE], [("unexplained", "")]),
-    "a lifetime that a reply without writes keeps": ([HOURLY, replace(HIT, written=0), LATE], [("unexplained", "")]),
+    "a pause within an hour's lifetime": ([HOURLY, LATE], [NOTHING_READ]),
+    "a lifetime that a reply without writes keeps": ([HOURLY, replace(HIT, written=0), LATE], [NOTHING_READ]),
     "a pause beyond an hour": ([HOURLY, replace(COLD, at=4200)], [("entry expired", "idle for 70 min")]),
     "another model": ([FIRST, replace(COLD, model="claude-opus-5")], [("model changed", "was claude-sonnet-4-6")]),
     "another effort": ([FIRST, replace(COLD, more={"effort": "high"})], [("setting changed", "effort")]),

@@ -120,6 +120,38 @@ def test_renewals_save_an_expiry_and_are_paid_for_but_not_on_a_subscription(audi
     assert (subscribed["renewals_usd"], subscribed["saved_usd"]) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"says": {"diagnostics": {"cache_miss_reason": {"type": "tools_changed"}}}},
+        {"says": {"diagnostics": {"cache_miss_reason": {"type": "messages_changed"}}}},
+        {"more": {"effort": "high"}},
+        {"more": {"version": "2.1.400"}},
+    ],
+    ids=str,
+)
+def test_renewals_save_no_miss_that_a_change_would_have_caused_anyway(audit, change):
+    requests = [*PAUSED[:2], replace(PAUSED[2], **change), replace(PAUSED[3], more=change.get("more", {}))]
+    bill = audit(save("a", claude_code(requests)), sample=9)["profiles"]["lossless"]
+    assert bill["saved_usd"] == pytest.approx(-bill["renewals_usd"])
+    assert bill["renewals_usd"] > 0
+
+
+def test_the_table_says_what_renewals_cost(audit, pxcache):
+    log = save("a", claude_code([replace(one, read=20 * one.read, written=20 * one.written) for one in PAUSED]))
+    usd = audit(log, sample=9)["profiles"]["lossless"]["renewals_usd"]
+    assert f"${usd:.2f} under lossless" in " ".join(pxcache("audit", log).stdout.split())
+    assert "during pauses:" not in " ".join(pxcache("audit", log, "--subscription").stdout.split())
+
+
+def test_bedrock_gets_no_renewals_and_is_told_of_signing(audit):
+    requests = [replace(one, model="eu.anthropic.claude-sonnet-4-6") for one in PAUSED]
+    result = audit(save("a", claude_code(requests)), sample=9)
+    assert result["profiles"]["lossless"]["saved_usd"] == 0
+    assert "pxcache_aws_resign" in " ".join(result["remarks"])
+    assert "pxcache_aws_resign" not in " ".join(audit(save("b", claude_code(PAUSED)), sample=9)["remarks"])
+
+
 def test_a_copied_log_saves_nothing_twice(audit, replay):
     for name in "logs/a.jsonl", "logs/b.jsonl":
         save(name, claude_code(PAUSED))
@@ -181,6 +213,7 @@ def test_a_subscriptions_new_tool_is_appended_only_under_a_beta_that_its_client_
             described.append({"type": "api-request-shape", "shape": {"tools": tools}} | ids)
             described.append({"type": "api-request", "params": {"betas": betas}} | ids)
             reply["requestRef"] = str(number)
+            reply["message"]["content"] = [{"type": "text", "text": prose(number, 10)}]  # which proves the parent
         return audit(save("a", described + entries), sample=9)["profiles"]["lossless"]["saved_share"]
 
     assert saved_share([]) == pytest.approx(0, abs=0.01)

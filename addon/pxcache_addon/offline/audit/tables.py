@@ -115,8 +115,22 @@ def profiles(bills: Mapping[str, ProfileBill]) -> Table:
         [_profile_row(name, bill) for name, bill in bills.items()],
         headings=("profile", "saved", words.PERCENT_SAVED, "bill", "what it does and gives up"),
         right=(1, 2, 3),
-        note=words.RANGE_EXPLAINED,
+        note=_profiles_note(bills),
     )
+
+
+def _profiles_note(bills: Mapping[str, ProfileBill]) -> str:
+    """Explain the ranges and the renewals, where there are any."""
+    sentences = []
+    if any(dollars(bill.usd) != dollars(bill.usd_with_rereads) for bill in bills.values()):
+        sentences.append(words.RANGE_EXPLAINED)
+    renewals = [f"{dollars(bill.renewals_usd)} under {name}" for name, bill in bills.items() if bill.renewals_usd]
+    if renewals:
+        sentences.append(
+            f"The bills include what pxcache spends to keep the cache warm during pauses: {words.listed(renewals)}. "
+            "That is lost where a session does not go on in time."
+        )
+    return " ".join(sentences)
 
 
 def _profile_row(name: str, bill: ProfileBill) -> Row:
