@@ -1,9 +1,12 @@
 """The shortcuts of the what-if change no result, and keep its work to what is new in each request."""
 
+import base64
+import io
 import json
 import random
 from itertools import pairwise
 
+import PIL.Image
 import pytest
 
 from pxcache_addon.offline.logs.logged import Logged, Sent, Turn
@@ -12,6 +15,8 @@ from pxcache_addon.offline.recordings.rebuilt import Rebuilder
 from pxcache_core.catalog.models import ModelTable
 from pxcache_core.conversation import reading
 from pxcache_core.costs.tokens import estimate
+from pxcache_core.formats import ANTHROPIC, RESPONSES, Route
+from pxcache_core.prompt.blocks import Image
 from pxcache_core.prompt.usage import Usage
 from tests.addon.offline.test_extra_steps import tasks
 from tests.fakes.agent_logs import save, transcript
@@ -45,6 +50,26 @@ def test_a_request_that_is_made_from_an_earlier_one_holds_its_own_branch(seed):
         assert all(one["role"] != other["role"] for one, other in pairwise(messages))
         results = [("user", block["text"]) for block in reply.results]
         tips.append((reply, [*said, ("assistant", f"reply {number}"), *results]))
+
+
+@pytest.mark.parametrize("wire", [ANTHROPIC, RESPONSES], ids=lambda wire: wire.name)
+def test_a_large_image_keeps_its_size_and_identity_in_few_bytes(wire):
+    def part(last_pixel):
+        pixels = random.Random(0).randbytes(600 * 400 - 1) + last_pixel
+        file = io.BytesIO()
+        PIL.Image.frombytes("L", (600, 400), pixels).save(file, "PNG")
+        return wire.image_part(Image(base64.b64encode(file.getvalue()).decode()))
+
+    parts = [part(b"a"), part(b"b"), wire.text_part(json.dumps(part(b"a")))]
+    blocks = parts if wire is ANTHROPIC else [{"type": "message", "role": "user", "content": parts}]
+    sent = Sent(0, "claude-sonnet-4-6", Usage(input=1))
+    reply = Turn(Turn(None, "user", blocks), "assistant", [])
+    logged = Logged(id="", sent=sent, earlier=None, reply=reply, conversation="", project="", line=1, wire=wire)
+    *_, one, other, text = Route(wire).read(json.loads(Rebuilder(MODELS, "log").request(logged).body)).blocks
+    assert one.images[0].measure() == other.images[0].measure() == (600, 400)
+    assert one.images != other.images
+    assert len(one.images[0].data) < 5000
+    assert text.text == parts[2]["text"]
 
 
 @pytest.mark.parametrize("model", ["claude-fable-5", BOUND])

@@ -1,6 +1,7 @@
 """Rebuilds the requests of an agent's log, with cache markers where a caching client sets them."""
 
 import random
+import re
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
@@ -29,6 +30,10 @@ _FILLER_WORDS = "the a of to and when you use file tool user code change should 
 _MOST_BRANCHES = 64  # that grow side by side, such as those of sub-agents
 _SAMPLE_WORDS = 2000
 _LONGEST_FILLER = 2_000_000  # tokens; no model takes more
+# An image's base64 in either format: the start, which tells its kind and size, and the rest.
+_IMAGE_DATA = re.compile(
+    rb'("(?:data":"|image_url":"data:image/\w+;base64,)(?:iVBO|/9j/|R0lG|UklG)[^"]{4092})([^"]{4096,}+)'
+)
 
 
 def mark_last(blocks: list[Json], lifetime: str = "") -> list[Json]:
@@ -109,7 +114,7 @@ class Rebuilder:
             else:
                 _add_as_messages(turn, messages)
         if messages:
-            encoded = b"".join([as_bytes(message) + b"," for message in messages[:-1]])
+            encoded = b"".join([_encoded(message) + b"," for message in messages[:-1]])
             lists_tools = history.lists_tools or any(item.get("type") == "additional_tools" for item in messages)
             history = _History((*history.encoded, encoded), messages[-1], lists_tools)
         self._histories.put(logged.reply, history)
@@ -137,7 +142,15 @@ class Rebuilder:
             self._encoded_fields = as_bytes(fields).removeprefix(b"{")
             self._fields = fields
         opening = b'{"%b":[' % logged.wire.messages_key.encode()
-        return b"".join([opening, *history.encoded, as_bytes(last) if last else b"", b"],", self._encoded_fields])
+        return b"".join([opening, *history.encoded, _encoded(last) if last else b"", b"],", self._encoded_fields])
+
+
+def _encoded(message: Json) -> bytes:
+    """Return a message with a digest in place of most of each image's data.
+
+    An image is billed by its width and height, and its megabytes would be copied with every later request.
+    """
+    return _IMAGE_DATA.sub(lambda image: image[1] + sha256(image[2]).hexdigest().encode(), as_bytes(message))
 
 
 def _add_as_messages(turn: Turn, messages: list[Json]) -> None:
