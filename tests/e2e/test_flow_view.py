@@ -234,12 +234,52 @@ def test_a_replay_keeps_the_users_edits(flows, running, web):
         assert event["bill"]["saved_tokens"] > 0
 
     edited = render(task("Edited by hand", 2, seed=9000), "anthropic").raw
+    web.api.post(f"/flows/{flows[3]['id']}/revert")
     web.api.put(f"/flows/{flows[3]['id']}", json={"request": {"content": edited.decode()}})
     for _ in range(2):
         flow, event = replayed(web, flows[3])
         assert b"Edited by hand" in provider.requests[-1].raw != edited
         assert event["client"]["bytes"] == len(edited)
         assert json.loads(web.view(flow, name="pxcache-original")) == json.loads(edited)
+
+
+def edit(web, flow, change):
+    """Edit a flow's body as mitmweb shows it, and return the edited one."""
+    body = change(web.api.get(f"/flows/{flow['id']}/request/content.data").json())
+    web.api.put(f"/flows/{flow['id']}", json={"request": {"content": json.dumps(body)}})
+    return body
+
+
+def test_an_edited_replay_is_rewritten_once(flows, running, web):
+    provider = running[1]
+    sent = provider.requests[-1].body
+    original = json.loads(web.view(flows[3], name="pxcache-original"))
+    assert original["messages"] != sent["messages"]
+    for most in (200, 300):
+        edit(web, flows[3], lambda body, most=most: body | {"max_tokens": most})
+        flow, event = replayed(web, flows[3])
+        assert provider.requests[-1].body == sent | {"max_tokens": most}
+        assert (event["relation"], event["divergence"]) == ("retry", None)
+        assert json.loads(web.view(flow, name="pxcache-original")) == original | {"max_tokens": most}
+
+
+def test_a_replay_with_an_edit_of_rewritten_text_goes_as_it_is_and_saves_nothing(flows, running, web):
+    edited = edit(web, flows[3], lambda body: body | {"messages": body["messages"][:-2]})
+    for _ in range(2):
+        flow, event = replayed(web, flows[3])
+        assert running[1].requests[-1].body == edited
+        assert (event["kind"], event["bill"]) == ("skipped", None)
+        assert "revert the flow" in flow["comment"]
+        assert "has not read this flow" in web.view(flow, name="pxcache-original")
+
+
+def test_a_flow_without_checksums_is_replayed_from_its_backup(flows, running, web):
+    sent = running[1].requests[-1].raw
+    first = web.events()[-1]
+    saved = web.api.get("/flows/dump").content
+    web.api.post("/flows/dump", content=saved.replace(b"pxcache_sent", b"someone_else"))
+    _, event = replayed(web, web._wait(lambda: web.flows()[3:], "the loaded flows")[0])
+    assert (running[1].requests[-1].raw, event["client"]) == (sent, first["client"])
 
 
 def test_a_refused_replay_gets_its_second_try(running, web):

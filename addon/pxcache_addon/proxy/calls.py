@@ -69,7 +69,11 @@ class Calls:
 
     async def request(self, flow: http.HTTPFlow) -> None:
         if replays.is_replay_of_call(flow):
-            replays.start_over(flow)
+            try:
+                replays.start_over(flow)
+            except Unreadable as error:
+                flow.metadata[HANDLED] = ""
+                self._service.skip(flow, str(error))
         if not _is_new_post(flow):
             return
         head = RequestHeaders(flow.request)
@@ -77,6 +81,8 @@ class Calls:
         route = self._service.route(flow, host)
         if route is None:
             return
+        if flow.is_replay:
+            replays.note_edits(flow)
         try:
             call = await self._prepare(flow, head, host, route)
         except HistoryNeeded as needed:
@@ -247,7 +253,9 @@ class Calls:
         if call.signer:
             call.signer.sign(flow.request)
         if call.encoded is not None and self._service.keeps_flows:
-            replays.note_rewritten(flow, http.Headers(call.client_headers))
+            replays.note_rewritten(flow, call.exchange.value, http.Headers(call.client_headers))
+        elif self._service.keeps_flows:
+            replays.note_unchanged(flow)
         flow.metadata[HANDLED] = call.id
         self._open[flow.id] = call
         self._service.note_sent(call.exchange)
