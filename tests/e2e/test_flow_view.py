@@ -25,6 +25,7 @@ from tests.fakes.clients import Clients
 from tests.fakes.conversation import render
 from tests.fakes.provider import FakeProvider
 from tests.fakes.proxy import MITMDUMP, Proxy
+from tests.fakes.renewing import WITH_KEY, cheap_to_renew, renewals
 from tests.fakes.rereading import reread
 from tests.fakes.script import PATIENCE, Hold, Status
 
@@ -280,6 +281,22 @@ def test_a_flow_without_checksums_is_replayed_from_its_backup(flows, running, we
     web.api.post("/flows/dump", content=saved.replace(b"pxcache_sent", b"someone_else"))
     _, event = replayed(web, web._wait(lambda: web.flows()[3:], "the loaded flows")[0])
     assert (running[1].requests[-1].raw, event["client"]) == (sent, first["client"])
+
+
+@pytest.mark.parametrize("row", [1, 3], ids=["an older request", "the newest"])
+def test_a_replay_leaves_the_renewals_of_its_conversation_alone(tmp_path, mitmproxy_ca, row):
+    cheap_to_renew(tmp_path / "state")
+    with FakeProvider() as provider, Web(tmp_path, ca_folder=mitmproxy_ca) as web, Clients(provider, web) as clients:
+        web.log_in()
+        for step in task("Stay warm", 3, seed=9300).steps()[:4]:
+            clients.post(render(step, "anthropic", markers=True), headers=WITH_KEY)
+        newest = provider.requests[-1].body["messages"]
+        web.newest()
+        _, event = replayed(web, web.flows()[row])
+        renewal = web._wait(lambda: renewals(provider), "a renewal")[0]
+        assert len(renewal.body["messages"]) == len(newest)
+        assert web._wait(lambda: renewals(provider)[1:], "a second renewal")[0].raw == renewal.raw
+        assert event["status"] == 200
 
 
 def test_a_refused_replay_gets_its_second_try(running, web):

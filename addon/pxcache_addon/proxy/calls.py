@@ -92,7 +92,7 @@ class Calls:
             self._service.skip(flow, str(error), delay_s=_delay_of(flow))
             return
         conversation = conversation_of(call.exchange)
-        if conversation:
+        if conversation and not call.exchange.request.is_replay:
             self._keep_alive.stop(conversation)
         if self._service.config.probe and call.exchange.changed and not call.signer:
             call.probe = Probe(self._service, flow, call.exchange)

@@ -191,6 +191,7 @@ class Service:
             "subagent": head.is_subagent,
             "bypass": is_bypassed,
             "renewable": may_renew and head.has_api_key(rules),
+            "is_replay": flow.is_replay == "request",
             "is_login": is_login,
             "keeps_betas": is_login,
             "betas": head["anthropic-beta"],
@@ -240,7 +241,7 @@ class Service:
         loop = asyncio.get_running_loop()
         loop.call_later(_SENDING_S, self.events.start)
         conversation = conversation_of(exchange)
-        if conversation is None:
+        if conversation is None or exchange.request.is_replay:
             return
         self._last_sent[conversation] = exchange.request.at
         if self.state.store:

@@ -54,7 +54,7 @@ class Exchange:
         self.cache = conversation.cache
         self.recurrence = conversation.recurrence
         self.memo = conversation.memo
-        self.is_renewable = reading.request.renewable and conversation.group != HELD_OUT
+        self.is_renewable = self.request.renewable and not self.request.is_replay and conversation.group != HELD_OUT
 
         # As it goes out.
         self.changes = changes

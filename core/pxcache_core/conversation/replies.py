@@ -227,7 +227,7 @@ def mark_scopes(resources: Resources, view: LedgerView, exchange: Exchange, *, w
 
 def announce(view: LedgerView, exchange: Exchange) -> None:
     """Stage the record by which other proxies learn that a conversation has gone on with this request."""
-    if exchange.turn:
+    if exchange.turn and not exchange.request.is_replay:
         view.stage(exchange.match.own_scope, records.LATEST.record(exchange.turn.conversation, exchange.request.at))
 
 

@@ -23,6 +23,7 @@ class Request:
     keeps_betas: bool = False  # no update may need a new one: it is not known which a subscription accepts
     betas: str = ""  # the client's `anthropic-beta` header
     renewable: bool = False  # the caller renews this conversation's cache as `costs.lifetime` plans
+    is_replay: bool = False  # a user sends an earlier request again, so its conversation has not gone on
     subagent: bool = False  # the client says that the conversation ends with the first reply that calls no tool
     shared_blocks: int = 0  # how many of its first blocks, hidden ones aside, a request that is under way has too
 

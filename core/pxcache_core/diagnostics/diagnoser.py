@@ -302,7 +302,7 @@ class _Case:
         alike = one_shot.earlier_alike + 1 if one_shot else 0
         if compared:
             alike = compared.branch.alike
-            if compared.succeeds:
+            if compared.succeeds and not exchange.request.is_replay:  # the client's request stays its branch's newest
                 key = compared.branch.key
             missed = missed and not compared.has_other_caller
             parked = compared.branch.parked_beside(cache_key(model, settings), event.time)
