@@ -62,11 +62,6 @@ def _as_dots(spaces: re.Match[str]) -> str:
     return "·" * len(spaces[0])
 
 
-def is_at(found: Break | None, section: str, index: int) -> bool:
-    """Return whether there is a break, and it lies in the given tool, system block or message."""
-    return found is not None and found.section == section and found.index == index
-
-
 def _pair_rows(found: Diff, every_pair: bool) -> Iterator[Row]:
     for (section, match), group in groupby(found.signature, key=lambda pair: (pair.section, pair.match)):
         run = list(group)

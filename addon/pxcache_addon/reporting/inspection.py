@@ -6,7 +6,7 @@ from itertools import groupby
 from msgspec import structs
 
 from pxcache_addon.reporting import words
-from pxcache_addon.reporting.diff_text import excerpt_rows, is_at
+from pxcache_addon.reporting.diff_text import excerpt_rows
 from pxcache_addon.reporting.numbers import counted, dollars, moment, percent, size
 from pxcache_addon.reporting.summary import (
     HASH_CHARS,
@@ -25,7 +25,7 @@ from pxcache_addon.reporting.summary import (
 )
 from pxcache_addon.reporting.table import Row, Styled, Table, as_text, labelled
 from pxcache_core.diagnostics.details import Detail
-from pxcache_core.diagnostics.diff import Break
+from pxcache_core.diagnostics.diff import Break, is_at
 from pxcache_core.diagnostics.event import Event, LayerReport, Pages, Removed
 
 _SHORTEST_FOLD = 4
@@ -222,7 +222,8 @@ def _layers(event: Event, every_layer: bool) -> Iterator[Row]:
     found = main_break(event)
 
     def section_to_fold_into(layer: LayerReport) -> str | None:
-        if every_layer or layer.steps or layer.stability == "dynamic" or is_at(found, layer.section, layer.index):
+        has_break = is_at(found, layer.section, layer.index, layer.name)
+        if every_layer or layer.steps or layer.stability == "dynamic" or has_break:
             return None
         return layer.section
 
@@ -242,7 +243,7 @@ def _layer_row(layer: LayerReport, found: Break | None) -> Row:
         details.append(f"id {layer.id}")
     role = "tool" if layer.kind == "result" else layer.role
     return (
-        ">" if is_at(found, layer.section, layer.index) else "",
+        ">" if is_at(found, layer.section, layer.index, layer.name) else "",
         _place_of(layer),
         role_of(role, layer.name),
         layer.stability,

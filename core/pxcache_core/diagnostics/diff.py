@@ -38,12 +38,9 @@ class Pair(Struct, frozen=True, omit_defaults=True):
     tool: str = ""  # the name of the tool that it defines
 
     def holds(self, found: "Break | None") -> bool:
-        """Return whether there is a break, and it lies here. A removed tool has the same index as its successor."""
-        if found is None or found.section != self.section:
-            return False
-        if self.section == "tools":
-            return found.name == self.tool and self.match is not Match.IDENTICAL
-        return found.index == self.index
+        """Return whether there is a break, and it lies here. An unchanged tool may share a changed one's name."""
+        is_unchanged_tool = self.section == "tools" and self.match is Match.IDENTICAL
+        return not is_unchanged_tool and is_at(found, self.section, self.index, self.tool)
 
 
 class Break(Struct, frozen=True):
@@ -58,6 +55,18 @@ class Break(Struct, frozen=True):
     # False if the earlier text was not in memory, as after a restart. The change then lies within the 64 characters
     # from `offset`.
     exact: bool = True
+
+
+def is_at(found: Break | None, section: str, index: int, name: str) -> bool:
+    """Return whether there is a break, and it lies in this tool, system block or message.
+
+    A tool is told by its name, since a removed one has the same index as its successor.
+    """
+    if found is None or found.section != section:
+        return False
+    if section == "tools":
+        return found.name == name
+    return found.index == index
 
 
 class Split(NamedTuple):
