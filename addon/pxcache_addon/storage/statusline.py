@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pxcache_addon.reporting.escaping import escape_control
-from pxcache_addon.reporting.numbers import dollars, duration, percent, roughly, tokens
+from pxcache_addon.reporting.numbers import counted, dollars, duration, percent, roughly, tokens
 from pxcache_addon.storage import migrations
 from pxcache_addon.storage.folder import HISTORY_FILE, state_folder
 from pxcache_addon.storage.sql import NANO, Sql
@@ -29,7 +29,7 @@ _OF_SESSION = "session <> '' AND session = :session"
 _SUMS = f"""
     SELECT sum(requests), sum(read_tokens), sum(input_tokens), sum(direct_requests), sum(direct_unpriced),
         sum(saved_measured_usd + saved_estimated_usd), sum(saved_measured_tokens + saved_estimated_tokens),
-        sum(saved_estimated_requests)
+        sum(saved_estimated_requests), sum(failed)
     FROM history_events AS e CROSS JOIN history_figures AS f
     WHERE {_OF_SESSION} AND f.conversation = e.conversation AND f.time = e.time AND f.id = e.id AND f.part = ''
 """
@@ -54,6 +54,7 @@ class _SessionStatus(NamedTuple):
     """Sums over all of a session's requests, those of its sub-agents and its renewals included."""
 
     requests: int = 0
+    failed: int = 0
     hit_rate: float | None = None
     saved_usd: float | None = None  # None if no request has a price
     saved_tokens: int = 0
@@ -131,9 +132,10 @@ def _status_in(db: Sql, session_id: str | None) -> _SessionStatus:
     else:
         session = session_key(session_id)
     sums = [int(value or 0) for value in db.execute(_SUMS, {"session": session}).fetchone()]
-    requests, read, sent, billed, unpriced, saved, saved_tokens, estimated = sums
+    requests, read, sent, billed, unpriced, saved, saved_tokens, estimated, failed = sums
     return _SessionStatus(
         requests=requests,
+        failed=failed,
         hit_rate=read / sent if sent else None,
         saved_usd=saved / NANO if billed > unpriced else None,
         saved_tokens=saved_tokens,
@@ -164,12 +166,17 @@ def _last_miss(db: Sql, session: str) -> _LastMiss | None:
 def _line(status: _SessionStatus, now: float) -> str:
     if not status.requests:
         return "pxcache: no request of this session yet"
+    failures = f"{status.failed:,} of {counted(status.requests, 'request')} failed"
+    if status.failed and status.hit_rate is None:
+        return f"pxcache: {failures}"
     parts = [f"pxcache: hit {percent(status.hit_rate)}"]
     if status.saved_usd is not None or status.unpriced:
         parts.append(_saving(status))
     if status.cache_expires is not None:
         parts.append(_expiry(status.cache_expires - now))
     parts.append(_miss(status.last_miss, now))
+    if status.failed:
+        parts.append(failures)
     return " | ".join(parts)
 
 

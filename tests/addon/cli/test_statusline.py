@@ -77,6 +77,15 @@ def test_each_part_says_what_is_known(shown, events, words):
     assert words in shown(*events)
 
 
+def test_failed_requests_are_counted(shown):
+    refused = [
+        Event(id=str(status), time=NOW, kind="turn", host="h", session=session_key("mine"), outcome="rejected")
+        for status in (401, 429)
+    ]
+    assert shown(*refused) == "pxcache: 2 of 2 requests failed\n"
+    assert shown(event(1)).endswith("| no miss | 2 of 3 requests failed\n")
+
+
 def test_its_sums_are_those_of_the_report(shown, pxcache_json):
     events = [structs.replace(each, session=session_key("mine")) for each in traffic(300, turns=5)]
     status = json.loads(shown(*events, options=["--json"]))
