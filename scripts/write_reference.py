@@ -21,6 +21,7 @@ from msgspec import inspect as types
 from pxcache_addon import cli
 from pxcache_addon.proxy.config import OWN_OPTIONS
 from pxcache_addon.proxy.options import PREFIX
+from pxcache_addon.reporting.words import cause_phrase, listed
 from pxcache_core.diagnostics.cause_rules import RULES
 from pxcache_core.diagnostics.causes import ADVICE, Cause
 from pxcache_core.diagnostics.event import EVENT_VERSION, Event
@@ -227,6 +228,8 @@ def _causes_page() -> Iterator[str]:
     yield _table(("Cause", "When it is named", "How sure"), rows)
     yield "## What to do"
     yield _table(("Cause", "Advice"), [(f"`{cause}`", advice) for cause, advice in ADVICE.items()])
+    renamed = [f'`{cause}` as "{cause_phrase(cause)}"' for cause in Cause if cause_phrase(cause) != cause]
+    yield f"Events and JSON hold these names. The terminal and the pages show {listed(renamed)}."
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def _row(event: Event, label: str) -> Row:
     happened: Cell = words.step_phrases(event.steps)
     miss = real_miss(event)
     if miss:
-        happened = Styled(f"MISS: {miss.cause}", "red")
+        happened = Styled(f"MISS: {words.cause_phrase(miss.cause)}", "red")
     bill = event.bill
     if bill is None:
         return [str(event.turn), label, "", "", percent(event.hit_rate), "", happened]

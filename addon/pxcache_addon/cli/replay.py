@@ -88,7 +88,10 @@ def _print(replay: Replay) -> None:
     )
     misses = Table(
         "Misses without pxcache",
-        [(cause, f"{lost.requests:,}", tokens(lost.tokens), money(lost)) for cause, lost in direct.causes.items()],
+        [
+            (words.cause_phrase(cause), f"{lost.requests:,}", tokens(lost.tokens), money(lost))
+            for cause, lost in direct.causes.items()
+        ],
         headings=("cause", "misses", "tokens", "lost"),
     )
     print_tables(bills, meanings, misses)

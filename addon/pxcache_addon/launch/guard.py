@@ -18,6 +18,7 @@ from pxcache_addon.reporting.figures import Amount, Figures, figures_of, real_mi
 from pxcache_addon.reporting.numbers import counted, tokens
 from pxcache_addon.reporting.summary import cause_of, kind_of, money, place
 from pxcache_addon.reporting.table import Row, Table, as_text
+from pxcache_addon.reporting.words import cause_phrase
 from pxcache_core.catalog.models import CacheRules
 from pxcache_core.diagnostics.cause_rules import find_cause
 from pxcache_core.diagnostics.causes import Cause, Miss
@@ -32,7 +33,10 @@ _UNREAD: dict[Cause, tuple[str, str]] = {
         Cause.TOO_SHORT,
         "Caching starts at the model's minimum: test with prompts of their real length.",
     ),
-    Cause.NO_BREAKPOINT: (Cause.NO_BREAKPOINT, "Put a cache marker on the last block that later requests repeat."),
+    Cause.NO_BREAKPOINT: (
+        cause_phrase(Cause.NO_BREAKPOINT),
+        "Put a cache marker on the last block that later requests repeat.",
+    ),
     Cause.UNEXPLAINED: (
         "not in the cache yet",
         "Put what requests share ahead of what varies, and any cache marker at its end.",

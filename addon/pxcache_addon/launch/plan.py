@@ -83,7 +83,7 @@ def with_limits(plan: Plan, limits: Limits) -> Iterator[Plan]:
 
 def parse_rate(text: str) -> float:
     """Return the share that `0.8` or `80%` stands for. Raises ValueError."""
-    complaint = ValueError(f"give a share from 0 to 1, as in 0.8 or 80%, not {text!r}")
+    complaint = ValueError(f"give a hit rate from 0 to 1, as in 0.8 or 80%, not {text!r}")
     try:
         rate = float(text.removesuffix("%"))
     except ValueError:
@@ -97,6 +97,7 @@ def parse_rate(text: str) -> float:
 
 def parse_causes(text: str) -> list[str]:
     """Return the causes in a list of short names, or the one cause that a report words so. Raises ValueError."""
+    from pxcache_addon.reporting.words import cause_phrase
     from pxcache_core.diagnostics.causes import Cause  # slow, and a run without limits has no need of it
 
     short_names = {cause.name.lower().replace("_", "-"): [cause] for cause in Cause}
@@ -105,7 +106,7 @@ def parse_causes(text: str) -> list[str]:
     blameless = [Cause.TOO_SHORT, Cause.EPOCH, Cause.OWN_FAULT, Cause.UNEXPLAINED]
     blameless += [Cause.REASONING_DROPPED, Cause.EARLY_EXPIRY, Cause.PROVIDER_MISSED]
     short_names["any"] = [cause for cause in Cause if cause not in blameless]
-    known = short_names | {cause.value: [cause] for cause in Cause}
+    known = short_names | {name: [cause] for cause in Cause for name in (cause.value, cause_phrase(cause))}
     text = text.strip().lower()
     names = [text] if text in known else text.split(",")  # a cause's own words may hold a comma
     try:

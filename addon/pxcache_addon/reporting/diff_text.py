@@ -26,7 +26,7 @@ def diff_tables(found: Diff, *, show_text: bool = False, every_pair: bool = Fals
         tools_removed=", ".join(found.tools.removed),
         tools_changed=", ".join(found.tools.changed),
         tools_moved=", ".join(found.tools.moved),
-        drifting=", ".join(found.drifting),
+        parts_that_changed=", ".join(found.drifting),
         pairs=counts or "none",
     )
     if found.first_break:

@@ -65,7 +65,10 @@ def miss_tables(total: Figures, dearest: Sequence[Missed], top: int) -> list[Tab
     causes = dict(islice(total.causes.items(), top))
     by_cause = Table(
         f"Misses by cause{shown_of(len(total.causes), top)}",
-        [(cause, f"{lost.requests:,}", tokens(lost.tokens), money(lost)) for cause, lost in causes.items()],
+        [
+            (words.cause_phrase(cause), f"{lost.requests:,}", tokens(lost.tokens), money(lost))
+            for cause, lost in causes.items()
+        ],
         ("cause", "misses", "tokens", "lost"),
     )
     misses = Table(
@@ -74,7 +77,8 @@ def miss_tables(total: Figures, dearest: Sequence[Missed], top: int) -> list[Tab
         ("id", "time", "tokens", "lost", "cause"),
         right=(2, 3),
     )
-    return [by_cause, misses, Table("Advice", [(cause, ADVICE[Cause(cause)]) for cause in causes])]
+    advice = Table("Advice", [(words.cause_phrase(cause), ADVICE[Cause(cause)]) for cause in causes])
+    return [by_cause, misses, advice]
 
 
 def quota_table(by_host: Mapping[str, Sequence[Quota]]) -> Table:

@@ -13,7 +13,7 @@ from pxcache_core.diagnostics.event import TOO_LARGE, Event
 from pxcache_core.prompt.usage import Quota, Usage
 
 HASH_CHARS = 8
-STATIC_PREFIX_STATES = {True: "held", False: "changed", None: ""}
+STATIC_PREFIX_STATES = {True: "unchanged", False: "changed", None: ""}
 
 
 def joined(separator: str, *parts: str) -> str:
@@ -174,8 +174,9 @@ def _saving(event: Event) -> str:
 def _prefix(event: Event) -> str:
     if event.client is None or event.relation is None:
         return ""
-    static = joined(" ", event.client.static_sha256[:HASH_CHARS], STATIC_PREFIX_STATES[event.static_prefix_held])
-    hashes = f"hash of tools and system prompt {static}, of all {event.client.full_sha256[:HASH_CHARS]}"
+    static = joined(" ", "tools and system prompt", STATIC_PREFIX_STATES[event.static_prefix_held])
+    static_hash = event.client.static_sha256[:HASH_CHARS]
+    hashes = f"{static} (hash {static_hash}), whole request (hash {event.client.full_sha256[:HASH_CHARS]})"
     found = main_break(event)
     if found is None:
         return f"{hashes} | {event.relation}"

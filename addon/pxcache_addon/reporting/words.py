@@ -5,6 +5,7 @@ JSON keys, stored values and option names keep the code's terms.
 
 from collections.abc import Iterable, Sequence
 
+from pxcache_addon.reporting.cause_names import PLAIN_CAUSES
 from pxcache_core.diagnostics.causes import Cause
 from pxcache_core.store import records
 
@@ -31,12 +32,14 @@ PROFILE_SENTENCES = {
         "every line and all thinking still reach the model."
     ),
     "balanced": (
-        "Also shortens long logs and sums up finished tasks, so the model must ask to see that text again, "
+        "Sends repeated text once, keeps the cache warm, shortens long logs and sums up finished tasks, "
+        "so the model must ask to see that text again, "
         "and the newer Claude models lose their earlier thinking in long conversations."
     ),
     "max": (
-        "Also cuts any long result and sends much text as images, so the model may misread that text, "
-        "and must ask for the middle of long results and for old errors."
+        "Shortens logs and finished tasks as balanced does, and also cuts any long result and sends much text as "
+        "images, so the model may misread that text, must ask for what was left out, old errors included, "
+        "and can lose its earlier thinking."
     ),
 }
 
@@ -81,7 +84,7 @@ def cause_phrase(cause: str) -> str:
     """Return the name under which the cause of a miss is shown."""
     if cause == Cause.EPOCH:
         return SHORTENED
-    return str(cause)
+    return PLAIN_CAUSES.get(cause, str(cause))
 
 
 def listed(names: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from pxcache_addon.reporting.cause_names import PLAIN_CAUSES
 from pxcache_addon.reporting.escaping import escape_control
 from pxcache_addon.reporting.numbers import counted, dollars, duration, percent, roughly, tokens
 from pxcache_addon.storage import migrations
@@ -200,4 +201,4 @@ def _miss(miss: _LastMiss | None, now: float) -> str:
     if miss is None:
         return "no miss"
     lost = f"{tokens(miss.lost_tokens)} tokens" if miss.lost_usd is None else dollars(miss.lost_usd)
-    return f"last miss {duration(now - miss.time)} ago: {miss.cause}, {lost}"
+    return f"last miss {duration(now - miss.time)} ago: {PLAIN_CAUSES.get(miss.cause, miss.cause)}, {lost}"

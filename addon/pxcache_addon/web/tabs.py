@@ -11,7 +11,7 @@ from pxcache_addon.reporting.numbers import tokens
 from pxcache_addon.reporting.proof import holdout_table, shadow_table
 from pxcache_addon.reporting.summary import joined, money
 from pxcache_addon.reporting.unused_tools import Toolsets, ways_to_omit
-from pxcache_addon.reporting.words import NOT_CACHED
+from pxcache_addon.reporting.words import NOT_CACHED, cause_phrase
 from pxcache_addon.storage.history import History
 from pxcache_addon.storage.history_view import ConversationSummary, Selection, View
 from pxcache_addon.web.prompts import Prompts
@@ -184,7 +184,7 @@ def _request_chart(events: Mapping[int, Event], selected: int, query: Query) -> 
     for number, event in events.items():
         tooltip = joined(", ", f"Request {number}", input_in_words(event, "{:,}".format))
         if event.miss and real_miss(event):
-            tooltip += f". Miss: {event.miss.cause}"
+            tooltip += f". Miss: {cause_phrase(event.miss.cause)}"
         marks = {
             "epoch": event.epoch,
             "miss": real_miss(event),

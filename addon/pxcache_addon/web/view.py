@@ -90,6 +90,7 @@ def _templates() -> jinja2.Environment:
         kind_of=summary.kind_of,
         money=summary.money,
         place=summary.place,
+        cause_phrase=words.cause_phrase,
         step_phrase=words.step_phrase,
         step_phrases=words.step_phrases,
         visible_space=with_visible_space,

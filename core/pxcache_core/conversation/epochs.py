@@ -53,7 +53,7 @@ def obstacle(view: LedgerView, conversation: Conversation, changes: Changes) -> 
     is_rare_chance = may_be_full or _may_drop_thinking(conversation) or _is_resend(conversation)
     may_wait = not is_rare_chance and _is_warm(conversation, changes)
     if may_wait and not _is_due(context.prompt.blocks[-1].turn):
-        return "warm, and not due for review"
+        return "the cache is warm, and shortening is weighed only every few turns"
     if not may_be_full and most_tokens < conversation.settings[EpochOptions].epoch_min_tokens:
         return _TOO_SHORT
     if may_wait and conversation.match.parent:

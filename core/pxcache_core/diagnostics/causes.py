@@ -81,7 +81,7 @@ ADVICE = {
     Cause.SHARED_BEHIND_CHANGE: "Move the text that varies behind the shared text, into a block of its own.",
     Cause.EPOCH: "Nothing to do: old turns were rewritten because that is expected to cost less.",
     Cause.OWN_FAULT: "The client's prefix held and pxcache's did not: see this request's warnings, and report it.",
-    Cause.UNEXPLAINED: "The prefix held and was fresh: the provider evicted it or served it from another machine.",
+    Cause.UNEXPLAINED: "Nothing changed or was due to expire: the provider dropped the entry or used another machine.",
 }
 
 

@@ -58,7 +58,7 @@ def test_requests_that_the_provider_would_have_refused_are_left_out(pxcache_json
 
 def test_a_client_without_breakpoints_is_told_so_and_what_they_would_save(pxcache, pxcache_json):
     assert pxcache_json("replay", record("a"), "--profile", "lossless")["profiles"]["lossless"]["bill_ratio"] < 0.6
-    assert "no breakpoint" in pxcache("replay", "a", "--profile", "lossless").stdout
+    assert "no cache marker" in pxcache("replay", "a", "--profile", "lossless").stdout
 
 
 def test_settings_change_the_profiles_but_not_the_direct_bill(pxcache_json):

@@ -70,6 +70,7 @@ def test_the_line_is_about_the_session_that_is_named(shown):
         ([event(1, saved=2, basis="estimated")], "net saving ~$2.00 |"),
         ([event(1, saved=2), event(2, saved=None)], "net saving $2.00 + unknown |"),
         ([event(1, saved=None, cause=Cause.MODEL)], "100 tokens | cache expires in 4m 59s | last miss 1s ago: model"),
+        ([event(1, cause=Cause.NO_BREAKPOINT)], "ago: no cache marker, $1.00"),
         ([Event(id="a", time=NOW, kind="skipped", host="h", session=session_key("mine"))], "hit unknown | no miss"),
     ],
 )

@@ -12,6 +12,7 @@ from pxcache_addon.launch.guard import Guard
 from pxcache_addon.launch.plan import Limits, parse_causes
 from pxcache_addon.launch.prediction import Prediction
 from pxcache_addon.proxy.reports import Report
+from pxcache_addon.reporting.words import cause_phrase
 from pxcache_core.diagnostics.causes import ADVICE, Cause
 from pxcache_core.prompt.usage import Usage
 from tests.fakes.conversation import Conversation
@@ -91,7 +92,7 @@ def test_each_place_is_listed_and_other_causes_pass():
 @pytest.mark.parametrize(
     ("talks", "markers", "reason"),
     [
-        (QUESTIONS[:1], False, "no breakpoint"),
+        (QUESTIONS[:1], False, "no cache marker"),
         ([Conversation().user("Hello.")], True, "prefix too short, with claude-fable-5: 1 request"),
         (QUESTIONS[:1], True, "not in the cache yet, with claude-fable-5: 1 request"),
     ],
@@ -125,7 +126,7 @@ def test_with_nothing_to_check_it_fails():
 
 @pytest.mark.parametrize("cause", Cause)
 def test_a_cause_may_be_given_in_the_words_of_the_report(cause):
-    assert parse_causes(cause.value.upper()) == [cause]
+    assert parse_causes(cause.value.upper()) == parse_causes(cause_phrase(cause)) == [cause]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ def test_a_line_gives_usage_saving_and_prefix():
     assert line.startswith(f"{event.id} claude-fable-5 turn 4 | in ")
     saved = f"saved ~{tokens(event.bill.saved_tokens)} tokens, ${event.bill.saved_usd:.2f}"
     assert f"{saved} [routine log lines left out]" in line
-    assert line.endswith(f"held, of all {event.client.full_sha256[:8]} | extends")
+    static = f"tools and system prompt unchanged (hash {event.client.static_sha256[:8]})"
+    assert line.endswith(f"{static}, whole request (hash {event.client.full_sha256[:8]}) | extends")
 
 
 @pytest.mark.parametrize("show", [one_line, inspection])

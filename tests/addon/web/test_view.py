@@ -36,6 +36,15 @@ def test_an_epoch_is_shown_with_the_blocks_that_it_changed(wire_format, watch):
     assert "old turns finished tasks summed up new" in words
 
 
+def test_a_cause_is_shown_by_its_plain_name(watch):
+    agent = watch(profile="observe", markers=False)
+    event = agent.play(work.busy(work.START, 3, 60))[-1].event
+    assert event.miss.cause is Cause.NO_BREAKPOINT
+    for words in (agent.words(request=event.id), agent.words(view="misses")):
+        assert "no cache marker" in words
+        assert "no breakpoint" not in words
+
+
 def test_a_loss_is_shown_as_one(watch):
     agent = watch(mask_window=2, expected_turns=500, markers=True)
     event = next(sent.event for sent in agent.play(work.busy(work.START, 12, 60)) if sent.event.epoch)

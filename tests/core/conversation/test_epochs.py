@@ -427,7 +427,11 @@ def test_an_old_pointer_is_masked_so_that_its_target_can_be():
 
 def test_a_long_conversation_is_reviewed_less_often_but_always_when_cold():
     driver, talk = masking(), long_talk(50, 10)
-    skipped = [sent.event.turn for sent in driver.play(talk) if sent.event.no_epoch == "warm, and not due for review"]
+    skipped = [
+        sent.event.turn
+        for sent in driver.play(talk)
+        if sent.event.no_epoch == "the cache is warm, and shortening is weighed only every few turns"
+    ]
     assert min(skipped) > 8
     driver.clock.advance(DAY)
     assert driver.send(busy(talk, 2, 2)).event.epoch.trigger == "cold"

@@ -82,7 +82,10 @@ def test_a_resend_is_reviewed_even_at_a_turn_that_is_not_due():
     for step in earlier:
         client.send(step, talk)
     client.driver.configure("balanced", **OPTIONS)
-    assert client.driver.prepare(last, **client.how).changes.no_epoch == "warm, and not due for review"
+    assert (
+        client.driver.prepare(last, **client.how).changes.no_epoch
+        == "the cache is warm, and shortening is weighed only every few turns"
+    )
     assert client.driver.send(last).event.epoch
 
 

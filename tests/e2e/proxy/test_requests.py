@@ -38,7 +38,7 @@ def test_an_sdk_request_goes_out_smaller_and_is_reported(proxy, provider, client
     assert event["client"]["static_sha256"] == first["client"]["static_sha256"]
     assert len({first["client"]["full_sha256"], event["client"]["full_sha256"], event["sent"]["full_sha256"]}) == 3
     static, full = (event["client"][name][:8] for name in ("static_sha256", "full_sha256"))
-    proxy.wait_for_console(rf"pxcache {event['id']} .* hit \d+%.* saved .* prompt {static} held, of all {full}")
+    proxy.wait_for_console(rf"pxcache {event['id']} .* hit \d+%.* saved .* unchanged \(hash {static}.*{full}")
 
 
 @pytest.mark.parametrize("wire_format", FORMATS)
