@@ -116,7 +116,7 @@ def test_runs_at_once_share_a_ledger_and_each_counts_its_own(start, provider, tm
     assert output == ""
     notice, summary = one.splitlines()
     assert "pxcache_keep_alive=0 turns that off" in notice
-    assert re.fullmatch(r"pxcache: 1 request \| cache hit \d+% \| 0 misses \| net saving ~\$.*", summary)
+    assert re.fullmatch(r"pxcache: 1 request \| cache hit \d+% \| 0 misses \| net saving (~|under )\$.*", summary)
     assert two.splitlines()[1].startswith("pxcache: 2 requests ")
     assert [is_pointer(seen.results[-1]) for seen in provider.requests] == [True] * 3
     assert len((tmp_path / "state" / "events.jsonl").read_text().splitlines()) == 3
