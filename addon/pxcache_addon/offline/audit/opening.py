@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pxcache_addon.offline.audit.spending import LoggedSpending, Loss
 from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
-from pxcache_addon.reporting.words import amount_range, listed
+from pxcache_addon.reporting.words import amount_range, cause_phrase, listed
 
 DEFAULT_PROFILE = "balanced"
 
@@ -55,7 +55,7 @@ def changes(spending: LoggedSpending) -> list[str]:
 def _change(loss: Loss, names_agent: bool) -> str:
     lost = loss.amount
     cost = dollars(lost.usd) if lost.usd else f"{tokens(lost.tokens)} tokens"
-    cause = loss.cause.capitalize()
+    cause = cause_phrase(loss.cause).capitalize()
     if names_agent:
         cause += f" in {listed(loss.agents)}"
     return f"{cause}: {cost} in {counted(lost.requests, 'miss')} ({loss.sureness}). {loss.advice.text}"
