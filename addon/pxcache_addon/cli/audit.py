@@ -27,7 +27,7 @@ _CSV_COLUMNS = (
     *("fresh", "read", "written", "output", "unpriced", "agent", "project", "first", "last"),
 )
 _MOST_READERS = 3  # processes, since each takes memory
-_BYTES_FOR_A_READER = 30_000_000  # less is read sooner than a process starts
+_BYTES_FOR_A_READER = 15_000_000  # less is read sooner than a process starts
 
 
 @click.command("audit")
@@ -128,8 +128,8 @@ def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -
     logs = find_logs(paths or filter(os.path.exists, usual), spending.problems)
     file_sizes = {log.path: log.size for log in logs}
     processes = min(_MOST_READERS, sum(file_sizes.values()) // _BYTES_FOR_A_READER)
-    with progress_bar("Reading") as bar:
-        scans = list(bar.track(in_parallel(partial(scan, catalog), logs, processes), len(logs)))
+    with in_parallel(partial(scan, catalog), logs, processes) as results, progress_bar("Reading") as bar:
+        scans = list(bar.track(results, len(logs)))
     spending.add_all(scans)
     if spending.problems and not (spending.shares or spending.outside_period):
         raise Failure("; ".join(spending.problems))
@@ -145,13 +145,18 @@ def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -
 def _simulate(picks: list[Pick], subscriptions: set[str], catalog: Catalog) -> dict[str, BillChange]:
     # These load mitmproxy and the engine, for which the recorded figures should not wait.
     from pxcache_addon.cli.assignments import profile_of
-    from pxcache_addon.offline.audit.what_if import bill_changes
+    from pxcache_addon.offline.audit.what_if import simulating
     from pxcache_core.steps.settings import PROFILES
 
     profiles = {name: profile_of(name, ()) for name in PROFILES}
-    with progress_bar("Simulating") as bar:
+    totals = dict.fromkeys(profiles, BillChange())
+    with simulating(picks, profiles, subscriptions, catalog) as results, progress_bar("Simulating") as bar:
         task = bar.add_task("", total=sum(pick.share.requests for pick in picks))
-        return bill_changes(picks, profiles, subscriptions, catalog, partial(bar.advance, task))
+        for changes in results:
+            for name, change in changes.items():
+                totals[name] += change
+            bar.update(task, completed=max(total.requests for total in totals.values()))
+    return totals
 
 
 def _print_records(spending: LoggedSpending, views: tuple[str, ...]) -> None:

@@ -87,7 +87,7 @@ def causes(spending: LoggedSpending) -> Table:
     names_agents = len(spending.by("agent")) > 1
     rows = []
     for loss in losses:
-        cause = with_detail(loss.cause, ", ".join(loss.agents) if names_agents else "")
+        cause = with_detail(words.cause_phrase(loss.cause), ", ".join(loss.agents) if names_agents else "")
         rows.append((cause, money(loss.amount), f"{loss.amount.requests:,}", loss.sureness, loss.advice.text))
     return Table(
         "Misses by cause",

@@ -1,6 +1,7 @@
 """Works out how each profile would have changed the recorded bill, by playing logs through the engine."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
@@ -25,28 +26,18 @@ class _Job(NamedTuple):
     subscription: bool
 
 
-def bill_changes(
-    picks: Iterable[Pick],
-    profiles: Mapping[str, Profile],
-    subscriptions: Container[str],
-    catalog: Catalog,
-    on_played: Callable[[int], None],
-) -> dict[str, BillChange]:
-    """Return what each profile does to the bill that the picks stand for.
+def simulating(
+    picks: Iterable[Pick], profiles: Mapping[str, Profile], subscriptions: Container[str], catalog: Catalog
+) -> AbstractContextManager[Iterator[dict[str, BillChange]]]:
+    """Give, log by log, what each profile does to the bill that the log stands for.
 
-    `subscriptions` are the conversations that a subscription paid for. `on_played` gets each log's number of requests.
-    The longest logs go first, so that no core is left with one at the end.
+    `subscriptions` are the conversations that a subscription paid for. The longest logs go first, so that no core is
+    left with one at the end.
     """
     longest_first = sorted(picks, key=lambda pick: pick.share.requests, reverse=True)
     jobs = [_Job(pick, pick.share.conversation in subscriptions) for pick in longest_first]
     processes = sum(pick.share.requests for pick in longest_first) // _REQUESTS_FOR_A_PROCESS
-    results = in_parallel(partial(_simulate, catalog, profiles), jobs, processes)
-    changes = dict.fromkeys(profiles, BillChange())
-    for pick, changes_of_log in zip(longest_first, results, strict=True):
-        for name, change in changes_of_log.items():
-            changes[name] += change
-        on_played(pick.share.requests)
-    return changes
+    return in_parallel(partial(_simulate, catalog, profiles), jobs, processes)
 
 
 def _simulate(catalog: Catalog, profiles: Mapping[str, Profile], job: _Job) -> dict[str, BillChange]:

@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple, TypeVar
@@ -37,16 +39,25 @@ class Catalog(NamedTuple):
         return _tools(self.tool_overrides)
 
 
-def in_parallel(work: Callable[[T], R], jobs: Sequence[T], processes: int) -> Iterator[R]:
-    """Yield the jobs' results in order, using at most this many processes and no more than there are cores."""
+@contextmanager
+def in_parallel(work: Callable[[T], R], jobs: Sequence[T], processes: int) -> Iterator[Iterator[R]]:
+    """Give the jobs' results in order, using at most this many processes and no more than there are cores.
+
+    The processes start on entry, and start sooner if that comes before any thread, such as a progress bar's.
+    """
     cores = getattr(os, "process_cpu_count", os.cpu_count)() or 1
     processes = min(processes, len(jobs), cores)
     if processes <= 1:
-        yield from map(work, jobs)
+        yield map(work, jobs)
         return
-    context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of the progress bar's thread
+    # A fork need not import anything again, but is safe only on Linux, and while no other thread may hold a lock.
+    can_fork = sys.platform == "linux" and threading.active_count() == 1
+    context = multiprocessing.get_context("fork" if can_fork else "spawn")
     with ProcessPoolExecutor(processes, context, _start_worker) as pool:
-        yield from pool.map(work, jobs, chunksize=1 + len(jobs) // _BATCHES)
+        try:
+            yield pool.map(work, jobs, chunksize=1 + len(jobs) // _BATCHES)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _start_worker() -> None:
