@@ -55,7 +55,7 @@ def test_a_phone_shows_the_answer_at_once_and_nothing_beyond_its_edge(audit, pho
         expect(page.get_by_text(text, exact=True)).to_be_in_viewport(ratio=1)
     page.click("summary")
     assert page.eval_on_selector_all("td, p, dd, text", BEYOND_THE_EDGE) == []
-    expect(page.get_by_role("row").filter(has_text="balanced")).to_contain_text("lose their earlier thinking")
+    expect(page.get_by_role("row").filter(has_text="balanced").first).to_contain_text("lose their earlier thinking")
 
 
 @pytest.mark.parametrize(("days", "period"), [(3, "day"), (91, "day"), (200, "week"), (900, "month"), (9000, "year")])

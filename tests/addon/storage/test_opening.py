@@ -20,6 +20,7 @@ from pxcache_addon.storage.event_log import EventLog
 from pxcache_addon.storage.migrations import latest_version
 from pxcache_addon.storage.opening import history_of, import_folder
 from pxcache_addon.storage.state import State
+from pxcache_addon.storage.statusline import session_key
 from pxcache_addon.storage.store_url import StoreUrl
 from pxcache_addon.storage.waiting import STORE_WAIT_S, wait_until
 from pxcache_core.diagnostics.event import Event
@@ -207,10 +208,10 @@ def rounded(text):
 
 
 def released_answers():
-    """What the release answered, but for two things.
+    """What the release answered, but for what has been added or mended since.
 
     A core tool is not suggested as unused, and each unused one has its entries. A miss says how sure its cause is,
-    which the release did not record.
+    which the release did not record. The status line counts the failed requests.
     """
     answers = rounded(unpacked("answers.json"))
     for answer in answers.values():
@@ -219,6 +220,8 @@ def released_answers():
         if "unused_tools" in answer:
             servers = [unused for unused in answer["unused_tools"] if unused["name"] != "Bash"]
             answer["unused_tools"] = [unused | {"entries": ["mcp__github"], "agents": []} for unused in servers]
+    of_session = [event for event in kept_events() if event.session == session_key("ann")]
+    answers["statusline"]["failed"] = sum(event.outcome != "ok" for event in of_session)
     return answers
 
 
