@@ -377,12 +377,6 @@ RULES = (
     ),
     Rule(
         Cause.PROVIDER_MISSED,
-        "A provider that caches unasked reads only the head or an earlier request, in a log that marks no prompts.",
-        lambda facts: facts.may_be_in_loop and (facts.reads_no_history or facts.reads_earlier_request),
-        certainty=Certainty.POSSIBLE,
-    ),
-    Rule(
-        Cause.PROVIDER_MISSED,
         "The logged tools and system prompt did not change, and even they were not read.",
         lambda facts: facts.same_head and facts.reach in (Reach.NOTHING, Reach.TOOLS),
         detail=lambda facts: "the tools and the system prompt were unchanged",

@@ -151,13 +151,9 @@ class MissFacts(Struct, frozen=True, kw_only=True):
         return self.reach in (Reach.HEAD, Reach.HISTORY)
 
     @property
-    def may_be_in_loop(self) -> bool:
-        """Whether a provider that caches unasked got the request soon, and no log shows a user's prompt before it."""
-        return self.best_effort and not self.new_prompt and self.pause < SHORTEST_LIFETIME_S
-
-    @property
     def is_in_loop(self) -> bool:
-        return self.may_be_in_loop and self.new_prompt is False
+        """Whether a provider that caches unasked got the request soon, and a log shows no user's prompt before it."""
+        return self.best_effort and self.new_prompt is False and self.pause < SHORTEST_LIFETIME_S
 
     @property
     def prefix_held(self) -> bool:

@@ -118,7 +118,7 @@ class Logged(Struct, eq=False, gc=False, kw_only=True):
     # The rest helps to explain a miss. None stands for what the log does not show.
     diagnosis: str = ""  # the type of Anthropic's `cache_miss_reason`
     occurred: tuple[Occurred, ...] = ()  # since `earlier`, perhaps with repeats
-    new_prompt: bool | None = None  # the user has written since `earlier`
+    new_prompt: bool = False  # the user has written since `earlier`
     only_appended: bool | None = None  # all messages of `earlier` are there, unchanged
     maybe_renewed: float | None = None  # when a request that has no logged reply last used the conversation's cache
 
