@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from pxcache_addon.offline.fields import Tokens, as_blocks, seconds
-from pxcache_addon.offline.logs.logged import Logged, Reader, Sent, Turn, unique_id
+from pxcache_addon.offline.logs.logged import Logged, Position, Reader, Sent, Turn, unique_id
 from pxcache_core.diagnostics.miss_facts import Occurred, Occurrence
 from pxcache_core.formats import GEMINI
 from pxcache_core.formats.fields import dig
@@ -84,10 +84,7 @@ class GeminiCli(Reader):
         self._turns: list[Turn] = []  # for the start of the history, as far as it has been needed since the last edit
         self._counted: set[str] = set()
         self._waiting: tuple[_GeminiMessage, int] | None = None  # a reply that may be written again, and its line
-        self._earlier: Sent | None = None
-        self._compacted = False
-        self._new_prompt = False
-        self._occurred: tuple[Occurred, ...] = ()
+        self._position = Position()  # without its turn, since the history can be edited
 
     @staticmethod
     def writes(entry: Json) -> bool:
@@ -115,7 +112,7 @@ class GeminiCli(Reader):
             yield from self._replace(entry.replacement.messages, line)
         elif entry.replacement and entry.replacement.session_id:
             yield from self.close()
-            self._occurred = (Occurred(Occurrence.RESUME),)
+            self._position = self._position.after([Occurred(Occurrence.RESUME)])
         elif entry.patch:
             yield from self.close()
             self._patch(entry.patch)
@@ -144,7 +141,7 @@ class GeminiCli(Reader):
             if not self._waiting:
                 self._turns = []
         elif message.type == "user" and b'"functionResponse"' not in bytes(message.content):
-            self._new_prompt = True
+            self._position = replace(self._position, new_prompt=True)
         self._history[name] = kept
         if message.type == "gemini" and message.tokens and name not in self._counted:
             self._waiting = message, line
@@ -175,7 +172,7 @@ class GeminiCli(Reader):
         for name in names:
             kept = self._history.pop(name, None)
             if kept and kept.sent:
-                self._compacted = True
+                self._position = replace(self._position, compacted=True)
 
     def _move_to_end(self, names: list[str]) -> None:
         for name in names:
@@ -187,30 +184,29 @@ class GeminiCli(Reader):
         while self._history and self._history.popitem()[0] != first_removed:
             pass
         del self._turns[len(self._history) :]
-        self._earlier = next((kept.sent for kept in reversed(self._history.values()) if kept.sent), None)
+        sent = next((kept.sent for kept in reversed(self._history.values()) if kept.sent), None)
+        self._position = replace(self._position, sent=sent)
 
     def _request(self, message: _GeminiMessage, line: int) -> Logged:
         name = str(message.id)
+        position = self._position
         logged = Logged(
             id=unique_id(name, f"{self._header.session_id} {message.timestamp}"),
             sent=Sent(message.timestamp, message.model or ""),
-            earlier=self._earlier,
+            earlier=position.sent,
             reply=self._turn_of(name),
             conversation=self._header.session_id or "",
             project="",  # Only the log's folder tells it.
             line=line,
-            compacted=self._compacted,
+            compacted=position.compacted,
             subagent=self._header.kind == "subagent",
-            new_prompt=self._new_prompt,
-            occurred=self._occurred,
+            new_prompt=position.new_prompt,
+            occurred=position.occurred,
         )
         logged.set_usage(_usage(message.tokens or _GeminiCounts()))
         self._counted.add(name)
         self._history[name].sent = logged.sent
-        self._earlier = logged.sent
-        self._compacted = False
-        self._new_prompt = False
-        self._occurred = ()
+        self._position = Position(sent=logged.sent)
         return logged
 
     def _turn_of(self, name: str) -> Turn:
