@@ -111,7 +111,7 @@ class Calls:
         elif refusals.may_be_ours(response) and refusals.may_be_mended(self._service, call.exchange):
             response.stream = False
         else:
-            call.tee = Tee(call.exchange.wire, _encoding_of(response))
+            call.tee = Tee(call.exchange.wire, codings.encoding_of(response))
             # The client's next request may build on this reply before the stream has closed.
             call.tee.on_stop = partial(self._settle, flow, call)
             if response.status_code == 200:
@@ -236,7 +236,7 @@ class Calls:
                 again = await refusals.retract(self._service, call.exchange, status)
             if again is None:
                 return None
-            return _HttpCall(again, call.signer, await self._compress(again.body, _encoding_of(flow.request)))
+            return _HttpCall(again, call.signer, await self._compress(again.body, codings.encoding_of(flow.request)))
         except Unreadable:
             return None
 
@@ -270,7 +270,7 @@ class Calls:
             response.raw_content = bytes(call.tee.raw)
             response.stream = True
         elif response:
-            call.tee = Tee(call.exchange.wire, _encoding_of(response))
+            call.tee = Tee(call.exchange.wire, codings.encoding_of(response))
             call.tee(response.raw_content or b"")
         self._settle(flow, call)
         call.tee = None  # it may refer back to the call, and a cycle would keep the bodies until the next collection
@@ -301,10 +301,6 @@ def _is_new_post(flow: http.HTTPFlow) -> bool:
 def _delay_of(flow: http.HTTPFlow) -> float:
     now = time.time()
     return now - (flow.request.timestamp_end or now)
-
-
-def _encoding_of(message: http.Message) -> str:
-    return str(message.headers.get("content-encoding", ""))
 
 
 def _ask_for_beta(request: http.Request, beta: str) -> None:

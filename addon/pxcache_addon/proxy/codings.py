@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import brotli
+from mitmproxy import http
 
 from pxcache_addon.storage.zstd_binding import zstd
 from pxcache_core.prompt.jsonio import Unreadable
@@ -125,6 +126,15 @@ def decode(data: bytes, encoding: str) -> bytes:
     body = decompress(data, encoding)
     check_limits(body)
     return body
+
+
+def encoding_of(message: http.Message) -> str:
+    return str(message.headers.get("content-encoding", ""))
+
+
+def body_of(request: http.Request) -> bytes:
+    """Return a request's body as `decode` does."""
+    return decode(request.raw_content or b"", encoding_of(request))
 
 
 def encode(data: bytes, encoding: str) -> bytes:

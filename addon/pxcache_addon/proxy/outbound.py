@@ -71,7 +71,7 @@ class _Collector(ReplayHandler):
         elif response and hook.name == "responseheaders":
             reply.was_sent = True
             reply.status = response.status_code
-            reply.encoding = response.headers.get("content-encoding", "")
+            reply.encoding = codings.encoding_of(response)
             if response.raw_content is None:
                 response.stream = self._collect
             else:  # Another addon made the reply, whole.

@@ -63,9 +63,7 @@ def _continues_changed_thread(exchange: Exchange) -> bool:
 def _text_of(response: http.Response) -> bytes:
     """Return a refusal's decoded body, or nothing if that is damaged or long."""
     try:
-        return codings.decompress(
-            response.raw_content or b"", response.headers.get("content-encoding", ""), SMALL_BYTES
-        )
+        return codings.decompress(response.raw_content or b"", codings.encoding_of(response), SMALL_BYTES)
     except Unreadable:
         return b""
 

@@ -72,7 +72,7 @@ def _without_rewriting(flow: http.HTTPFlow) -> bytes:
     if flow.metadata[_SENT] == checksum(flow.request):
         return client.raw_content or b""
     body = _with_edits(_document_of(client), flow.metadata[_FIELDS], _document_of(flow.request))
-    return codings.encode(body, flow.request.headers.get("content-encoding", ""))
+    return codings.encode(body, codings.encoding_of(flow.request))
 
 
 def _with_edits(client: Document, sent: dict[str, int], edited: Document) -> bytes:
@@ -93,7 +93,7 @@ def _with_edits(client: Document, sent: dict[str, int], edited: Document) -> byt
 
 
 def _document_of(request: http.Request) -> Document:
-    document = parse(codings.decode(request.raw_content or b"", request.headers.get("content-encoding", "")))
+    document = parse(codings.body_of(request))
     if not isinstance(document.value, dict):
         raise Unreadable("not a JSON object")
     return document

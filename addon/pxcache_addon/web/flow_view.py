@@ -217,6 +217,6 @@ def _json(request: http.Request) -> Any:
 
 def _read(request: http.Request, reader: Callable[[bytes], T]) -> T:
     try:
-        return reader(codings.decode(request.raw_content or b"", request.headers.get("content-encoding", "")))
+        return reader(codings.body_of(request))
     except Unreadable as error:
         raise CommandError(f"The request to {request.pretty_host} cannot be read: {error}") from None
