@@ -84,7 +84,7 @@ def command(
     if page:
         _check_page(page)
     catalog = _catalog(State(folder))
-    spending = _read(paths, catalog, LoggedSpending(since, until))
+    spending = _read(paths, catalog, since, until)
     if as_csv:
         _print_records(spending, views or ("day",))
         if not page:
@@ -122,8 +122,9 @@ def _catalog(state: State) -> Catalog:
     return Catalog(state.overrides(MODELS_FILE), state.overrides(TOOLS_FILE))
 
 
-def _read(paths: tuple[Path, ...], catalog: Catalog, spending: LoggedSpending) -> LoggedSpending:
+def _read(paths: tuple[Path, ...], catalog: Catalog, since: float, until: float) -> LoggedSpending:
     """Add up the logs, and name those that cannot be read. Fail only if they leave nothing to show."""
+    spending = LoggedSpending(since, until)
     usual = usual_folders(os.environ, Path.home())
     logs = find_logs(paths or filter(os.path.exists, usual), spending.problems)
     file_sizes = {log.path: log.size for log in logs}

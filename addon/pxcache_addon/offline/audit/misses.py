@@ -53,9 +53,9 @@ class MissFinder:
         lost = resent - usage.read
         if lost <= model.cache.step + RECOUNT_ERROR * resent or earlier.usage.summed:
             return None
-        facts = _Inquiry(logged, earlier, model.cache, self.heads, self._sizes).facts()
-        verdict = find_cause(facts)
         head_read = HeadRead.of(logged)
+        facts = _Inquiry(logged, earlier, model.cache, self.heads, self._sizes).facts(head_read)
+        verdict = find_cause(facts)
         self.heads.learn(head_read)
         guess = None
         if head_read and facts.reach_is_guessed and not (facts.best_effort or facts.same_head):
@@ -97,13 +97,13 @@ class _Inquiry:
         # A read may be so many tokens from the size of the request whose entry it found.
         self._margin = max(rules.step, _COARSEST_STEP) if self._best_effort else RECOUNT_ERROR * self._read
 
-    def facts(self) -> MissFacts:
+    def facts(self, head_read: HeadRead | None) -> MissFacts:
         logged = self._logged
         sent = logged.sent
         earlier = self._earlier
         head = _head_change(earlier.head, sent.head)
         same_head = head == HeadChange()
-        reach, is_guessed = self._reach(same_head=same_head)
+        reach, is_guessed = self._reach(head_read, same_head=same_head)
         lacks_reasoning = self._lacks_reasoning()
         cached_before = (earlier.usage.read or 0) + (earlier.usage.written or 0)
         may_shrink = self._best_effort and logged.new_prompt and logged.only_appended  # by its reasoning
@@ -137,11 +137,10 @@ class _Inquiry:
     def _reads_to(self, size: int) -> bool:
         return self._read > 0 and abs(self._read - size) <= self._margin
 
-    def _reach(self, *, same_head: bool) -> tuple[Reach, bool]:
+    def _reach(self, found: HeadRead | None, *, same_head: bool) -> tuple[Reach, bool]:
         """Return where the read stopped, and whether that is a guess."""
         if not self._read:
             return Reach.NOTHING, False
-        found = HeadRead.of(self._logged)
         if self._best_effort:  # Such a read can stop anywhere, so other reads tell nothing about it.
             most_of_head = min(self._logged.sent.opening + self._margin, _LITTLE * self._earlier_size)
             if self._read > most_of_head:

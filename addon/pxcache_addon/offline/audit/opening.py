@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pxcache_addon.offline.audit.spending import LoggedSpending, Loss
+from pxcache_addon.reporting.figures import Amount
 from pxcache_addon.reporting.numbers import counted, dollars, percent, tokens
 from pxcache_addon.reporting.words import amount_range, cause_phrase, listed
 
@@ -37,8 +38,7 @@ def avoidable(spending: LoggedSpending) -> str:
     lost = spending.total.lost
     if not lost.requests:
         return "No request missed the provider's cache, so you have nothing to change."
-    cost = dollars(lost.usd) if lost.usd else f"{tokens(lost.tokens)} tokens"
-    sentence = f"Cache misses, where text that was already sent is billed in full again, cost {cost} of that."
+    sentence = f"Cache misses, where text that was already sent is billed in full again, cost {_cost(lost)} of that."
     count = len(changes(spending))
     if not count:
         return f"{sentence} None has a known cause that you can change."
@@ -54,11 +54,15 @@ def changes(spending: LoggedSpending) -> list[str]:
 
 def _change(loss: Loss, names_agent: bool) -> str:
     lost = loss.amount
-    cost = dollars(lost.usd) if lost.usd else f"{tokens(lost.tokens)} tokens"
     cause = cause_phrase(loss.cause).capitalize()
     if names_agent:
         cause += f" in {listed(loss.agents)}"
-    return f"{cause}: {cost} in {counted(lost.requests, 'miss')} ({loss.sureness}). {loss.advice.text}"
+    return f"{cause}: {_cost(lost)} in {counted(lost.requests, 'miss')} ({loss.sureness}). {loss.advice.text}"
+
+
+def _cost(lost: Amount) -> str:
+    """Return a loss in dollars, or in tokens if it has no known price."""
+    return dollars(lost.usd) if lost.usd else f"{tokens(lost.tokens)} tokens"
 
 
 def saving(recorded_usd: float, least_usd: float, most_usd: float) -> str:

@@ -47,14 +47,18 @@ def is_request(value: Any) -> bool:
 
 def is_billed_post(method: str, status: int | None, body: bytes) -> bool:
     """Return whether this is an accepted LLM request. A refused one cost nothing."""
-    return method.upper() == "POST" and (status or 0) < 400 and is_request(try_parse(body))
+    return _is_accepted_post(method, status) and is_request(try_parse(body))
 
 
 def is_damaged_post(method: str, status: int | None, url: str, body: bytes) -> bool:
     """Return whether an LLM API accepted this request, and yet its recorded body is missing or is not JSON."""
     route = formats.route(urlsplit(url).path)
     is_llm_call = route is not None and route.purpose is not formats.Purpose.COUNT
-    return is_llm_call and method.upper() == "POST" and (status or 0) < 400 and try_parse(body) is None
+    return is_llm_call and _is_accepted_post(method, status) and try_parse(body) is None
+
+
+def _is_accepted_post(method: str, status: int | None) -> bool:
+    return method.upper() == "POST" and (status or 0) < 400
 
 
 def is_request_frame(frame: bytes) -> bool:
