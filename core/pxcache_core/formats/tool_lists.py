@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import translate
 from functools import lru_cache
 
-from pxcache_core.formats.parts import tool_blocks
+from pxcache_core.formats.parts import parsed_tool, tool_blocks
 from pxcache_core.prompt.blocks import Block, Prompt
-from pxcache_core.prompt.jsonio import Json, parse, spelled
+from pxcache_core.prompt.jsonio import parse, spelled
 from pxcache_core.prompt.updates import Update
 
 _MCP = "mcp__"
@@ -69,7 +69,7 @@ def _names(tool: Block) -> Iterator[str]:
         yield tool.namespace.rstrip("_")
         yield f"{tool.namespace.rstrip('_')}__{tool.name}"
     if tool.name in ("mcp", "mcp_toolset"):
-        fields: Json = parse(tool.text.encode()).value
+        fields = parsed_tool(tool.text)
         for label in (spelled(fields[name]) for name in _SERVER_LABELS if name in fields):
             yield label
             yield f"{_MCP}{label}"
