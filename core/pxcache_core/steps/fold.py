@@ -16,9 +16,8 @@ from pxcache_core.steps.step import Context, Step
 from pxcache_core.store.records import FOLD
 
 _LINE_TOKENS = 70
-STEPS_PER_OLD_TOKEN = (
-    0.27 / 1000
-)  # the extra requests that agents were seen to make, for each old token that was hidden
+# The extra requests that agents were seen to make, for each old token that was hidden.
+STEPS_PER_OLD_TOKEN = 0.27 / 1000
 
 
 def run(old: EpochCandidates, options: EpochOptions, context: Context) -> Proposal:
